@@ -1,0 +1,3 @@
+from centrifuge.cli._main import main
+
+raise SystemExit(main())

@@ -1,0 +1,2 @@
+class UsageError(Exception):
+    """Bad input, which is reported without a traceback."""

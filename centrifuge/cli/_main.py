@@ -1,0 +1,79 @@
+"""The command line's arguments. Each command is imported only when it runs."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import centrifuge
+from centrifuge.cli._errors import UsageError
+
+_SUITES = ("train", "attention")
+_DTYPES = ("bfloat16", "float16", "float32")
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number from 1 up, got {text!r}")
+    return int(text)
+
+
+def _share(text: str) -> float:
+    try:
+        if 0 <= float(text) < 1:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"expected a share, at least 0 and below 1, got {text!r}")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="centrifuge", description=centrifuge.__doc__)
+    parser.add_argument("--version", action="version", version=f"centrifuge {centrifuge.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    demo = commands.add_parser("demo", help="fine-tune a small model, stock and patched, and compare them")
+    demo.add_argument(
+        "--model", default="HuggingFaceTB/SmolLM2-135M", help="a hub name or a folder (default: %(default)s)"
+    )
+    demo.add_argument(
+        "--data", type=Path, metavar="FILE", help="UTF-8 text or JSON Lines (default: Python's language reference)"
+    )
+    demo.add_argument("--steps", type=_count, default=8, help="default: %(default)s")
+    demo.add_argument("--tokens", type=_count, default=512, help="the length of a sequence (default: %(default)s)")
+    demo.add_argument("--batch", type=_count, help="sequences in a step (default: 1 on a CPU, 16 on a GPU)")
+    demo.add_argument("--drop", type=_share, default=0.5, help="default: %(default)s")
+
+    doctor = commands.add_parser("doctor", help="say which back end each op gets, and check it")
+
+    bench = commands.add_parser("bench", help="time the filtered backward against the stock one")
+    bench.add_argument("--suite", nargs="+", choices=_SUITES, default=_SUITES, help="default: all, in this order")
+    bench.add_argument("--dtype", choices=_DTYPES, default="bfloat16", help="default: %(default)s")
+    bench.add_argument("--drop", nargs="+", type=_share, help="default: 0.5, 0.25, 0.75, and 0 for train")
+    bench.add_argument("--tokens", nargs="+", type=_count, help="default: 4096, and 512 to 16384 for attention")
+    bench.add_argument("--layers", type=_count, help="for train (default: 4 on a CPU, 22 on a GPU)")
+    bench.add_argument("--batch", type=_count, help="default: 1 on a CPU, 4 on a GPU")
+    bench.add_argument("--repeats", type=_count, help="the least number of rounds (default: 3 on a CPU, 7 on a GPU)")
+    bench.add_argument("--out", type=Path, metavar="FILE", help="write JSON results here, after every round")
+
+    for command in (demo, doctor, bench):
+        command.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
+
+    report = commands.add_parser("report", help="print the results that `bench --out` wrote")
+    report.add_argument("file", type=Path)
+    report.add_argument("--plot", type=Path, metavar="IMAGE", help="also draw them, as .png, .svg or .pdf")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(argv)
+    try:
+        return importlib.import_module(f"centrifuge.cli._{options.command}").run(options)
+    except (UsageError, OSError, NotImplementedError) as error:
+        print(f"centrifuge {options.command}: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130

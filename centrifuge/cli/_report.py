@@ -1,0 +1,92 @@
+"""`centrifuge report`: results as tables and as a plot."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import statistics
+from pathlib import Path
+
+from tabulate import tabulate
+
+from centrifuge.cli._errors import UsageError
+from centrifuge.cli._measure import describe
+from centrifuge.cli._results import Results, Row
+
+_IMAGES = (".png", ".svg", ".pdf")
+
+
+def amount(value: float, unit: str) -> str:
+    if unit == "bytes":
+        return f"{value / 2**30:.2f} GiB"
+    return f"{value:.2f} s" if value >= 1 else f"{value * 1e3:.2f} ms"
+
+
+def _line(row: Row) -> list[object]:
+    ratio, verdict = row.ratio, ""
+    if row.target is not None:
+        verdict = f"<= {row.target:.2f}: {'met' if ratio['median'] <= row.target else 'MISSED'}"
+    return [
+        row.suite,
+        f"{row.settings['batch']} x {row.settings['tokens']} {row.settings['dtype']}",
+        row.metric,
+        f"{row.settings['drop']:.0%}",
+        *(amount(statistics.median(values), row.unit) for values in (row.baseline_samples, row.samples)),
+        f"{ratio['median']:.3f}",
+        f"{ratio['min']:.3f}-{ratio['max']:.3f} ({len(row.samples)})",
+        verdict,
+    ]
+
+
+def _in_order(rows: list[Row]) -> list[Row]:
+    return sorted(rows, key=lambda r: (r.suite != "train", r.settings["tokens"], r.metric, r.settings["drop"]))
+
+
+def text(results: Results) -> str:
+    headers = ["suite", "tokens", "metric", "drop", "stock", "filtered", "ratio", "range (rounds)", "target"]
+    table = tabulate(map(_line, _in_order(results.rows)), headers, disable_numparse=True)
+    versions = ", ".join(f"{name} {version}" for name, version in results.versions.items())
+    return "\n".join([describe(results.hardware), versions, *results.notes, "", table])
+
+
+def _plot(results: Results, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    suites = list(dict.fromkeys(row.suite for row in results.rows))
+    figure = Figure(figsize=(5.5 * len(suites), 3.8), layout="constrained")
+    for axes, suite in zip(figure.subplots(1, len(suites), squeeze=False)[0], suites, strict=True):
+        lines: dict[str, list[tuple[float, Row]]] = {}
+        for row in _in_order([row for row in results.rows if row.suite == suite]):
+            tokens, drop = row.settings["tokens"], row.settings["drop"]
+            label, x = (
+                (f"{row.metric}, {tokens} tokens", 100 * drop) if suite == "train" else (f"{drop:.0%} dropped", tokens)
+            )
+            lines.setdefault(label, []).append((x, row))
+        for label, points in lines.items():
+            xs = [x for x, _ in points]
+            axes.plot(xs, [row.ratio["median"] for _, row in points], marker="o", label=label)
+            axes.fill_between(xs, *([row.ratio[end] for _, row in points] for end in ("min", "max")), alpha=0.2)
+        if suite == "train":
+            axes.set(title="Training step", xlabel="tokens dropped, %", xticks=xs)
+        else:
+            axes.set(title="Attention backward", xlabel="tokens", xscale="log")
+            axes.set_xticks(xs, map(str, xs))
+            axes.minorticks_off()
+        axes.axhline(1, color="grey", linestyle="--", linewidth=1)
+        axes.set_ylabel("ratio to stock (lower is better)")
+        axes.set_ylim(bottom=0)
+        axes.legend()
+    figure.suptitle(f"{describe(results.hardware)}, {results.rows[0].settings['dtype']}", fontsize=9, parse_math=False)
+    figure.savefig(path, dpi=110)
+
+
+def run(options: argparse.Namespace) -> int:
+    results = Results.read(options.file)
+    if options.plot:
+        if options.plot.suffix.lower() not in _IMAGES:
+            raise UsageError(f"--plot takes a name that ends in {', '.join(_IMAGES)}")
+        if importlib.util.find_spec("matplotlib") is None:
+            raise UsageError("--plot needs matplotlib: install it, or Centrifuge's `plot` extra")
+        _plot(results, options.plot)
+    print(text(results))
+    return 0

@@ -1,0 +1,66 @@
+"""The benchmark result file. Its format is in docs/benchmarks.md."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import statistics
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from centrifuge.cli._errors import UsageError
+
+FORMAT, VERSION = "centrifuge-bench", 1
+
+
+@dataclass
+class Row:
+    """One metric of one candidate. Sample i and baseline sample i come from the same round."""
+
+    suite: str
+    settings: dict[str, Any]
+    metric: str
+    unit: str
+    samples: list[float]
+    baseline: str
+    baseline_samples: list[float]
+    target: float | None
+    ratio: dict[str, float] = field(init=False)
+
+    def __post_init__(self) -> None:
+        ratios = [a / b for a, b in zip(self.samples, self.baseline_samples, strict=True)]
+        self.ratio = {"median": statistics.median(ratios), "min": min(ratios), "max": max(ratios)}
+
+
+@dataclass
+class Results:
+    created: str
+    hardware: dict[str, Any]
+    versions: dict[str, str]
+    notes: list[str]
+    rows: list[Row]
+
+    def write(self, path: Path) -> None:
+        text = json.dumps({"format": FORMAT, "version": VERSION, **dataclasses.asdict(self)}, indent=1)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+            partial = Path(scratch) / path.name
+            partial.write_text(text + "\n", encoding="utf-8")
+            partial.replace(path)
+
+    @classmethod
+    def read(cls, path: Path) -> Results:
+        try:
+            data = json.loads(path.read_bytes())
+            if data["format"] != FORMAT:
+                raise ValueError(f"its format is {data['format']!r}")
+            if data["version"] != VERSION:
+                raise UsageError(
+                    f"{path} has format version {data['version']}, and this release reads {VERSION}; upgrade Centrifuge"
+                )
+            rows = [Row(**{f.name: row[f.name] for f in dataclasses.fields(Row) if f.init}) for row in data["rows"]]
+            return cls(data["created"], data["hardware"], data["versions"], data["notes"], rows)
+        except (ValueError, KeyError, TypeError, ZeroDivisionError) as error:
+            raise UsageError(f"{path} is not a whole result file of `centrifuge bench` ({error!r})") from None

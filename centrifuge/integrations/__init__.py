@@ -1,0 +1,1 @@
+"""Private: all that knows transformers."""

@@ -1,0 +1,117 @@
+"""`filtered_attention`: validation and autograd."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from centrifuge.ops import _backends
+from centrifuge.ops._attention_passes import Attention, Saved, autocast_inputs
+from centrifuge.ops._rows import check_mask, rows_in_backward
+from centrifuge.ops._visibility import Visibility, document_starts
+
+
+class _FilteredAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, keep: Tensor, attention: Attention) -> Tensor:
+        saved = attention.forward(q, k, v)
+        ctx.save_for_backward(keep, *saved)
+        ctx.attention = attention
+        return saved.out.transpose(1, 2)
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+        keep, *saved = ctx.saved_tensors
+        rows = rows_in_backward(keep, ctx.attention.backend)
+        if not dout.numel():
+            return *(torch.zeros_like(x).transpose(1, 2) for x in saved[:3]), None, None
+        gradients = ctx.attention.backward(Saved(*saved), rows, rows.gather(dout.transpose(1, 2)))
+        return *(rows.scatter(x).transpose(1, 2) for x in gradients), None, None
+
+
+def check_inputs(q: Tensor, k: Tensor, v: Tensor) -> None:
+    shapes = f"q {list(q.shape)}, k {list(k.shape)}, v {list(v.shape)}"
+    if q.dim() != 4 or k.dim() != 4 or k.shape != v.shape:
+        raise ValueError(f"q, k and v must be [batch, heads, seq, dim], with k and v alike; got {shapes}")
+    if (q.shape[0], *q.shape[2:]) != (k.shape[0], *k.shape[2:]) or not q.shape[3]:
+        raise ValueError(f"q, k and v must share their batch, seq and a non-zero dim (self-attention); got {shapes}")
+    if not k.shape[1] or q.shape[1] % k.shape[1]:
+        raise ValueError(f"the heads of q must be a multiple of the heads of k and v; got {shapes}")
+    if not q.is_floating_point() or not q.dtype == k.dtype == v.dtype:
+        raise TypeError(f"q, k and v must share one floating dtype; got {q.dtype}, {k.dtype} and {v.dtype}")
+    if not q.device == k.device == v.device:
+        raise ValueError(f"q, k and v must be on one device; got {q.device}, {k.device} and {v.device}")
+
+
+def check_options(scale: float | None, window: int | None, softcap: float | None) -> None:
+    for name, value in (("scale", scale), ("softcap", softcap)):
+        if isinstance(value, Tensor):
+            raise TypeError(f"{name} must be a number, as it gets no gradient; multiply q by a learned scale instead")
+    if scale is not None and not math.isfinite(scale):
+        raise ValueError(f"scale must be finite, or None for 1/sqrt(dim); got {scale}")
+    if window is not None and (isinstance(window, bool) or not isinstance(window, int) or window < 1):
+        raise ValueError(f"window must be a count of keys, at least 1, or None for all; got {window!r}")
+    if softcap is not None and not 0 < softcap < math.inf:
+        raise ValueError(f"softcap must be positive and finite, or None for no cap; got {softcap}")
+
+
+def _visibility(keep: Tensor, window: int | None, key_mask: Tensor | None, documents: Tensor | None) -> Visibility:
+    first, (batch, seq) = None, keep.shape
+    if key_mask is not None:
+        key_mask = check_mask("key_mask", key_mask, keep.shape).to(keep.device, copy=True)
+    if documents is not None:
+        if documents.shape != keep.shape:
+            raise ValueError(f"documents must have shape {[batch, seq]}; got {list(documents.shape)}")
+        if keep.numel():
+            first = document_starts(F.pad(documents[:, 1:] != documents[:, :-1], (1, 0)).to(keep.device))
+    if window is not None and window < seq:
+        start = (torch.arange(seq, device=keep.device) - window + 1).clamp(min=0).expand(batch, seq)
+        first = start if first is None else torch.maximum(first, start)
+    return Visibility(first, key_mask)
+
+
+@torch.compiler.disable
+def filtered_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    keep: Tensor,
+    *,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    key_mask: Tensor | None = None,
+    documents: Tensor | None = None,
+    backend: str = "auto",
+) -> Tensor:
+    """Causal attention with a dense forward and a backward on the kept rows alone.
+
+    A kept query gets its exact gradient, over all the keys that it saw. A kept key and value get
+    gradient from the kept queries. Dropped rows get none, and pass none on.
+
+    Args:
+        q: [batch, heads, seq, dim].
+        k, v: [batch, kv_heads, seq, dim], where kv_heads divides heads.
+        keep: [batch, seq] bool.
+        scale: multiplies the scores; 1/sqrt(dim) by default.
+        window: a row sees this many keys, its own included.
+        softcap: scores become `softcap * tanh(score / softcap)`.
+        key_mask: [batch, seq] bool, False for padding. A row that sees no key gives zeros.
+        documents: [batch, seq] ids. Each run of one id is a document, which sees only itself.
+        backend: "auto", "cpu", "triton" or "reference".
+    """
+    q, k, v = autocast_inputs(q, k, v)
+    check_inputs(q, k, v)
+    check_options(scale, window, softcap)
+    keep = check_mask("keep", keep, (q.shape[0], q.shape[2])).to(q.device)
+    attention = Attention(
+        _visibility(keep, window, key_mask, documents),
+        q.shape[-1] ** -0.5 if scale is None else scale,
+        softcap,
+        _backends.choose(backend, q.device, q.dtype, q.shape[-1]),
+    )
+    return _FilteredAttention.apply(q, k, v, keep, attention)

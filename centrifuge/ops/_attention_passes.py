@@ -1,0 +1,90 @@
+"""The dense forward and the filtered backward of attention, over any back end."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from types import ModuleType
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from centrifuge.ops import _cpu, _dense_attention
+from centrifuge.ops._rows import Rows, gather
+from centrifuge.ops._visibility import Visibility
+from centrifuge.reference import _spans
+
+
+def autocast_inputs(*tensors: Tensor) -> list[Tensor]:
+    """Casts as autocast does for SDPA."""
+    kind = tensors[0].device.type
+    if not torch.is_autocast_enabled(kind):
+        return list(tensors)
+    return [x if x.dtype == torch.float64 else x.to(torch.get_autocast_dtype(kind)) for x in tensors]
+
+
+class Saved(NamedTuple):
+    """All rows, as [batch, seq, heads, ...]."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    out: Tensor
+    lse: Tensor
+
+
+@dataclass(frozen=True)
+class Attention:
+    visibility: Visibility
+    scale: float
+    softcap: float | None
+    backend: str
+
+    def _kernels(self) -> ModuleType:
+        if self.backend == "triton":
+            from centrifuge.kernels.filtered import _attention
+
+            return _attention
+        return _cpu if self.backend == "cpu" else _spans
+
+    def _library_forward(self, q: Tensor, k: Tensor, v: Tensor) -> str | None:
+        native = "cpu" if q.device.type == "cpu" else "triton"
+        if self.backend == native and self.visibility.is_plain and self.softcap is None and self.scale > 0:
+            return _dense_attention.provider(q, k, v, self.scale)
+        return None
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None) -> Saved:
+        """q, k and v in SDPA's layout. `sinks` [heads] are logits that only swell the softmax's sum."""
+        with torch.no_grad(), torch.autocast(q.device.type, enabled=False):
+            by_row = [x.detach().transpose(1, 2) for x in (q, k, v)]
+            shape = by_row[0].shape
+            if not q.numel():
+                out, lse = q.new_zeros(shape), q.new_zeros(shape[:3])
+            elif library := self._library_forward(q, k, v):
+                out, lse = _dense_attention.forward(library, q, k, v, self.scale)
+            else:
+                order, spans = self.visibility.forward_spans(shape[0], shape[1], q.device)
+                packed = [x.flatten(0, 1).contiguous() for x in by_row]
+                if order is not None:
+                    packed[1:] = (gather(x, order, self.backend) for x in by_row[1:])
+                out, lse = self._kernels().forward(*packed, spans, self.scale, self.softcap)
+                out, lse = out.view(shape), lse.view(shape[:3])
+            if sinks is not None:
+                out, lse = (out * torch.sigmoid(lse - sinks)[..., None]).to(out.dtype), torch.logaddexp(lse, sinks)
+            return Saved(by_row[0], by_row[1], by_row[2], out, lse)
+
+    def backward(self, saved: Saved, rows: Rows, dout: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """dq, dk and dv of the kept rows, from `dout` of the kept rows: each [kept, heads, dim]."""
+        if not dout.numel():
+            dq, dk, dv = (x.new_zeros(rows.count, *x.shape[2:]) for x in saved[:3])
+            return dq, dk, dv
+        with torch.autocast(dout.device.type, enabled=False):
+            order, spans = self.visibility.backward_spans(rows)
+            q, out, lse = (rows.gather(x) for x in (saved.q, saved.out, saved.lse))
+            k, v = (gather(x, order, self.backend) for x in (saved.k, saved.v))
+            dq, dk, dv = self._kernels().backward(dout.contiguous(), q, k, v, out, lse, spans, self.scale, self.softcap)
+            if self.visibility.key_mask is not None:
+                # A masked row is not in the list of keys; any other is the last key that it sees.
+                real = rows.gather(self.visibility.key_mask.to(q.device))[:, None, None]
+                dk, dv = (torch.where(real, x[(spans[1] - 1).clamp(min=0)], 0) for x in (dk, dv))
+            return dq, dk, dv

@@ -1,0 +1,81 @@
+"""Launches the attention kernels of csrc/cpu. Arguments are as in `reference._spans`."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from centrifuge.ops import _native
+
+ISAS = ("portable", "AVX2", "AVX-512")
+
+
+class _Problem(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_int64) for name in ("queries", "keys", "kv_heads", "group", "dim", "splits")),
+        *((name, ctypes.c_float) for name in ("scale", "softcap")),
+        *((name, ctypes.c_void_p) for name in "spans q dout k v out dq lse dk dv scratch".split()),  # noqa: SIM905
+    )
+
+
+def _library() -> ctypes.CDLL:
+    library = _native.load()
+    if isinstance(library, str):
+        raise RuntimeError(library)
+    return library
+
+
+def best_isa() -> int:
+    return int(_library().centrifuge_best_isa())
+
+
+def _widen(x: Tensor) -> Tensor:
+    """Contiguous fp32, with the head size padded to whole vectors."""
+    if padding := -x.shape[-1] % 16:
+        x = F.pad(x, (0, padding))
+    return x.to(torch.float32, memory_format=torch.contiguous_format).contiguous()
+
+
+def _launch(kernel: str, scale: float, softcap: float | None, splits: int, **tensors: Tensor) -> None:
+    q, threads = tensors["q"], torch.get_num_threads()
+    (queries, heads, dim), (kv_heads, keys, _) = q.shape, tensors["k"].shape
+    tensors["scratch"] = q.new_empty(threads, _library().centrifuge_attention_scratch(dim))
+    pointers = {name: tensor.data_ptr() for name, tensor in tensors.items()}
+    problem = _Problem(queries, keys, kv_heads, heads // kv_heads, dim, splits, scale, softcap or 0.0, **pointers)
+    getattr(_library(), f"centrifuge_attention_{kernel}")(ctypes.byref(problem), best_isa(), threads)
+
+
+def forward(
+    q: Tensor, k: Tensor, v: Tensor, spans: Tensor, scale: float, softcap: float | None
+) -> tuple[Tensor, Tensor]:
+    dtype, dim = q.dtype, q.shape[-1]
+    q, k, v = _widen(q), _widen(k.transpose(0, 1)), _widen(v.transpose(0, 1))
+    out, lse = torch.empty_like(q), q.new_empty(q.shape[:2])
+    _launch("forward", scale, softcap, 1, spans=spans, q=q, k=k, v=v, out=out, lse=lse)
+    return out[..., :dim].to(dtype).contiguous(), lse
+
+
+def backward(
+    dout: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    spans: Tensor,
+    scale: float,
+    softcap: float | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    dtype, dim, kv_heads, threads = q.dtype, q.shape[-1], k.shape[1], torch.get_num_threads()
+    q, dout, out, k, v = map(_widen, (q, dout, out, k.transpose(0, 1), v.transpose(0, 1)))
+    # Enough tasks to give every thread an equal number, or failing that, four each.
+    splits = min(threads // math.gcd(threads, kv_heads), math.ceil(4 * threads / kv_heads))
+    dq, dkv = torch.empty_like(q), q.new_zeros(2, splits, kv_heads, len(q), q.shape[-1])
+    gradients = {"dout": dout, "dq": dq, "dk": dkv[0], "dv": dkv[1]}
+    _launch("backward", scale, softcap, splits, spans=spans, q=q, k=k, v=v, out=out, lse=lse, **gradients)
+    dk, dv = dkv.sum(1).transpose(1, 2)[..., :dim].to(dtype)
+    return dq[..., :dim].to(dtype), dk, dv

@@ -1,0 +1,52 @@
+"""Compiles csrc/cpu on first use and loads it with ctypes."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import hashlib
+import os
+import platform
+import shlex
+import subprocess
+import tempfile
+from pathlib import Path
+
+_SOURCES = Path(__file__).parent.parent / "csrc" / "cpu"
+_FLAGS = ("-O3", "-std=c++17", "-shared", "-fPIC", "-fopenmp", "-ffp-contract=fast")
+
+
+def cache_dir() -> Path:
+    if chosen := os.environ.get("CENTRIFUGE_CACHE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "centrifuge"
+
+
+def build() -> Path:
+    """Returns the library's path. It appears by an atomic rename, so builds need no lock."""
+    compiler = shlex.split(os.environ.get("CXX") or "c++")
+    version = subprocess.run([*compiler, "--version"], capture_output=True, check=True).stdout
+    digest = hashlib.sha256(repr((compiler, version, _FLAGS, platform.machine(), platform.libc_ver())).encode())
+    units = sorted(_SOURCES.glob("*.cpp"))
+    for source in (*units, *sorted(_SOURCES.glob("*.h"))):
+        digest.update(source.read_bytes())
+    target = cache_dir() / f"cpu-{digest.hexdigest()[:20]}.so"
+    if not target.exists():
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
+            partial = Path(scratch) / target.name
+            subprocess.run([*compiler, *_FLAGS, *units, "-o", partial], capture_output=True, check=True)
+            partial.replace(target)
+    return target
+
+
+@functools.cache
+def load() -> ctypes.CDLL | str:
+    """The library, or the reason why there is none."""
+    way_out = "install g++ or point CXX at a C++17 compiler with OpenMP; CENTRIFUGE_CACHE sets the build folder"
+    try:
+        return ctypes.CDLL(str(build()))
+    except subprocess.CalledProcessError as error:
+        return f"the CPU kernels did not compile ({error.stderr.decode(errors='replace')[-400:].strip()}): {way_out}"
+    except OSError as error:
+        return f"the CPU kernels could not be built or loaded ({error}): {way_out}"

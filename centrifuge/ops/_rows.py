@@ -1,0 +1,83 @@
+"""The kept rows of a batch: moving them to a short dense tensor and back."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+
+def check_mask(name: str, mask: object, shape: tuple[int, ...]) -> Tensor:
+    if not isinstance(mask, Tensor) or mask.dtype != torch.bool:
+        found = mask.dtype if isinstance(mask, Tensor) else type(mask).__name__
+        raise TypeError(f"{name} must be a bool tensor of shape {list(shape)}; got {found}")
+    if mask.shape != shape:
+        raise ValueError(f"{name} must have shape {list(shape)}, one entry for each token; got {list(mask.shape)}")
+    return mask
+
+
+def gather(x: Tensor, index: Tensor, backend: str) -> Tensor:
+    """A contiguous copy of the rows `index` of x [batch, seq, ...], counted through the whole batch."""
+    if backend == "triton" and x.numel() and 2 < x.dim() <= 4 and x.is_floating_point():
+        from centrifuge.kernels.filtered import _rows
+
+        return _rows.gather(x, index)
+    batch, seq = x.shape[:2]
+    if batch == 1 or x.stride(0) == seq * x.stride(1):
+        return x.flatten(0, 1).index_select(0, index)
+    return x[index // seq, index % seq].contiguous()
+
+
+class Rows:
+    """Building one waits for the device, unless `count`, the number of kept rows, is given."""
+
+    def __init__(self, keep: Tensor, backend: str, count: int | None = None) -> None:
+        self.keep = keep.clone(memory_format=torch.contiguous_format)
+        self.backend = backend
+        self.count = int(keep.sum()) if count is None else count
+        self.index = torch.nonzero_static(self.keep.flatten(), size=self.count)[:, 0].contiguous()
+        self.derived: dict[object, Any] = {}  # what all layers can share, such as attention's spans
+
+    def on(self, device: torch.device) -> Rows:
+        if device == self.keep.device:
+            return self
+        if device not in self.derived:
+            self.derived[device] = Rows(self.keep.to(device), self.backend, self.count)
+        return self.derived[device]
+
+    def gather(self, x: Tensor) -> Tensor:
+        """[batch, seq, ...] to [kept, ...]."""
+        return gather(x, self.index, self.backend)
+
+    def scatter(self, x: Tensor) -> Tensor:
+        """[kept, ...] to [batch, seq, ...], with zeros in the dropped rows."""
+        if self.backend == "triton" and x.numel():
+            from centrifuge.kernels.filtered import _rows
+
+            if "slots" not in self.derived:
+                self.derived["slots"] = torch.where(self.keep.flatten(), self.keep.flatten().cumsum(0) - 1, -1)
+            dense = _rows.gather(x.reshape(1, self.count, -1), self.derived["slots"])
+        else:
+            dense = x.new_zeros(self.keep.numel(), *x.shape[1:]).index_copy_(0, self.index, x)
+        return dense.view(*self.keep.shape, *x.shape[1:])
+
+
+def backward_pass() -> int:
+    """Tells the running backward pass from earlier ones over the same graph."""
+    return torch._C._current_graph_task_id()
+
+
+_shared = WeakIdKeyDictionary()
+
+
+def rows_in_backward(keep: Tensor, backend: str) -> Rows:
+    """Ops that were given the same mask share its rows, and so one wait for the device."""
+    if torch.is_grad_enabled():
+        raise NotImplementedError("Filtered ops have no second derivative: call backward without create_graph.")
+    key, rows = _shared.get(keep, (None, None))
+    if key != (backward_pass(), backend):
+        rows = Rows(keep.reshape(-1, keep.shape[-1]) if keep.numel() and keep.dim() else keep.reshape(1, -1), backend)
+        _shared[keep] = (backward_pass(), backend), rows
+    return rows

@@ -1,0 +1,1 @@
+"""Private: the plain-PyTorch definition of each op."""

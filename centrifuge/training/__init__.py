@@ -1,0 +1,1 @@
+"""Private: the replay engine, token selection and the loss. Nothing here knows transformers."""

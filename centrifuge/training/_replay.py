@@ -1,0 +1,109 @@
+"""One call of a layer, kept so that it can be run again on some of its rows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from centrifuge.ops._rows import Rows
+from centrifuge.training._tape import CHANGED, Player, Record, ReplayError
+
+# The layer's own result, and whatever else it publishes, such as router logits.
+Forward = Callable[..., tuple[Any, Any]]
+
+
+@contextmanager
+def swapped(table: dict[str, Any], name: str, value: Any) -> Iterator[None]:
+    missing = object()
+    before, table[name] = table.get(name, missing), value
+    try:
+        yield
+    finally:
+        if before is missing:
+            del table[name]
+        else:
+            table[name] = before
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    return [x for x in pytree.tree_leaves(tree) if isinstance(x, Tensor)]
+
+
+class Call:
+    """Holds no activation: those come back through `save_for_backward`, where hooks can move them."""
+
+    def __init__(self, module: nn.Module, forward: Forward, arguments: Any, hidden: Tensor) -> None:
+        self.forward, self.shape = forward, tuple(hidden.shape[:2])
+        leaves, self._structure = pytree.tree_flatten(arguments)
+        self._constants = {i: x for i, x in enumerate(leaves) if not isinstance(x, Tensor)}
+        self._modes = [(m, m.training) for m in module.modules()]
+        self._slots = [(m, name, p) for m, _ in self._modes for name, p in m._parameters.items() if p is not None]
+        self.parameters = list({id(p): p for _, _, p in self._slots}.values())
+        self._versions = [p._version for p in self.parameters]
+        self.trained: list[Tensor] = []  # the parameters that the forward pass reached
+        kind = hidden.device.type
+        self.autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+
+    def numbering(self, aliases: dict[int, Tensor]) -> dict[int, int]:
+        return {id(aliases.get(id(p), p)): i for i, p in enumerate(self.parameters)}
+
+    def by_token(self, x: Tensor) -> Tensor | None:
+        """An argument as [batch, seq, ...], if it has an entry for each token."""
+        batch, seq = self.shape
+        if x.dim() > 1 and x.shape[1] == seq and x.shape[0] in (1, batch):
+            return x.expand(batch, *x.shape[1:])
+        return x.expand(batch, seq) if x.shape == (seq,) and not x.requires_grad else None
+
+    def output_rows(self, x: Tensor) -> Tensor:
+        if x.shape[:2] == self.shape and x.dim() > 2:
+            return x
+        if x.dim() > 1 and len(x) == self.shape[0] * self.shape[1]:
+            return x.unflatten(0, self.shape)
+        raise ReplayError(f"it returns a tensor of shape {list(x.shape)}, which has no row for each token")
+
+    def replay(
+        self,
+        inputs: Sequence[Tensor],
+        records: dict[Hashable, Record],
+        rows: Rows,
+        player: Callable[..., Player] = Player,
+    ) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
+        """Runs the layer on `rows`. Returns its outputs, its inputs and stand-ins for `self.trained`.
+
+        The stand-ins share the parameters' memory but not their hooks, which would fire twice.
+        """
+        if self._versions != [p._version for p in self.parameters]:
+            raise ReplayError("a parameter was changed in place after the forward pass; step after the backward")
+        sources, given = [], []
+        for x in inputs:
+            tokens = self.by_token(x)
+            source = x.detach() if tokens is None else rows.gather(tokens.detach())
+            sources.append(source.requires_grad_(x.requires_grad))
+            with torch.enable_grad():
+                given.append(source.view_as(source) if tokens is None or x.dim() == 1 else source[None])
+        remaining = iter(given)
+        leaves = [
+            self._constants[i] if i in self._constants else next(remaining) for i in range(self._structure.num_leaves)
+        ]
+        args, kwargs = pytree.tree_unflatten(leaves, self._structure)
+        aliases: dict[int, Tensor] = {id(p): nn.Parameter(p.detach()) for p in self.trained}
+        with ExitStack() as stack:
+            for module, name, p in self._slots:
+                stack.enter_context(swapped(module._parameters, name, aliases.get(id(p), p)))
+            for module, training in self._modes:
+                if module.training != training:
+                    stack.enter_context(swapped(vars(module), "training", training))
+            with (
+                torch.enable_grad(),
+                torch.autocast(*self.autocast, cache_enabled=False),
+                player(rows, self.numbering(aliases), records) as tape,
+            ):
+                outputs = tensors_in(self.forward(*args, **kwargs))
+        if tape.unplayed:
+            raise ReplayError(CHANGED)
+        return outputs, sources, list(aliases.values())

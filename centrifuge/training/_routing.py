@@ -1,0 +1,61 @@
+"""Follows tokens through the indexing that deals them out to experts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+_INDEXING = {
+    Tensor.__getitem__,
+    Tensor.index_select,
+    torch.index_select,
+    Tensor.gather,
+    torch.gather,
+    Tensor.take_along_dim,
+    torch.take_along_dim,
+}
+
+
+def _tensors(values: Any) -> list[Tensor]:
+    if isinstance(values, tuple | list):
+        return [x for value in values for x in _tensors(value)]
+    return [values] if isinstance(values, Tensor) else []
+
+
+class Routing:
+    """Knows which tensors have left the tokens' order and, where it can, the token in each row.
+
+    An expert may get exactly as many rows as there are tokens, so shapes alone cannot tell.
+    """
+
+    def __init__(self, tokens: int) -> None:
+        self._tokens = tokens
+        self._sources = WeakIdKeyDictionary()
+
+    def is_routed(self, x: Tensor) -> bool:
+        return x in self._sources
+
+    def sources(self, x: Tensor) -> Tensor | None:
+        return self._sources.get(x)
+
+    def note(self, func: Callable[..., Any], args: tuple[Any, ...], out: Any) -> None:
+        if func in _INDEXING and any(index.dim() for index in _tensors(args[1:])):
+            self._sources[out] = self._picked(func, args)
+        elif self._sources and (outputs := _tensors(out)) and any(map(self.is_routed, inputs := _tensors(args))):
+            sources = self.sources(inputs[0])
+            for x in outputs:
+                same_rows = sources is not None and x.dim() == 2 and len(x) == len(sources)
+                self._sources[x] = sources if same_rows else None
+
+    def _picked(self, func: Callable[..., Any], args: tuple[Any, ...]) -> Tensor | None:
+        x, index = args[0], args[-1]
+        by_row = func is Tensor.__getitem__ or (func.__name__ == "index_select" and args[1] == 0)
+        if not by_row or x.dim() != 2 or not isinstance(index, Tensor) or index.dim() != 1 or index.dtype == torch.bool:
+            return None
+        if not self.is_routed(x):
+            return index if len(x) == self._tokens else None
+        return None if (earlier := self.sources(x)) is None else earlier[index]

@@ -1,0 +1,216 @@
+// One tile of attention: kColumns (query, head) pairs against the keys that they see.
+// Included once for each instruction set, with TARGET, kLanes and kVectors defined.
+//
+// Scores are held transposed, [key, column], with columns along the vector lanes. Keys and values
+// are then read in place, a span may start at any key, and the softmax needs no shuffles.
+// The heads of a GQA group share a tile, so that few queries straddle the causal diagonal.
+
+typedef float Vec __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
+typedef int32_t Ints __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
+
+TARGET inline Vec& at(float* p) { return *reinterpret_cast<Vec*>(p); }
+TARGET inline Vec splat(float x) { return x - Vec{}; }
+
+// exp(x) = 2^n exp(r) with |r| <= ln(2) / 2. Exactly 0 far below zero; NaN stays NaN.
+TARGET inline Vec exp(Vec x) {
+  const Vec clamped = x > 88.0f ? splat(88.0f) : x;
+  const Vec shifted = clamped * 1.44269504f + 12582912.0f;  // 1.5 * 2^23 rounds to an integer
+  const Vec n = shifted - 12582912.0f;
+  const Vec r = clamped - n * 0.693145752f - n * 1.42860677e-6f;
+  Vec y = r * (1.0f / 720) + 1.0f / 120;
+  y = y * r + 1.0f / 24;
+  y = y * r + 1.0f / 6;
+  y = y * r + 0.5f;
+  y = y * r + 1.0f;
+  y = y * r + 1.0f;
+  const Vec power = (Vec)((((Ints)shifted + 127) & 0xff) << 23);
+  return x < -87.0f ? Vec{} : y * power;
+}
+
+// Near zero the closed form cancels, and the cap would magnify that error.
+TARGET inline Vec tanh(Vec x) {
+  const Vec x2 = x * x;
+  const Vec series = x + x * x2 * (-1.0f / 3 + x2 * (2.0f / 15 - x2 * (17.0f / 315)));
+  return x2 < 0.04f ? series : 1.0f - 2.0f / (exp(x + x) + 1.0f);
+}
+
+// c[rows, width] (+)= a[rows, depth] b[depth, width]. b and c have rows of `width` floats.
+struct Product {
+  const float* a;
+  int64_t a_row, a_step;
+  const float* b;
+  float* c;
+  int64_t rows, width, depth;
+  bool add;
+};
+
+template <int R, int V>
+TARGET inline void register_tile(const Product& g, int64_t row, int64_t column) {
+  const int64_t a_row = g.a_row, a_step = g.a_step, width = g.width;
+  const float *a = g.a + row * a_row, *b = g.b + column;
+  float* c = g.c + row * width + column;
+  Vec sum[R][V] = {};
+  for (int64_t i = g.depth; i > 0; --i, a += a_step, b += width) {
+#pragma GCC unroll 8
+    for (int r = 0; r < R; ++r) {
+#pragma GCC unroll 4
+      for (int j = 0; j < V; ++j) sum[r][j] += a[r * a_row] * reinterpret_cast<const Vec*>(b)[j];
+    }
+  }
+  const bool add = g.add;
+#pragma GCC unroll 8
+  for (int r = 0; r < R; ++r) {
+#pragma GCC unroll 4
+    for (int j = 0; j < V; ++j) {
+      float* target = c + r * width + j * kLanes;
+      at(target) = add ? at(target) + sum[r][j] : sum[r][j];
+    }
+  }
+}
+
+template <int V>
+TARGET inline void panel(const Product& g, int64_t column) {
+  int64_t row = 0;
+  for (; row + kRows <= g.rows; row += kRows) register_tile<kRows, V>(g, row, column);
+  for (; row + 4 <= g.rows; row += 4) register_tile<4, V>(g, row, column);
+  for (; row + 2 <= g.rows; row += 2) register_tile<2, V>(g, row, column);
+  if (row < g.rows) register_tile<1, V>(g, row, column);
+}
+
+TARGET void multiply(const Product& g) {
+  int64_t column = 0;
+  for (; column + kVectors * kLanes <= g.width; column += kVectors * kLanes)
+    panel<kVectors>(g, column);
+  for (; column + 2 * kLanes <= g.width; column += 2 * kLanes) panel<2>(g, column);
+  if (column < g.width) panel<1>(g, column);
+}
+
+// The columns of one tile. Those past the last query are zero and see no key.
+struct Tile {
+  const Problem& p;
+  int count;
+  int64_t query[kColumns], slot[kColumns];  // slot: the column's row in q, out and lse
+  int32_t lo[kColumns] = {}, hi[kColumns] = {};
+
+  TARGET Tile(const Problem& problem, int64_t head, int64_t tile) : p(problem) {
+    count = static_cast<int>(std::min<int64_t>(kColumns, p.queries * p.group - tile * kColumns));
+    for (int c = 0; c < count; ++c) {
+      const int64_t column = tile * kColumns + c;
+      query[c] = column / p.group;
+      slot[c] = (query[c] * p.kv_heads + head) * p.group + column % p.group;
+    }
+  }
+
+  // Spans never move backwards, so the first and last columns bound the tile's keys.
+  TARGET void use_spans(int which) {
+    for (int c = 0; c < count; ++c) {
+      lo[c] = p.spans[2 * which * p.queries + query[c]];
+      hi[c] = p.spans[(2 * which + 1) * p.queries + query[c]];
+    }
+  }
+  TARGET int64_t begin() const { return lo[0]; }
+  TARGET int64_t end() const { return hi[count - 1]; }
+
+  TARGET Ints sees(int c, int64_t key) const {
+    const int32_t j = static_cast<int32_t>(key);
+    return (*reinterpret_cast<const Ints*>(lo + c) <= j) & (*reinterpret_cast<const Ints*>(hi + c) > j);
+  }
+
+  // Copies factor * source into rows [column, dim] and columns [dim, column].
+  TARGET void load(const float* source, float factor, float* rows, float* columns) const {
+    for (int c = 0; c < count; ++c)
+      for (int64_t d = 0; d < p.dim; ++d) rows[c * p.dim + d] = factor * source[slot[c] * p.dim + d];
+    std::fill(rows + count * p.dim, rows + kColumns * p.dim, 0.0f);
+    for (int64_t d = 0; d < p.dim; ++d)
+      for (int c = 0; c < kColumns; ++c) columns[d * kColumns + c] = rows[c * p.dim + d];
+  }
+
+  TARGET void store(const float* columns, int c, float factor, float* target) const {
+    for (int64_t d = 0; d < p.dim; ++d) target[slot[c] * p.dim + d] = factor * columns[d * kColumns + c];
+  }
+};
+
+// out = softmax(scale q k^T) v and its log-sum-exp, by online softmax. No key seen: 0 and -inf.
+TARGET void forward(const Problem& p, int64_t head, int64_t index, float* scratch) {
+  const int64_t dim = p.dim, size = dim * kColumns;
+  const float softcap = p.softcap;
+  float *q_t = scratch, *out_t = q_t + size, *s = out_t + size;
+  float peak[kColumns], mass[kColumns] = {};
+  Tile tile(p, head, index);
+  tile.use_spans(0);
+  tile.load(p.q, p.scale, out_t, q_t);
+  std::fill(out_t, out_t + size, 0.0f);
+  std::fill(peak, peak + kColumns, -3e38f);
+
+  for (int64_t key = tile.begin(); key < tile.end(); key += kKeys) {
+    const int64_t keys = std::min<int64_t>(kKeys, tile.end() - key), offset = (head * p.keys + key) * dim;
+    multiply({p.k + offset, dim, 1, q_t, s, keys, kColumns, dim, false});
+    for (int c = 0; c < kColumns; c += kLanes) {
+      Vec top = at(peak + c), sum = {};
+      for (int64_t j = 0; j < keys; ++j) {
+        Vec score = at(s + j * kColumns + c);
+        if (softcap != 0) score = softcap * tanh(score * (1 / softcap));
+        score = tile.sees(c, key + j) ? score : splat(-INFINITY);
+        top = score > top ? score : top;
+        at(s + j * kColumns + c) = score;
+      }
+      for (int64_t j = 0; j < keys; ++j) sum += at(s + j * kColumns + c) = exp(at(s + j * kColumns + c) - top);
+      const Vec decay = exp(at(peak + c) - top);
+      at(peak + c) = top;
+      at(mass + c) = at(mass + c) * decay + sum;
+      for (int64_t d = 0; d < dim; ++d) at(out_t + d * kColumns + c) *= decay;
+    }
+    multiply({p.v + offset, 1, dim, s, out_t, dim, kColumns, keys, true});
+  }
+  for (int c = 0; c < tile.count; ++c) {
+    tile.store(out_t, c, mass[c] == 0 ? 0.0f : 1 / mass[c], p.out);
+    p.lse[tile.slot[c]] = peak[c] + std::log(mass[c]);
+  }
+}
+
+// P = exp(S - lse) and dS = P (dO v^T - dO.O). Kept keys (the first span) take five products,
+// for dq, dk and dv; dropped keys (the second) take three, for dq alone.
+TARGET void backward(const Problem& p, int64_t head, int64_t index, float* dk, float* dv, float* scratch) {
+  const int64_t dim = p.dim, size = dim * kColumns;
+  const float softcap = p.softcap;
+  float *q = scratch, *q_t = q + size, *dout = q_t + size, *dout_t = dout + size, *dq_t = dout_t + size;
+  float *s = dq_t + size, *ds = s + kKeys * kColumns;
+  float lse[kColumns] = {}, delta[kColumns] = {};
+  Tile tile(p, head, index);
+  tile.load(p.q, p.scale, q, q_t);
+  tile.load(p.dout, 1.0f, dout, dout_t);
+  std::fill(dq_t, dq_t + size, 0.0f);
+  for (int c = 0; c < tile.count; ++c) {
+    Vec dot = {};
+    for (int64_t d = 0; d < dim; d += kLanes) dot += at(dout + c * dim + d) * at(p.out + tile.slot[c] * dim + d);
+    for (int lane = 0; lane < kLanes; ++lane) delta[c] += dot[lane];
+    lse[c] = p.lse[tile.slot[c]];
+  }
+
+  for (int dropped = 0; dropped < 2; ++dropped) {
+    tile.use_spans(dropped);
+    for (int64_t key = tile.begin(); key < tile.end(); key += kKeys) {
+      const int64_t keys = std::min<int64_t>(kKeys, tile.end() - key), offset = (head * p.keys + key) * dim;
+      multiply({p.k + offset, dim, 1, q_t, s, keys, kColumns, dim, false});
+      multiply({p.v + offset, dim, 1, dout_t, ds, keys, kColumns, dim, false});
+      for (int64_t j = 0; j < keys; ++j) {
+        for (int c = 0; c < kColumns; c += kLanes) {
+          Vec score = at(s + j * kColumns + c), slope = at(ds + j * kColumns + c) - at(delta + c);
+          if (softcap != 0) {
+            const Vec squashed = tanh(score * (1 / softcap));
+            score = softcap * squashed;
+            slope *= 1.0f - squashed * squashed;
+          }
+          const Vec probability = tile.sees(c, key + j) ? exp(score - at(lse + c)) : Vec{};
+          at(s + j * kColumns + c) = probability;
+          at(ds + j * kColumns + c) = probability * slope;
+        }
+      }
+      multiply({p.k + offset, 1, dim, ds, dq_t, dim, kColumns, keys, true});
+      if (dropped) continue;
+      multiply({ds, kColumns, 1, q, dk + key * dim, keys, dim, kColumns, true});
+      multiply({s, kColumns, 1, dout, dv + key * dim, keys, dim, kColumns, true});
+    }
+  }
+  for (int c = 0; c < tile.count; ++c) tile.store(dq_t, c, p.scale, p.dq);
+}

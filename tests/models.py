@@ -1,0 +1,117 @@
+"""Tiny models from configs, and the oracle: ordinary autograd with dropped keys and values detached."""
+
+import copy
+import sys
+
+import torch
+import torch.nn.functional as F
+from transformers import AttentionInterface, AttentionMaskInterface, AutoConfig, AutoModelForCausalLM
+from transformers.masking_utils import eager_mask
+
+import centrifuge
+
+VOCAB = 97
+SHAPE = {
+    "vocab_size": VOCAB,
+    "hidden_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 256,
+    "initializer_range": 0.1,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+GQA = {"intermediate_size": 96, "num_key_value_heads": 2}
+MIXED = {"head_dim": 16, "sliding_window": 7, "layer_types": ["sliding_attention", "full_attention"]}
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+FAMILIES = {
+    "llama": GQA,
+    "mistral": {**GQA, "sliding_window": 9},
+    "qwen2": {**GQA, "tie_word_embeddings": True},
+    "qwen3": {**GQA, "head_dim": 32},
+    "gemma2": {**GQA, **MIXED, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0},
+    "gemma3_text": {**GQA, **MIXED},
+    "phi3": {**GQA, "resid_pdrop": 0.1},
+    "olmo2": GQA,
+    "gpt2": {"attn_pdrop": 0.0},
+    "gpt_neox": {"intermediate_size": 96, "hidden_dropout": 0.1},
+    "mixtral": {**GQA, **EXPERTS, "router_jitter_noise": 0.05},
+    "granite": {**GQA, "logits_scaling": 4.0, "attention_multiplier": 0.3},
+    "gpt_oss": {**GQA, **MIXED, **EXPERTS},
+    "qwen2_moe": {**GQA, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 48},
+    "deepseek_v3": {
+        "intermediate_size": 96, "num_key_value_heads": 4, "moe_intermediate_size": 32, "n_routed_experts": 4,
+        "num_experts_per_tok": 2, "n_group": 2, "topk_group": 1, "first_k_dense_replace": 1, "kv_lora_rank": 16,
+        "q_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 16,
+    },
+}  # fmt: skip
+
+
+def build(family="llama", **overrides):
+    torch.manual_seed(0)
+    loading = {key: overrides.pop(key) for key in list(overrides) if key.endswith("_implementation")}
+    config = AutoConfig.for_model(family, **{**SHAPE, **FAMILIES.get(family, {}), **overrides})
+    return AutoModelForCausalLM.from_config(config, **loading).train()
+
+
+def pair(family="llama", patch=None, **overrides):
+    """A patched model and an untouched twin."""
+    stock = build(family, **overrides)
+    return centrifuge.patch(copy.deepcopy(stock), **(patch or {})), stock
+
+
+def tokens(batch=3, seq=24, seed=1):
+    return torch.randint(3, VOCAB, (batch, seq), generator=torch.Generator().manual_seed(seed))
+
+
+def token_losses(logits, labels):
+    targets = F.pad(labels[:, 1:], (0, 1), value=-100)
+    return F.cross_entropy(logits.float().flatten(0, 1), targets.flatten(), reduction="none").view_as(labels)
+
+
+def oracle_forward(model, keep, **inputs):
+    """Runs the model's own eager attention, so it shares no code with the product."""
+
+    def attention(module, q, k, v, mask, **options):
+        k, v = (torch.where(keep[:, None, :, None], x, x.detach()) for x in (k, v))
+        out, _ = sys.modules[type(module).__module__].eager_attention_forward(module, q, k, v, mask, **options)
+        if mask is not None:  # as in SDPA, a row that sees no key gives zeros
+            out = out * (mask == 0).any(-1).transpose(1, 2)[..., None]
+        return out, None
+
+    AttentionInterface.register("oracle", attention)
+    AttentionMaskInterface.register("oracle", eager_mask)
+    before, model.config._attn_implementation = model.config._attn_implementation, "oracle"
+    try:
+        return model(**inputs, use_cache=False)
+    finally:
+        model.config._attn_implementation = before
+
+
+def gradients(model):
+    return {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+
+
+def gradient_error(model, oracle):
+    """The worst relative error of any parameter. One whose true gradient is 0 is judged against the largest."""
+    got, want = gradients(model), gradients(oracle)
+    assert got.keys() == want.keys()
+    floor = 1e-3 * max(g.double().norm() for g in want.values())
+    assert floor > 0
+    errors = [(got[name].double() - g.double()).norm() / g.double().norm().clamp(min=floor) for name, g in want.items()]
+    return torch.stack(errors).max().item()
+
+
+def step_error(model, stock, labels, **inputs):
+    """Trains `model` for a step with labels, and `stock` as the oracle for the rows that it kept."""
+    model.zero_grad()
+    stock.zero_grad()
+    torch.manual_seed(5)
+    out = model(**inputs, labels=labels)
+    out.loss.backward()
+    step = centrifuge.last_step(model)
+    torch.manual_seed(5)
+    logits = oracle_forward(stock, step.keep, **inputs).logits
+    (token_losses(logits, labels) * step.weight).sum().backward()
+    return gradient_error(model, stock)
