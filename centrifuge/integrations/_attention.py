@@ -114,7 +114,7 @@ def _attention(
         if options.get("dropout"):
             _refuse_dropout(now.config, options["dropout"])
         tensors = {name for name, x in options.items() if isinstance(x, Tensor)}
-        if unknown := tensors - now.passed_through - _NOT_FOR_ATTENTION - {"s_aux"}:
+        if unknown := tensors - (now.passed_through - {"position_bias"}) - _NOT_FOR_ATTENTION - {"s_aux"}:
             raise ReplayError(f"its attention takes {', '.join(sorted(unknown))}, which the kernels lack")
         q, k, v = autocast_inputs(query, key, padded)
         check_inputs(q, k, v)

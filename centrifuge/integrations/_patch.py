@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -18,7 +17,7 @@ from centrifuge.integrations._wrappers import HeadWrapper, Latest, LayerWrapper,
 from centrifuge.training._replay import swapped
 from centrifuge.training._select import Settings
 from centrifuge.training._step import Step, StepView
-from centrifuge.training._tape import ReplayError
+from centrifuge.training._tape import refusals
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -61,6 +60,10 @@ def _check_model(model: PreTrainedModel) -> None:
         )
 
 
+def _warn_of_eval_mode(_: Tensor) -> None:
+    warnings.warn("Centrifuge drops nothing in eval mode; call model.train() before training.", stacklevel=1)
+
+
 class _Patch(Wrapper):
     """The backbone's `forward`, which starts each step, and the owner of all other wrappers."""
 
@@ -70,7 +73,7 @@ class _Patch(Wrapper):
         self.virtual_tokens = 0
         self.wrappers: list[Wrapper] = []
         self.had_own_loss = "_loss_function" in vars(model)
-        model.loss_function = LossWrapper(model.loss_function)
+        model.loss_function = LossWrapper(model)
         self.hook = model.register_forward_hook(self._check_loss)
         vars(model)[_ATTRIBUTE] = self
         self._attach()
@@ -90,52 +93,44 @@ class _Patch(Wrapper):
             self.wrappers.append(HeadWrapper(head, self.latest))
         return list(layers)
 
-    def _training_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> inspect.BoundArguments:
+    def _training_keywords(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         if any(isinstance(x, Cache) for x in (*args, *kwargs.values())):
             raise NotImplementedError(
                 "Centrifuge cannot train on top of a KV cache. Pass the whole sequence; "
                 "to generate, call model.eval() or use torch.no_grad()."
             )
         if kwargs.get("output_attentions", self.module.config.output_attentions):
-            raise NotImplementedError(
-                "Centrifuge never forms attention weights. Ask for output_attentions in eval mode."
-            )
-        bound = inspect.signature(self.__wrapped__).bind(*args, **kwargs)
-        if bound.arguments.get("use_cache"):
-            warnings.warn("Centrifuge keeps no KV cache in training; pass use_cache=False.", stacklevel=2)
-        if "use_cache" in bound.signature.parameters:
-            bound.arguments["use_cache"] = False
-        mask = bound.arguments.get("attention_mask")
+            raise NotImplementedError("Centrifuge never forms attention weights; ask for them in eval mode.")
+        if kwargs.get("use_cache"):
+            warnings.warn("Centrifuge keeps no KV cache in training; pass use_cache=False.", stacklevel=1)
+        mask = kwargs.get("attention_mask")
         if "flash" in stock_name(self.module.config) and isinstance(mask, Tensor) and mask.dim() == 2 and mask.all():
-            bound.arguments["attention_mask"] = None  # flash-attn then reads documents from position_ids
-        return bound
+            kwargs = kwargs | {"attention_mask": None}  # flash-attn then reads documents from position_ids
+        return kwargs | {"use_cache": False}
 
     @torch.compiler.disable
     def filtered(self, *args: Any, **kwargs: Any) -> Any:
-        bound, layers = self._training_arguments(args, kwargs), self._attach()
-        recomputed = {layer for layer in layers if layer.gradient_checkpointing and layer.training}
+        kwargs, config = self._training_keywords(args, kwargs), self.module.config
+        recomputed = {layer for layer in self._attach() if layer.gradient_checkpointing and layer.training}
         step = Step(self.settings, self.virtual_tokens)
         with ExitStack() as stack:
-            stack.callback(running.reset, running.set(Running(step, self.module.config, set(kwargs), recomputed)))
-            stack.enter_context(engaged(self.module.config))
+            stack.callback(running.reset, running.set(Running(step, config, set(kwargs), recomputed)))
+            stack.enter_context(engaged(config))
+            stack.enter_context(refusals(type(self.model).__name__))
             for layer in recomputed:  # the replay does the recomputing, on the kept rows
                 stack.enter_context(swapped(vars(layer), "gradient_checkpointing", False))
-            try:
-                given = dict(bound.arguments)
-                for name, parameter in bound.signature.parameters.items():
-                    if parameter.kind is parameter.VAR_KEYWORD:
-                        given |= given.pop(name, {})
-                out = self.__wrapped__(**given)
-            except ReplayError as reason:
-                raise NotImplementedError(f"Centrifuge cannot train {type(self.model).__name__}: {reason}.") from None
+            out = self.__wrapped__(*args, **kwargs)
         self.latest.step = step
         return out
 
     def _check_loss(self, model: nn.Module, args: Any, output: Any) -> None:
+        """Catches the two ways in which a patched model would silently train on every token."""
         loss = output[0] if isinstance(output, tuple) else getattr(output, "loss", None)
-        if not (self.applies() and isinstance(loss, Tensor) and loss.requires_grad and loss.dim() == 0):
+        if not (isinstance(loss, Tensor) and loss.requires_grad and loss.dim() == 0):
             return
-        if self.latest.step is None or self.latest.step.token_loss is None:
+        if not self.applies():
+            loss.register_hook(_warn_of_eval_mode)
+        elif self.latest.step is None or self.latest.step.token_loss is None:
             raise NotImplementedError(
                 f"{type(model).__name__} computed its loss without the loss_function that centrifuge.patch set, so no "
                 "tokens were selected. Leave out labels and compute a masked loss from the logits; or, if its forward "

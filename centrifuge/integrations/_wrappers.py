@@ -109,7 +109,7 @@ class HeadWrapper(Wrapper):
         self.segment, self.latest = Segment(f"the LM head ({type(module).__name__})", is_head=True), latest
 
     def applies(self) -> bool:
-        return self.latest.step is not None and not _inside_segment.get()
+        return super().applies() and self.latest.step is not None and not _inside_segment.get()
 
     def _forward(self, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         inside = _inside_segment.set(True)
@@ -122,9 +122,7 @@ class HeadWrapper(Wrapper):
     def filtered(self, *args: Any, **kwargs: Any) -> Any:
         hidden = tensors_in((args, kwargs))[0]
         # A frozen backbone leaves no graph to find the step in.
-        steps = steps_behind(hidden) or (
-            {self.latest.step} if self.module.training and not hidden.requires_grad else ()
-        )
+        steps = steps_behind(hidden) or ({self.latest.step} if not hidden.requires_grad else ())
         if len(steps) != 1 or hidden.dim() != 3:
             return self.__wrapped__(*args, **kwargs)
         (step,) = steps
@@ -135,11 +133,16 @@ class HeadWrapper(Wrapper):
 class LossWrapper:
     """Stands in for `model.loss_function`."""
 
-    def __init__(self, stock: Callable[..., Tensor]) -> None:
-        self.stock = stock
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self.stock: Callable[..., Tensor] = model.loss_function
 
     def __call__(self, logits: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        return self._filtered(logits, *args, **kwargs) if logits.requires_grad else self.stock(logits, *args, **kwargs)
+        return (
+            self._filtered(logits, *args, **kwargs)
+            if self.model.training and logits.requires_grad
+            else self.stock(logits, *args, **kwargs)
+        )
 
     @torch.compiler.disable
     def _filtered(self, logits: Tensor, *args: Any, **kwargs: Any) -> Tensor:

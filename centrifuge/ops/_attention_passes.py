@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from centrifuge.ops import _cpu, _dense_attention
+from centrifuge.ops import _backends, _cpu, _dense_attention
 from centrifuge.ops._rows import Rows, gather
 from centrifuge.ops._visibility import Visibility
 from centrifuge.reference import _spans
@@ -48,7 +48,7 @@ class Attention:
         return _cpu if self.backend == "cpu" else _spans
 
     def _library_forward(self, q: Tensor, k: Tensor, v: Tensor) -> str | None:
-        native = "cpu" if q.device.type == "cpu" else "triton"
+        native = _backends.native_to(q.device)
         if self.backend == native and self.visibility.is_plain and self.softcap is None and self.scale > 0:
             return _dense_attention.provider(q, k, v, self.scale)
         return None

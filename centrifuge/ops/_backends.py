@@ -67,9 +67,13 @@ def _warn_of_reference(reason: str) -> None:
     )
 
 
+def native_to(device: torch.device) -> str:
+    return "cpu" if device.type == "cpu" else "triton"
+
+
 def choose(backend: str, device: torch.device, dtype: torch.dtype, head_size: int | None = None) -> str:
     check_name(backend)
-    wanted = backend if backend != "auto" else "cpu" if device.type == "cpu" else "triton"
+    wanted = native_to(device) if backend == "auto" else backend
     reason = declines(wanted, device, dtype, head_size)
     if reason is None:
         return wanted

@@ -40,12 +40,13 @@ class Call:
     def __init__(self, module: nn.Module, forward: Forward, arguments: Any, hidden: Tensor) -> None:
         self.forward, self.shape = forward, tuple(hidden.shape[:2])
         leaves, self._structure = pytree.tree_flatten(arguments)
-        self._constants = {i: x for i, x in enumerate(leaves) if not isinstance(x, Tensor)}
+        self._other_leaves = {i: x for i, x in enumerate(leaves) if not isinstance(x, Tensor)}
         self._modes = [(m, m.training) for m in module.modules()]
         self._slots = [(m, name, p) for m, _ in self._modes for name, p in m._parameters.items() if p is not None]
         self.parameters = list({id(p): p for _, _, p in self._slots}.values())
         self._versions = [p._version for p in self.parameters]
         self.trained: list[Tensor] = []  # the parameters that the forward pass reached
+        self.constants: set[float] = set()  # the numbers that it computed with
         kind = hidden.device.type
         self.autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
 
@@ -88,7 +89,8 @@ class Call:
                 given.append(source.view_as(source) if tokens is None or x.dim() == 1 else source[None])
         remaining = iter(given)
         leaves = [
-            self._constants[i] if i in self._constants else next(remaining) for i in range(self._structure.num_leaves)
+            self._other_leaves[i] if i in self._other_leaves else next(remaining)
+            for i in range(self._structure.num_leaves)
         ]
         args, kwargs = pytree.tree_unflatten(leaves, self._structure)
         aliases: dict[int, Tensor] = {id(p): nn.Parameter(p.detach()) for p in self.trained}
@@ -104,6 +106,6 @@ class Call:
                 player(rows, self.numbering(aliases), records) as tape,
             ):
                 outputs = tensors_in(self.forward(*args, **kwargs))
-        if tape.unplayed:
+        if tape.unplayed or not tape.constants <= self.constants:
             raise ReplayError(CHANGED)
         return outputs, sources, list(aliases.values())

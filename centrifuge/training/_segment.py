@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -16,7 +15,7 @@ from centrifuge.ops import _backends
 from centrifuge.training import _guard
 from centrifuge.training._replay import Call, Forward, tensors_in
 from centrifuge.training._step import Step, walk
-from centrifuge.training._tape import Record, Recorder, ReplayError
+from centrifuge.training._tape import Record, Recorder, ReplayError, refusals
 
 _RECHECK_FACTOR = 8
 
@@ -32,16 +31,6 @@ class Segment:
     _next_check: int = 1
     _longest: int = 0
     _parameter_count: int = 0
-
-    @contextmanager
-    def _refusals(self) -> Iterator[None]:
-        try:
-            yield
-        except ReplayError as reason:
-            raise NotImplementedError(
-                f"Centrifuge cannot replay {self.name} on the kept rows: {reason}. "
-                "centrifuge.unpatch(model) restores the stock backward."
-            ) from reason.__cause__
 
     def _refuse_inner_gradient(self, _: object) -> NoReturn:
         raise NotImplementedError(
@@ -80,7 +69,7 @@ class Segment:
         call = Call(module, forward, (args, kwargs), hidden)
         if not hidden.numel() or not any(x.requires_grad for x in (*inputs, *call.parameters)):
             return forward(*args, **kwargs)
-        with self._refusals():
+        with refusals(self.name):
             if any(hasattr(x, "placements") for x in (hidden, *call.parameters)):
                 raise ReplayError("it computes on DTensors, and tensor parallelism is not supported; use DDP or FSDP2")
             # Gradients stay enabled, as layers take other paths without them, but nothing is saved.
@@ -93,6 +82,7 @@ class Segment:
                 raise ReplayError("it changes its input in place")
             outputs = tensors_in(result)
             call.trained = _reached_parameters(outputs, inputs, call.parameters)
+            call.constants = tape.constants
             self._drop_overwritten(tape.records)
             self._guard(call, inputs, outputs, tape, step)
         _trim(tape.records, outputs, recompute)
@@ -157,7 +147,7 @@ class _Filtered(torch.autograd.Function):
         saved, needed = iter(ctx.saved_tensors), ctx.needs_input_grad[3:]
         inputs = [next(saved).detach().requires_grad_(need) for need in needed[: node.input_count]]
         records = {key: _with_tensors(r, tuple(next(saved) for _ in range(n))) for key, (r, n) in ctx.layout.items()}
-        with node.segment._refusals():
+        with refusals(node.segment.name):
             arrived = {i: node.call.output_rows(g) for i, g in enumerate(gradients) if g is not None}
             found = _backward(node, inputs, records, arrived) if arrived else [None] * len(needed)
         return None, None, None, *found

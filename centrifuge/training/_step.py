@@ -71,8 +71,10 @@ class Step:
         share, real, position = 1 - self.settings.drop, self._real(active.device), self._positions(active.device)
         first = self.visibility.first if self.visibility else None
         starts = position == (0 if first is None else first.to(active.device))
-        latest = torch.where(active, position, -1).cummax(1).values
-        prompt = real & (latest < document_starts(starts))
+        document = document_starts(starts)
+        first_active = torch.full_like(document, self.shape[1])
+        first_active.scatter_reduce_(1, document, position.masked_fill(~active, self.shape[1]), "amin")
+        prompt = real & (position < first_active.gather(1, document) % self.shape[1])  # none active: no prompt
         if self._lottery is None:
             self._lottery = real if share == 1 else draw(share * real)
         virtual = position < self.virtual_tokens

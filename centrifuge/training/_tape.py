@@ -7,7 +7,8 @@ computed again on the kept rows, which is slower and never wrong.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -36,7 +37,18 @@ CHANGED = (
 
 
 class ReplayError(Exception):
-    """Why a layer cannot be replayed. Its caller adds the layer's name."""
+    """Why a layer cannot be replayed. `refusals` adds the layer's name."""
+
+
+@contextmanager
+def refusals(name: str) -> Iterator[None]:
+    try:
+        yield
+    except ReplayError as reason:
+        raise NotImplementedError(
+            f"Centrifuge cannot replay {name} on the kept rows: {reason}. "
+            "centrifuge.unpatch(model) restores the stock backward."
+        ) from reason.__cause__
 
 
 class Gemm(NamedTuple):
@@ -93,10 +105,12 @@ class _Pass(TorchFunctionMode):
         super().__init__()
         self.shape, self.parameters, self.records = shape, parameters, records
         self.calls: Counter[Hashable] = Counter()
+        self.constants: set[float] = set()  # such as an adapter's scale, which must not change between passes
         self.routing = Routing(shape[0] * shape[1])
 
     def __torch_function__(self, func: Func, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        self.constants.update(x for x in args if type(x) is float and x == x)
         if func is attend:
             *qkv, sinks, describe = args
             return self.attention(self.key("attention"), autocast_inputs(*qkv), sinks, describe)

@@ -1,0 +1,44 @@
+PYTHON ?= python3
+VENV ?= .venv
+OLDEST := 'torch==2.11.*' 'triton==3.6.*' 'transformers==5.17.*' 'numpy<2.4'
+PYTEST := -m pytest -n 2 --dist worksteal
+
+.PHONY: demo test test-oldest lint bench gpu-check
+
+# $(call install,folder,stamp,what): a fresh or existing virtual environment with this checkout in it.
+define install
+	test -x $(1)/bin/python || $(PYTHON) -m venv $(1)
+	$(1)/bin/python -m ensurepip >/dev/null
+	$(1)/bin/python -m pip install --quiet --editable $(3)
+	touch $(1)/$(2)
+endef
+
+$(VENV)/.base: pyproject.toml setup.py
+	$(call install,$(VENV),.base,.)
+
+$(VENV)/.dev: pyproject.toml setup.py
+	$(call install,$(VENV),.dev,'.[test,lint]')
+
+.venv-oldest/.dev: pyproject.toml setup.py
+	$(call install,.venv-oldest,.dev,'.[test]' $(OLDEST))
+
+demo: $(VENV)/.base
+	$(VENV)/bin/python -m centrifuge demo $(ARGS)
+
+test: $(VENV)/.dev
+	$(VENV)/bin/python $(PYTEST) $(ARGS)
+
+test-oldest: .venv-oldest/.dev
+	.venv-oldest/bin/python $(PYTEST) $(ARGS)
+
+lint: $(VENV)/.dev
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+bench: $(VENV)/.base
+	$(VENV)/bin/python -m centrifuge bench $(ARGS)
+
+# Installs nothing and needs no network: it uses the Python that it finds.
+gpu-check:
+	$(PYTHON) benchmarks/gpu_check.py $(or $(RESULTS),benchmarks/results/gpu)

@@ -1,0 +1,88 @@
+"""`centrifuge doctor`: each op's back end on this machine, checked against the op's definition."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+from collections.abc import Callable, Iterator
+
+import torch
+from tabulate import tabulate
+from torch import Tensor
+
+from centrifuge import ops
+from centrifuge.cli import _measure
+from centrifuge.ops import _backends, _cpu, _dense_attention
+from centrifuge.reference import _filtered
+
+_TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+_SEQ, _HEAD = 150, 64
+
+Op = Callable[..., Tensor]
+
+
+def _cases(device: torch.device) -> Iterator[tuple[str, Op, Op, list[Tensor], int | None]]:
+    """A name, the op, its definition, its differentiable inputs, and its head size."""
+    keep = torch.rand(2, _SEQ, device=device) < 0.5
+    linear = [torch.randn(shape, device=device) for shape in ((2, _SEQ, 48), (80, 48), (80,))]
+    qkv = [torch.randn(2, heads, _SEQ, _HEAD, device=device) for heads in (4, 2, 2)]
+    position = torch.arange(_SEQ, device=device).expand(2, -1)
+    masks = {"window": 40, "softcap": 5.0, "key_mask": position >= 3, "documents": position // 90}
+    for name, inputs, head_size, options in (
+        ("filtered_linear", linear, None, {}),
+        ("filtered_attention", qkv, _HEAD, {}),
+        ("filtered_attention", qkv, _HEAD, masks),
+    ):
+        op, definition = (functools.partial(getattr(home, name), keep=keep, **options) for home in (ops, _filtered))
+        yield f"{name}, masked" if options else name, op, definition, inputs, head_size
+
+
+def _error(op: Op, definition: Op, inputs: list[Tensor]) -> float:
+    """The worst relative error of the output and the gradients, against float64."""
+    results = []
+    for function, dtype in ((op, inputs[0].dtype), (definition, torch.float64)):
+        leaves = [x.detach().to(dtype).requires_grad_() for x in inputs]
+        out = function(*leaves)
+        seed = torch.arange(out.numel(), device=out.device).cos().bfloat16().to(dtype).view(out.shape)
+        results.append([out.detach(), *torch.autograd.grad(out, leaves, seed)])
+    return float(torch.stack([(got - want).norm() / want.norm() for got, want in zip(*results, strict=True)]).max())
+
+
+def _explain(
+    device: torch.device, dtype: torch.dtype, inputs: list[Tensor], head_size: int | None, masked: bool
+) -> tuple[str, str]:
+    backend = _backends.native_to(device)
+    if reason := _backends.declines(backend, device, dtype, head_size):
+        return "reference", reason
+    if head_size is None:
+        return backend, f"PyTorch's GEMMs on rows gathered by {'Triton' if backend == 'triton' else 'PyTorch'}"
+    ours = "Triton" if backend == "triton" else f"C++ ({_cpu.ISAS[_cpu.best_isa()]})"
+    q, k, v = inputs
+    forward = None if masked else _dense_attention.provider(q, k, v, head_size**-0.5)
+    return backend, f"forward: {forward or ours}; backward: {ours}"
+
+
+def run(options: argparse.Namespace) -> int:
+    device = _measure.pick_device(options.device)
+    print(_measure.describe(_measure.hardware(device)))
+    print(", ".join(f"{name} {version}" for name, version in _measure.versions().items()), end="\n\n")
+    torch.manual_seed(0)
+    lines, failures = [], 0
+    for name, op, definition, inputs, head_size in _cases(device):
+        for dtype, tolerance in _TOLERANCE.items():
+            cast = [x.to(dtype) for x in inputs]
+            backend, why = _explain(device, dtype, cast, head_size, name.endswith("masked"))
+            try:
+                error = _error(functools.partial(op, backend=backend), definition, cast)
+                verdict = f"{'ok' if error <= tolerance else 'WRONG'}, error {error:.0e}"
+            except Exception as failure:  # a broken driver or compiler is a finding, not a crash
+                verdict = f"FAILED: {failure}"
+            failures += not verdict.startswith("ok")
+            lines.append([name, str(dtype).removeprefix("torch."), backend, why, verdict])
+    print(tabulate(lines, ["op", "dtype", "back end", "why", "check"], maxcolwidths=[None, None, None, 60, 40]))
+    print()
+    for backend in ("cpu", "triton", "cuda"):
+        if reason := _backends.declines(backend, device, torch.float32, _HEAD):
+            print(f"Not {backend}: {reason}.")
+    print(f"{failures} checks failed." if failures else "All checks passed.")
+    return 1 if failures else 0

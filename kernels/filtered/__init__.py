@@ -1,0 +1,1 @@
+"""Private: Triton kernels of the filtered backward, and their launchers."""

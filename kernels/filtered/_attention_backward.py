@@ -1,0 +1,134 @@
+"""The filtered attention backward: one kernel for dq, one for dk and dv, and no atomics.
+
+With P = exp(S - lse) from the forward's lse, and delta = dO . O:
+    dS = P (dO V^T - delta),  dQ = scale dS K,  dK = scale dS^T Q,  dV = P^T dO
+Q, Out, dOut and dQ are the kept rows, [queries, HEADS, DIM]. K and V are [keys, KV_HEADS, DIM], with
+the kept keys first. Lse and Delta are [HEADS, queries]. The spans come from the rows' original
+positions, so a tile that no row sees is never loaded.
+"""
+
+import triton
+import triton.language as tl
+
+from centrifuge.kernels.filtered._tiles import LOG2_E, hide, load_rows, load_spans, scores, stage_bounds, store_rows
+
+
+@triton.jit(do_not_specialize=["queries"])
+def attention_dq(
+    Q: tl.tensor,
+    K: tl.tensor,
+    V: tl.tensor,
+    Out: tl.tensor,
+    dOut: tl.tensor,
+    Lse: tl.tensor,
+    Delta: tl.tensor,
+    dQ: tl.tensor,
+    Spans: tl.tensor,
+    queries: int,
+    scale: float,
+    softcap: float,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    PADDED: tl.constexpr,
+    CAPPED: tl.constexpr,
+    PRECISION: tl.constexpr,
+    ROWS: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """dQ over the kept keys (Spans[:2]) and the dropped ones (Spans[2:]). Also writes Delta.
+
+    A program takes ROWS queries of one head, in the forward's order and for its reasons.
+    """
+    head = tl.program_id(0) % HEADS
+    start = (tl.cdiv(queries, ROWS) - 1 - tl.program_id(0) // HEADS) * ROWS
+    kv_offset = head // (HEADS // KV_HEADS) * DIM
+    row = start + tl.arange(0, ROWS)
+    statistics = head.to(tl.int64) * queries + row
+    q = load_rows(Q + head * DIM, start, queries, HEADS * DIM, ROWS, DIM, PADDED, True)
+    dout = load_rows(dOut + head * DIM, start, queries, HEADS * DIM, ROWS, DIM, PADDED, True)
+    out = load_rows(Out + head * DIM, start, queries, HEADS * DIM, ROWS, DIM, PADDED, True)
+    delta = tl.sum(dout.to(tl.float32) * out.to(tl.float32), 1)
+    tl.store(Delta + statistics, delta, mask=row < queries)
+    lse = tl.load(Lse + statistics, mask=row < queries, other=0.0) * LOG2_E
+    dq = tl.zeros([ROWS, PADDED], tl.float32)
+
+    for dropped in range(2):
+        spans = Spans + tl.cast(queries, tl.int64) * 2 * dropped
+        lo, hi = load_spans(spans, start, queries, ROWS)
+        for stage in tl.static_range(3):
+            begin, end = stage_bounds(spans, start, queries, ROWS, STEP, stage)
+            for key in range(begin, end, STEP):
+                k = load_rows(K + kv_offset, key, end, KV_HEADS * DIM, STEP, DIM, PADDED, stage != 1)
+                v = load_rows(V + kv_offset, key, end, KV_HEADS * DIM, STEP, DIM, PADDED, stage != 1)
+                s, slope = scores(tl.dot(q, tl.trans(k), input_precision=PRECISION), scale, softcap, CAPPED)
+                s -= lse[:, None]
+                if stage != 1:
+                    s = hide(s, lo, hi, key)
+                ds = tl.exp2(s) * slope * (tl.dot(dout, tl.trans(v), input_precision=PRECISION) - delta[:, None])
+                dq = tl.dot(ds.to(k.dtype), k, dq, input_precision=PRECISION)
+
+    store_rows(dQ + head * DIM, dq * scale, start, queries, HEADS * DIM, DIM)
+
+
+@triton.jit(do_not_specialize=["queries"])
+def attention_dkdv(
+    Q: tl.tensor,
+    K: tl.tensor,
+    V: tl.tensor,
+    dOut: tl.tensor,
+    Lse: tl.tensor,
+    Delta: tl.tensor,
+    dK: tl.tensor,
+    dV: tl.tensor,
+    Spans: tl.tensor,
+    queries: int,
+    scale: float,
+    softcap: float,
+    PARTS: tl.constexpr,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    PADDED: tl.constexpr,
+    CAPPED: tl.constexpr,
+    PRECISION: tl.constexpr,
+    ROWS: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """dK and dV of the kept keys. Spans [2, queries] gives the queries that see each of them.
+
+    A program takes ROWS keys and HEADS // PARTS query heads of one GQA group, and writes its sums to
+    dK and dV [queries, PARTS, DIM]. More parts than KV heads fill a GPU when there are few tiles.
+    Scores are computed transposed, so both outputs accumulate with no transpose in registers.
+    """
+    part = tl.program_id(0) % PARTS
+    start = tl.program_id(0) // PARTS * ROWS
+    kv_offset = part // (PARTS // KV_HEADS) * DIM
+    k = load_rows(K + kv_offset, start, queries, KV_HEADS * DIM, ROWS, DIM, PADDED, True)
+    v = load_rows(V + kv_offset, start, queries, KV_HEADS * DIM, ROWS, DIM, PADDED, True)
+    lo, hi = load_spans(Spans, start, queries, ROWS)
+    dk = tl.zeros([ROWS, PADDED], tl.float32)
+    dv = tl.zeros([ROWS, PADDED], tl.float32)
+
+    for member in range(HEADS // PARTS):
+        head = part * (HEADS // PARTS) + member
+        statistics = head.to(tl.int64) * queries
+        for stage in tl.static_range(3):
+            begin, end = stage_bounds(Spans, start, queries, ROWS, STEP, stage)
+            for query in range(begin, end, STEP):
+                q = load_rows(Q + head * DIM, query, end, HEADS * DIM, STEP, DIM, PADDED, stage != 1)
+                dout = load_rows(dOut + head * DIM, query, end, HEADS * DIM, STEP, DIM, PADDED, stage != 1)
+                column = query + tl.arange(0, STEP)
+                lse = tl.load(Lse + statistics + column, mask=column < end, other=0.0)
+                delta = tl.load(Delta + statistics + column, mask=column < end, other=0.0)
+                s, slope = scores(tl.dot(k, tl.trans(q), input_precision=PRECISION), scale, softcap, CAPPED)
+                s -= lse[None, :] * LOG2_E
+                if stage != 1:
+                    s = hide(s, lo, hi, query)
+                p = tl.exp2(s)
+                dv = tl.dot(p.to(q.dtype), dout, dv, input_precision=PRECISION)
+                ds = p * slope * (tl.dot(v, tl.trans(dout), input_precision=PRECISION) - delta[None, :])
+                dk = tl.dot(ds.to(q.dtype), q, dk, input_precision=PRECISION)
+
+    store_rows(dK + part * DIM, dk * scale, start, queries, PARTS * DIM, DIM)
+    store_rows(dV + part * DIM, dv, start, queries, PARTS * DIM, DIM)

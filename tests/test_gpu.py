@@ -1,0 +1,88 @@
+"""What only a GPU can show. The kernels' own tests also run there, under the same marker."""
+
+import warnings
+
+import pytest
+import torch
+from backends import relative_error, results
+from models import gradient_error, oracle_forward, pair, step_error, token_losses, tokens
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import centrifuge
+from centrifuge.ops import _dense_attention, filtered_attention
+from centrifuge.reference import _filtered
+
+pytestmark = pytest.mark.gpu
+
+
+def check_attention(device, seq=1500, dim=64):
+    with torch.device(device):
+        *inputs, dout = (torch.randn(2, heads, seq, dim).bfloat16() for heads in (8, 2, 2, 8))
+        keep = torch.rand(2, seq) < 0.5
+    got = results(filtered_attention, inputs, dout, keep)
+    want = results(_filtered.filtered_attention, [x.double() for x in inputs], dout, keep)
+    assert max(map(relative_error, got, want)) < 1e-2
+    assert all(map(torch.equal, got[1:], results(filtered_attention, inputs, dout, keep)[1:]))  # no race
+
+
+@pytest.mark.parametrize("name", ["cuDNN", "PyTorch flash", "flash-attn", None])
+def test_each_forward_feeds_the_triton_backward(name, spy, monkeypatch):
+    from centrifuge.kernels.filtered import _attention
+
+    if name == "flash-attn":
+        pytest.importorskip("flash_attn")
+    else:
+        monkeypatch.setattr(_dense_attention, "_flash_attn", lambda: None)
+    library, backward = spy(_dense_attention, "forward"), spy(_attention, "backward")
+    with sdpa_kernel(
+        {"cuDNN": SDPBackend.CUDNN_ATTENTION, None: SDPBackend.MATH}.get(name, SDPBackend.FLASH_ATTENTION)
+    ):
+        check_attention("cuda")
+    assert [call[0] for call in library] == ([name] * 2 if name else [])
+    assert len(backward) == 2
+
+
+def test_a_side_stream():
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(10**8)  # a launch on the default stream would overtake its inputs
+        check_attention("cuda")
+
+
+def test_a_device_that_is_not_the_current_one():
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    check_attention("cuda:1")
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral"])
+def test_fp32_models(family):
+    model, stock = (each.cuda() for each in pair(family))
+    assert step_error(model, stock, tokens().cuda(), input_ids=tokens().cuda()) < 1e-4
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_bf16_model(autocast):
+    model, stock = (each.cuda() for each in pair(head_dim=64))
+    ids = tokens(4, 250).cuda()
+    with torch.autocast("cuda", torch.bfloat16, enabled=autocast):
+        loss = (model if autocast else model.bfloat16())(ids, labels=ids).loss
+    loss.backward()
+    step = centrifuge.last_step(model)
+    (token_losses(oracle_forward(stock, step.keep, input_ids=ids).logits, ids) * step.weight).sum().backward()
+    assert gradient_error(model, stock) < 6e-2
+
+
+def test_waits_for_the_device_do_not_grow_with_depth():
+    def waits(layers):
+        model, ids = pair(num_hidden_layers=layers, head_dim=64)[0].cuda().bfloat16(), tokens().cuda()
+        for mode in ("default", "warn"):
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                torch.cuda.set_sync_debug_mode(mode)
+                try:
+                    model(ids, labels=ids).loss.backward()
+                finally:
+                    torch.cuda.set_sync_debug_mode("default")
+        return sum("called a synchronizing" in str(warning.message) for warning in caught)
+
+    assert 0 < waits(1) == waits(4)

@@ -1,0 +1,184 @@
+"""What cannot be replayed is refused, by name."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from models import GQA, build, gradients, tokens
+from torch import nn
+from transformers import DynamicCache
+
+import centrifuge
+
+LAYER = r"model\.layers\.1 \(LlamaDecoderLayer\)"
+OUTSIDE = torch.ones(96, requires_grad=True)
+
+
+class Apply(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def with_activation(function):
+    model = build()
+    model.model.layers[1].mlp.act_fn = Apply(function)
+    return centrifuge.patch(model)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (lambda x: x + F.pad(x, (0, 0, 1, -1)), "mixes tokens"),
+        (lambda x: x + 1e-6 * x.roll(2, 1), "mixes tokens"),
+        (lambda x: x - x.mean(0), "mixes tokens"),
+        (lambda x: x + x.detach().cumsum(1), "mixes tokens"),
+        (lambda x: x * torch.arange(x.shape[1]).to(x)[:, None], "positions from its input's length"),
+        (lambda x: x.view(3, 24, 96), "fails when given only some of its rows"),
+        (lambda x: x * torch.rand(len(x), 1, 1).to(x), "random numbers of shape"),
+        (lambda x: F.alpha_dropout(x, 1e-9, True), "random numbers in a way"),
+        (lambda x: x * OUTSIDE.to(x), "neither its argument nor its own parameter"),
+    ],
+)
+def test_a_layer_that_is_not_token_wise(function, reason, dtype):
+    model = with_activation(function).to(dtype)
+    for _ in range(2):  # trying again must not get past the guard
+        with pytest.raises(NotImplementedError, match=f"{LAYER}.*{reason}"):
+            model(tokens(), labels=tokens())
+    assert model.config._attn_implementation == "sdpa"
+    centrifuge.unpatch(model)(tokens(), labels=tokens()).loss.backward()
+
+
+def test_a_short_first_step_does_not_use_up_the_guard():
+    model = with_activation(lambda x: x.cumsum(1))
+    model(tokens(1, 1))
+    with pytest.raises(NotImplementedError, match=LAYER):
+        model(tokens())
+
+
+def test_mixing_that_starts_at_zero_is_caught_later():
+    gate = [0]
+    model = with_activation(lambda x: x + gate[0] * x.roll(1, 1))
+    for _ in range(7):
+        model(tokens())
+    gate[0] = 1
+    with pytest.raises(NotImplementedError, match=LAYER):
+        model(tokens())
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "name"),
+    [
+        ("lfm2", {**GQA, "layer_types": ["full_attention", "conv"]}, r"layers\.1 \(Lfm2DecoderLayer\)"),
+        ("mamba", {}, r"layers\.0 \(MambaBlock\)"),
+        ("bloom", {}, r"h\.0 \(BloomBlock\)"),
+    ],
+)
+def test_real_architectures_that_mix_tokens_otherwise(family, options, name):
+    model = build(family, **options)
+    with pytest.raises(NotImplementedError, match=name):
+        centrifuge.patch(model)(tokens(), labels=tokens())
+
+
+@pytest.mark.parametrize(("family", "setting"), [("gpt2", "attn_pdrop"), ("llama", "attention_dropout")])
+def test_attention_dropout_names_its_setting(family, setting):
+    with pytest.raises(NotImplementedError, match=f"{setting}=0.0"):
+        centrifuge.patch(build(family, **{setting: 0.1}))(tokens())
+
+
+def causal(change):
+    mask = torch.ones(1, 1, 24, 24).tril().bool()
+    return change(mask)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "error", "message"),
+    [
+        ({"attention_mask": torch.ones(3, 23)}, ValueError, r"attention_mask must have shape \[3, 24\]"),
+        ({"attention_mask": causal(torch.ones_like)}, NotImplementedError, "looks ahead"),
+        ({"attention_mask": causal(lambda m: m.triu(-2) | (torch.arange(24) == 0))}, NotImplementedError, "has gaps"),
+        ({"attention_mask": causal(lambda m: torch.where(m, 0.5, -1e9))}, NotImplementedError, "adds a bias"),
+        ({"attention_mask": causal(lambda m: m.repeat(1, 4, 1, 1))}, NotImplementedError, "differs by head"),
+        ({"is_causal": False}, NotImplementedError, "looks ahead|not causal"),
+        ({"position_bias": torch.zeros(1, 4, 24, 24)}, NotImplementedError, "position_bias"),
+        ({"past_key_values": DynamicCache()}, NotImplementedError, "KV cache"),
+        ({"output_attentions": True}, NotImplementedError, "attention weights"),
+        ({"labels": tokens()[:, 1:]}, ValueError, r"labels must have shape \[3, 24\]"),
+        ({"labels": tokens()[:, -4:], "logits_to_keep": 4}, NotImplementedError, "logits_to_keep"),
+    ],
+)
+def test_inputs_that_are_not_supported(inputs, error, message):
+    model = centrifuge.patch(build())
+    with pytest.raises(error, match=message):
+        model(tokens(), **inputs)
+    assert model.config._attn_implementation == "sdpa"
+
+
+def test_asking_for_a_cache_warns():
+    with pytest.warns(UserWarning, match="no KV cache"):
+        centrifuge.patch(build())(tokens(), use_cache=True)
+
+
+@pytest.mark.parametrize("set_first", [False, True])
+def test_a_loss_function_that_we_do_not_know(set_first):
+    model = build() if set_first else centrifuge.patch(build())
+    model.loss_function = lambda logits, **_: logits.sum()
+    with pytest.raises(NotImplementedError, match="loss_function"):
+        centrifuge.patch(model)(tokens(), labels=tokens())
+
+
+def test_a_loss_on_a_tensor_inside_a_layer():
+    model, inner = centrifuge.patch(build()), []
+    model.model.layers[1].mlp.register_forward_hook(lambda _, args, out: inner.append(out))
+    model(tokens())
+    with pytest.raises(NotImplementedError, match=f"from inside {LAYER}"):
+        inner[0].sum().backward()
+
+
+def test_an_optimizer_step_between_forward_and_backward():
+    model = centrifuge.patch(build())
+    loss = model(tokens(), labels=tokens()).loss
+    with torch.no_grad():
+        model.model.layers[1].mlp.up_proj.weight.add_(1)
+    with pytest.raises(NotImplementedError, match=f"{LAYER}.*changed in place"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("switch", ["another", "off", "scaled"])
+def test_an_adapter_switched_between_forward_and_backward(switch):
+    from peft import LoraConfig, get_peft_model
+
+    config = LoraConfig(r=4, target_modules=["q_proj"], init_lora_weights=False)
+    model = centrifuge.patch(get_peft_model(build(), config))
+    model.add_adapter("other", config)
+    loss = model(tokens(), labels=tokens()).loss
+    if switch == "another":
+        model.set_adapter("other")
+    elif switch == "off":
+        model.base_model.disable_adapter_layers()
+    else:
+        model.base_model.model.model.layers[1].self_attn.q_proj.scale_layer(2)
+    with pytest.raises(NotImplementedError, match="adapter or a setting was switched"):
+        loss.backward()
+    assert not gradients(model)
+
+
+@pytest.mark.parametrize("kind", ["REENTRANT", "NO_REENTRANT"])
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_an_outside_checkpoint_wrapper(kind):
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointImpl, checkpoint_wrapper
+
+    model = build()
+    model.model.layers[1] = checkpoint_wrapper(model.model.layers[1], CheckpointImpl[kind])
+    with pytest.raises(NotImplementedError, match="gradient_checkpointing_enable"):
+        centrifuge.patch(model)(tokens(), labels=tokens()).loss.backward()
+
+
+def test_second_derivatives():
+    model = centrifuge.patch(build())
+    for loss in (model(tokens(), labels=tokens()).loss, model(tokens()).logits[:, 3].sum()):
+        with pytest.raises(NotImplementedError, match="second derivative"):
+            torch.autograd.grad(loss, model.lm_head.weight, create_graph=True)
