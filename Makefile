@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+DEVELOPMENT := '.[test,lint]'
 OLDEST := 'torch==2.11.*' 'triton==3.6.*' 'transformers==5.17.*' 'numpy<2.4'
 PYTEST := -m pytest -n 2 --dist worksteal
 
@@ -17,7 +18,7 @@ $(VENV)/.base: pyproject.toml setup.py
 	$(call install,$(VENV),.base,.)
 
 $(VENV)/.dev: pyproject.toml setup.py
-	$(call install,$(VENV),.dev,'.[test,lint]')
+	$(call install,$(VENV),.dev,$(DEVELOPMENT))
 
 .venv-oldest/.dev: pyproject.toml setup.py
 	$(call install,.venv-oldest,.dev,'.[test]' $(OLDEST))

@@ -39,7 +39,10 @@ FAMILIES = {
     "mixtral": {**GQA, **EXPERTS, "router_jitter_noise": 0.05},
     "granite": {**GQA, "logits_scaling": 4.0, "attention_multiplier": 0.3},
     "gpt_oss": {**GQA, **MIXED, **EXPERTS},
-    "qwen2_moe": {**GQA, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 48},
+    "qwen2_moe": {
+        **GQA, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32,
+        "shared_expert_intermediate_size": 48,
+    },
     "deepseek_v3": {
         "intermediate_size": 96, "num_key_value_heads": 4, "moe_intermediate_size": 32, "n_routed_experts": 4,
         "num_experts_per_tok": 2, "n_group": 2, "topk_group": 1, "first_k_dense_replace": 1, "kv_lora_rank": 16,
@@ -73,7 +76,8 @@ def token_losses(logits, labels):
 def oracle_forward(model, keep, **inputs):
     """Runs the model's own eager attention, so it shares no code with the product."""
 
-    def attention(module, q, k, v, mask, **options):
+    def attention(module, q, k, v, attention_mask, **options):
+        mask = attention_mask
         k, v = (torch.where(keep[:, None, :, None], x, x.detach()) for x in (k, v))
         out, _ = sys.modules[type(module).__module__].eager_attention_forward(module, q, k, v, mask, **options)
         if mask is not None:  # as in SDPA, a row that sees no key gives zeros

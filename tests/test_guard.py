@@ -74,6 +74,7 @@ def test_mixing_that_starts_at_zero_is_caught_later():
     [
         ("lfm2", {**GQA, "layer_types": ["full_attention", "conv"]}, r"layers\.1 \(Lfm2DecoderLayer\)"),
         ("mamba", {}, r"layers\.0 \(MambaBlock\)"),
+        ("doge", GQA, r"layers\.0 \(DogeDecoderLayer\).*attention mask itself"),
         ("bloom", {}, r"h\.0 \(BloomBlock\)"),
     ],
 )

@@ -52,6 +52,14 @@ def test_only_causal_language_models_are_patched():
         centrifuge.patch(AutoModel.from_config(build().config))
 
 
+def test_a_model_whose_get_decoder_is_its_head():
+    model, stock = pair("modernbert-decoder", {"drop": 0}, intermediate_size=96, cls_token_id=1, sep_token_id=2)
+    for each in (model, stock):
+        each(tokens(), labels=tokens()).loss.backward()
+    assert centrifuge.last_step(model).keep.all()
+    assert gradient_error(model, stock) < 1e-4
+
+
 def test_unpatch_undoes_any_number_of_patches():
     model, stock = build(), build()
     before = footprint(model)

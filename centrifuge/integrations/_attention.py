@@ -138,7 +138,8 @@ def _attention(
     if out is None:  # a layer that needs no backward
         if torch.is_grad_enabled() and any(x.requires_grad for x in (query, key, value)):
             raise ReplayError(f"{type(module).__name__} attends outside the decoder layers")
-        out = describe().forward(*autocast_inputs(query, key, padded), sinks=sinks).out
+        q, k, v = autocast_inputs(query, key, padded)
+        out = describe().forward(q, k, v, sinks).out
     return out if padded is value else out[..., :width].contiguous(), None
 
 

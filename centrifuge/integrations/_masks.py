@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from transformers.masking_utils import causal_mask_function, sdpa_mask
 
 from centrifuge.ops._visibility import Visibility
+from centrifuge.training._tape import ReplayError
 
 _ENTRIES_AT_ONCE = 2**24
 _HIDDEN = -1e4  # an additive mask at or below this hides a key
@@ -43,11 +44,20 @@ def _padding(real: Tensor | None) -> Tensor | None:
     return None if real is None or real.all() else real.clone()
 
 
+class _MaskRead(ReplayError, AttributeError):
+    """Also an AttributeError, so that `hasattr` still answers."""
+
+
 class Deferred:
     """What layers get in place of a mask. It is read on first use, as models also build masks they never use."""
 
     def __init__(self, arguments: dict[str, Any]) -> None:
         self.arguments = arguments
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_") or not hasattr(Tensor, name):
+            raise AttributeError(name)
+        raise _MaskRead("it reads or changes its attention mask itself")
 
 
 def read(mask: object, batch: int, seq: int) -> Visibility:

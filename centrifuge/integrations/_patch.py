@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from transformers import Cache, PreTrainedModel
+from transformers import Cache, PreTrainedConfig, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from centrifuge.integrations._attention import Running, engaged, running, stock_name
@@ -43,8 +43,14 @@ def _layers(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
             yield from _layers(child, f"{prefix}{name}.")
 
 
+def _backbone(model: PreTrainedModel) -> nn.Module:
+    """`get_decoder` goes by attribute names, and some models give it themselves or their head."""
+    candidates = (model.get_decoder(), *model.children())
+    return next((m for m in candidates if m is not model and next(_layers(m, ""), None)), model)
+
+
 def _check_model(model: PreTrainedModel) -> None:
-    name, backbone = type(model).__name__, model.get_decoder()
+    name, backbone = type(model).__name__, _backbone(model)
     if model.config.is_encoder_decoder or model.get_output_embeddings() is None or not model.can_generate():
         raise TypeError(f"{name} is not a causal language model; load one with AutoModelForCausalLM.")
     layer = next(_layers(backbone, ""), None)
@@ -68,7 +74,7 @@ class _Patch(Wrapper):
     """The backbone's `forward`, which starts each step, and the owner of all other wrappers."""
 
     def __init__(self, model: PreTrainedModel, settings: Settings) -> None:
-        super().__init__(model.get_decoder())
+        super().__init__(_backbone(model))
         self.model, self.settings, self.latest = model, settings, Latest()
         self.virtual_tokens = 0
         self.wrappers: list[Wrapper] = []
@@ -77,6 +83,10 @@ class _Patch(Wrapper):
         self.hook = model.register_forward_hook(self._check_loss)
         vars(model)[_ATTRIBUTE] = self
         self._attach()
+
+    @property
+    def config(self) -> PreTrainedConfig:
+        return getattr(self.module, "config", self.model.config)
 
     def _attach(self) -> list[nn.Module]:
         """Runs each step, as PEFT and `resize_token_embeddings` replace modules after `patch`."""
@@ -99,18 +109,18 @@ class _Patch(Wrapper):
                 "Centrifuge cannot train on top of a KV cache. Pass the whole sequence; "
                 "to generate, call model.eval() or use torch.no_grad()."
             )
-        if kwargs.get("output_attentions", self.module.config.output_attentions):
+        if kwargs.get("output_attentions", self.config.output_attentions):
             raise NotImplementedError("Centrifuge never forms attention weights; ask for them in eval mode.")
         if kwargs.get("use_cache"):
             warnings.warn("Centrifuge keeps no KV cache in training; pass use_cache=False.", stacklevel=1)
         mask = kwargs.get("attention_mask")
-        if "flash" in stock_name(self.module.config) and isinstance(mask, Tensor) and mask.dim() == 2 and mask.all():
+        if "flash" in stock_name(self.config) and isinstance(mask, Tensor) and mask.dim() == 2 and mask.all():
             kwargs = kwargs | {"attention_mask": None}  # flash-attn then reads documents from position_ids
         return kwargs | {"use_cache": False}
 
     @torch.compiler.disable
     def filtered(self, *args: Any, **kwargs: Any) -> Any:
-        kwargs, config = self._training_keywords(args, kwargs), self.module.config
+        kwargs, config = self._training_keywords(args, kwargs), self.config
         recomputed = {layer for layer in self._attach() if layer.gradient_checkpointing and layer.training}
         step = Step(self.settings, self.virtual_tokens)
         with ExitStack() as stack:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.utils.output_capturing import _active_collector
 
@@ -122,7 +123,7 @@ class HeadWrapper(Wrapper):
     def filtered(self, *args: Any, **kwargs: Any) -> Any:
         hidden = tensors_in((args, kwargs))[0]
         # A frozen backbone leaves no graph to find the step in.
-        steps = steps_behind(hidden) or ({self.latest.step} if not hidden.requires_grad else ())
+        steps = list(steps_behind(hidden)) if hidden.requires_grad else [self.latest.step]
         if len(steps) != 1 or hidden.dim() != 3:
             return self.__wrapped__(*args, **kwargs)
         (step,) = steps
@@ -133,7 +134,7 @@ class HeadWrapper(Wrapper):
 class LossWrapper:
     """Stands in for `model.loss_function`."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: PreTrainedModel) -> None:
         self.model = model
         self.stock: Callable[..., Tensor] = model.loss_function
 
@@ -171,8 +172,8 @@ def _causal_lm_loss(
     targets = F.pad(labels, (0, 1), value=ignore_index)[..., 1:] if shift_labels is None else shift_labels
     if logits.shape != (*step.shape, vocab_size):
         raise NotImplementedError(
-            f"To select tokens, Centrifuge needs logits of shape {[*step.shape, vocab_size]}; got {list(logits.shape)}. "
-            "Leave out logits_to_keep, or leave out labels and compute the loss from the logits."
+            f"To select tokens, Centrifuge needs logits of shape {[*step.shape, vocab_size]}; got "
+            f"{list(logits.shape)}. Leave out logits_to_keep, or leave out labels and compute the loss from the logits."
         )
     if targets.shape not in (step.shape, (step.shape[0] * step.shape[1],)):
         raise ValueError(f"labels must have shape {list(step.shape)}, as the input; got {list(targets.shape)}")

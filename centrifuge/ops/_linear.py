@@ -14,13 +14,13 @@ from centrifuge.ops._rows import check_mask, rows_in_backward
 
 
 def linear_gradients(
-    dy: Tensor, x: Tensor, weight: Tensor, needed: Sequence[bool]
+    dy: Tensor, x: Tensor | None, weight: Tensor, needed: Sequence[bool]
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-    """dx, dweight and dbias for 2-D `dy` and `x`, in the dtype that the forward GEMM ran in."""
+    """dx, dweight and dbias for 2-D `dy` and `x`, in the forward GEMM's dtype. No `x`: no dweight."""
     with torch.autocast(dy.device.type, enabled=False):
         dx = dy @ weight.to(dy.dtype) if needed[0] else None
         dweight = None
-        if needed[1]:  # in the weight's own layout, which spares a copy when it is accumulated
+        if x is not None:  # in the weight's own layout, which spares a copy when it is accumulated
             x = x.to(dy.dtype)
             dweight = dy.T @ x if weight.stride(1) == 1 else (x.T @ dy).T
         return dx, dweight, dy.sum(0) if needed[2] else None

@@ -192,7 +192,8 @@ class Recorder(_Pass):
     def gemm(self, key: Hashable, gemm: Gemm, compute: Func) -> Tensor:
         out = compute()
         value = out.detach().clone() if key in self.copy else out.detach()
-        routed, tensors = self.is_routed(gemm.x), ()
+        routed = self.is_routed(gemm.x)
+        tensors: tuple[Tensor, ...] = ()
         if routed and (tokens := self.routing.sources(gemm.x)) is not None:
             tensors = value, self.routes(gemm, tokens).clone()
         elif not routed and gemm.offsets is None and (rows := self.by_token(value)) is not None:

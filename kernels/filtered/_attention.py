@@ -31,7 +31,7 @@ _HOPPER = {
 }
 _OTHERS = {
     64: (_Tiling(128, 64, 8, 3), _Tiling(128, 32, 8, 3), _Tiling(128, 32, 8, 3)),
-    128: (_Tiling(128, 32, 8, 3), _Tiling(64, 32, 8, 2), _Tiling(64, 32, 8, 2)),
+    128: (_Tiling(64, 32, 4, 3), _Tiling(64, 32, 8, 2), _Tiling(64, 32, 8, 2)),
     256: (_Tiling(64, 32, 8, 2), _Tiling(32, 32, 8, 2), _Tiling(32, 32, 8, 2)),
 }
 
@@ -42,7 +42,7 @@ def _options(q: Tensor, k: Tensor, softcap: float | None) -> list[dict[str, Any]
     hopper = triton.knobs.runtime.interpret or triton.runtime.driver.active.get_current_target().arch == 90
     tilings = (_HOPPER if hopper else _OTHERS)[max(64, padded)]
     if q.dtype == torch.float32:
-        tilings = (_Tiling(32 if padded <= 128 else 16, 32 if padded <= 64 else 16, 4, 1),) * 3
+        tilings = (_Tiling(32 if padded <= 64 else 16, 16, 8, 1),) * 3
     shared = {
         "HEADS": q.shape[1],
         "KV_HEADS": k.shape[1],
