@@ -6,13 +6,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from centrifuge import nn, ops
-from centrifuge.training._step import backward_filter
+from centrifuge.training._graph import backward_filter
+from centrifuge.training._settings import DropSchedule
 
 if TYPE_CHECKING:
     from centrifuge.integrations._patch import last_step, patch, unpatch
 
 __version__ = "0.1.0"
-__all__ = ["backward_filter", "last_step", "nn", "ops", "patch", "unpatch"]
+__all__ = ["DropSchedule", "backward_filter", "last_step", "nn", "ops", "patch", "unpatch"]
 
 
 def __getattr__(name: str) -> Any:

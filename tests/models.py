@@ -94,7 +94,8 @@ def oracle_forward(model, keep, **inputs):
 
 
 def gradients(model):
-    return {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+    named = ((name.replace("_checkpoint_wrapped_module.", ""), p) for name, p in model.named_parameters())
+    return {name: p.grad for name, p in named if p.grad is not None}
 
 
 def gradient_error(model, oracle):
@@ -116,6 +117,7 @@ def step_error(model, stock, labels, **inputs):
     out.loss.backward()
     step = centrifuge.last_step(model)
     torch.manual_seed(5)
+    inputs = {name: x for name, x in inputs.items() if name not in ("keep", "reference_loss")}
     logits = oracle_forward(stock, step.keep, **inputs).logits
     (token_losses(logits, labels) * step.weight).sum().backward()
     return gradient_error(model, stock)

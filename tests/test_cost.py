@@ -1,11 +1,12 @@
 """Rows are really skipped: counted FLOPs, saved bytes and waits for the device."""
 
 import gc
+import inspect
 import weakref
 
 import pytest
 import torch
-from models import build, pair, tokens
+from models import build, pair, step_error, tokens
 from torch.utils.flop_counter import FlopCounterMode
 
 import centrifuge
@@ -48,14 +49,15 @@ def test_every_backward_gemm_covers_exactly_the_kept_rows(family, options, kept,
     assert [len(call[0]) for call in attention] == [kept, kept]
 
 
-def test_with_labels_the_head_covers_the_kept_labelled_rows():
-    model, stock = pair()
+@pytest.mark.parametrize(("fused", "head_gemms"), [(False, 2), (True, 3)])
+def test_with_labels_the_head_covers_the_kept_labelled_rows(fused, head_gemms):
+    model, stock = pair(patch={"fused_head": fused})
     ids = tokens()
     labels = ids.masked_fill(torch.arange(24) < 10, -100)
     dense, head = backward_flops(stock(ids, labels=labels).loss) // 72, 4 * stock.lm_head.weight.numel()
     filtered = backward_flops(model(ids, labels=labels).loss)
     step = centrifuge.last_step(model)
-    assert filtered == (dense - head) * step.keep.sum() + head * (step.weight != 0).sum()
+    assert filtered == (dense - head) * step.keep.sum() + head // 2 * head_gemms * (step.weight != 0).sum()
 
 
 def saved_bytes(model):
@@ -72,8 +74,55 @@ def test_the_tape_is_smaller_than_stock_activations_and_visible_to_hooks():
     model, stock = pair(num_hidden_layers=6)
     full = saved_bytes(model)
     assert 0.4 * saved_bytes(stock) < full < 0.8 * saved_bytes(stock)
-    model.gradient_checkpointing_enable()
-    assert saved_bytes(model) < 0.6 * full
+
+
+def test_checkpointing_saves_the_input_keys_and_values_alone():
+    sizes = []
+    for layers in (1, 2):
+        model = centrifuge.patch(build(num_hidden_layers=layers))
+        model.gradient_checkpointing_enable()
+        sizes.append(saved_bytes(model))
+    assert sizes[1] - sizes[0] == 4 * (72 * (64 + 32 + 32) + 64)  # and one row of zeros for the last GEMM
+
+
+def test_checkpointing_recomputes_the_kept_rows_alone_and_not_the_last_gemm():
+    model, stock = pair()
+    keep = (torch.arange(72) % 3 == 0).view(3, 24)
+    for each in (model, stock):
+        each.gradient_checkpointing_enable({"use_reentrant": False})
+    dense = backward_flops(stock(tokens()).logits.square().sum())
+    assert 3 * backward_flops(model(tokens(), keep=keep).logits[keep].square().sum()) == dense
+
+
+def test_checkpoint_options_are_not_ignored(spy):
+    model = centrifuge.patch(build())
+    if "offload" in inspect.signature(getattr(model, "activation_checkpointing_enable", model.eval)).parameters:
+        offloads = spy(torch.autograd.graph, "save_on_cpu")
+        model.activation_checkpointing_enable(offload=True)
+        assert step_error(model, build(), tokens(), input_ids=tokens()) < 1e-4
+        assert len(offloads) == 2
+    model.gradient_checkpointing_enable({"use_reentrant": False, "context_fn": torch.utils.checkpoint.noop_context_fn})
+    with pytest.warns(UserWarning, match="does not call your checkpoint function"):
+        model(tokens())
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_rows_known_ahead_save_less_and_recompute_nothing(family):
+    late, ahead = (centrifuge.patch(build(family, num_hidden_layers=4), 0.75, rule) for rule in ("sample", "random"))
+    assert saved_bytes(ahead) < 0.5 * saved_bytes(late)
+    keep = (torch.arange(72) % 4 == 0).view(3, 24)
+    loss = centrifuge.backward_filter(late(tokens()).logits[keep].sum(), keep)
+    assert backward_flops(ahead(tokens(), keep=keep).logits[keep].sum()) == backward_flops(loss)
+
+
+def test_frozen_weights_cost_no_weight_gradient():
+    from peft import LoraConfig, get_peft_model
+
+    stock, keep = get_peft_model(build(), LoraConfig(r=2, target_modules="all-linear")), tokens() % 2 == 0
+    dense = backward_flops(stock(tokens()).logits.square().sum())
+    assert dense < 0.6 * backward_flops(build()(tokens()).logits.square().sum())
+    loss = centrifuge.backward_filter(centrifuge.patch(stock)(tokens()).logits[keep].square().sum(), keep)
+    assert backward_flops(loss) * 72 == dense * keep.sum()
 
 
 @pytest.mark.parametrize("backward", [False, True])

@@ -1,55 +1,57 @@
-"""Data parallelism over two gloo ranks, one of which keeps nothing, and transformers' Trainer."""
+"""Data and tensor parallelism over two gloo ranks on loopback. The ranks run `ranks.py`."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
-import torch
-import torch.distributed as dist
-from models import build, gradients, oracle_forward, token_losses, tokens
+from models import build, tokens
 
 import centrifuge
-from centrifuge.ops import _cpu
+
+ROOT = Path(__file__).parent.parent
 
 
-def one_rank(rank, store):
-    from torch.distributed.fsdp import fully_shard
-    from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+@pytest.fixture(scope="module")
+def verdicts(tmp_path_factory):
+    """One launch for all cases, as starting the ranks takes most of the time."""
+    folder = tmp_path_factory.mktemp("ranks")
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
+    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    command = [sys.executable, *torchrun, *rendezvous, ROOT / "tests/ranks.py", folder]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600, check=False)
+    return {path.name for path in folder.glob("*.passed")}, done.stderr[-6000:]
 
-    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
-    ids, stock = tokens(), build()
-    keeps = [torch.arange(72).view(3, 24) % 5 < 2, torch.zeros(3, 24, dtype=torch.bool)]
-    (token_losses(oracle_forward(stock, keeps[0], input_ids=ids).logits, ids)[keeps[0]].sum() / 2).backward()
-    mesh = dist.init_device_mesh("cpu", (2,))
-    for kind in ("ddp", "fsdp2"):
-        model = wrapped = centrifuge.patch(build())
-        if kind == "ddp":
-            wrapped = torch.nn.parallel.DistributedDataParallel(model)
-        else:
-            for module in (*model.model.layers, model):
-                fully_shard(module, mesh=mesh)
-        for _ in range(2):
-            model.zero_grad()
-            loss = token_losses(wrapped(ids).logits, ids)[keeps[rank]].sum()
-            centrifuge.backward_filter(loss, keeps[rank]).backward()
-        got = {name: g if kind == "ddp" else g.full_tensor() for name, g in gradients(model).items()}
-        torch.testing.assert_close(got, gradients(stock), rtol=1e-4, atol=1e-4)
 
+@pytest.mark.parametrize(
+    "case", ["ddp", "fsdp2", "torch_tp", "transformers_tp", "sequence_parallel", "accelerate_ddp", "accelerate_fsdp2"]
+)
+def test_on_two_ranks(case, verdicts):
+    passed, errors = verdicts
+    assert {f"{case}.0.passed", f"{case}.1.passed"} <= passed, errors
+
+
+def test_data_parallel_replicas_are_refused():
+    replica = centrifuge.patch(build())._replicate_for_data_parallel()
+    with pytest.raises(NotImplementedError, match=r"nn\.DataParallel.*torchrun"):
+        replica(tokens())
+
+
+def test_zero_3_is_refused():
     model = centrifuge.patch(build())
-    parallelize_module(model.model.layers[0].mlp, mesh, {"up_proj": ColwiseParallel()})
-    with pytest.raises(NotImplementedError, match="tensor parallelism"):
-        model(ids)
-    dist.destroy_process_group()
+    for number, p in enumerate(model.parameters()):
+        p.ds_id = number  # how ZeRO-3 marks the parameters that it has partitioned
+    for attempt in (lambda: model(tokens()), lambda: centrifuge.patch(model)):
+        with pytest.raises(NotImplementedError, match=r"ZeRO-3.*FSDP2"):
+            attempt()
 
 
-def test_ddp_and_fsdp2(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    torch.multiprocessing.spawn(one_rank, (tmp_path / "store",), nprocs=2)
+def test_context_parallelism_is_refused(monkeypatch):
+    from accelerate import ParallelismConfig
+    from accelerate.state import AcceleratorState
 
-
-def test_trainer_with_accumulation_reports_the_stock_loss(tmp_path, spy):
-    from transformers import Trainer, TrainingArguments
-
-    data, backward = [{"input_ids": row, "labels": row} for row in tokens(8)], spy(_cpu, "backward")
-    options = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4, "max_steps": 1}
-    arguments = TrainingArguments(tmp_path, use_cpu=True, report_to=[], save_strategy="no", **options)
-    stock, patched = (Trainer(m, arguments, train_dataset=data).train() for m in (build(), centrifuge.patch(build())))
-    assert patched.training_loss == pytest.approx(stock.training_loss)
-    assert [len(call[0]) for call in backward] == [24] * 8
+    monkeypatch.setitem(AcceleratorState._shared_state, "parallelism_config", ParallelismConfig(cp_size=2))
+    with pytest.raises(NotImplementedError, match="cp_size"):
+        centrifuge.patch(build())(tokens())

@@ -51,7 +51,7 @@ def test_back_ends(backend):
     assert step_error(model, stock, **{name: x.to(model.device) for name, x in batch("padded").items()}) < 1e-4
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2", "mixtral"])
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2", "mixtral", "gpt_oss", "deepseek_v3"])
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_gradient_checkpointing(family, reentrant):
@@ -130,7 +130,7 @@ def test_masks_are_read_in_bands(monkeypatch):
 @pytest.mark.parametrize("family", ["qwen3", "gpt2", "mixtral"])
 def test_sizes_that_equal_other_dimensions(family, batch_size, seq):
     model, stock = pair(family, {"select": lambda loss: loss})
-    ids = tokens(batch_size, seq)
+    ids = 3 + torch.randperm(batch_size * seq).view(batch_size, seq)
     assert step_error(model, stock, ids, input_ids=ids) < 1e-4
 
 
@@ -179,10 +179,18 @@ def test_outputs_that_the_layer_overwrites():
         assert step_error(model, stock, **batch("plain")) < 1e-4
 
 
-def test_compiled_model():
-    model, stock = pair()
-    compiled, ids = torch.compile(model, backend="aot_eager"), tokens()
-    compiled(ids, labels=ids).loss.backward()
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+@pytest.mark.parametrize("whole", [True, False], ids=["model", "norms"])
+def test_compiled_model(family, whole):
+    torch.compiler.reset()
+    model, stock = pair(family, {"fused_head": True})
+    for module in () if whole else (m for name, m in model.named_modules() if name.endswith("norm")):
+        module.compile(backend="aot_eager")
+    compiled, ids = torch.compile(model, backend="aot_eager") if whole else model, tokens()
+    for _ in range(2):
+        model.zero_grad()
+        compiled(ids, labels=ids).loss.backward()
+    assert centrifuge.last_step(compiled).keep.sum() < 40
     step = centrifuge.last_step(compiled)
     logits = oracle_forward(stock, step.keep, input_ids=ids).logits
     (F.cross_entropy(logits[:, :-1].mT, ids[:, 1:], reduction="none") * step.weight[:, :-1]).sum().backward()

@@ -167,13 +167,20 @@ def test_an_adapter_switched_between_forward_and_backward(switch):
     assert not gradients(model)
 
 
-@pytest.mark.parametrize("kind", ["REENTRANT", "NO_REENTRANT"])
-@pytest.mark.filterwarnings("ignore::FutureWarning")
-def test_an_outside_checkpoint_wrapper(kind):
-    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointImpl, checkpoint_wrapper
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_layer_inside_torch_checkpoint(reentrant):
+    from torch.utils.checkpoint import checkpoint
+
+    class Checkpointed(nn.Module):
+        def __init__(self, layer):
+            super().__init__()
+            self.layer = layer
+
+        def forward(self, x, **kwargs):
+            return checkpoint(lambda x: self.layer(x, **kwargs), x, use_reentrant=reentrant)
 
     model = build()
-    model.model.layers[1] = checkpoint_wrapper(model.model.layers[1], CheckpointImpl[kind])
+    model.model.layers[1] = Checkpointed(model.model.layers[1])
     with pytest.raises(NotImplementedError, match="gradient_checkpointing_enable"):
         centrifuge.patch(model)(tokens(), labels=tokens()).loss.backward()
 

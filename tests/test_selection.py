@@ -5,7 +5,7 @@ import torch
 from models import build, gradient_error, gradients, oracle_forward, pair, step_error, token_losses, tokens
 
 import centrifuge
-from centrifuge.training._select import Settings, choose, proportional
+from centrifuge.training._select import Evidence, choose, proportional
 
 POSITION = torch.arange(24).expand(3, -1)
 
@@ -21,7 +21,7 @@ def test_probabilities_are_capped_and_sum_to_the_share():
 def test_rows_are_kept_as_often_as_their_probability_says(rule, drop):
     loss = torch.linspace(0, 4, 30)[None]
     labelled, real = torch.arange(30)[None] < 20, torch.arange(30)[None] < 27
-    draws = [choose(Settings(drop, rule, "auto"), loss, labelled, real) for _ in range(1500)]
+    draws = [choose(rule, 1 - drop, Evidence(loss, labelled), real) for _ in range(1500)]
     keep, probability = torch.cat([keep for keep, _ in draws]), draws[0][1][0]
     torch.testing.assert_close(keep[:, :27].float().mean(0), probability[:27], atol=0.05, rtol=0)
     assert not keep[:, 27:].any()
@@ -268,13 +268,3 @@ def test_a_retained_graph_serves_several_losses():
         torch.manual_seed(4)
         weighted_loss(oracle_forward(stock, step.keep, input_ids=tokens()).logits, weight).backward()
         assert gradient_error(model, stock) < 1e-4
-
-
-def test_virtual_tokens_are_always_kept():
-    from peft import PromptTuningConfig, get_peft_model
-
-    model = centrifuge.patch(get_peft_model(build(), PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=8)))
-    model(tokens(), labels=tokens()).loss.backward()
-    keep = centrifuge.last_step(model).keep
-    assert keep[:, :8].all()
-    assert not keep[:, 8:].all()

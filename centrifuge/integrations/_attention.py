@@ -9,8 +9,8 @@ from __future__ import annotations
 import sys
 import threading
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -37,9 +37,10 @@ class Running:
     """The training forward pass that is under way."""
 
     step: Step
-    config: PreTrainedConfig
+    config: PreTrainedConfig | None
     passed_through: set[str]  # the caller's own keywords, which reach attention unread
     recomputed: set[nn.Module]
+    around_layer: Callable[[], AbstractContextManager[Any]]
     masks: dict[tuple[int, int], tuple[object, Visibility]] = field(default_factory=dict)
 
 
@@ -79,16 +80,18 @@ def _mask(*, config: PreTrainedConfig, **arguments: Any) -> Any:
     return _masks.Deferred(arguments)
 
 
-def _refuse_dropout(config: PreTrainedConfig, dropout: float) -> None:
-    settings = [k for k, v in vars(config).items() if "att" in k and "drop" in k and isinstance(v, float)]
-    setting = settings[0] if settings else "attention_dropout"
+def _refuse_dropout(config: PreTrainedConfig | None, dropout: float) -> None:
+    names = (
+        [k for k, v in vars(config).items() if "att" in k and "drop" in k and isinstance(v, float)] if config else []
+    )
+    setting = names[0] if names else "attention_dropout" if config else "dropout_p"
     raise NotImplementedError(
         f"Centrifuge does not support attention dropout ({setting}={dropout}). "
-        f"Load the model with {setting}=0.0; its other dropout can stay."
+        f"Build the model with {setting}=0.0; its other dropout can stay."
     )
 
 
-def _visibility(now: Running, module: nn.Module, mask: object, q: Tensor, options: dict[str, Any]) -> Visibility:
+def _visibility(now: Running, module: Any, mask: object, q: Tensor, options: dict[str, Any]) -> Visibility:
     causal = options.get("is_causal")
     if mask is None and not (getattr(module, "is_causal", True) if causal is None else causal):
         raise ReplayError("its attention is not causal")
@@ -103,8 +106,8 @@ def _visibility(now: Running, module: nn.Module, mask: object, q: Tensor, option
     return now.masks[key][1]
 
 
-def _attention(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **options: Any
+def attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **options: Any
 ) -> tuple[Tensor, Any]:
     now, sinks, width = running.get(), options.get("s_aux"), value.shape[-1]
     padded = F.pad(value, (0, query.shape[-1] - width)) if width < query.shape[-1] else value  # latent attention
@@ -143,5 +146,5 @@ def _attention(
     return out if padded is value else out[..., :width].contiguous(), None
 
 
-AttentionInterface.register(_NAME, _attention)
+AttentionInterface.register(_NAME, attention)
 AttentionMaskInterface.register(_NAME, _mask)

@@ -94,7 +94,9 @@ def _from_function(
 
 
 def _from_tensor(mask: object, batch: int, seq: int) -> Visibility:
-    """A 4-D mask that the caller built, boolean or additive."""
+    """A mask that the caller built, boolean or additive."""
+    if isinstance(mask, Tensor) and mask.dim() == 2:
+        mask = mask[None, None]
     if not isinstance(mask, Tensor) or mask.shape not in ((1, 1, seq, seq), (batch, 1, seq, seq)) or mask.requires_grad:
         raise NotImplementedError(_UNSUPPORTED)
     if mask.dtype != torch.bool:

@@ -1,4 +1,4 @@
-"""What `patch` puts on a model's layers, head and loss.
+"""What `patch` puts on a model's layers and head.
 
 These are objects, not closures, so that a copied or unpickled model gets wrappers of its own.
 """
@@ -6,30 +6,31 @@ These are objects, not closures, so that a copied or unpickled model gets wrappe
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from contextvars import ContextVar
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import PreTrainedModel
-from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.utils.output_capturing import _active_collector
 
-from centrifuge.integrations._attention import engaged, running
-from centrifuge.integrations._masks import Deferred
-from centrifuge.training._loss import selected_loss
+from centrifuge.integrations import _stacks
+from centrifuge.integrations._attention import running
+from centrifuge.integrations._deferred import DeferredLogits
+from centrifuge.ops._rows import backward_pass
+from centrifuge.training._graph import steps_behind
 from centrifuge.training._replay import swapped, tensors_in
 from centrifuge.training._segment import Segment
-from centrifuge.training._step import Step, steps_behind
+from centrifuge.training._step import Step
 
-_inside_segment: ContextVar[bool] = ContextVar("centrifuge_inside_segment", default=False)
+inside_segment: ContextVar[bool] = ContextVar("centrifuge_inside_segment", default=False)
 
 
 class Latest:
     """A model's latest step. Copies start without one."""
 
     step: Step | None = None
+    defer_logits = False  # the head's next call feeds the model's own loss
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Latest, ()
@@ -72,33 +73,42 @@ class LayerWrapper(Wrapper):
         self.segment = Segment(f"{name} ({type(module).__name__})")
 
     def applies(self) -> bool:
-        return not _inside_segment.get()
+        return not inside_segment.get()
 
     @torch.compiler.disable
     def filtered(self, *args: Any, **kwargs: Any) -> Any:
         if (now := running.get()) is None:
-            if any(isinstance(x, Deferred) for x in (*args, *kwargs.values())):
+            if backward_pass() != -1:
                 raise NotImplementedError(
-                    f"{self.segment.name} was run again by an outside checkpoint wrapper. Remove the wrapper, "
-                    "and call model.gradient_checkpointing_enable() instead."
+                    f"{self.segment.name} was run again by torch.utils.checkpoint, on all rows. Instead, call "
+                    "model.gradient_checkpointing_enable(), or wrap the layer in PyTorch's checkpoint_wrapper."
                 )
             return self.__wrapped__(*args, **kwargs)
-        config, collector = now.config, _active_collector.get() or {}
+        around, collector = now.around_layer, _active_collector.get() or {}
         side_keys = [key for key in collector if "hidden_states" not in key]
 
         def forward(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
             side: dict[str, list[Tensor]] = {key: [] for key in side_keys}
-            collecting, inside = _active_collector.set(side), _inside_segment.set(True)
+            collecting, inside = _active_collector.set(side), inside_segment.set(True)
             try:
-                with engaged(config), swapped(vars(self.module), "gradient_checkpointing", False):
+                with (
+                    around(),
+                    swapped(vars(self.module), "gradient_checkpointing", False),
+                    _stacks.without_checkpoints(self.module),
+                ):
                     return self.__wrapped__(*args, **kwargs), side
             finally:
-                _inside_segment.reset(inside)
+                inside_segment.reset(inside)
                 _active_collector.reset(collecting)
 
-        hidden = tensors_in((args, kwargs))[0]
-        now.step.shape, now.step.device = tuple(hidden.shape[:2]), hidden.device
-        out, side = self.segment.run(self.module, forward, args, kwargs, now.step, self.module in now.recomputed)
+        recompute = not now.recomputed.isdisjoint(self.module.modules())
+        inside = inside_segment.set(True)
+        try:
+            now.step.enter(tensors_in((args, kwargs))[0])
+            with _stacks.offloading(self.module, now.step.history) if recompute else nullcontext():
+                out, side = self.segment.run(self.module, forward, args, kwargs, now.step, recompute)
+        finally:
+            inside_segment.reset(inside)
         for key, values in side.items():
             collector[key].extend(values)
         return out
@@ -110,14 +120,14 @@ class HeadWrapper(Wrapper):
         self.segment, self.latest = Segment(f"the LM head ({type(module).__name__})", is_head=True), latest
 
     def applies(self) -> bool:
-        return super().applies() and self.latest.step is not None and not _inside_segment.get()
+        return super().applies() and self.latest.step is not None and not inside_segment.get()
 
     def _forward(self, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        inside = _inside_segment.set(True)
+        inside = inside_segment.set(True)
         try:
             return self.__wrapped__(*args, **kwargs), ()
         finally:
-            _inside_segment.reset(inside)
+            inside_segment.reset(inside)
 
     @torch.compiler.disable
     def filtered(self, *args: Any, **kwargs: Any) -> Any:
@@ -128,53 +138,19 @@ class HeadWrapper(Wrapper):
             return self.__wrapped__(*args, **kwargs)
         (step,) = steps
         assert step is not None
+        defer, self.latest.defer_logits = self.latest.defer_logits and step is self.latest.step, False
+        trains = any(x.requires_grad for x in (hidden, *self.module.parameters()))
+        if defer and trains and not kwargs and isinstance(self.module, nn.Linear) and self._is_plain(hidden):
+            return DeferredLogits.of(self.module, hidden, lambda x: self._project(step, x))
+        return self._project(step, *args, **kwargs)
+
+    def _project(self, step: Step, /, *args: Any, **kwargs: Any) -> Any:
         return self.segment.run(self.module, self._forward, args, kwargs, step)[0]
 
-
-class LossWrapper:
-    """Stands in for `model.loss_function`."""
-
-    def __init__(self, model: PreTrainedModel) -> None:
-        self.model = model
-        self.stock: Callable[..., Tensor] = model.loss_function
-
-    def __call__(self, logits: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        return (
-            self._filtered(logits, *args, **kwargs)
-            if self.model.training and logits.requires_grad
-            else self.stock(logits, *args, **kwargs)
-        )
-
-    @torch.compiler.disable
-    def _filtered(self, logits: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        steps = steps_behind(logits)
-        if len(steps) != 1:
-            return self.stock(logits, *args, **kwargs)
-        if self.stock is not ForCausalLMLoss:
-            raise NotImplementedError(
-                "Centrifuge selects tokens for transformers' causal-LM loss, and this model has a loss_function of "
-                "its own. Leave out labels, and compute a masked loss from the logits."
-            )
-        return _causal_lm_loss(steps.pop(), logits, *args, **kwargs)
-
-
-def _causal_lm_loss(
-    step: Step,
-    /,
-    logits: Tensor,
-    labels: Tensor,
-    vocab_size: int,
-    num_items_in_batch: Tensor | int | None = None,
-    ignore_index: int = -100,
-    shift_labels: Tensor | None = None,
-    **_: Any,
-) -> Tensor:
-    targets = F.pad(labels, (0, 1), value=ignore_index)[..., 1:] if shift_labels is None else shift_labels
-    if logits.shape != (*step.shape, vocab_size):
-        raise NotImplementedError(
-            f"To select tokens, Centrifuge needs logits of shape {[*step.shape, vocab_size]}; got "
-            f"{list(logits.shape)}. Leave out logits_to_keep, or leave out labels and compute the loss from the logits."
-        )
-    if targets.shape not in (step.shape, (step.shape[0] * step.shape[1],)):
-        raise ValueError(f"labels must have shape {list(step.shape)}, as the input; got {list(targets.shape)}")
-    return selected_loss(logits, targets.reshape(step.shape), step, num_items_in_batch, ignore_index)
+    def _is_plain(self, hidden: Tensor) -> bool:
+        """Whether a call is `F.linear` and nothing else, so that the weight may be read directly."""
+        head = self.module
+        hooks = head._forward_hooks, head._forward_pre_hooks, head._backward_hooks, head._backward_pre_hooks
+        bare = type(head).forward is nn.Linear.forward and self.previous is None and vars(head)["forward"] is self
+        tensors = hidden, *head.parameters()
+        return bare and not any(hooks) and not head._modules and all(type(x) in (Tensor, nn.Parameter) for x in tensors)

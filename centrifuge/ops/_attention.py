@@ -29,7 +29,7 @@ class _FilteredAttention(torch.autograd.Function):
         rows = rows_in_backward(keep, ctx.attention.backend)
         if not dout.numel():
             return *(torch.zeros_like(x).transpose(1, 2) for x in saved[:3]), None, None
-        gradients = ctx.attention.backward(Saved(*saved), rows, rows.gather(dout.transpose(1, 2)))
+        gradients = ctx.attention.backward(Saved(*saved).on(rows), rows, rows.gather(dout.transpose(1, 2)))
         return *(rows.scatter(x).transpose(1, 2) for x in gradients), None, None
 
 

@@ -24,13 +24,22 @@ def autocast_inputs(*tensors: Tensor) -> list[Tensor]:
 
 
 class Saved(NamedTuple):
-    """All rows, as [batch, seq, heads, ...]."""
+    """All rows, as [batch, seq, heads, ...]. For the backward, q, out and lse are the kept rows, [kept, heads, ...]."""
 
     q: Tensor
     k: Tensor
     v: Tensor
     out: Tensor
     lse: Tensor
+
+    def on(self, rows: Rows) -> Saved:
+        return Saved(rows.gather(self.q), self.k, self.v, rows.gather(self.out), rows.gather(self.lse))
+
+
+def _with_sinks(out: Tensor, lse: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
+    if sinks is None:
+        return out, lse
+    return (out * torch.sigmoid(lse - sinks)[..., None]).to(out.dtype), torch.logaddexp(lse, sinks)
 
 
 @dataclass(frozen=True)
@@ -63,24 +72,30 @@ class Attention:
             elif library := self._library_forward(q, k, v):
                 out, lse = _dense_attention.forward(library, q, k, v, self.scale)
             else:
-                order, spans = self.visibility.forward_spans(shape[0], shape[1], q.device)
-                packed = [x.flatten(0, 1).contiguous() for x in by_row]
-                if order is not None:
-                    packed[1:] = (gather(x, order, self.backend) for x in by_row[1:])
-                out, lse = self._kernels().forward(*packed, spans, self.scale, self.softcap)
+                out, lse = self._own_forward(by_row[0].flatten(0, 1), by_row[1], by_row[2])
                 out, lse = out.view(shape), lse.view(shape[:3])
-            if sinks is not None:
-                out, lse = (out * torch.sigmoid(lse - sinks)[..., None]).to(out.dtype), torch.logaddexp(lse, sinks)
-            return Saved(by_row[0], by_row[1], by_row[2], out, lse)
+            return Saved(by_row[0], by_row[1], by_row[2], *_with_sinks(out, lse, sinks))
+
+    def forward_on(self, rows: Rows, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Saved:
+        """The forward of the kept rows alone: q [kept, heads, dim] against k and v [batch, seq, heads, dim]."""
+        with torch.no_grad(), torch.autocast(q.device.type, enabled=False):
+            q = q.detach().contiguous()
+            return Saved(q, k, v, *_with_sinks(*self._own_forward(q, k, v, rows), sinks))
+
+    def _own_forward(self, q: Tensor, k: Tensor, v: Tensor, rows: Rows | None = None) -> tuple[Tensor, Tensor]:
+        order, spans = self.visibility.forward_spans(k.shape[0], k.shape[1], q.device)
+        k, v = (x.flatten(0, 1).contiguous() if order is None else gather(x, order, self.backend) for x in (k, v))
+        spans = spans if rows is None else spans.index_select(1, rows.index)
+        return self._kernels().forward(q.contiguous(), k, v, spans, self.scale, self.softcap)
 
     def backward(self, saved: Saved, rows: Rows, dout: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """dq, dk and dv of the kept rows, from `dout` of the kept rows: each [kept, heads, dim]."""
         if not dout.numel():
-            dq, dk, dv = (x.new_zeros(rows.count, *x.shape[2:]) for x in saved[:3])
+            dq, dk, dv = (x.new_zeros(rows.count, *x.shape[-2:]) for x in saved[:3])
             return dq, dk, dv
         with torch.autocast(dout.device.type, enabled=False):
             order, spans = self.visibility.backward_spans(rows)
-            q, out, lse = (rows.gather(x) for x in (saved.q, saved.out, saved.lse))
+            q, out, lse = saved.q, saved.out, saved.lse
             k, v = (gather(x, order, self.backend) for x in (saved.k, saved.v))
             dq, dk, dv = self._kernels().backward(dout.contiguous(), q, k, v, out, lse, spans, self.scale, self.softcap)
             if self.visibility.key_mask is not None:

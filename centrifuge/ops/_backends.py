@@ -71,6 +71,11 @@ def native_to(device: torch.device) -> str:
     return "cpu" if device.type == "cpu" else "triton"
 
 
+def choose_for_logits(backend: str, device: torch.device, dtype: torch.dtype) -> str:
+    """The head's kernels need what attention's do, with no limit on a head size."""
+    return choose(backend, device, dtype, head_size=0)
+
+
 def choose(backend: str, device: torch.device, dtype: torch.dtype, head_size: int | None = None) -> str:
     check_name(backend)
     wanted = native_to(device) if backend == "auto" else backend

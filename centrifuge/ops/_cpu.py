@@ -22,15 +22,15 @@ class _Problem(ctypes.Structure):
     )
 
 
-def _library() -> ctypes.CDLL:
-    library = _native.load()
-    if isinstance(library, str):
-        raise RuntimeError(library)
-    return library
+def library() -> ctypes.CDLL:
+    found = _native.load()
+    if isinstance(found, str):
+        raise RuntimeError(found)
+    return found
 
 
 def best_isa() -> int:
-    return int(_library().centrifuge_best_isa())
+    return int(library().centrifuge_best_isa())
 
 
 def _widen(x: Tensor) -> Tensor:
@@ -43,10 +43,10 @@ def _widen(x: Tensor) -> Tensor:
 def _launch(kernel: str, scale: float, softcap: float | None, splits: int, **tensors: Tensor) -> None:
     q, threads = tensors["q"], torch.get_num_threads()
     (queries, heads, dim), (kv_heads, keys, _) = q.shape, tensors["k"].shape
-    tensors["scratch"] = q.new_empty(threads, _library().centrifuge_attention_scratch(dim))
+    tensors["scratch"] = q.new_empty(threads, library().centrifuge_attention_scratch(dim))
     pointers = {name: tensor.data_ptr() for name, tensor in tensors.items()}
     problem = _Problem(queries, keys, kv_heads, heads // kv_heads, dim, splits, scale, softcap or 0.0, **pointers)
-    getattr(_library(), f"centrifuge_attention_{kernel}")(ctypes.byref(problem), best_isa(), threads)
+    getattr(library(), f"centrifuge_attention_{kernel}")(ctypes.byref(problem), best_isa(), threads)
 
 
 def forward(

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from centrifuge.ops._sharded import map_rows
+
 
 def check_mask(name: str, mask: object, shape: tuple[int, ...]) -> Tensor:
     if not isinstance(mask, Tensor) or mask.dtype != torch.bool:
@@ -49,10 +51,13 @@ class Rows:
 
     def gather(self, x: Tensor) -> Tensor:
         """[batch, seq, ...] to [kept, ...]."""
-        return gather(x, self.index, self.backend)
+        return map_rows(x, 2, lambda part: gather(part, self.index, self.backend))
 
     def scatter(self, x: Tensor) -> Tensor:
         """[kept, ...] to [batch, seq, ...], with zeros in the dropped rows."""
+        return map_rows(x, 1, self._scatter)
+
+    def _scatter(self, x: Tensor) -> Tensor:
         if self.backend == "triton" and x.numel():
             from centrifuge.kernels.filtered import _rows
 

@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from centrifuge.ops._rows import Rows
+from centrifuge.ops._sharded import local
+from centrifuge.training._player import Player
 from centrifuge.training._replay import Call
-from centrifuge.training._tape import Func, Gemm, Player, Record, ReplayError
+from centrifuge.training._tape import Func, Gemm, Record, ReplayError
 
 _PROBE_ROWS = 32
 _MIXES = "it mixes tokens outside attention, as a convolution or a recurrence does"
@@ -57,6 +59,7 @@ def _tolerance(call: Call, pairs: Pairs, device: torch.device) -> float:
 
 
 def _differs(pairs: Pairs, tolerance: float) -> bool:
+    pairs = [(local(got), local(want)) for got, want in pairs]
     if any(got.numel() != want.numel() for got, want in pairs):
         return True
     floats = ((got.detach().float().flatten(), want.detach().float().flatten()) for got, want in pairs)
@@ -65,14 +68,14 @@ def _differs(pairs: Pairs, tolerance: float) -> bool:
 
 def _leaks(outputs: list[Tensor], sources: list[Tensor], generator: torch.Generator) -> bool:
     """Whether gradient on some rows reaches others. This is exact, however weak the mixing."""
-    outputs = [y for y in outputs if y.requires_grad]
+    outputs = [local(y) for y in outputs if y.requires_grad]
     sources = [x for x in sources if x.requires_grad]
     count = len(sources[0])
     quiet = (torch.randperm(count, generator=generator, device="cpu") < count // 2).to(sources[0].device)
     seeds = [torch.randn(y.shape, generator=generator, device="cpu").to(y).view(count, -1) for y in outputs]
     seeds = [seed.masked_fill(quiet[:, None], 0).view_as(y) for seed, y in zip(seeds, outputs, strict=True)]
     gradients = torch.autograd.grad(outputs, sources, seeds, materialize_grads=True)
-    return any(bool((gradient[quiet].abs() > 0).any()) for gradient in gradients)
+    return any(bool((local(gradient)[quiet].abs() > 0).any()) for gradient in gradients)
 
 
 def check(
@@ -85,7 +88,7 @@ def check(
     rows = Rows(
         (torch.randperm(tokens, generator=generator, device="cpu") < count).view(call.shape).to(device), backend, count
     )
-    per_token = [x.is_floating_point() and call.by_token(x) is not None for x in inputs]
+    per_token = [x.is_floating_point() and call.token_axis(x) == 1 for x in inputs]
     probes = [x.detach().requires_grad_(i == per_token.index(True)) for i, x in enumerate(inputs)]
     pairs: Pairs = []
     with (
@@ -94,7 +97,7 @@ def check(
     ):
         before = _random_state(device)
         try:
-            replayed, sources, _ = call.replay(probes, records, rows, functools.partial(_Checker, pairs))
+            replayed, sources = call.replay(probes, records, rows, functools.partial(_Checker, pairs))
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, ValueError, IndexError, KeyError, TypeError, AttributeError) as error:

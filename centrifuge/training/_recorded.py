@@ -63,7 +63,7 @@ class RecordedAttention(torch.autograd.Function):
             return saved.out.detach()
         ctx.save_for_backward(sinks)
         ctx.call = attention, saved, rows
-        return rows.gather(saved.out)[None].detach()
+        return saved.out[None].detach()
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
@@ -71,7 +71,6 @@ class RecordedAttention(torch.autograd.Function):
         gradients = attention.backward(saved, rows, dout[0])
         dsinks = None
         if ctx.needs_input_grad[3]:
-            lse = rows.gather(saved.lse)
-            delta = (dout[0].to(lse.dtype) * rows.gather(saved.out)).sum(-1)
-            dsinks = -((sinks - lse).exp() * delta).sum(0)
+            delta = (dout[0].to(saved.lse.dtype) * saved.out).sum(-1)
+            dsinks = -((sinks - saved.lse).exp() * delta).sum(0)
         return *(x.transpose(0, 1)[None] for x in gradients), dsinks, None, None, None

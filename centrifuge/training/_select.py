@@ -4,44 +4,41 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from numbers import Real
 
 import torch
 from torch import Tensor
 
-from centrifuge.ops import _backends
+from centrifuge.training._settings import Select
 
-_RULES = ("sample", "random")
-_SCORE_CEILING = 1.3  # a token that is already learnt scores 0.3, a surprising one 1.3
+# "sample" scores a token 1 - P(label), the size of its gradient at the logits, plus a floor.
+# The floor bounds the weights, and keeps some tokens that are already learnt as keys and values.
+_FLOOR = 0.3
 
 
 @dataclass
-class Settings:
-    drop: float
-    select: str | Callable[[Tensor], Tensor]
-    backend: str
-    warned_of_no_drop: bool = False
+class Evidence:
+    """What the rules read, each [batch, seq]."""
 
-    def __post_init__(self) -> None:
-        if isinstance(self.drop, bool) or not isinstance(self.drop, Real):
-            raise TypeError(f"drop must be a number, the share of tokens to skip; got {self.drop!r}")
-        if not 0 <= self.drop < 1:
-            raise ValueError(f"drop is the share of tokens to skip, at least 0 and below 1; got {self.drop}")
-        self.drop = float(self.drop)
-        if not callable(self.select) and self.select not in _RULES:
-            raise ValueError(f"select must be 'sample', 'random' or a callable; got {self.select!r}")
-        _backends.check_name(self.backend)
+    token_loss: Tensor
+    labelled: Tensor
+    entropy: Tensor | None = None
+    reference_loss: Tensor | None = None
+    emphasis: Tensor | None = None  # the size of the caller's own weight on each loss
+
+    @property
+    def active(self) -> Tensor:
+        return self.labelled if self.emphasis is None else self.labelled & (self.emphasis != 0)
 
 
-def draw(probability: Tensor) -> Tensor:
+def draw(probability: Tensor, generator: torch.Generator | None = None) -> Tensor:
     """Keeps each row with its probability, and as many rows as those sum to, rounded up or down.
 
     This is systematic sampling in a random order: one random offset, then every whole number that
     the running sum passes marks a row. A steady count gives steady step times and memory.
     """
     p = probability.flatten().double()
-    order = torch.randperm(len(p), device=p.device)
-    offset = torch.rand(1, dtype=p.dtype, device=p.device)
+    order = torch.randperm(len(p), generator=generator, device=p.device)
+    offset = torch.rand(1, generator=generator, dtype=p.dtype, device=p.device)
     marks = torch.cat((offset, p[order])).cumsum(0).floor().diff() > 0
     keep = torch.empty_like(marks).index_copy_(0, order, marks)
     return ((keep & (p > 0)) | (p >= 1)).view_as(probability)
@@ -57,33 +54,65 @@ def proportional(score: Tensor, total: Tensor) -> Tensor:
     return (c * score).clamp(max=1).float()
 
 
-def _ask(select: Callable[[Tensor], Tensor], token_loss: Tensor, labelled: Tensor, share: float) -> Tensor:
+def _ask(select: Callable[[Tensor], Tensor], token_loss: Tensor) -> Tensor:
     answer = select(token_loss.clone())
     if not isinstance(answer, Tensor) or not (answer.dtype == torch.bool or answer.is_floating_point()):
         found = answer.dtype if isinstance(answer, Tensor) else type(answer).__name__
         raise TypeError(f"select must return a bool mask or floating-point scores; got {found}")
-    if answer.shape != labelled.shape:
-        raise ValueError(f"select must return shape {list(labelled.shape)}, as token_loss; got {list(answer.shape)}")
-    answer = answer.detach().to(labelled.device)
-    if answer.dtype == torch.bool:
-        return answer & labelled
-    score = answer.nan_to_num().masked_fill(~labelled, -torch.inf).flatten()
-    rank = score.argsort(descending=True, stable=True).argsort().view_as(labelled)
-    return rank < (share * labelled.sum().double()).round().clamp(min=1).minimum(labelled.sum())
+    if answer.shape != token_loss.shape:
+        raise ValueError(f"select must return shape {list(token_loss.shape)}, as token_loss; got {list(answer.shape)}")
+    return answer.detach().to(token_loss.device)
 
 
-def choose(settings: Settings, token_loss: Tensor, labelled: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
-    """The kept rows, and for each row the share of rows like it that are kept."""
-    share, prompt = 1 - settings.drop, real & ~labelled
-    if callable(settings.select):
-        keep = _ask(settings.select, token_loss, labelled, share)
-        probability = keep.sum() / labelled.sum().clamp(min=1)
+def _ranking(select: Select, evidence: Evidence) -> Tensor:
+    if callable(select):
+        return _ask(select, evidence.token_loss)
+    if select == "loss":
+        return evidence.token_loss
+    if select == "entropy":
+        if evidence.entropy is None:
+            raise NotImplementedError("select='entropy' needs entropies, which this trainer's head does not compute.")
+        return evidence.entropy
+    if evidence.reference_loss is None:
+        raise ValueError(
+            "select='excess_loss' needs patch(..., reference=model), or reference_loss in each batch, which "
+            "`centrifuge score` computes. If your data has that column, your collator left it out."
+        )
+    return evidence.token_loss - evidence.reference_loss.to(evidence.token_loss.device)
+
+
+def _odds(select: Select, evidence: Evidence) -> Tensor:
+    if select == "random":
+        return evidence.active.float()
+    score = _FLOOR - torch.expm1(-evidence.token_loss)
+    if evidence.emphasis is not None:
+        score = score * evidence.emphasis / evidence.emphasis.max()
+    return score.nan_to_num(1).clamp(min=1e-12) * evidence.active
+
+
+def rate(keep: Tensor, among: Tensor) -> Tensor:
+    return (keep & among).sum() / among.sum().clamp(min=1)
+
+
+def choose(select: Select, share: float, evidence: Evidence, real: Tensor) -> tuple[Tensor, Tensor]:
+    """The kept rows, and for each row the share of rows like it that are kept.
+
+    Labelled rows that the caller gave no weight get what room is left after those that it did.
+    """
+    labelled, active = evidence.labelled, evidence.active
+    budget = share * labelled.sum().double()
+    total = budget.minimum(active.sum())
+    if select not in ("sample", "random"):
+        keep = _ranking(select, evidence)
+        if keep.dtype != torch.bool:
+            score = keep.nan_to_num().masked_fill(~active, -torch.inf).flatten()
+            keep = score.argsort(descending=True, stable=True).argsort().view_as(active) < total.round().clamp(min=1)
+        keep, probability = keep & active, rate(keep, active)
     elif share == 1:
-        keep, probability = labelled, labelled.float()
+        keep, probability = active, active.float()
     else:
-        probability = share * labelled
-        if settings.select == "sample":
-            score = (_SCORE_CEILING - torch.exp(-token_loss)).nan_to_num(_SCORE_CEILING) * labelled
-            probability = proportional(score, share * labelled.sum().double())
+        probability = proportional(_odds(select, evidence), total)
         keep = draw(probability)
-    return keep | (prompt if share == 1 else draw(share * prompt)), torch.where(labelled, probability, share)
+    idle = labelled & ~active
+    others = share * (real & ~labelled) + ((budget - total) / idle.sum().clamp(min=1)).float() * idle
+    return keep | (others > 0 if share == 1 else draw(others)), torch.where(active, probability, others)

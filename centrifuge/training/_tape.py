@@ -1,4 +1,4 @@
-"""Records a layer's costly and random results, and hands the kept rows of them back to its replay.
+"""What a layer's dense pass and its replay share: which ops are recorded, and under what names.
 
 Both passes run the layer's own code under a `TorchFunctionMode`. A GEMM that is not recorded is
 computed again on the kept rows, which is slower and never wrong.
@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -17,9 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function
 
-from centrifuge.ops._attention_passes import Attention, Saved, autocast_inputs
-from centrifuge.ops._rows import Rows
-from centrifuge.training._recorded import RecordedAttention, RecordedGroupedMM, RecordedLinear
+from centrifuge.ops._attention_passes import Attention, autocast_inputs
 from centrifuge.training._routing import Routing
 
 Func = Callable[..., Any]
@@ -29,6 +27,8 @@ _GEMMS = {F.linear, torch.addmm, torch._grouped_mm, *_MATMULS}
 _TOPK = {torch.topk, Tensor.topk}
 _FILLS = {Tensor.uniform_, Tensor.normal_, Tensor.bernoulli_, Tensor.exponential_}
 _DRAWS = {torch.rand, torch.randn, torch.rand_like, torch.randn_like, torch.bernoulli, Tensor.bernoulli, *_FILLS}
+ALL_REDUCE, ALL_GATHER = "_c10d_functional::all_reduce", "_c10d_functional::all_gather_into_tensor"
+_DEALING = ("all_to_all", "reduce_scatter")  # collectives that give each rank other tokens
 
 CHANGED = (
     "it ran other operations than in its forward pass. If an adapter or a setting was switched "
@@ -58,22 +58,16 @@ class Gemm(NamedTuple):
     offsets: Tensor | None = None
 
 
-@dataclass
+@dataclass(frozen=True)
 class Record:
-    """`tensors` is empty where the replay must compute the result itself."""
+    """One op's result. With neither `tensors` nor `kept`, the replay must compute it."""
 
-    tensors: tuple[Tensor, ...] = ()
+    tensors: tuple[Tensor, ...] = ()  # of all rows
+    kept: tuple[Tensor, ...] = ()  # of the rows that were chosen before the forward pass
     attention: Attention | None = None
-    is_gemm: bool = False
+    computable: bool = False  # the replay could do without it
     routed: bool = False
-    unread: bool = False  # a result whose value the backward does not need; only its dtype is kept
-    versions: list[int] = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.versions = [x._version for x in self.tensors]
-
-    def was_overwritten(self) -> bool:
-        return self.versions != [x._version for x in self.tensors]
+    unread: bool = False  # the backward does not depend on its value; `tensors` has at most one row, of zeros
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, describe: Callable[[], Attention]) -> Tensor | None:
@@ -83,7 +77,9 @@ def attend(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, describe: Call
     return None
 
 
-def _as_gemm(func: Func, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Gemm | None:
+def as_gemm(func: Func, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Gemm | None:
+    if func not in _GEMMS:
+        return None
     if func is F.linear:
         given = dict(zip(("input", "weight", "bias"), args, strict=False)) | kwargs
         gemm = Gemm(given["input"], given["weight"], given.get("bias"))
@@ -99,7 +95,7 @@ def _as_gemm(func: Func, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Gemm 
     return gemm if gemm.weight.dim() == 2 and gemm.x.is_floating_point() and plain_bias else None
 
 
-class _Pass(TorchFunctionMode):
+class Pass(TorchFunctionMode):
     def __init__(self, shape: tuple[int, ...], parameters: dict[int, int], records: dict[Hashable, Record]) -> None:
         """`parameters` numbers the layer's parameters by their ids, alike in both passes."""
         super().__init__()
@@ -114,7 +110,7 @@ class _Pass(TorchFunctionMode):
         if func is attend:
             *qkv, sinks, describe = args
             return self.attention(self.key("attention"), autocast_inputs(*qkv), sinks, describe)
-        if func in _GEMMS and (gemm := _as_gemm(func, args, kwargs)) and (key := self._gemm_key(gemm)):
+        if (gemm := as_gemm(func, args, kwargs)) and (key := self._gemm_key(gemm)):
             out = self.gemm(key, gemm, lambda: func(*args, **kwargs))
         elif func is F.dropout and kwargs["training"] and kwargs["p"] > 0:
             out = self.dropout(self.key("dropout"), args[0], kwargs["p"])
@@ -124,6 +120,10 @@ class _Pass(TorchFunctionMode):
         elif func in _TOPK and not self.routing.is_routed(args[0]):
             dim = args[2] if len(args) > 2 else kwargs.get("dim", -1)
             out = self.topk(self.key("topk"), args[0], dim, lambda: func(*args, **kwargs))
+        elif (name := getattr(func, "_qualified_op_name", "")) in (ALL_REDUCE, ALL_GATHER):
+            out = self.collective(self.key(name), name, args, lambda: func(*args, **kwargs))
+        elif getattr(func, "__name__", "").startswith(_DEALING):
+            raise ReplayError("it deals tokens out across ranks, as sequence and expert parallelism do")
         else:
             out = func(*args, **kwargs)
         self.routing.note(func, args, out)
@@ -173,120 +173,5 @@ class _Pass(TorchFunctionMode):
     def topk(self, key: Hashable, x: Tensor, dim: int, compute: Func) -> Any:
         raise NotImplementedError
 
-
-class Recorder(_Pass):
-    """The dense forward pass. `copy` lists the GEMM outputs that the layer is known to overwrite."""
-
-    def __init__(self, shape: tuple[int, ...], parameters: dict[int, int], copy: set[Hashable]) -> None:
-        super().__init__(shape, parameters, {})
-        self.copy = copy
-
-    def attention(self, key: Hashable, qkv: list[Tensor], sinks: Tensor | None, describe: Func) -> Tensor:
-        if any((x.shape[0], x.shape[2]) != self.shape for x in qkv):
-            raise ReplayError("its attention runs over other rows than its input's")
-        attention = describe()
-        saved = attention.forward(*qkv, sinks=sinks)
-        self.records[key] = Record(tuple(saved), attention)
-        return RecordedAttention.apply(*qkv, sinks, attention, saved, None)
-
-    def gemm(self, key: Hashable, gemm: Gemm, compute: Func) -> Tensor:
-        out = compute()
-        value = out.detach().clone() if key in self.copy else out.detach()
-        routed = self.is_routed(gemm.x)
-        tensors: tuple[Tensor, ...] = ()
-        if routed and (tokens := self.routing.sources(gemm.x)) is not None:
-            tensors = value, self.routes(gemm, tokens).clone()
-        elif not routed and gemm.offsets is None and (rows := self.by_token(value)) is not None:
-            tensors = (rows,)
-        self.records[key] = Record(tensors, is_gemm=True, routed=routed)
-        return out
-
-    def _record_random(self, key: Hashable, like: Tensor, value: Tensor) -> None:
-        if self.by_token(like) is None or (rows := self.by_token(value)) is None:
-            raise ReplayError(f"it draws random numbers of shape {list(value.shape)}, not a row for each token")
-        self.records[key] = Record((rows,))
-
-    def dropout(self, key: Hashable, x: Tensor, p: float) -> Tensor:
-        # Each branch is what F.dropout does on that device, so the same numbers are drawn.
-        if x.is_cuda and p < 1:
-            out, mask = torch.native_dropout(x, p, True)
-        else:
-            noise = F.dropout(torch.ones_like(x), p)
-            out, mask = x * noise, noise != 0
-        self._record_random(key, x, mask)
-        return out
-
-    def draw(self, key: Hashable, func: Func, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-        out = func(*args, **kwargs)
-        self._record_random(key, args[0] if args and isinstance(args[0], Tensor) else out, out.detach().clone())
-        return out
-
-    def topk(self, key: Hashable, x: Tensor, dim: int, compute: Func) -> Any:
-        """A router that is computed again may round otherwise, and must not choose other experts."""
-        out = compute()
-        rows = self.by_token(out.indices.clone()) if dim in (-1, x.dim() - 1) else None
-        self.records[key] = Record(() if rows is None else (rows,))
-        return out
-
-
-class Player(_Pass):
-    """The replay, in which the kept rows form one sequence."""
-
-    def __init__(self, rows: Rows, parameters: dict[int, int], records: dict[Hashable, Record]) -> None:
-        super().__init__((1, rows.count), parameters, records)
-        self.rows, self.unplayed = rows, {key for key, record in records.items() if not record.routed}
-
-    def take(self, key: Hashable) -> Record:
-        if key not in self.records:
-            raise ReplayError(CHANGED)
-        self.unplayed.discard(key)
-        return self.records[key]
-
-    def _kept(self, record: Record, shape: tuple[int, ...]) -> Tensor:
-        return self.rows.gather(record.tensors[0]).view(shape)
-
-    def attention(self, key: Hashable, qkv: list[Tensor], sinks: Tensor | None, describe: Func) -> Tensor:
-        record = self.take(key)
-        return RecordedAttention.apply(*qkv, sinks, record.attention, Saved(*record.tensors), self.rows)
-
-    def known_output(self, record: Record, gemm: Gemm) -> Tensor | None:
-        if not record.tensors:
-            return None
-        if record.routed:
-            if (tokens := self.routing.sources(gemm.x)) is None:
-                return None
-            (routes, order), wanted = record.tensors[1].sort(), self.routes(gemm, self.rows.index[tokens])
-            found = torch.searchsorted(routes, wanted).clamp(max=len(routes) - 1)
-            torch._assert_async((routes[found] == wanted).all(), "a token went to another expert in the replay")
-            return record.tensors[0].index_select(0, order[found])
-        if self.by_token(gemm.x) is None:
-            return None
-        shape = (*gemm.x.shape[:-1], len(gemm.weight))
-        return record.tensors[0].expand(shape) if record.unread else self._kept(record, shape)
-
-    def gemm(self, key: Hashable, gemm: Gemm, compute: Func) -> Tensor:
-        known = self.known_output(self.take(key), gemm)
-        if known is None:
-            return compute()
-        if gemm.offsets is None:
-            return RecordedLinear.apply(gemm.x, gemm.weight, gemm.bias, [known])
-        with RecordedGroupedMM(known):
-            return compute()
-
-    def dropout(self, key: Hashable, x: Tensor, p: float) -> Tensor:
-        return torch.ops.aten.native_dropout_backward(
-            x, self._kept(self.take(key), x.shape), 1 / (1 - p) if p < 1 else 0
-        )
-
-    def draw(self, key: Hashable, func: Func, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-        with torch.random.fork_rng([self.rows.keep.device] if self.rows.keep.is_cuda else []):
-            out = func(*args, **{name: value for name, value in kwargs.items() if name != "generator"})
-        with torch.no_grad():
-            return out.copy_(self._kept(self.take(key), out.shape))
-
-    def topk(self, key: Hashable, x: Tensor, dim: int, compute: Func) -> Any:
-        record = self.take(key)
-        if not record.tensors or self.by_token(x) is None:
-            return compute()
-        indices = self._kept(record, (*x.shape[:-1], -1))
-        return torch.return_types.topk((x.gather(-1, indices), indices))
+    def collective(self, key: Hashable, name: str, args: tuple[Any, ...], compute: Func) -> Tensor:
+        raise NotImplementedError

@@ -1,7 +1,4 @@
 // Attention over key spans, forward and filtered backward, in fp32. C ABI, loaded by ctypes.
-//
-// attention_tiles.h is compiled once for each instruction set, through `target` attributes, and
-// the caller picks one at run time: the library itself loads on any CPU of its architecture.
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
@@ -34,40 +31,8 @@ constexpr int kRows = 6;  // rows of the register tile
 
 constexpr int64_t scratch_floats(int64_t dim) { return (5 * dim + 2 * kKeys) * kColumns; }
 
-// Tiny probabilities times tiny gradients are denormal, which costs x86 a hundredfold.
-struct FlushDenormals {
-#if defined(__x86_64__)
-  unsigned saved = _mm_getcsr();
-  FlushDenormals() { _mm_setcsr(saved | 0x8040); }
-  ~FlushDenormals() { _mm_setcsr(saved); }
-#endif
-};
-
-namespace portable {
-#define TARGET
-constexpr int kLanes = 4, kVectors = 2;
-#include "attention_tiles.h"
-#undef TARGET
-}  // namespace portable
-
-#if defined(__x86_64__)
-namespace avx2 {
-#define TARGET __attribute__((target("avx2,fma")))
-constexpr int kLanes = 8, kVectors = 2;
-#include "attention_tiles.h"
-#undef TARGET
-}  // namespace avx2
-
-namespace avx512 {
-#define TARGET __attribute__((target("avx512f,avx512dq,fma")))
-constexpr int kLanes = 16, kVectors = 4;
-#include "attention_tiles.h"
-#undef TARGET
-}  // namespace avx512
-#else
-namespace avx2 = portable;
-namespace avx512 = portable;
-#endif
+#define KERNELS "attention_tiles.h"
+#include "targets.h"
 
 int64_t tile_count(const Problem& p) { return (p.queries * p.group + kColumns - 1) / kColumns; }
 

@@ -1,0 +1,154 @@
+"""A layer's dense pass, which records its costly and random results."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from centrifuge.ops._attention_passes import Saved
+from centrifuge.ops._rows import Rows
+from centrifuge.ops._sharded import is_sharded, local, map_rows, splits_rows
+from centrifuge.training._recorded import RecordedAttention
+from centrifuge.training._tape import ALL_REDUCE, Func, Gemm, Pass, Record, ReplayError
+
+
+class _Moment(NamedTuple):
+    """How things stood when a record was made."""
+
+    versions: list[int]
+    saves: int
+    next_node: int
+
+
+class Recorder(Pass):
+    """`overwritten` lists the results that the layer is known to change later, and gains new ones.
+
+    Triton kernels write without touching a tensor's version. With `watch`, values are compared too.
+    """
+
+    def __init__(
+        self, shape: tuple[int, ...], parameters: dict[int, int], overwritten: set[Hashable], watch: bool
+    ) -> None:
+        super().__init__(shape, parameters, {})
+        self._overwritten, self._watch = overwritten, watch
+        self._moments: dict[Hashable, _Moment] = {}
+        self._originals: dict[Hashable, Tensor] = {}
+        self._saves = 0
+
+    def count_save(self, _: Tensor) -> None:
+        """Takes the place of autograd's saving."""
+        self._saves += 1
+
+    def _add(self, key: Hashable, record: Record) -> None:
+        self.records[key] = record
+        versions = [x._version for x in record.tensors]
+        self._moments[key] = _Moment(versions, self._saves, torch.autograd._get_sequence_nr())
+
+    def _add_result(self, key: Hashable, value: Tensor | None, *routes: Tensor, routed: bool = False) -> None:
+        if value is not None and (self._watch or key in self._overwritten):
+            self._originals[key], value = value, value.clone()
+        self._add(key, Record(() if value is None else (value, *routes), computable=True, routed=routed))
+
+    def attention(self, key: Hashable, qkv: list[Tensor], sinks: Tensor | None, describe: Func) -> Tensor:
+        if any((x.shape[0], x.shape[2]) != self.shape for x in qkv):
+            raise ReplayError("its attention runs over other rows than its input's")
+        if any(map(is_sharded, qkv)):
+            raise ReplayError("its attention takes DTensors; shard its projections with use_local_output=True")
+        attention = describe()
+        saved = attention.forward(*qkv, sinks=sinks)
+        self._add(key, Record(tuple(saved), attention=attention))
+        return RecordedAttention.apply(*qkv, sinks, attention, saved, None)
+
+    def gemm(self, key: Hashable, gemm: Gemm, compute: Func) -> Tensor:
+        out = compute()
+        if not self.is_routed(gemm.x):
+            rows = self.by_token(out.detach()) if gemm.offsets is None else None
+            self._add_result(key, None if splits_rows(rows) else rows)
+        elif (tokens := self.routing.sources(gemm.x)) is None:
+            self._add_result(key, None, routed=True)
+        else:
+            self._add_result(key, out.detach(), self.routes(gemm, tokens).clone(), tokens.clone(), routed=True)
+        return out
+
+    def collective(self, key: Hashable, name: str, args: tuple[Any, ...], compute: Func) -> Tensor:
+        out = torch.ops._c10d_functional.wait_tensor(compute())
+        self._add_result(key, self.by_token(out.detach()) if name == ALL_REDUCE else None)
+        return out
+
+    def _record_random(self, key: Hashable, like: Tensor, value: Tensor) -> None:
+        if self.by_token(like) is None or (rows := self.by_token(value)) is None:
+            raise ReplayError(f"it draws random numbers of shape {list(value.shape)}, not a row for each token")
+        self._add(key, Record((rows,)))
+
+    def dropout(self, key: Hashable, x: Tensor, p: float) -> Tensor:
+        # Each branch is what F.dropout does on that device, so the same numbers are drawn.
+        if x.is_cuda and p < 1:
+            out, mask = torch.native_dropout(x, p, True)
+        else:
+            noise = F.dropout(torch.ones_like(x), p)
+            out, mask = x * noise, noise != 0
+        self._record_random(key, x, mask)
+        return out
+
+    def draw(self, key: Hashable, func: Func, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+        out = func(*args, **kwargs)
+        self._record_random(key, args[0] if args and isinstance(args[0], Tensor) else out, out.detach().clone())
+        return out
+
+    def topk(self, key: Hashable, x: Tensor, dim: int, compute: Func) -> Any:
+        """A router that is computed again may round otherwise, and must not choose other experts."""
+        out = compute()
+        rows = self.by_token(out.indices.clone()) if dim in (-1, x.dim() - 1) else None
+        self._add(key, Record(() if rows is None else (rows,)))
+        return out
+
+    def settle_overwrites(self) -> None:
+        for key, record in self.records.items():
+            if (original := self._originals.pop(key, None)) is not None:
+                if key in self._overwritten or not torch.equal(local(original), local(record.tensors[0])):
+                    self._overwritten.add(key)
+                else:
+                    self.records[key] = replace(record, tensors=(original, *record.tensors[1:]))
+            elif self._moments[key].versions != [x._version for x in record.tensors]:
+                if not record.computable:
+                    raise ReplayError("it changes the inputs or the output of its attention in place")
+                self.records[key] = replace(record, tensors=())  # computed again this once, and copied from now on
+                self._overwritten.add(key)
+
+    def trimmed(self, nodes: Iterable[Any], recompute: bool, ahead: Rows | None) -> dict[Hashable, Record]:
+        """What to save. `nodes` is the pass's graph, and `ahead` the kept rows, if they are known."""
+        # Another library's Function may hold on to values without saving them.
+        last_foreign = max((node._sequence_nr() for node in nodes if _is_foreign(node)), default=-1)
+        records = {}
+        for key, record in self.records.items():
+            _, saves, next_node = self._moments[key]
+            at_the_end = saves == self._saves and next_node > last_foreign and key not in self._overwritten
+            if record.computable and not record.routed and at_the_end:
+                zeros = tuple(map_rows(x, 2, lambda part: torch.zeros_like(part[:1, :1])) for x in record.tensors)
+                records[key] = replace(record, tensors=zeros, unread=True)
+            elif (recompute or ahead) and (record.attention or record.computable):
+                kept = _kept_part(record, ahead) if ahead and record.tensors and not recompute else ()
+                records[key] = replace(record, tensors=record.tensors[1:3] if record.attention else (), kept=kept)
+            else:
+                records[key] = record
+        return records
+
+
+def _is_foreign(node: Any) -> bool:
+    function = getattr(node, "_forward_cls", None)
+    return function is not None and not function.__module__.startswith(("torch.", "centrifuge."))
+
+
+def _kept_part(record: Record, rows: Rows) -> tuple[Tensor, ...]:
+    if record.attention:
+        q, _, _, out, lse = Saved(*record.tensors).on(rows)
+        return q, out, lse
+    if record.routed:
+        index = rows.keep.flatten()[record.tensors[2]].nonzero()[:, 0]
+        return tuple(x.index_select(0, index) for x in record.tensors)
+    return (rows.gather(record.tensors[0]),)

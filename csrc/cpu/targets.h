@@ -1,0 +1,40 @@
+// Compiles the header KERNELS once for each instruction set, through `target` attributes. The
+// caller picks a namespace at run time, so the library itself loads on any CPU of its architecture.
+
+// Tiny probabilities times tiny gradients are denormal, which costs x86 a hundredfold.
+struct FlushDenormals {
+#if defined(__x86_64__)
+  unsigned saved = _mm_getcsr();
+  FlushDenormals() { _mm_setcsr(saved | 0x8040); }
+  ~FlushDenormals() { _mm_setcsr(saved); }
+#endif
+};
+
+namespace portable {
+#define TARGET
+constexpr int kLanes = 4, kVectors = 2;
+#include "vectors.h"
+#include KERNELS
+#undef TARGET
+}  // namespace portable
+
+#if defined(__x86_64__)
+namespace avx2 {
+#define TARGET __attribute__((target("avx2,fma")))
+constexpr int kLanes = 8, kVectors = 2;
+#include "vectors.h"
+#include KERNELS
+#undef TARGET
+}  // namespace avx2
+
+namespace avx512 {
+#define TARGET __attribute__((target("avx512f,avx512dq,fma")))
+constexpr int kLanes = 16, kVectors = 4;
+#include "vectors.h"
+#include KERNELS
+#undef TARGET
+}  // namespace avx512
+#else
+namespace avx2 = portable;
+namespace avx512 = portable;
+#endif

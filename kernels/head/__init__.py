@@ -1,0 +1,1 @@
+"""Private: Triton kernels of the fused head, and their launchers."""

@@ -1,0 +1,175 @@
+"""What each of two ranks runs under torchrun. Usage: ranks.py FOLDER [CASE ...]; a case that passes leaves a file."""
+
+import copy
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from models import build, gradients, oracle_forward, token_losses, tokens
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import centrifuge
+
+FOLDER = Path(sys.argv[1])
+POSITION = torch.arange(24).expand(3, -1)
+
+
+def assert_oracle(model, stock, step, labels, average):
+    stock.zero_grad()
+    (token_losses(oracle_forward(stock, step.keep, input_ids=tokens()).logits, labels) * step.weight).sum().backward()
+    want = list(gradients(stock).values())
+    for g in want if average else ():
+        dist.all_reduce(g.div_(2))
+    got = [g.full_tensor() if isinstance(g, DTensor) else g for g in gradients(model).values()]
+    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-5)
+
+
+def data_parallel(model, wrapped, backward=torch.Tensor.backward):
+    """Rank 1 keeps fewer rows than rank 0, then none."""
+    stock, rank = build(), dist.get_rank()
+    torch.manual_seed(rank)
+    for length, select in ((9, "sample"), (0, "sample"), (9, "random"), (0, "random")):
+        real = (24, length)[rank] > POSITION
+        labels = tokens().masked_fill(~real, -100)
+        centrifuge.patch(model, select=select).zero_grad()
+        backward(wrapped(input_ids=tokens(), attention_mask=real.long(), labels=labels).loss)
+        step = centrifuge.last_step(model)
+        assert abs(step.keep.sum() - real.sum() / 2) <= 1.5
+        assert_oracle(model, stock, step, labels, average=True)
+
+
+def ddp():
+    for options in ({}, {"find_unused_parameters": True}):
+        model = centrifuge.patch(build(), fused_head=True)
+        data_parallel(model, torch.nn.parallel.DistributedDataParallel(model, **options))
+
+
+def fsdp2():
+    mesh = dist.init_device_mesh("cpu", (2,))
+    for own_head, reshard in ((False, False), (False, True), (True, True)):
+        model = centrifuge.patch(build())
+        if own_head:
+            model.gradient_checkpointing_enable()
+        for module in (*model.model.layers, *[model.lm_head] * own_head, model):
+            fully_shard(module, mesh=mesh, reshard_after_forward=reshard)
+        data_parallel(model, model)
+        if not own_head:
+            out = model(tokens(), labels=tokens())
+            out.loss.backward()
+            with pytest.raises(RuntimeError, match="fused_head=False"):
+                out.logits.sum()
+
+
+def accelerate_ddp():
+    from accelerate import Accelerator
+
+    accelerator, model = Accelerator(cpu=True), centrifuge.patch(build())
+    wrapped = accelerator.prepare(model)
+    assert isinstance(wrapped, torch.nn.parallel.DistributedDataParallel)
+    data_parallel(model, wrapped, accelerator.backward)
+
+
+def accelerate_fsdp2():
+    """Accelerator picks FSDP on GPUs alone, so this calls the two functions that its `prepare` would."""
+    from accelerate import Accelerator, FullyShardedDataParallelPlugin
+    from accelerate.utils.fsdp_utils import fsdp2_apply_ac, fsdp2_prepare_model
+
+    accelerator = Accelerator(cpu=True)
+    accelerator.state.fsdp_plugin = FullyShardedDataParallelPlugin(
+        fsdp_version=2, auto_wrap_policy="transformer_based_wrap", cpu_ram_efficient_loading=False
+    )
+    model = centrifuge.patch(build())
+    accelerator.state.fsdp_plugin.set_auto_wrap_policy(model)
+    model = fsdp2_prepare_model(accelerator, fsdp2_apply_ac(accelerator, model))
+    assert all(isinstance(p, DTensor) for p in model.parameters())
+    data_parallel(model, model, accelerator.backward)
+
+
+class Traffic(TorchDispatchMode):
+    """Counts the elements that go into all-reduces and all-gathers."""
+
+    elements = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if DTensor in types:
+            return NotImplemented
+        if func.namespace == "_c10d_functional" and func.__name__.startswith("all_"):
+            self.elements += args[0].numel()
+        return func(*args, **(kwargs or {}))
+
+
+def backward_traffic(model):
+    model.zero_grad()
+    loss = model(tokens(), labels=tokens()).loss
+    with Traffic() as traffic:
+        loss.backward()
+    return traffic.elements
+
+
+def tensor_parallel(model, stock):
+    dense = backward_traffic(centrifuge.unpatch(model))
+    torch.manual_seed(dist.get_rank())
+    for select, checkpointing in (("sample", False), ("random", False), ("sample", True)):
+        if checkpointing:
+            model.gradient_checkpointing_enable()
+        centrifuge.patch(model, select=select)
+        for _ in range(2):
+            filtered, step = backward_traffic(model), centrifuge.last_step(model)
+            assert checkpointing or 0.4 * dense < filtered < 0.53 * dense, (filtered, dense)
+            assert_oracle(model, stock, step, tokens(), average=False)
+
+
+def parallelize(model, **row_options):
+    plan = {f"*.{name}_proj": ColwiseParallel() for name in ("q", "k", "v", "gate", "up")}
+    plan |= {f"*.{name}_proj": RowwiseParallel(**row_options) for name in ("o", "down")}
+    mesh = dist.init_device_mesh("cpu", (2,))
+    for layer in model.model.layers:
+        for path, style in plan.items():
+            owner = layer.self_attn if hasattr(layer.self_attn, path[2:]) else layer.mlp
+            parallelize_module(owner, mesh, {path[2:]: style})
+    return mesh
+
+
+def torch_tp():
+    stock = build(attention_bias=True)
+    model = copy.deepcopy(stock)
+    parallelize(model)
+    tensor_parallel(model, stock)
+    model = centrifuge.patch(copy.deepcopy(stock))
+    parallelize_module(model, parallelize(model), {"lm_head": ColwiseParallel(output_layouts=Replicate())})
+    backward_traffic(model)
+    assert_oracle(model, stock, centrifuge.last_step(model), tokens(), average=False)
+
+
+def transformers_tp():
+    from transformers import AutoModelForCausalLM
+    from transformers.distributed import DistributedConfig
+
+    for family in ("llama", "qwen3", "mixtral"):  # Qwen3 hooks the gradients of its norms
+        stock = build(family, vocab_size=98, **({"router_jitter_noise": 0.0} if family == "mixtral" else {}))
+        stock.save_pretrained(FOLDER / family)
+        dist.barrier()
+        model = AutoModelForCausalLM.from_pretrained(FOLDER / family, distributed_config=DistributedConfig(tp_size=2))
+        assert isinstance(model.model.layers[0].self_attn.q_proj.weight, DTensor)
+        tensor_parallel(model.train(), stock)
+
+
+def sequence_parallel():
+    model = centrifuge.patch(build())
+    parallelize(model, output_layouts=Shard(1))
+    with pytest.raises(NotImplementedError, match="sequence and expert parallelism"):
+        model(tokens())
+
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo")
+    cases = ddp, fsdp2, torch_tp, transformers_tp, sequence_parallel, accelerate_ddp, accelerate_fsdp2
+    for case in [globals()[name] for name in sys.argv[2:]] or cases:
+        case()
+        (FOLDER / f"{case.__name__}.{dist.get_rank()}.passed").touch()
+    dist.destroy_process_group()

@@ -1,0 +1,217 @@
+"""transformers' Trainer and TRL's trainers, unchanged but for the one line."""
+
+import copy
+
+import pytest
+import torch
+from datasets import Dataset
+from models import build, gradient_error, oracle_forward, token_losses, tokens
+from transformers import AutoTokenizer, Trainer, TrainerCallback, TrainingArguments
+
+import centrifuge
+from centrifuge.ops import _cpu
+
+pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
+QUIET = {"use_cpu": True, "report_to": [], "logging_steps": 1, "disable_tqdm": True, "bf16": False}
+ONE_STEP = QUIET | {"max_steps": 1, "save_strategy": "no", "max_grad_norm": 0}
+SENTENCES = ["The cat sat on the mat.", "Rain is wet, mostly so.", "One two", "A longer line of plain text here."]
+
+
+def rows(count, **columns):
+    ids = tokens(count)
+    return Dataset.from_dict({"input_ids": ids, "labels": ids, **columns})
+
+
+class Watch(TrainerCallback):
+    """Collects each training pass's inputs and rows, and the gradient that the optimizer is about to get."""
+
+    def __init__(self, trainer):
+        self.model, self.passes, self.logs = trainer.model, [], []
+        self.oracle = centrifuge.unpatch(copy.deepcopy(self.model)).train()
+        self.oracle.gradient_checkpointing_disable()
+        for module in self.oracle.modules():
+            vars(module).pop("forward", None)  # TRL's would call the model that it was made for
+        trainer.add_callback(self)
+        self.model.register_forward_hook(self.note, with_kwargs=True)
+
+    def note(self, model, args, kwargs, output):
+        if model.training and torch.is_grad_enabled():
+            self.passes.append((kwargs, centrifuge.last_step(model)))
+
+    def on_log(self, args, state, control, logs, **_):
+        self.logs.append(dict(logs))
+
+    def on_pre_optimizer_step(self, *args, **kwargs):
+        self.trained = copy.deepcopy(self.model)
+        for ours, theirs in zip(self.trained.parameters(), self.model.parameters(), strict=True):
+            ours.grad = None if theirs.grad is None else theirs.grad.clone()
+
+    def oracle_losses(self, kwargs, step):
+        inputs = {name: kwargs[name] for name in ("input_ids", "attention_mask", "position_ids") if name in kwargs}
+        return token_losses(oracle_forward(self.oracle, step.keep, **inputs).logits, kwargs["labels"])
+
+    def error(self):
+        for kwargs, step in self.passes:
+            (self.oracle_losses(kwargs, step) * step.weight).sum().backward()
+        return gradient_error(self.trained, self.oracle)
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_trainer_with_accumulation(tmp_path, spy, checkpointing):
+    options = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4}
+    arguments = TrainingArguments(tmp_path, gradient_checkpointing=checkpointing, **ONE_STEP, **options)
+    stock, trainer = (Trainer(m, arguments, train_dataset=rows(8)) for m in (build(), centrifuge.patch(build())))
+    watch, backward = Watch(trainer), spy(_cpu, "backward")
+    assert trainer.train().training_loss == pytest.approx(stock.train().training_loss)
+    assert [len(call[0]) for call in backward] == [24] * 8
+    assert watch.error() < 1e-4
+    assert sum(step.weight.sum() for _, step in watch.passes) == pytest.approx(1, abs=0.05)
+    assert watch.logs[0]["kept_share"] == trainer.state.log_history[0]["kept_share"] == 0.5
+
+
+def test_trainer_in_mixed_precision_never_forms_the_logits(tmp_path):
+    arguments = TrainingArguments(tmp_path, **ONE_STEP | {"bf16": True})
+    trainer, calls = Trainer(centrifuge.patch(build()), arguments, train_dataset=rows(8)), []
+    watch = Watch(trainer)
+    trainer.model.lm_head.forward.segment.run = lambda *args: calls.append(args)
+    trainer.train()
+    assert not calls
+    assert 1e-4 < watch.error() < 6e-2
+
+
+@pytest.mark.parametrize("select", ["sample", "random"])
+def test_trainer_repeats_evaluates_saves_and_resumes(tmp_path, select):
+    def run(folder, **options):
+        model = centrifuge.patch(build(), centrifuge.DropSchedule(0.75, 0.0), select)
+        settings = {"max_steps": 4, "save_steps": 2, "eval_strategy": "steps", "eval_steps": 2, "learning_rate": 1e-2}
+        arguments = TrainingArguments(tmp_path / folder, **QUIET, **settings)
+        trainer = Trainer(model, arguments, train_dataset=rows(32), eval_dataset=rows(4))
+        trainer.train(**options)
+        return trainer
+
+    first, again = run("first"), run("again")
+    resumed = run("resumed", resume_from_checkpoint=tmp_path / "first/checkpoint-2")
+    for other in (again, resumed):
+        torch.testing.assert_close(other.model.state_dict(), first.model.state_dict(), rtol=0, atol=0)
+        assert [log["kept_share"] for log in other.state.log_history if "loss" in log] == [0.25, 0.5, 0.75, 1]
+    saved = type(first.model).from_pretrained(tmp_path / "first/checkpoint-4")
+    assert first.evaluate()["eval_loss"] == pytest.approx(saved(tokens(4), labels=tokens(4)).loss.item())
+
+
+def test_trainer_passes_on_a_reference_loss_column(tmp_path):
+    data = rows(8, reference_loss=(torch.arange(24) % 2 * 100.0).expand(8, -1))
+    model = centrifuge.patch(build(), 11 / 23, "excess_loss")
+    trainer = Trainer(model, TrainingArguments(tmp_path, **ONE_STEP), train_dataset=data, eval_dataset=data)
+    trainer.train()
+    assert torch.equal(centrifuge.last_step(model).weight != 0, (torch.arange(24) % 2 == 0).expand(8, -1))
+    assert trainer.evaluate()["eval_loss"] > 0
+
+
+def test_trainer_warns_of_a_keep_column_that_it_removed(tmp_path):
+    keep = (torch.arange(24) % 3 == 0).expand(8, -1)
+    model, data = centrifuge.patch(build()), rows(8, keep=keep)
+    with pytest.warns(UserWarning, match="remove_unused_columns=False"):
+        Trainer(model, TrainingArguments(tmp_path, **ONE_STEP), train_dataset=data).train()
+    Trainer(model, TrainingArguments(tmp_path, remove_unused_columns=False, **ONE_STEP), train_dataset=data).train()
+    assert torch.equal(centrifuge.last_step(model).keep, keep)
+
+
+@pytest.fixture
+def trl_parts(saved_model):
+    tokenizer = AutoTokenizer.from_pretrained(saved_model, pad_token="<end>")
+    return {"model": centrifuge.patch(build(vocab_size=260, pad_token_id=None)), "processing_class": tokenizer}
+
+
+def share_kept(watch):
+    (kwargs, step), *_ = watch.passes
+    real = kwargs["attention_mask"].bool() if "attention_mask" in kwargs else torch.ones_like(step.keep)
+    assert not step.keep[~real].any()
+    return (step.keep.sum() / real.sum()).item()
+
+
+@pytest.mark.parametrize("case", ["defaults", "packing", "completions", "lora"])
+def test_sft(tmp_path, trl_parts, spy, case):
+    from peft import LoraConfig
+    from trl import SFTConfig, SFTTrainer
+
+    data = {"prompt": SENTENCES, "completion": SENTENCES[::-1]} if case == "completions" else {"text": SENTENCES}
+    arguments = SFTConfig(tmp_path, packing=case == "packing", max_length=64, **ONE_STEP)
+    adapter = LoraConfig(r=4, init_lora_weights=False, task_type="CAUSAL_LM") if case == "lora" else None
+    trainer = SFTTrainer(args=arguments, train_dataset=Dataset.from_dict(data), peft_config=adapter, **trl_parts)
+    watch, backward, recomputed = Watch(trainer), spy(_cpu, "backward"), spy(_cpu, "forward")
+    loss = trainer.train().training_loss
+    ((kwargs, step),) = watch.passes
+    assert ("attention_mask" in kwargs) == (case != "packing")
+    assert [len(call[0]) for call in (*backward, *recomputed[-2:])] == [step.keep.sum()] * 4
+    assert watch.logs[0]["kept_share"] == pytest.approx(share_kept(watch)) == pytest.approx(0.5, abs=0.03)
+    labelled = kwargs["labels"][:, 1:] != -100
+    assert loss == pytest.approx((watch.oracle_losses(kwargs, step).sum() / labelled.sum()).item())
+    assert (step.weight != 0).sum() == pytest.approx(labelled.sum() / 2, abs=1)
+    assert step.weight.sum() == pytest.approx(1, abs=0.05)
+    assert watch.error() < 1e-4
+
+
+def test_trls_own_loss_with_a_balancing_term():
+    from trl.trainer.utils import add_fused_lm_head
+
+    ours, theirs = (centrifuge.patch(build("mixtral"), select="loss") for _ in range(2))
+    add_fused_lm_head(ours)
+    losses = []
+    for model, options in ((ours, {"fused_lm_head": True}), (theirs, {})):
+        torch.manual_seed(1)
+        losses.append(model(tokens(), labels=tokens(), output_router_logits=True, **options).loss)
+        losses[-1].backward()
+    torch.testing.assert_close(*losses)
+    assert centrifuge.last_step(ours).keep.sum() < 40
+    assert gradient_error(ours, theirs) < 1e-4
+
+
+def test_dpo(tmp_path, trl_parts, spy):
+    from trl import DPOConfig, DPOTrainer
+
+    centrifuge.patch(trl_parts["model"], select="random")
+    data = Dataset.from_dict({"prompt": SENTENCES, "chosen": SENTENCES[::-1], "rejected": SENTENCES})
+    reference = build(vocab_size=260, pad_token_id=None, initializer_range=0.05)
+    trainer = DPOTrainer(args=DPOConfig(tmp_path, **ONE_STEP), train_dataset=data, ref_model=reference, **trl_parts)
+    watch, backward = Watch(trainer), spy(_cpu, "backward")
+    trainer.train()
+    ((kwargs, step),) = watch.passes
+    assert [len(call[0]) for call in backward] == [step.keep.sum()] * 2
+    assert share_kept(watch) == pytest.approx(0.5, abs=0.02)
+
+    losses = watch.oracle_losses(kwargs, step)
+    losses = losses.detach() + 2 * step.keep * (losses - losses.detach())
+    logits = reference(kwargs["input_ids"], attention_mask=kwargs["attention_mask"]).logits
+    chosen, rejected = (token_losses(logits, kwargs["labels"]).detach() - losses).sum(1).chunk(2)
+    (-torch.nn.functional.logsigmoid(0.1 * (chosen - rejected)).mean()).backward()
+    assert gradient_error(watch.trained, watch.oracle) < 1e-4
+
+
+@pytest.mark.parametrize("quantile", [0.2, 0.8])
+def test_grpo_drops_the_rows_that_its_entropy_mask_zeroed_first(tmp_path, trl_parts, spy, quantile):
+    from trl import GRPOConfig, GRPOTrainer
+
+    def run(drop):
+        options = {"num_generations": 2, "max_completion_length": 20, "top_entropy_quantile": quantile}
+        trainer = GRPOTrainer(
+            args=GRPOConfig(tmp_path, **ONE_STEP, **options),
+            reward_funcs=lambda completions, **_: [float(sum(map(ord, text))) for text in completions],
+            train_dataset=Dataset.from_dict({"prompt": SENTENCES}),
+            **trl_parts | {"model": centrifuge.patch(copy.deepcopy(trl_parts["model"]), drop)},
+        )
+        watch = Watch(trainer)
+        trainer.train()
+        return watch
+
+    whole = run(0).passes[0][1].weight
+    backward, watch = spy(_cpu, "backward"), run(0.5)
+    ((kwargs, step),) = watch.passes
+    labelled = (kwargs["labels"][:, 1:] != -100).sum()
+    assert [len(call[0]) for call in backward] == [step.keep.sum()] * 2
+    assert share_kept(watch) == pytest.approx(0.5, abs=0.02)
+    assert (whole != 0).sum() == pytest.approx(quantile * labelled, abs=2)
+    assert (step.weight != 0).sum() == pytest.approx(min(quantile, 0.5) * labelled, abs=2)
+    assert not step.weight[whole == 0].any()
+    if quantile < 0.5:
+        torch.testing.assert_close(step.weight, whole)
+    assert watch.error() < 1e-4
