@@ -139,7 +139,7 @@ def report(options: argparse.Namespace) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--folder", type=Path, default=Path(__file__).parent, help="where the results are")
-    parser.add_argument("--autocast", action="store_true", help="bf16 autocast in place of fp32")
+    parser.add_argument("--fp32", dest="autocast", action="store_false", help="for a CPU with no bf16 instructions")
     commands = parser.add_subparsers(required=True)
     (command := commands.add_parser("train")).set_defaults(run=train)
     command.add_argument("name")

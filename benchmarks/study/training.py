@@ -80,7 +80,8 @@ class Run:
     @torch.no_grad()
     def held_out_loss(self, sequences: Tensor) -> float:
         self.model.eval()
-        return statistics.mean(float(self.model(ids, labels=ids).loss) for ids in sequences.split(BATCH))
+        with torch.autocast("cpu", torch.bfloat16, enabled=self.autocast):
+            return statistics.mean(float(self.model(ids, labels=ids).loss) for ids in sequences.split(BATCH))
 
 
 @functools.lru_cache(1)
@@ -99,5 +100,7 @@ def train(paths: tuple[Path, ...], method: str, steps: int, seed: int, held_out:
     run = Run(method, steps, autocast)
     torch.manual_seed(seed)
     for ids in shuffled(text, seed)[: steps * BATCH].view(steps, BATCH, TOKENS):
-        run.step(ids, **({} if teacher is None else {"reference_loss": token_losses(teacher, ids)}))
+        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+            extra = {} if teacher is None else {"reference_loss": token_losses(teacher, ids)}
+        run.step(ids, **extra)
     return run.held_out_loss(test[:held_out])
