@@ -42,4 +42,4 @@ bench: $(VENV)/.base
 
 # Installs nothing and needs no network: it uses the Python that it finds.
 gpu-check:
-	$(PYTHON) benchmarks/gpu_check.py $(or $(RESULTS),benchmarks/results/gpu)
+	$(PYTHON) benchmarks/gpu_check.py $(or $(RESULTS),benchmarks/results/gpu) $(STAGES)

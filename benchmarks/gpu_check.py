@@ -1,6 +1,6 @@
 """Runs the GPU tests and benchmarks offline, most important first, in under eight minutes.
 
-Usage: python benchmarks/gpu_check.py FOLDER. Each stage writes its log and results there as it goes.
+Usage: python benchmarks/gpu_check.py FOLDER [STAGE ...]. Each stage writes its log and results there as it goes.
 """
 
 import os
@@ -17,14 +17,20 @@ def stages(folder: Path) -> list[tuple[str, int, list[str]]]:
     """A name, the most seconds that the stage may take, and its arguments to Python."""
     bench = ["-m", "centrifuge", "bench", "--device", "cuda", "--suite"]
     return [
-        ("doctor", 90, ["-m", "centrifuge", "doctor", "--device", "cuda"]),
-        ("train", 130, [*bench, "train", "--out", str(folder / "train.json")]),
-        ("tests", 220, ["-m", "pytest", "-m", "gpu", "-v", "--tb=short"]),
-        ("attention", 90, [*bench, "attention", "--out", str(folder / "attention.json")]),
+        ("doctor", 60, ["-m", "centrifuge", "doctor", "--device", "cuda"]),
+        ("train", 100, [*bench, "train", "--out", str(folder / "train.json")]),
+        ("tests", 200, ["-m", "pytest", "-m", "gpu", "-v", "--tb=short"]),
+        ("attention", 60, [*bench, "attention", "--out", str(folder / "attention.json")]),
+        ("peers", 300, [*bench, "peers", "--out", str(folder / "peers.json")]),
+        ("stacks", 100, [*bench, "checkpointing", "memory", "lora", "--out", str(folder / "stacks.json")]),
     ]
 
 
-def main(folder: Path) -> int:
+def main(folder: Path, wanted: list[str]) -> int:
+    chosen = [stage for stage in stages(folder) if not wanted or stage[0] in wanted]
+    if len(chosen) < len(set(wanted)):
+        print(f"The stages are {', '.join(name for name, *_ in stages(folder))}.", file=sys.stderr)
+        return 2
     deadline = time.monotonic() + BUDGET_SECONDS
     probe = subprocess.run([sys.executable, "-c", "import torch; exit(not torch.cuda.is_available())"], check=False)
     if probe.returncode:
@@ -34,7 +40,7 @@ def main(folder: Path) -> int:
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1", "TQDM_DISABLE": "1"}
     environment.pop("TRITON_INTERPRET", None)
     failed = False
-    for name, limit, arguments in stages(folder):
+    for name, limit, arguments in chosen:
         log, start = folder / f"{name}.log", time.monotonic()
         with log.open("w") as output:
             try:
@@ -49,7 +55,7 @@ def main(folder: Path) -> int:
                 ).returncode
                 verdict = "failed" if code else "passed"
             except subprocess.TimeoutExpired:
-                verdict = "ran out of time"
+                verdict = f"ran out of time (run it alone with STAGES={name})"
         failed |= verdict != "passed"
         tail = log.read_text().splitlines()[-25:]
         print(f"== {name} {verdict} after {time.monotonic() - start:.0f} s", *tail, sep="\n", flush=True)
@@ -57,4 +63,4 @@ def main(folder: Path) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(Path(sys.argv[1]).resolve()))
+    sys.exit(main(Path(sys.argv[1]).resolve(), sys.argv[2:]))

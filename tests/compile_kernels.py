@@ -45,6 +45,7 @@ def describe(kernel):
 
 def main(arch, *variants):
     from centrifuge.kernels.filtered import _attention, _rows
+    from centrifuge.kernels.head import _logits
 
     triton.runtime.driver.set_active(Driver(int(arch)))
     compiled, run = [], triton.JITFunction.run
@@ -56,6 +57,8 @@ def main(arch, *variants):
         out, lse = _attention.forward(q, k, k, spans, 0.1, softcap)
         _attention.backward(q, q, k, k, out, lse, spans, 0.1, softcap)
         _rows.gather(q[None], torch.arange(100))
+        z, targets = q.flatten(1), torch.zeros(4096, dtype=torch.int64)
+        _logits.gradient(z, targets, *_logits.statistics(z, targets, 0.5, softcap)[:2], 0.5, softcap)
         while compiled:
             print(json.dumps({"variant": variant, **describe(compiled.pop(0))}), flush=True)
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from models import build, gradients, oracle_forward, token_losses, tokens
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -166,9 +166,19 @@ def sequence_parallel():
         model(tokens())
 
 
+def fsdp1():
+    for original in (False, True):
+        wrapped = FullyShardedDataParallel(
+            centrifuge.patch(build()), device_id=torch.device("cpu"), use_orig_params=original
+        )
+        for attempt, argument in ((centrifuge.patch, wrapped), (wrapped, tokens())):
+            with pytest.raises(NotImplementedError, match=r"FSDP1.*fully_shard"):
+                attempt(argument)
+
+
 if __name__ == "__main__":
     dist.init_process_group("gloo")
-    cases = ddp, fsdp2, torch_tp, transformers_tp, sequence_parallel, accelerate_ddp, accelerate_fsdp2
+    cases = ddp, fsdp2, fsdp1, torch_tp, transformers_tp, sequence_parallel, accelerate_ddp, accelerate_fsdp2
     for case in [globals()[name] for name in sys.argv[2:]] or cases:
         case()
         (FOLDER / f"{case.__name__}.{dist.get_rank()}.passed").touch()

@@ -1,18 +1,15 @@
-import json
 import re
 from pathlib import Path
 
 import pytest
 import torch
 
-from centrifuge.cli import _bench, _data, _measure, _suites
+from centrifuge.cli import _data, _measure
 from centrifuge.cli._errors import UsageError
 from centrifuge.cli._main import main
-from centrifuge.cli._results import Results
-from centrifuge.ops import _cpu
+from centrifuge.ops import _cpu, _cpu_logits
 
 ROOT = Path(__file__).parent.parent
-SAMPLE = ROOT / "tests/samples/bench-v1.json"
 
 
 @pytest.fixture(autouse=True)
@@ -91,7 +88,7 @@ def test_bad_data_files(tmp_path, monkeypatch, name, content, message):
 def test_doctor(capsys):
     assert main(["doctor", "--device", "cpu"]) == 0
     printed = capsys.readouterr().out
-    assert printed.count("ok, error") == 9
+    assert printed.count("ok, error") == 12
     assert f"backward: C++ ({_cpu.ISAS[_cpu.best_isa()]})" in printed
 
 
@@ -103,69 +100,7 @@ def test_doctor_finds_a_wrong_kernel(capsys, monkeypatch, factor):
     assert capsys.readouterr().out.count("WRONG") == 6
 
 
-def test_peak_memory_counts_what_is_held_at_once():
-    with _measure.peak_memory(torch.device("cpu")) as peak:
-        for _ in range(3):
-            held = [torch.empty(2**20), torch.empty(2**19)]
-            held.clear()
-    assert peak.bytes == 6 * 2**20
-
-
-def test_bench_writes_results_that_report_reads(tmp_path, capsys, monkeypatch):
-    for name, value in {"HIDDEN": 64, "MLP": 96, "HEADS": 4, "KV_HEADS": 2}.items():
-        monkeypatch.setattr(_suites, name, value)
-    monkeypatch.setattr(_bench, "_LEAST_SECONDS", 0)
-    out = tmp_path / "new folder/results.json"
-    arguments = ["--device", "cpu", "--tokens", "32", "--layers", "1", "--repeats", "2", "--drop", "0.5"]
-    assert main(["bench", *arguments, "--out", str(out)]) == 0
-    printed, rows = capsys.readouterr().out, Results.read(out).rows
-    assert [(row.suite, row.metric, len(row.samples), row.target) for row in rows] == [
-        ("train", "backward", 2, None),
-        ("train", "step", 2, None),
-        ("train", "peak memory", 1, None),
-        ("attention", "backward", 2, None),
-    ]
-    assert main(["report", str(out), "--plot", str(tmp_path / "plot.png")]) == 0
-    assert capsys.readouterr().out == printed
-    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
-
-
-def test_version_1_results_open_whole(tmp_path, capsys):
-    Results.read(SAMPLE).write(tmp_path / "again.json")
-    assert json.loads((tmp_path / "again.json").read_text()) == json.loads(SAMPLE.read_text())
-    assert main(["report", str(SAMPLE)]) == 0
-    printed = capsys.readouterr().out
-    assert re.search(r"backward +50% +4.00 s +2.00 s +0.500 +0.400-0.750 \(3\) +<= 0.50: met", printed)
-    assert re.search(r"peak memory +50% +1.00 GiB +2.00 GiB .*MISSED", printed)
-
-
-@pytest.mark.parametrize("path", sorted((ROOT / "benchmarks/results").rglob("*.json")), ids=lambda path: path.name)
-def test_committed_results_open(path):
-    assert Results.read(path).rows
-
-
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        (lambda text: text[:200], "not a whole result file"),
-        (lambda text: text.replace('"version": 1', '"version": 2'), "upgrade"),
-    ],
-)
-def test_bad_result_files(tmp_path, capsys, change, message):
-    (tmp_path / "bad.json").write_text(change(SAMPLE.read_text()))
-    assert main(["report", str(tmp_path / "bad.json")]) == 2
-    assert message in capsys.readouterr().err
-
-
-def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
-    results, path = Results.read(SAMPLE), tmp_path / "results.json"
-    path.write_text("old")
-
-    def fill_the_disk(self, text, **_):
-        self.write_bytes(text[:10].encode())
-        raise OSError("No space left")
-
-    monkeypatch.setattr(Path, "write_text", fill_the_disk)
-    with pytest.raises(OSError, match="No space"):
-        results.write(path)
-    assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+def test_doctor_finds_a_wrong_head_kernel(capsys, monkeypatch):
+    monkeypatch.setattr(_cpu_logits, "gradient", lambda z, *_: None)
+    assert main(["doctor", "--device", "cpu"]) == 1
+    assert len(re.findall("fused head.*WRONG", capsys.readouterr().out)) == 3

@@ -26,7 +26,8 @@ def verdicts(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "case", ["ddp", "fsdp2", "torch_tp", "transformers_tp", "sequence_parallel", "accelerate_ddp", "accelerate_fsdp2"]
+    "case",
+    ["ddp", "fsdp2", "fsdp1", "torch_tp", "transformers_tp", "sequence_parallel", "accelerate_ddp", "accelerate_fsdp2"],
 )
 def test_on_two_ranks(case, verdicts):
     passed, errors = verdicts

@@ -5,7 +5,7 @@ import warnings
 import pytest
 import torch
 from backends import relative_error, results
-from models import gradient_error, oracle_forward, pair, step_error, token_losses, tokens
+from models import build, gradient_error, oracle_forward, pair, step_error, token_losses, tokens
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import centrifuge
@@ -70,6 +70,38 @@ def test_a_bf16_model(autocast):
     step = centrifuge.last_step(model)
     (token_losses(oracle_forward(stock, step.keep, input_ids=ids).logits, ids) * step.weight).sum().backward()
     assert gradient_error(model, stock) < 6e-2
+
+
+@pytest.mark.parametrize("case", ["plain", "padded", "packed"])
+def test_a_model_loaded_with_flash_attention_2(case, spy):
+    from centrifuge.kernels.filtered import _attention
+
+    pytest.importorskip("flash_attn")
+    stock, ids = build(head_dim=64).cuda(), tokens(1, 200).cuda()
+    model = build(head_dim=64, attn_implementation="flash_attention_2").cuda().bfloat16()
+    position = torch.arange(200, device="cuda")[None]
+    inputs = {"padded": {"attention_mask": (position < 150).long()}, "packed": {"position_ids": position % 70}}
+    inputs = inputs.get(case, {}) | {"input_ids": ids}
+    labels, backward = ids.masked_fill(position >= 150, -100), spy(_attention, "backward")
+    dense = model(**inputs, labels=labels, use_cache=False).loss.item()
+    loss = centrifuge.patch(model)(**inputs, labels=labels).loss
+    loss.backward()
+    step = centrifuge.last_step(model)
+    (token_losses(oracle_forward(stock, step.keep, **inputs).logits, labels) * step.weight).sum().backward()
+    assert loss.item() == pytest.approx(dense, rel=1e-2)
+    assert [len(call[0]) for call in backward] == [step.keep.sum()] * 2
+    assert gradient_error(model, stock) < 6e-2
+
+
+@pytest.mark.parametrize("select", ["sample", "random", "entropy"])
+def test_checkpointing_and_the_fused_head(select, spy):
+    from centrifuge.kernels.head import _logits
+
+    model, stock = (each.cuda() for each in pair(patch={"select": select, "fused_head": True}))
+    model.gradient_checkpointing_enable()
+    head = spy(_logits, "gradient")
+    assert step_error(model, stock, tokens().cuda(), input_ids=tokens().cuda()) < 1e-4
+    assert [len(call[0]) for call in head] == [(centrifuge.last_step(model).weight != 0).sum()]
 
 
 def test_waits_for_the_device_do_not_grow_with_depth():

@@ -14,7 +14,7 @@ KEEP = torch.rand(3, 24, generator=torch.Generator().manual_seed(3)) < 0.4
 @pytest.mark.parametrize("rule", ["loss", "entropy", "excess_loss", "reference_loss"])
 @pytest.mark.parametrize("fused", [False, True])
 def test_ranking_rules_keep_the_batchs_highest(rule, fused):
-    teacher, real = build("phi3", resid_pdrop=0.5), (POSITION >= torch.tensor([[0], [2], [4]])).long()
+    teacher, real = build("phi3", resid_pdrop=0.5), (torch.tensor([[0], [2], [4]]) <= POSITION).long()
     labels, inputs = tokens().masked_fill(POSITION < 8, -100), {"input_ids": tokens(), "attention_mask": real}
     teachers = token_losses(teacher.eval()(**inputs).logits, labels).detach()
     options = {"select": "excess_loss" if "_" in rule else rule, "drop": 0.75, "fused_head": fused}
@@ -59,7 +59,7 @@ def test_bad_references():
 @pytest.mark.parametrize("known", ["keep", "random"])
 def test_rows_known_ahead(family, known):
     model, stock = pair(family, {"select": "random" if known == "random" else "loss"})
-    real, extra = POSITION >= torch.tensor([[0], [2], [4]]), {"keep": KEEP} if known == "keep" else {}
+    real, extra = torch.tensor([[0], [2], [4]]) <= POSITION, {"keep": KEEP} if known == "keep" else {}
     labels = tokens().masked_fill(POSITION < 8, -100)
     assert step_error(model, stock, labels, input_ids=tokens(), attention_mask=real.long(), **extra) < 1e-4
     step = centrifuge.last_step(model)

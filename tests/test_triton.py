@@ -28,7 +28,7 @@ def compile_kernels(arch, variants):
     environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": str(ROOT)}
     command = [sys.executable, ROOT / "tests/compile_kernels.py", str(arch), *variants]
     kernels = [json.loads(line) for line in subprocess.check_output(command, env=environment).splitlines()]
-    assert len(kernels) == 4 * len(variants)
+    assert len(kernels) == 6 * len(variants)
     assert [k for k in kernels if k["shared"] > SHARED_MEMORY[arch]] == []
     return kernels
 

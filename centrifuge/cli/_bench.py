@@ -13,95 +13,92 @@ from collections.abc import Iterator
 import torch
 from tqdm import tqdm
 
-from centrifuge.cli import _measure, _report, _suites
+from centrifuge.cli import _files, _measure, _report
+from centrifuge.cli._cases import Candidate, Case
 from centrifuge.cli._errors import UsageError
 from centrifuge.cli._results import Results, Row
-from centrifuge.cli._suites import Case
+from centrifuge.cli._suites import FILTERED, SUITES, TARGETS, Skip
 
-_LENGTHS = {"train": (4096,), "attention": (4096, 512, 1024, 2048, 8192, 16384)}
-_DROPS = {"train": (0.5, 0.0, 0.25, 0.75), "attention": (0.5, 0.25, 0.75)}
 _CPU_WARM_UP_TOKENS = 128  # a full-size round can take a CPU a quarter of an hour
 _LEAST_SECONDS, _MOST_ROUNDS = 3.0, 15  # quick cases get more rounds
 
-Samples = dict[tuple[str, float | None], list[float]]
+Samples = dict[tuple[Candidate, str], list[float]]
 
 
-def _default_size(device: torch.device) -> tuple[int, int]:
-    """The batch and the layers."""
-    return (1, 4) if device.type == "cpu" else (4, _suites.LAYERS)
+def _standard(name: str, device: torch.device) -> Case:
+    """The case for which the targets hold."""
+    on_gpu, suite = device.type != "cpu", SUITES[name]
+    layers = suite.layers[on_gpu] if suite.layers else 0
+    return Case(device, torch.bfloat16, 4 if on_gpu else 1, suite.lengths[0], layers, suite.drops)
 
 
-def _rounds(suite: str, case: Case, repeats: int) -> Iterator[Samples]:
-    """Yields all samples so far after each round."""
-    build, on_cpu = getattr(_suites, suite), case.device.type == "cpu"
+def _warmed_up(name: str, case: Case, skip: Skip) -> list[Candidate]:
+    suite = SUITES[name]
     torch.manual_seed(0)
-    candidates = build(dataclasses.replace(case, tokens=min(case.tokens, _CPU_WARM_UP_TOKENS)) if on_cpu else case)
-    for candidate in candidates.values():
-        candidate()
-    if on_cpu:
-        candidates = build(case)
+    small = case.device.type == "cpu" and not suite.compiles
+    warm_up = dataclasses.replace(case, tokens=min(case.tokens, _CPU_WARM_UP_TOKENS)) if small else case
+    candidates = list(suite.build(warm_up, skip))
+    for candidate in candidates:
+        candidate.run()
+    return list(suite.build(case, skip)) if small else candidates
+
+
+def _rounds(name: str, case: Case, repeats: int, skip: Skip) -> Iterator[Samples]:
+    """Yields all samples so far after each round."""
     samples: Samples = defaultdict(list)
-    order, start = list(candidates), time.perf_counter()
-    with tqdm(total=repeats * len(order), desc=f"{suite}, {case.tokens} tokens", leave=False) as progress:
+    order, start = _warmed_up(name, case, skip), time.perf_counter()
+    with tqdm(total=repeats * len(order), desc=f"{name}, {case.tokens} tokens", leave=False) as progress:
         for done in range(max(repeats, _MOST_ROUNDS)):
             if done >= repeats and time.perf_counter() - start > _LEAST_SECONDS:
                 break
-            for drop in order:
-                for metric, value in candidates[drop]().items():
-                    samples[metric, drop].append(value)
+            for candidate in order:
+                for metric, value in candidate.run().items():
+                    samples[candidate, metric].append(value)
                 progress.update(done < repeats)
             order.reverse()
             yield samples
 
 
-def _rows(suite: str, case: Case, samples: Samples) -> Iterator[Row]:
-    batch, layers = _default_size(case.device)
-    settings = {"dtype": str(case.dtype).removeprefix("torch."), "batch": case.batch, "tokens": case.tokens}
-    standard = (case.dtype, case.batch, case.tokens) == (torch.bfloat16, batch, 4096)
-    if suite == "train":
-        settings["layers"], standard = case.layers, standard and case.layers == layers
-    for (metric, drop), values in samples.items():
-        if drop is not None:
-            target = _suites.TARGETS.get((case.device.type, suite, metric, drop)) if standard else None
-            unit = "bytes" if metric == "peak memory" else "seconds"
-            yield Row(
-                suite,
-                settings | {"drop": drop},
-                metric,
-                unit,
-                values[:],
-                "stock SDPA",
-                samples[metric, None][:],
-                target,
-            )
+def _rows(name: str, case: Case, samples: Samples) -> Iterator[Row]:
+    standard = case == dataclasses.replace(_standard(name, case.device), drops=case.drops)
+    size = {"dtype": str(case.dtype).removeprefix("torch."), "batch": case.batch, "tokens": case.tokens}
+    size |= {"layers": case.layers} if case.layers else {}
+    for (ours, metric), values in samples.items():
+        settings = size | {"drop": ours.drop} | ({} if ours.name == FILTERED else {"candidate": ours.name})
+        unit = "seconds" if metric in ("backward", "step") else "bytes"
+        for theirs in ours.baselines:
+            key = case.device.type, name, ours.name, theirs.name, metric, ours.drop or 0
+            target = TARGETS.get(key) if standard else None
+            yield Row(name, settings, metric, unit, values[:], theirs.name, samples[theirs, metric][:], target)
 
 
 def run(options: argparse.Namespace) -> int:
     device = _measure.pick_device(options.device)
-    if options.layers and "train" not in options.suite:
-        raise UsageError("--layers applies to the train suite alone")
+    if options.layers and not any(SUITES[name].layers for name in options.suite):
+        raise UsageError("--layers does not apply to the attention suite")
     if options.tokens and min(options.tokens) < 2:
         raise UsageError("--tokens must be at least 2, so that there is a token to predict")
     if options.out:
-        if options.out.is_dir():
-            raise UsageError(f"--out needs a file's name, and {options.out} is a folder")
-        options.out.parent.mkdir(parents=True, exist_ok=True)
+        _files.prepare(options.out)
     notes = ["glibc keeps freed memory, for all candidates alike"] if _measure.keep_freed_memory() else []
     created = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
     results = Results(created, _measure.hardware(device), _measure.versions(), notes, [])
-    batch, layers = _default_size(device)
-    repeats = options.repeats or (3 if device.type == "cpu" else 7)
-    for suite in options.suite:
-        drops = tuple(options.drop or _DROPS[suite])
-        for tokens in options.tokens or _LENGTHS[suite]:
-            case = Case(
-                device, getattr(torch, options.dtype), options.batch or batch, tokens, options.layers or layers, drops
-            )
-            finished = len(results.rows)
-            for samples in _rounds(suite, case, repeats):
-                results.rows[finished:] = _rows(suite, case, samples)
+
+    def skip(note: str) -> None:
+        if note not in notes:
+            notes.append(note)
+
+    for name in options.suite:
+        suite, standard = SUITES[name], _standard(name, device)
+        dtype, batch = getattr(torch, options.dtype), options.batch or standard.batch
+        layers, drops = standard.layers and (options.layers or standard.layers), tuple(options.drop or suite.drops)
+        for tokens in options.tokens or suite.lengths:
+            case, finished = Case(device, dtype, batch, tokens, layers, drops), len(results.rows)
+            for samples in _rounds(name, case, options.repeats or suite.rounds[device.type != "cpu"], skip):
+                results.rows[finished:] = _rows(name, case, samples)
                 if options.out:
                     results.write(options.out)
+            samples.clear()  # its keys hold the models
             gc.collect()
     print(_report.text(results))
     return 0

@@ -5,24 +5,41 @@ from __future__ import annotations
 import argparse
 import functools
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from tabulate import tabulate
 from torch import Tensor
 
 from centrifuge import ops
 from centrifuge.cli import _measure
 from centrifuge.ops import _backends, _cpu, _dense_attention
+from centrifuge.ops._head import CrossEntropy
 from centrifuge.reference import _filtered
 
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
-_SEQ, _HEAD = 150, 64
+_SEQ, _HEAD, _CLASSES = 150, 64, 2500
 
 Op = Callable[..., Tensor]
 
 
+class _Head(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, targets: Tensor, backend: str) -> Tensor:
+        ctx.op = CrossEntropy(backend)
+        losses = ctx.op.of_head(x, weight, None, targets)
+        ctx.save_for_backward(x, weight, targets, losses.lse)
+        return losses.loss
+
+    @staticmethod
+    def backward(ctx: Any, dloss: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, *rows = ctx.saved_tensors
+        return *ctx.op.head_gradients(x, weight, None, *rows, dloss, (True, True, False)), None
+
+
 def _cases(device: torch.device) -> Iterator[tuple[str, Op, Op, list[Tensor], int | None]]:
-    """A name, the op, its definition, its differentiable inputs, and its head size."""
+    """A name, the op, its definition, its differentiable inputs, and its head size (0: the LM head)."""
     keep = torch.rand(2, _SEQ, device=device) < 0.5
     linear = [torch.randn(shape, device=device) for shape in ((2, _SEQ, 48), (80, 48), (80,))]
     qkv = [torch.randn(2, heads, _SEQ, _HEAD, device=device) for heads in (4, 2, 2)]
@@ -35,6 +52,14 @@ def _cases(device: torch.device) -> Iterator[tuple[str, Op, Op, list[Tensor], in
     ):
         op, definition = (functools.partial(getattr(home, name), keep=keep, **options) for home in (ops, _filtered))
         yield f"{name}, masked" if options else name, op, definition, inputs, head_size
+    targets = torch.randint(_CLASSES, (_SEQ,), device=device)
+    yield (
+        "fused head",
+        lambda x, weight, backend: _Head.apply(x, weight, targets, backend),
+        lambda x, weight: F.cross_entropy(F.linear(x, weight), targets, reduction="none"),
+        [torch.randn(_SEQ, 48, device=device), torch.randn(_CLASSES, 48, device=device) / 4],
+        0,
+    )
 
 
 def _error(op: Op, definition: Op, inputs: list[Tensor]) -> float:
@@ -57,6 +82,8 @@ def _explain(
     if head_size is None:
         return backend, f"PyTorch's GEMMs on rows gathered by {'Triton' if backend == 'triton' else 'PyTorch'}"
     ours = "Triton" if backend == "triton" else f"C++ ({_cpu.ISAS[_cpu.best_isa()]})"
+    if not head_size:
+        return backend, f"PyTorch's GEMMs; cross-entropy in {ours}"
     q, k, v = inputs
     forward = None if masked else _dense_attention.provider(q, k, v, head_size**-0.5)
     return backend, f"forward: {forward or ours}; backward: {ours}"

@@ -11,7 +11,7 @@ from pathlib import Path
 import centrifuge
 from centrifuge.cli._errors import UsageError
 
-_SUITES = ("train", "attention")
+_SUITES = ("train", "attention", "checkpointing", "lora", "peers", "memory")
 _DTYPES = ("bfloat16", "float16", "float32")
 
 
@@ -50,16 +50,26 @@ def _parser() -> argparse.ArgumentParser:
     doctor = commands.add_parser("doctor", help="say which back end each op gets, and check it")
 
     bench = commands.add_parser("bench", help="time the filtered backward against the stock one")
-    bench.add_argument("--suite", nargs="+", choices=_SUITES, default=_SUITES, help="default: all, in this order")
+    bench.add_argument("--suite", nargs="+", choices=_SUITES, default=_SUITES[:2], help="default: train attention")
     bench.add_argument("--dtype", choices=_DTYPES, default="bfloat16", help="default: %(default)s")
-    bench.add_argument("--drop", nargs="+", type=_share, help="default: 0.5, 0.25, 0.75, and 0 for train")
+    bench.add_argument(
+        "--drop", nargs="+", type=_share, help="default: 0.5, and for train and attention other shares too"
+    )
     bench.add_argument("--tokens", nargs="+", type=_count, help="default: 4096, and 512 to 16384 for attention")
-    bench.add_argument("--layers", type=_count, help="for train (default: 4 on a CPU, 22 on a GPU)")
+    bench.add_argument("--layers", type=_count, help="default: 4 on a CPU, 22 on a GPU; 30 for memory")
     bench.add_argument("--batch", type=_count, help="default: 1 on a CPU, 4 on a GPU")
     bench.add_argument("--repeats", type=_count, help="the least number of rounds (default: 3 on a CPU, 7 on a GPU)")
     bench.add_argument("--out", type=Path, metavar="FILE", help="write JSON results here, after every round")
 
-    for command in (demo, doctor, bench):
+    score = commands.add_parser("score", help="add a reference model's token losses to a data set, for excess_loss")
+    score.add_argument("data", type=Path, help="UTF-8 text, or JSON Lines with text or with input_ids")
+    score.add_argument("--model", required=True, help="the reference model: a hub name or a folder")
+    score.add_argument("--out", required=True, type=Path, metavar="FILE", help="the JSON Lines file to write")
+    score.add_argument("--tokens", type=_count, help="the length that text is packed to (default: 1024)")
+    score.add_argument("--batch", type=_count, default=4, help="rows in a forward pass (default: %(default)s)")
+    score.add_argument("--dtype", choices=_DTYPES, help="default: float32 on a CPU, the model's own on a GPU")
+
+    for command in (demo, doctor, bench, score):
         command.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
 
     report = commands.add_parser("report", help="print the results that `bench --out` wrote")

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from tabulate import tabulate
 
+from centrifuge.cli import _files
 from centrifuge.cli._errors import UsageError
 from centrifuge.cli._measure import describe
 from centrifuge.cli._results import Results, Row
@@ -22,12 +23,17 @@ def amount(value: float, unit: str) -> str:
     return f"{value:.2f} s" if value >= 1 else f"{value * 1e3:.2f} ms"
 
 
+def _contest(row: Row) -> str:
+    return f"{row.settings.get('candidate', 'filtered')} / {row.baseline}"
+
+
 def _line(row: Row) -> list[object]:
     ratio, verdict = row.ratio, ""
     if row.target is not None:
         verdict = f"<= {row.target:.2f}: {'met' if ratio['median'] <= row.target else 'MISSED'}"
     return [
         row.suite,
+        _contest(row),
         f"{row.settings['batch']} x {row.settings['tokens']} {row.settings['dtype']}",
         row.metric,
         f"{row.settings['drop']:.0%}",
@@ -39,11 +45,12 @@ def _line(row: Row) -> list[object]:
 
 
 def _in_order(rows: list[Row]) -> list[Row]:
-    return sorted(rows, key=lambda r: (r.suite != "train", r.settings["tokens"], r.metric, r.settings["drop"]))
+    suites = list(dict.fromkeys(row.suite for row in rows))
+    return sorted(rows, key=lambda r: (suites.index(r.suite), r.settings["tokens"], r.metric, r.settings["drop"]))
 
 
 def text(results: Results) -> str:
-    headers = ["suite", "tokens", "metric", "drop", "stock", "filtered", "ratio", "range (rounds)", "target"]
+    headers = ["suite", "compared", "tokens", "metric", "drop", "baseline", "ours", "ratio", "range (rounds)", "target"]
     table = tabulate(map(_line, _in_order(results.rows)), headers, disable_numparse=True)
     versions = ", ".join(f"{name} {version}" for name, version in results.versions.items())
     return "\n".join([describe(results.hardware), versions, *results.notes, "", table])
@@ -58,26 +65,27 @@ def _plot(results: Results, path: Path) -> None:
         lines: dict[str, list[tuple[float, Row]]] = {}
         for row in _in_order([row for row in results.rows if row.suite == suite]):
             tokens, drop = row.settings["tokens"], row.settings["drop"]
-            label, x = (
-                (f"{row.metric}, {tokens} tokens", 100 * drop) if suite == "train" else (f"{drop:.0%} dropped", tokens)
-            )
+            label, x = f"{row.metric}, {tokens} tokens: {_contest(row)}", 100 * drop
+            if suite == "attention":
+                label, x = f"{drop:.0%} dropped", tokens
             lines.setdefault(label, []).append((x, row))
         for label, points in lines.items():
             xs = [x for x, _ in points]
             axes.plot(xs, [row.ratio["median"] for _, row in points], marker="o", label=label)
             axes.fill_between(xs, *([row.ratio[end] for _, row in points] for end in ("min", "max")), alpha=0.2)
-        if suite == "train":
-            axes.set(title="Training step", xlabel="tokens dropped, %", xticks=xs)
+        if suite != "attention":
+            axes.set(title=suite, xlabel="tokens dropped, %", xticks=xs)
         else:
-            axes.set(title="Attention backward", xlabel="tokens", xscale="log")
+            axes.set(title="attention backward", xlabel="tokens", xscale="log")
             axes.set_xticks(xs, map(str, xs))
             axes.minorticks_off()
         axes.axhline(1, color="grey", linestyle="--", linewidth=1)
-        axes.set_ylabel("ratio to stock (lower is better)")
+        axes.set_ylabel("ratio to the baseline (lower is better)")
         axes.set_ylim(bottom=0)
-        axes.legend()
+        axes.legend(fontsize=8)
     figure.suptitle(f"{describe(results.hardware)}, {results.rows[0].settings['dtype']}", fontsize=9, parse_math=False)
-    figure.savefig(path, dpi=110)
+    with _files.replacing(path) as partial:
+        figure.savefig(partial, dpi=110)
 
 
 def run(options: argparse.Namespace) -> int:
@@ -87,6 +95,8 @@ def run(options: argparse.Namespace) -> int:
             raise UsageError(f"--plot takes a name that ends in {', '.join(_IMAGES)}")
         if importlib.util.find_spec("matplotlib") is None:
             raise UsageError("--plot needs matplotlib: install it, or Centrifuge's `plot` extra")
+        if not results.rows:
+            raise UsageError(f"{options.file} has no measurement to plot")
         _plot(results, options.plot)
     print(text(results))
     return 0

@@ -5,11 +5,11 @@ from __future__ import annotations
 import dataclasses
 import json
 import statistics
-import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from centrifuge.cli import _files
 from centrifuge.cli._errors import UsageError
 
 FORMAT, VERSION = "centrifuge-bench", 1
@@ -44,11 +44,8 @@ class Results:
 
     def write(self, path: Path) -> None:
         text = json.dumps({"format": FORMAT, "version": VERSION, **dataclasses.asdict(self)}, indent=1)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            partial = Path(scratch) / path.name
+        with _files.replacing(path) as partial:
             partial.write_text(text + "\n", encoding="utf-8")
-            partial.replace(path)
 
     @classmethod
     def read(cls, path: Path) -> Results:

@@ -151,7 +151,7 @@ def _resolving(base: Any) -> Any:
 
         @logits.setter
         def logits(self, value: Any) -> None:
-            vars(self)["logits"] = value
+            self.__dict__["logits"] = value
 
         def __getitem__(self, key: Any) -> Any:
             if isinstance(key, slice):

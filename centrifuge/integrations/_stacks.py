@@ -72,12 +72,16 @@ def offloading(layer: Any, history: History) -> AbstractContextManager[Any]:
 
 
 def check_parameters(model: nn.Module) -> None:
-    if hasattr(next(model.parameters(), None), "ds_id"):
+    first = next(model.parameters(), None)
+    if hasattr(first, "ds_id"):
         raise NotImplementedError(
             "Centrifuge does not support DeepSpeed ZeRO-3, which gathers weights by a recorded order of "
             "module calls that the replay would break. Use FSDP2."
         )
-    if any(isinstance(m, _loaded("torch.distributed.fsdp", "FullyShardedDataParallel")) for m in model.modules()):
+    # Seen from inside FSDP1's wrapper, a parameter is the flat one or a view of it.
+    flat = any(hasattr(p, "_fsdp_flattened") for p in (first, getattr(first, "_base", None)))
+    wrapper = _loaded("torch.distributed.fsdp", "FullyShardedDataParallel")
+    if flat or any(isinstance(m, wrapper) for m in model.modules()):
         raise NotImplementedError(
             "Centrifuge does not support FSDP1, whose layers compute on views of one flat parameter. "
             "Use FSDP2: fully_shard, or fsdp_version 2."

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from itertools import islice
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 from torch import Tensor, nn
@@ -72,7 +72,7 @@ class Segment:
             if splits_rows(hidden):
                 raise ReplayError("its tokens are split across ranks, as in sequence parallelism; turn that off")
             for p in filter(is_sharded, call.parameters):
-                step.share_rows_across(p.device_mesh)
+                step.share_rows_across(cast(Any, p).device_mesh)
             due = self._is_due(call, inputs)
             tape = Recorder(call.shape, call.numbering, self._overwritten, watch=due and not self.is_head)
             # Gradients stay enabled, as layers take other paths without them, but nothing is saved.

@@ -1,0 +1,69 @@
+"""The parts of a benchmark: its size, its candidates, and the models that they run."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AutoModelForCausalLM, LlamaConfig
+
+TINYLLAMA: dict[str, Any] = {
+    "hidden_size": 2048,
+    "intermediate_size": 5632,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "num_hidden_layers": 22,
+    "vocab_size": 32000,
+}
+SMOLLM2: dict[str, Any] = {
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "num_hidden_layers": 30,
+    "vocab_size": 49152,
+    "tie_word_embeddings": True,
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    device: torch.device
+    dtype: torch.dtype
+    batch: int
+    tokens: int
+    layers: int
+    drops: tuple[float, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    """`run` runs once and returns its metrics, each of which is compared with that of every baseline."""
+
+    name: str
+    run: Callable[[], dict[str, float]]
+    drop: float | None = None
+    baselines: tuple[Candidate, ...] = ()
+
+
+def llama(case: Case, shape: dict[str, Any] = TINYLLAMA) -> Any:
+    """With fewer layers, the vocabulary is cut in proportion, so that the head keeps its share of the work."""
+    vocabulary = 64 * round(shape["vocab_size"] * case.layers / shape["num_hidden_layers"] / 64)
+    sizes = {"num_hidden_layers": case.layers, "vocab_size": vocabulary, "max_position_embeddings": case.tokens}
+    with case.device:
+        return AutoModelForCausalLM.from_config(
+            LlamaConfig(**shape | sizes), dtype=case.dtype, attn_implementation="sdpa"
+        ).train()
+
+
+def twin(model: nn.Module) -> Any:
+    """A copy that shares the weights."""
+    return copy.deepcopy(model, {id(p): p for p in model.parameters()})
+
+
+def tokens(case: Case, model: Any) -> torch.Tensor:
+    return torch.randint(model.config.vocab_size, (case.batch, case.tokens), device=case.device)

@@ -1,0 +1,136 @@
+"""`centrifuge bench` and `centrifuge report`, on tiny shapes."""
+
+import dataclasses
+import functools
+import json
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+from centrifuge.cli import _bench, _cases, _measure
+from centrifuge.cli._main import main
+from centrifuge.cli._results import Results
+from centrifuge.ops import _cpu
+
+ROOT = Path(__file__).parent.parent
+SAMPLE = ROOT / "tests/samples/bench-v1.json"
+TINY = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
+
+
+@pytest.fixture(autouse=True)
+def _tiny(monkeypatch):
+    monkeypatch.setattr(_measure, "keep_freed_memory", lambda: False)
+    monkeypatch.setattr(_bench, "_LEAST_SECONDS", 0)
+    for name, value in TINY.items():
+        for shape in (_cases.TINYLLAMA, _cases.SMOLLM2):
+            monkeypatch.setitem(shape, name, value)
+
+
+def test_peak_memory_counts_what_is_held_at_once():
+    with _measure.peak_memory(torch.device("cpu")) as peak:
+        for _ in range(3):
+            held = [torch.empty(2**20), torch.empty(2**19)]
+            held.clear()
+    assert peak.bytes == 6 * 2**20
+
+
+def bench(folder, *arguments, device="cpu"):
+    size = ["--device", device, "--tokens", "32", "--layers", "2", "--repeats", "1", "--dtype", "float32"]
+    assert main(["bench", *size, "--out", str(folder / "results.json"), "--suite", *arguments]) == 0
+    return Results.read(folder / "results.json")
+
+
+def test_each_suite_skips_rows_and_names_its_baseline(tmp_path, spy):
+    backward = spy(_cpu, "backward")
+    found = {(r.suite, r.baseline, r.metric): r for r in bench(tmp_path, "checkpointing", "lora", "memory").rows}
+    assert len(backward) == 4 * 2 * 2  # candidates, layers, and the warm-up
+    assert all(15 <= len(call[0]) <= 17 for call in backward)
+    assert ("lora", "stock LoRA", "step") in found
+    assert found["memory", "filtered", "peak above gradients"].settings["candidate"] == "filtered, mask ahead"
+    saved = found["checkpointing", "stock checkpointing", "saved activations"]
+    assert saved.baseline_samples == [pytest.approx(2 * 32 * 64 * 4, rel=0.02)]  # the input of each layer
+    assert 2 < saved.ratio["median"] < 2.5  # with keys and values, each half as wide here, and RoPE's tables
+
+
+def test_an_absent_peer_is_noted_and_only_the_baseline_is_compiled(tmp_path, monkeypatch):
+    graphs = []
+    compile_ = functools.partial(torch.compile, backend=lambda graph, _: graphs.append(graph) or graph)
+    monkeypatch.setattr(torch, "compile", compile_)
+    results = bench(tmp_path, "peers")
+    assert len(graphs) == 1
+    assert {row.baseline for row in results.rows} == {"torch.compile"}
+    assert results.notes == ["Liger: not measured, as its kernels need a GPU"]
+
+
+@pytest.mark.gpu
+def test_liger_runs_for_its_own_candidates_alone(tmp_path, spy, monkeypatch):
+    rope = spy(pytest.importorskip("liger_kernel.ops.rope"), "rope_backward")
+    monkeypatch.setattr(torch, "compile", lambda model, **_: model)
+    assert {row.baseline for row in bench(tmp_path, "peers", device="cuda").rows} == {"torch.compile", "Liger"}
+    assert len(rope) == 2 * 2 * 2  # candidates, layers, and the warm-up
+
+
+def test_targets_hold_for_the_standard_case_alone():
+    case, stock = _bench._standard("lora", torch.device("cpu")), _cases.Candidate("stock LoRA", dict)
+    samples = {(stock, "step"): [2.0], (_cases.Candidate("filtered", dict, 0.5, (stock,)), "step"): [1.0]}
+    assert [row.target for row in _bench._rows("lora", case, samples)] == [0.75]
+    assert [row.target for row in _bench._rows("lora", dataclasses.replace(case, layers=1), samples)] == [None]
+
+
+def test_bench_writes_results_that_report_reads(tmp_path, capsys):
+    out = tmp_path / "new folder/results.json"
+    arguments = ["--device", "cpu", "--tokens", "32", "--layers", "1", "--repeats", "2", "--drop", "0.5"]
+    assert main(["bench", *arguments, "--out", str(out)]) == 0
+    printed, rows = capsys.readouterr().out, Results.read(out).rows
+    assert [(row.suite, row.metric, len(row.samples), row.target) for row in rows] == [
+        ("train", "backward", 2, None),
+        ("train", "step", 2, None),
+        ("train", "peak memory", 1, None),
+        ("attention", "backward", 2, None),
+    ]
+    assert main(["report", str(out), "--plot", str(tmp_path / "plot.png")]) == 0
+    assert capsys.readouterr().out == printed
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_version_1_results_open_whole(tmp_path, capsys):
+    Results.read(SAMPLE).write(tmp_path / "again.json")
+    assert json.loads((tmp_path / "again.json").read_text()) == json.loads(SAMPLE.read_text())
+    assert main(["report", str(SAMPLE)]) == 0
+    printed = capsys.readouterr().out
+    assert re.search(r"backward +50% +4.00 s +2.00 s +0.500 +0.400-0.750 \(3\) +<= 0.50: met", printed)
+    assert re.search(r"peak memory +50% +1.00 GiB +2.00 GiB .*MISSED", printed)
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "benchmarks/results").rglob("*.json")), ids=lambda path: path.name)
+def test_committed_results_open(path):
+    assert Results.read(path).rows
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda text: text[:200], "not a whole result file"),
+        (lambda text: text.replace('"version": 1', '"version": 2'), "upgrade"),
+    ],
+)
+def test_bad_result_files(tmp_path, capsys, change, message):
+    (tmp_path / "bad.json").write_text(change(SAMPLE.read_text()))
+    assert main(["report", str(tmp_path / "bad.json")]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
+    results, path = Results.read(SAMPLE), tmp_path / "results.json"
+    path.write_text("old")
+
+    def fill_the_disk(self, text, **_):
+        self.write_bytes(text[:10].encode())
+        raise OSError("No space left")
+
+    monkeypatch.setattr(Path, "write_text", fill_the_disk)
+    with pytest.raises(OSError, match="No space"):
+        results.write(path)
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
