@@ -35,7 +35,7 @@ RULES = "sample", "random", "loss", "entropy", "excess_loss"
 PLANS = {
     "long": [("dense", 40, 64), ("sample", 60, 64), ("floor 0.1", 60, 64)],
     "rules": [("dense", 14, 16), *((method, 21, 16) for method in ("dense", "masked", *RULES))],
-    "schedules": [(method, 21, 16) for method in training.SCHEDULES],
+    "schedules": [(method, 60, 64) for method in training.SCHEDULES],
 }
 
 
