@@ -26,7 +26,7 @@ def test_rows_are_kept_as_often_as_their_probability_says(rule, drop):
     torch.testing.assert_close(keep[:, :27].float().mean(0), probability[:27], atol=0.05, rtol=0)
     assert not keep[:, 27:].any()
     assert (keep[:, :20].sum(1) == round(20 * (1 - drop))).all()
-    score = 1.3 - torch.exp(-loss[0, :20]) if rule == "sample" else torch.ones(20)
+    score = 1.1 - torch.exp(-loss[0, :20]) if rule == "sample" else torch.ones(20)
     scale = (probability[:20] / score)[probability[:20] < 1]
     torch.testing.assert_close(scale, scale[:1].expand_as(scale))
 
@@ -42,7 +42,7 @@ def test_loss_and_logits_are_stock_and_weights_are_inverse_probabilities(rule):
     labelled = (POSITION >= 3) & (POSITION < 19)
     assert torch.equal(step.weight != 0, step.keep & labelled)
     assert [int(step.keep[rows].sum()) for rows in (labelled, real & ~labelled, ~real)] == [36, 9, 0]
-    score = (1.3 - torch.exp(-step.token_loss) if rule == "sample" else 1) * labelled
+    score = (1.1 - torch.exp(-step.token_loss) if rule == "sample" else 1) * labelled
     kept = step.weight != 0
     torch.testing.assert_close(step.weight[kept], 1 / (48 * 36 * score / score.sum())[kept])
 

@@ -33,7 +33,7 @@ RULES = "sample", "random", "loss", "entropy", "excess_loss"
 
 # (method, steps, held-out sequences). The shorter dense run has the FLOPs of the filtered ones.
 PLANS = {
-    "long": [("dense", 40, 64), ("sample", 60, 64), ("floor 0.1", 60, 64)],
+    "long": [("dense", 40, 64), ("sample", 60, 64), ("floor 0.3", 60, 64)],
     "rules": [("dense", 14, 16), *((method, 21, 16) for method in ("dense", "masked", *RULES))],
     "schedules": [(method, 60, 64) for method in training.SCHEDULES],
 }

@@ -21,9 +21,9 @@ from centrifuge.training import _select
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 BATCH, TOKENS, RATE, WARM_UP = 4, 256, 2e-4, 5
 SET_ASIDE = 64  # sequences held out; as many again train the reference model
-# `sample` with another floor under its score than 0.3, or with a schedule that drops half on average.
-FLOORS = {"floor 0.1": 0.1, "rising, floor 0.1": 0.1}
-SCHEDULES = {"falling": (0.75, 0.25), "rising": (0.25, 0.75), "rising, floor 0.1": (0.25, 0.75)}
+# `sample` with another floor under its score than 0.1, or with a schedule that drops half on average.
+SCHEDULES = {"falling, floor 0.3": (0.75, 0.25), "rising, floor 0.3": (0.25, 0.75)}
+FLOORS = dict.fromkeys(["floor 0.3", *SCHEDULES], 0.3)
 
 
 @functools.cache

@@ -12,7 +12,7 @@ from centrifuge.training._settings import Select
 
 # "sample" scores a token 1 - P(label), the size of its gradient at the logits, plus a floor.
 # The floor bounds the weights, and keeps some tokens that are already learnt as keys and values.
-_FLOOR = 0.3
+_FLOOR = 0.1
 
 
 @dataclass
