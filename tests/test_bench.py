@@ -79,6 +79,18 @@ def test_targets_hold_for_the_standard_case_alone():
     assert [row.target for row in _bench._rows("lora", dataclasses.replace(case, layers=1), samples)] == [None]
 
 
+@pytest.mark.parametrize(
+    ("capability", "arguments", "dtype", "warned"),
+    [("AVX512", [], "bfloat16", False), ("AVX2", [], "float32", False), ("AVX2", ["--dtype=float16"], "float16", True)],
+)
+def test_slow_16_bit_gemms_are_avoided_or_named(monkeypatch, capsys, capability, arguments, dtype, warned):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+    assert main(["bench", "--device=cpu", "--suite=attention", "--tokens=8", "--repeats=1", *arguments]) == 0
+    printed = capsys.readouterr()
+    assert f"1 x 8 {dtype}" in printed.out
+    assert ("use --dtype float32" in printed.err) == warned
+
+
 def test_bench_writes_results_that_report_reads(tmp_path, capsys):
     out = tmp_path / "new folder/results.json"
     arguments = ["--device", "cpu", "--tokens", "32", "--layers", "1", "--repeats", "2", "--drop", "0.5"]

@@ -92,12 +92,14 @@ def step_seconds(times: Results, method: str) -> float:
 Panel = dict[tuple[str, int], dict[int, float]]  # (method, steps): the loss of each seed
 
 
-def panels(folder: Path, autocast: bool) -> dict[tuple[str, int], Panel]:
-    found: dict[tuple[str, int], Panel] = defaultdict(lambda: defaultdict(dict))
-    for r in read_losses(folder):
-        if r["autocast"] == autocast:
-            found[r["data"], r["held_out"]][r["method"], r["steps"]][r["seed"]] = r["loss"]
-    return dict(sorted(found.items(), key=lambda item: item[0][::-1]))
+def panels(folder: Path) -> dict[str, Panel]:
+    """The runs that can be compared with one another, by title."""
+    found: dict[str, Panel] = defaultdict(lambda: defaultdict(dict))
+    for r in sorted(read_losses(folder), key=lambda r: (r["held_out"], r["data"])):
+        precision = "bf16 autocast" if r["autocast"] else "fp32"
+        title = f"{r['data']}, {precision}, {r['held_out'] * training.TOKENS:,} tokens held out"
+        found[title][r["method"], r["steps"]][r["seed"]] = r["loss"]
+    return found
 
 
 def lines(panel: Panel, times: Results) -> Iterator[list[Any]]:
@@ -113,12 +115,11 @@ def lines(panel: Panel, times: Results) -> Iterator[list[Any]]:
 def report(options: argparse.Namespace) -> None:
     from matplotlib.figure import Figure
 
-    times, found = Results.read(options.folder / "times.json"), panels(options.folder, options.autocast)
-    figure, colours = Figure(figsize=(4.4 * len(found), 4.4), layout="constrained"), {}
-    for axes, ((name, held_out), panel) in zip(
-        figure.subplots(1, len(found), squeeze=False)[0], found.items(), strict=True
-    ):
-        title = f"{name}, {held_out * training.TOKENS:,} tokens held out"
+    times, found = Results.read(options.folder / "times.json"), panels(options.folder)
+    rows = (len(found) + 1) // 2
+    figure, colours = Figure(figsize=(11, 4.2 * rows), layout="constrained"), {}
+    for place, (title, panel) in enumerate(found.items(), 1):
+        axes = figure.add_subplot(rows, 2, place)
         headers = ["method", "steps", "seconds", "loss", "against the shortest dense run", "seeds"]
         print(title, tabulate(lines(panel, times), headers, "github", disable_numparse=True), "", sep="\n\n")
         for method in dict.fromkeys(method for method, _ in sorted(panel)):
@@ -131,8 +132,9 @@ def report(options: argparse.Namespace) -> None:
         axes.set(title=title, xlabel="seconds of training", ylabel="held-out loss; dashes are seeds")
         axes.margins(x=0.15)
     named = {label: line for axes in figure.axes for line, label in zip(*axes.get_legend_handles_labels(), strict=True)}
-    figure.legend(named.values(), named, loc="outside lower center", ncols=len(named), fontsize=9)
-    figure.suptitle(f"SmolLM2-135M, half of the tokens dropped; {_measure.describe(times.hardware)}", fontsize=9)
+    figure.legend(named.values(), named, loc="outside lower center", ncols=5, fontsize=9)
+    timed = f"steps timed in {times.rows[0].settings['dtype']} on {_measure.describe(times.hardware)}"
+    figure.suptitle(f"SmolLM2-135M, half of the tokens dropped; {timed}", fontsize=9)
     figure.savefig(options.folder / "study.png", dpi=110)
 
 

@@ -6,6 +6,7 @@ import argparse
 import dataclasses
 import datetime
 import gc
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -25,11 +26,17 @@ _LEAST_SECONDS, _MOST_ROUNDS = 3.0, 15  # quick cases get more rounds
 Samples = dict[tuple[Candidate, str], list[float]]
 
 
+def _usual_dtype(device: torch.device) -> torch.dtype:
+    """Without AVX-512, PyTorch's 16-bit GEMMs fall back to plain loops, and one step can take an hour."""
+    fast = device.type != "cpu" or torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return torch.bfloat16 if fast else torch.float32
+
+
 def _standard(name: str, device: torch.device) -> Case:
-    """The case for which the targets hold."""
+    """The case for which the targets hold, in bf16 and in the usual dtype."""
     on_gpu, suite = device.type != "cpu", SUITES[name]
     layers = suite.layers[on_gpu] if suite.layers else 0
-    return Case(device, torch.bfloat16, 4 if on_gpu else 1, suite.lengths[0], layers, suite.drops)
+    return Case(device, _usual_dtype(device), 4 if on_gpu else 1, suite.lengths[0], layers, suite.drops)
 
 
 def _warmed_up(name: str, case: Case, skip: Skip) -> list[Candidate]:
@@ -60,7 +67,8 @@ def _rounds(name: str, case: Case, repeats: int, skip: Skip) -> Iterator[Samples
 
 
 def _rows(name: str, case: Case, samples: Samples) -> Iterator[Row]:
-    standard = case == dataclasses.replace(_standard(name, case.device), drops=case.drops)
+    usual = dataclasses.replace(_standard(name, case.device), drops=case.drops)
+    standard = case in (usual, dataclasses.replace(usual, dtype=torch.bfloat16))
     size = {"dtype": str(case.dtype).removeprefix("torch."), "batch": case.batch, "tokens": case.tokens}
     size |= {"layers": case.layers} if case.layers else {}
     for (ours, metric), values in samples.items():
@@ -81,6 +89,10 @@ def run(options: argparse.Namespace) -> int:
     if options.out:
         _files.prepare(options.out)
     notes = ["glibc keeps freed memory, for all candidates alike"] if _measure.keep_freed_memory() else []
+    dtype = getattr(torch, options.dtype) if options.dtype else _usual_dtype(device)
+    if dtype.itemsize < _usual_dtype(device).itemsize:
+        notes.append("PyTorch's 16-bit GEMMs can be 100 times slower without AVX-512; for timings, use --dtype float32")
+        print(notes[-1], file=sys.stderr)
     created = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
     results = Results(created, _measure.hardware(device), _measure.versions(), notes, [])
 
@@ -90,7 +102,7 @@ def run(options: argparse.Namespace) -> int:
 
     for name in options.suite:
         suite, standard = SUITES[name], _standard(name, device)
-        dtype, batch = getattr(torch, options.dtype), options.batch or standard.batch
+        batch = options.batch or standard.batch
         layers, drops = standard.layers and (options.layers or standard.layers), tuple(options.drop or suite.drops)
         for tokens in options.tokens or suite.lengths:
             case, finished = Case(device, dtype, batch, tokens, layers, drops), len(results.rows)

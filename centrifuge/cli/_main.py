@@ -51,7 +51,7 @@ def _parser() -> argparse.ArgumentParser:
 
     bench = commands.add_parser("bench", help="time the filtered backward against the stock one")
     bench.add_argument("--suite", nargs="+", choices=_SUITES, default=_SUITES[:2], help="default: train attention")
-    bench.add_argument("--dtype", choices=_DTYPES, default="bfloat16", help="default: %(default)s")
+    bench.add_argument("--dtype", choices=_DTYPES, help="default: bfloat16, but float32 on a CPU without AVX-512")
     bench.add_argument(
         "--drop", nargs="+", type=_share, help="default: 0.5, and for train and attention other shares too"
     )

@@ -24,7 +24,7 @@ STOCK, COMPILED, LIGER = "stock SDPA", "torch.compile", "Liger"
 CHECKPOINTED, LORA = "stock checkpointing", "stock LoRA"
 SAVED, ABOVE = "saved activations", "peak above gradients"
 
-# (device, suite, candidate, baseline, metric, drop): the highest ratio, for bf16 at 4,096 tokens and the default size.
+# (device, suite, candidate, baseline, metric, drop): the highest ratio, at 4,096 tokens and the default size.
 TARGETS = {
     ("cpu", "train", FILTERED, STOCK, "backward", 0.5): 0.50,
     ("cpu", "train", FILTERED, STOCK, "step", 0.5): 0.67,
