@@ -99,12 +99,17 @@ def gradients(model):
 
 
 def gradient_error(model, oracle):
-    """The worst relative error of any parameter. One whose true gradient is 0 is judged against the largest."""
+    """The worst relative error of any parameter. One whose true gradient is near 0 is judged against the largest.
+
+    Where a query sees one key, eager attention gives exact zeros. A fused kernel subtracts two sums that are
+    rounded apart, and leaves about 1e-7 of the largest gradient; a bound of 1e-4 here allows ten times that.
+    """
     got, want = gradients(model), gradients(oracle)
     assert got.keys() == want.keys()
-    floor = 1e-3 * max(g.double().norm() for g in want.values())
-    assert floor > 0
-    errors = [(got[name].double() - g.double()).norm() / g.double().norm().clamp(min=floor) for name, g in want.items()]
+    largest = max(g.double().norm() for g in want.values())
+    assert largest > 0
+    scales = {name: g.double().norm().clamp(min=largest * (1e-3 if g.any() else 1e-2)) for name, g in want.items()}
+    errors = [(got[name].double() - g.double()).norm() / scales[name] for name, g in want.items()]
     return torch.stack(errors).max().item()
 
 
