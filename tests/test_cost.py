@@ -115,14 +115,29 @@ def test_rows_known_ahead_save_less_and_recompute_nothing(family):
     assert backward_flops(ahead(tokens(), keep=keep).logits[keep].sum()) == backward_flops(loss)
 
 
-def test_frozen_weights_cost_no_weight_gradient():
+def with_lora(model):
     from peft import LoraConfig, get_peft_model
 
-    stock, keep = get_peft_model(build(), LoraConfig(r=2, target_modules="all-linear")), tokens() % 2 == 0
+    return get_peft_model(model, LoraConfig(r=2, target_modules="all-linear"))
+
+
+def test_lora_adds_its_narrow_results_alone_to_the_tape():
+    def per_layer(wrap):
+        two, three = (saved_bytes(centrifuge.patch(wrap(build(num_hidden_layers=n)))) for n in (2, 3))
+        return three - two
+
+    # Rank 2 on seven projections. With an adapter after it, the last projection's result is needed,
+    # and that of v_proj is no longer the very tensor that attention saves.
+    assert per_layer(with_lora) - per_layer(lambda model: model) == 4 * (72 * (7 * 2 + 64 + 32) - 64)
+
+
+def test_frozen_weights_cost_no_weight_gradient():
+    stock, keep = with_lora(build()), tokens() % 2 == 0
+    again = sum(2 * p.numel() for name, p in stock.named_parameters() if "lora_B" in name)
     dense = backward_flops(stock(tokens()).logits.square().sum())
     assert dense < 0.6 * backward_flops(build()(tokens()).logits.square().sum())
     loss = centrifuge.backward_filter(centrifuge.patch(stock)(tokens()).logits[keep].square().sum(), keep)
-    assert backward_flops(loss) * 72 == dense * keep.sum()
+    assert backward_flops(loss) * 72 == (dense + 72 * again) * keep.sum()
 
 
 @pytest.mark.parametrize("backward", [False, True])
