@@ -19,13 +19,24 @@ FOLDER = Path(sys.argv[1])
 POSITION = torch.arange(24).expand(3, -1)
 
 
+def whole(g):
+    """torch 2.11's `full_tensor` fails on a strided shard, as of the experts' packed gate and up weights."""
+    (placement,) = g.placements
+    if not hasattr(placement, "split_factor"):
+        return g.full_tensor()
+    shards = [torch.empty_like(g.to_local()) for _ in range(2)]
+    dist.all_gather(shards, g.to_local().contiguous())
+    pieces = zip(*(shard.chunk(placement.split_factor, placement.dim) for shard in shards), strict=True)
+    return torch.cat([piece for pair in pieces for piece in pair], placement.dim)
+
+
 def assert_oracle(model, stock, step, labels, average):
     stock.zero_grad()
     (token_losses(oracle_forward(stock, step.keep, input_ids=tokens()).logits, labels) * step.weight).sum().backward()
     want = list(gradients(stock).values())
     for g in want if average else ():
         dist.all_reduce(g.div_(2))
-    got = [g.full_tensor() if isinstance(g, DTensor) else g for g in gradients(model).values()]
+    got = [whole(g) if isinstance(g, DTensor) else g for g in gradients(model).values()]
     torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-5)
 
 
@@ -156,7 +167,11 @@ def transformers_tp():
         dist.barrier()
         model = AutoModelForCausalLM.from_pretrained(FOLDER / family, distributed_config=DistributedConfig(tp_size=2))
         assert isinstance(model.model.layers[0].self_attn.q_proj.weight, DTensor)
-        tensor_parallel(model.train(), stock)
+        if any(module._backward_hooks for module in model.modules()):  # as transformers 5.17 does it
+            with pytest.raises(NotImplementedError, match=r"q_norm has a module backward hook.*upgrade transformers"):
+                centrifuge.patch(model.train())(tokens())
+        else:
+            tensor_parallel(model.train(), stock)
 
 
 def sequence_parallel():

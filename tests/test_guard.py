@@ -139,6 +139,17 @@ def test_a_loss_on_a_tensor_inside_a_layer():
         inner[0].sum().backward()
 
 
+@pytest.mark.parametrize("register", ["register_full_backward_hook", "register_full_backward_pre_hook"])
+def test_a_backward_hook_inside_a_layer(register):
+    model, shapes = centrifuge.patch(build()), []
+    getattr(model.model.layers[1], register)(lambda *arguments: shapes.append(arguments[-1][0].shape[:2]))
+    model(tokens(), labels=tokens()).loss.backward()
+    assert shapes == [tokens().shape]
+    getattr(model.model.layers[1].mlp.up_proj, register)(lambda *_: None)
+    with pytest.raises(NotImplementedError, match=rf"{LAYER}.*mlp\.up_proj has a module backward hook"):
+        model(tokens())
+
+
 def test_an_optimizer_step_between_forward_and_backward():
     model = centrifuge.patch(build())
     loss = model(tokens(), labels=tokens()).loss

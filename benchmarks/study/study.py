@@ -31,9 +31,9 @@ FORMAT = {"format": "centrifuge-study", "version": 1}
 SEEDS = 0, 1, 2
 RULES = "sample", "random", "loss", "entropy", "excess_loss"
 
-# (method, steps, held-out sequences). The shorter dense run has the FLOPs of the filtered ones.
+# (method, steps, held-out sequences). 14 and 40 dense steps have the FLOPs of the filtered runs, and 48 the time.
 PLANS = {
-    "long": [("dense", 40, 64), ("sample", 60, 64), ("floor 0.3", 60, 64)],
+    "long": [("dense", 40, 64), ("dense", 48, 64), ("sample", 60, 64), ("floor 0.3", 60, 64)],
     "rules": [("dense", 14, 16), *((method, 21, 16) for method in ("dense", "masked", *RULES))],
     "schedules": [(method, 60, 64) for method in training.SCHEDULES],
 }

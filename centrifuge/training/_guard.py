@@ -6,7 +6,7 @@ import functools
 from collections.abc import Hashable, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from centrifuge.ops._rows import Rows
 from centrifuge.ops._sharded import local
@@ -76,6 +76,17 @@ def _leaks(outputs: list[Tensor], sources: list[Tensor], generator: torch.Genera
     seeds = [seed.masked_fill(quiet[:, None], 0).view_as(y) for seed, y in zip(seeds, outputs, strict=True)]
     gradients = torch.autograd.grad(outputs, sources, seeds, materialize_grads=True)
     return any(bool((local(gradient)[quiet].abs() > 0).any()) for gradient in gradients)
+
+
+def refuse_backward_hooks(layer: nn.Module) -> None:
+    """Those inside a layer would fire in the replay and in `check`. Those on the layer itself fire outside both."""
+    for name, module in layer.named_modules():
+        if name and (module._backward_hooks or module._backward_pre_hooks):
+            raise ReplayError(
+                f"its {name} has a module backward hook, which would see the kept rows alone, and no weight gradient "
+                "yet. Hook the layer or a parameter instead. If transformers' tensor parallelism set the hook, "
+                "upgrade transformers"
+            )
 
 
 def check(

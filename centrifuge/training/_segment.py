@@ -71,6 +71,7 @@ class Segment:
         with refusals(self.name):
             if splits_rows(hidden):
                 raise ReplayError("its tokens are split across ranks, as in sequence parallelism; turn that off")
+            _guard.refuse_backward_hooks(module)
             for p in filter(is_sharded, call.parameters):
                 step.share_rows_across(cast(Any, p).device_mesh)
             due = self._is_due(call, inputs)
