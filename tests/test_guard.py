@@ -150,6 +150,25 @@ def test_a_backward_hook_inside_a_layer(register):
         model(tokens())
 
 
+@pytest.mark.parametrize("register", ["register_module_full_backward_hook", "register_module_full_backward_pre_hook"])
+def test_a_global_backward_hook(register):
+    model = centrifuge.patch(build())
+    refused = pytest.raises(NotImplementedError, match="backward hook, its own or a global one")
+    with getattr(nn.modules.module, register)(lambda *_: None), refused:
+        model(tokens(), labels=tokens())
+
+
+@pytest.mark.filterwarnings("ignore:For backward hooks to be called", "ignore:Full backward hook is firing")
+def test_a_global_backward_hook_reaches_a_head_that_trains_alone():
+    def head_gradient(model):
+        head = model.requires_grad_(False).lm_head.requires_grad_(True)
+        with nn.modules.module.register_module_full_backward_pre_hook(lambda m, g: (2 * g[0],) if m is head else None):
+            model(tokens(), labels=tokens()).loss.backward()
+        return head.weight.grad
+
+    torch.testing.assert_close(head_gradient(centrifuge.patch(build(), drop=0)), head_gradient(build()))
+
+
 def test_an_optimizer_step_between_forward_and_backward():
     model = centrifuge.patch(build())
     loss = model(tokens(), labels=tokens()).loss

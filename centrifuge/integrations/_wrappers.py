@@ -19,6 +19,7 @@ from centrifuge.integrations._attention import running
 from centrifuge.integrations._deferred import DeferredLogits
 from centrifuge.ops._rows import backward_pass
 from centrifuge.training._graph import steps_behind
+from centrifuge.training._guard import has_backward_hooks
 from centrifuge.training._replay import swapped, tensors_in
 from centrifuge.training._segment import Segment
 from centrifuge.training._step import Step
@@ -150,7 +151,7 @@ class HeadWrapper(Wrapper):
     def _is_plain(self, hidden: Tensor) -> bool:
         """Whether a call is `F.linear` and nothing else, so that the weight may be read directly."""
         head = self.module
-        hooks = head._forward_hooks, head._forward_pre_hooks, head._backward_hooks, head._backward_pre_hooks
+        hooks = head._forward_hooks, head._forward_pre_hooks, has_backward_hooks(head)
         bare = type(head).forward is nn.Linear.forward and self.previous is None and vars(head)["forward"] is self
         tensors = hidden, *head.parameters()
         return bare and not any(hooks) and not head._modules and all(type(x) in (Tensor, nn.Parameter) for x in tensors)

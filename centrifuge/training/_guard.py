@@ -78,14 +78,21 @@ def _leaks(outputs: list[Tensor], sources: list[Tensor], generator: torch.Genera
     return any(bool((local(gradient)[quiet].abs() > 0).any()) for gradient in gradients)
 
 
+def has_backward_hooks(module: nn.Module) -> bool:
+    """Its own, or those registered for all modules."""
+    every = nn.modules.module
+    own = module._backward_hooks or module._backward_pre_hooks
+    return bool(own or every._global_backward_hooks or every._global_backward_pre_hooks)
+
+
 def refuse_backward_hooks(layer: nn.Module) -> None:
     """Those inside a layer would fire in the replay and in `check`. Those on the layer itself fire outside both."""
     for name, module in layer.named_modules():
-        if name and (module._backward_hooks or module._backward_pre_hooks):
+        if name and has_backward_hooks(module):
             raise ReplayError(
-                f"its {name} has a module backward hook, which would see the kept rows alone, and no weight gradient "
-                "yet. Hook the layer or a parameter instead. If transformers' tensor parallelism set the hook, "
-                "upgrade transformers"
+                f"its {name} has a module backward hook, its own or a global one, which would see the kept rows alone, "
+                "and no weight gradient yet. Hook the layer or a parameter instead. If transformers' tensor "
+                "parallelism set the hook, upgrade transformers"
             )
 
 
