@@ -1,6 +1,7 @@
 """Compiles the Triton kernels through their real launchers, with no GPU, and prints what each needs.
 
-Usage: python tests/compile_kernels.py ARCH DTYPE:HEAD_SIZE[:capped] ...
+Usage: python tests/compile_kernels.py ARCH DTYPE:HEAD_SIZE[:FLAG...] ...
+Flags: capped; quoka, and with it paper, padded or paged, and last of all mha, mqa, least or most.
 """
 
 import json
@@ -40,25 +41,47 @@ def describe(kernel):
         "shared": kernel.metadata.shared,
         "wgmma": kernel.asm["ptx"].count("wgmma.mma_async"),
         "mma": kernel.asm["ptx"].count("mma.sync"),
+        "prefetches": kernel.asm["ptx"].count("cp.async.cg"),
     }
 
 
-def main(arch, *variants):
+def launch_filtered(dtype, dim, flags):
     from centrifuge.kernels.filtered import _attention, _rows
     from centrifuge.kernels.head import _logits
 
+    q, k = (torch.zeros(4096, heads, dim, dtype=dtype) for heads in (32, 4))
+    spans, softcap = torch.zeros(4, 4096, dtype=torch.int32), 30.0 if "capped" in flags else None
+    out, lse = _attention.forward(q, k, k, spans, 0.1, softcap)
+    _attention.backward(q, q, k, k, out, lse, spans, 0.1, softcap)
+    _rows.gather(q[None], torch.arange(100))
+    z, targets = q.flatten(1), torch.zeros(4096, dtype=torch.int64)
+    _logits.gradient(z, targets, *_logits.statistics(z, targets, 0.5, softcap)[:2], 0.5, softcap)
+
+
+def launch_quoka(dtype, dim, flags):
+    from centrifuge.kernels.quoka import _launch
+    from centrifuge.ops import _quoka_plan
+    from centrifuge.reference._quoka import Softmax
+
+    heads, options = {"mha": (8, 8), "mqa": (28, 1)}.get(flags[-1], (32, 8)), (1024, 128, 16)
+    q, k = (torch.zeros(1, count, 4096, dim, dtype=dtype) for count in heads)
+    options = {"least": (1, 1, 1), "most": (0.5, 1024, 128)}.get(flags[-1], options)
+    rule = _quoka_plan.make_rule(*options, None, None, None, "paper" if "paper" in flags else "pooled")
+    plan = _quoka_plan.plan_batch(rule, q, 4096, torch.ones(1, 4096).bool() if "padded" in flags else None, 0)
+    if "paged" in flags:
+        starts = torch.tensor([0, 4096])
+        plan = _quoka_plan.plan_paged(rule, 4096, starts, starts[1:], None, torch.zeros(1, 256), 16, 4096)
+    softmax = Softmax(0.1, 30.0, torch.zeros(heads[0])) if "capped" in flags else Softmax(0.1)
+    _launch.attention(q, k, k, q, plan, softmax)
+
+
+def main(arch, *variants):
     triton.runtime.driver.set_active(Driver(int(arch)))
     compiled, run = [], triton.JITFunction.run
     triton.JITFunction.run = lambda *args, **kwargs: compiled.append(run(*args, **kwargs | {"warmup": True}))
     for variant in variants:
-        dtype, dim, *capped = variant.split(":")
-        q, k = (torch.zeros(4096, heads, int(dim), dtype=getattr(torch, dtype)) for heads in (32, 4))
-        spans, softcap = torch.zeros(4, 4096, dtype=torch.int32), 30.0 if capped else None
-        out, lse = _attention.forward(q, k, k, spans, 0.1, softcap)
-        _attention.backward(q, q, k, k, out, lse, spans, 0.1, softcap)
-        _rows.gather(q[None], torch.arange(100))
-        z, targets = q.flatten(1), torch.zeros(4096, dtype=torch.int64)
-        _logits.gradient(z, targets, *_logits.statistics(z, targets, 0.5, softcap)[:2], 0.5, softcap)
+        dtype, dim, *flags = variant.split(":")
+        (launch_quoka if "quoka" in flags else launch_filtered)(getattr(torch, dtype), int(dim), flags)
         while compiled:
             print(json.dumps({"variant": variant, **describe(compiled.pop(0))}), flush=True)
 

@@ -1,5 +1,6 @@
 """Modules over `centrifuge.ops`, for models written by hand."""
 
 from centrifuge.nn._filtered import FilteredAttention, FilteredLinear
+from centrifuge.nn._quoka import QuokaAttention
 
-__all__ = ["FilteredAttention", "FilteredLinear"]
+__all__ = ["FilteredAttention", "FilteredLinear", "QuokaAttention"]

@@ -10,6 +10,8 @@ struct FlushDenormals {
 #endif
 };
 
+constexpr bool kPairs = false;  // whether products take bf16 as it is, two numbers to a lane
+
 namespace portable {
 #define TARGET
 constexpr int kLanes = 4, kVectors = 2;
@@ -27,14 +29,36 @@ constexpr int kLanes = 8, kVectors = 2;
 #undef TARGET
 }  // namespace avx2
 
+// Tests define CENTRIFUGE_EMULATE, to run the 16-lane code on any CPU with AVX2.
+#if defined(CENTRIFUGE_EMULATE)
+#define WIDE(features) __attribute__((target("avx2,fma")))
+#else
+#define WIDE(features) __attribute__((target(features)))
+#endif
+
 namespace avx512 {
-#define TARGET __attribute__((target("avx512f,avx512dq,fma")))
+#define TARGET WIDE("avx512f,avx512dq,fma")
 constexpr int kLanes = 16, kVectors = 4;
 #include "vectors.h"
 #include KERNELS
 #undef TARGET
 }  // namespace avx512
+
+#if defined(WITH_BF16)
+namespace avx512_bf16 {
+#define TARGET WIDE("avx512f,avx512dq,avx512bw,avx512bf16,fma")
+#if !defined(CENTRIFUGE_EMULATE)
+#define BF16_INSTRUCTION
+#endif
+constexpr int kLanes = 16, kVectors = 4;
+constexpr bool kPairs = true;
+#include "vectors.h"
+#include KERNELS
+#undef TARGET
+}  // namespace avx512_bf16
+#endif
 #else
 namespace avx2 = portable;
 namespace avx512 = portable;
+namespace avx512_bf16 = portable;
 #endif

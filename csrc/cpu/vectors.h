@@ -5,6 +5,7 @@ typedef int32_t Ints __attribute__((vector_size(4 * kLanes), aligned(4), may_ali
 
 TARGET inline Vec& at(float* p) { return *reinterpret_cast<Vec*>(p); }
 TARGET inline Vec splat(float x) { return x - Vec{}; }
+TARGET inline Vec larger(Vec a, Vec b) { return a > b ? a : b; }
 
 // exp(x) = 2^n exp(r) with |r| <= ln(2) / 2. Exactly 0 far below zero; NaN stays NaN.
 TARGET inline Vec exp(Vec x) {

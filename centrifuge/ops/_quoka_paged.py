@@ -1,0 +1,120 @@
+"""`quoka_paged_attention`: validation and dispatch."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from centrifuge.ops._attention import check_options
+from centrifuge.ops._quoka import check_inputs, choose_backend, launch
+from centrifuge.ops._quoka_plan import MAX_KEYS, make_rule, plan_paged, tuned
+from centrifuge.reference import _quoka as reference
+from centrifuge.reference._quoka import Softmax
+
+
+def _indices(name: str, x: Tensor, shape: tuple[int, ...], like: Tensor) -> Tensor:
+    if x.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"{name} must be int32 or int64; got {x.dtype}")
+    if x.shape != shape or x.device != like.device:
+        raise ValueError(f"{name} must be {list(shape)} on {like.device}; got {list(x.shape)} on {x.device}")
+    return x
+
+
+def _require(holds: Tensor, message: str) -> None:
+    """On a GPU this is a device-side assertion, as PyTorch's own indexing has: reading it would stall the host."""
+    if not holds.is_cpu:
+        torch._assert_async(holds.all(), message)
+    elif not holds.all():
+        raise ValueError(message)
+
+
+def _check_contents(tokens: int, starts: Tensor, keys: Tensor, table: Tensor, cache: Tensor, longest: int) -> None:
+    (blocks, page), queries = cache.shape[:2], starts.diff()
+    _require((starts >= 0) & (starts <= tokens), f"query_starts must lie within the {tokens} rows of q")
+    _require(
+        (queries >= 0) & (queries <= keys) & (keys <= longest),
+        "query_starts must not fall, and each of seq_lens must cover its queries and fit block_table and max_seq_len",
+    )
+    unused = torch.arange(0, table.shape[1] * page, page, device=table.device) >= keys[:, None]
+    _require(unused | ((table >= 0) & (table < blocks)), f"block_table must name blocks from 0 to {blocks - 1}")
+
+
+@torch.compiler.disable
+def quoka_paged_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    block_table: Tensor,
+    query_starts: Tensor,
+    seq_lens: Tensor,
+    budget: int | float = 1024,
+    *,
+    chunk: int = 128,
+    queries: int = 16,
+    sinks: int | None = None,
+    window: int | None = None,
+    dense_tail: int | None = None,
+    rule: str = "pooled",
+    scale: float | None = None,
+    softcap: float | None = None,
+    prompt_lens: Tensor | None = None,
+    max_seq_len: int | None = None,
+    out: Tensor | None = None,
+    backend: str = "auto",
+) -> Tensor:
+    """`quoka_attention` for a ragged batch over a paged cache. A sequence with one query, a decode, is exact.
+
+    Args:
+        q: [tokens, heads, dim], the new tokens of each sequence in turn.
+        k_cache, v_cache: [blocks, block_size, kv_heads, dim] with any strides, the new tokens included.
+        block_table: [sequences, most blocks], each sequence's blocks. Entries past its length are not read.
+        query_starts: [sequences + 1], where each sequence's rows of q begin, and where the last ends.
+        seq_lens: [sequences], the tokens that each has in the cache.
+        prompt_lens: [sequences], each prompt's whole length. With it, only a prompt's last call pays for
+            the dense tail, and tokens after the prompt (speculative ones) are exact.
+        max_seq_len: a bound on `seq_lens`, which saves work where the table is much wider than needed.
+        out: [tokens, heads, dim] to write into. Rows outside all sequences are left as they are, or else zero.
+
+    The other arguments are those of `quoka_attention`.
+    """
+    chosen = tuned(make_rule(budget, chunk, queries, sinks, window, dense_tail, rule), backend, q.is_cpu)
+
+    def describe() -> str:
+        return f"q {list(q.shape)}, k_cache {list(k_cache.shape)}, v_cache {list(v_cache.shape)}"
+
+    if (q.dim(), k_cache.dim(), v_cache.dim()) != (3, 4, 4) or not k_cache.shape[1]:
+        raise ValueError(f"q must be [tokens, heads, dim], and caches [blocks, size, kv_heads, dim]; got {describe()}")
+    if block_table.dim() != 2:
+        raise ValueError(f"block_table must be [sequences, most blocks]; got {list(block_table.shape)}")
+    by_head, k, v = q.transpose(0, 1)[None], k_cache.transpose(1, 2), v_cache.transpose(1, 2)
+    check_inputs(by_head, k, v, describe)
+    check_options(scale, None, softcap)
+    (count, width), page, shape = block_table.shape, k_cache.shape[1], (*q.shape[:2], v.shape[3])
+    table = _indices("block_table", block_table, (count, width), q)
+    starts = _indices("query_starts", query_starts, (count + 1,), q).long()
+    keys = _indices("seq_lens", seq_lens, (count,), q).long()
+    prompts = None if prompt_lens is None else _indices("prompt_lens", prompt_lens, (count,), q).long()
+    if max_seq_len is not None and (not isinstance(max_seq_len, int) or max_seq_len < 0):
+        raise ValueError(f"max_seq_len must be a count of tokens, as an int; got {max_seq_len!r}")
+    longest = min(width * page, MAX_KEYS if max_seq_len is None else max_seq_len, MAX_KEYS)
+    if out is None:
+        out = q.new_zeros(shape)
+    elif (out.shape, out.dtype, out.device) != (shape, q.dtype, q.device) or (out.numel() and 0 in out.stride()):
+        raise ValueError(f"out must be {list(shape)} in {q.dtype} on {q.device}, with memory for each element")
+    backend = choose_backend(backend, q, v)
+    _check_contents(len(q), starts, keys, table, k_cache, longest)
+    if not count or not len(q):
+        return out
+
+    softmax = Softmax(q.shape[2] ** -0.5 if scale is None else scale, softcap)
+    if backend != "reference":
+        plan = plan_paged(chosen, len(q), starts, keys, prompts, table, page, longest)
+        launch(backend, by_head, k, v, out.transpose(0, 1)[None], plan, softmax)
+        return out
+    with torch.autocast(q.device.type, enabled=False):
+        for i, length in enumerate(keys.tolist()):
+            rows, blocks = slice(*starts[i : i + 2].tolist()), table[i, : -(-length // page)]
+            k, v = (cache[blocks].flatten(0, 1)[:length].transpose(0, 1) for cache in (k_cache, v_cache))
+            to_come = 0 if prompts is None else int(prompts[i]) - length
+            out[rows] = reference.attention(q[rows].transpose(0, 1), k, v, chosen, softmax, to_come).transpose(0, 1)
+    return out

@@ -1,0 +1,155 @@
+"""QuoKA's options, and the table of chunks that its kernels work through."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import numbers
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from centrifuge.reference._quoka import Rule
+
+RULES = ("pooled", "paper")
+MAX_CHUNK, MAX_QUERIES, MAX_KEYS = 1024, 128, 2**30
+# Counted from the work and the launches of each side; not yet measured.
+_GPU_CROSSOVER = 6144
+
+
+def _count(name: str, value: Any, least: int, most: int = MAX_KEYS) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
+        raise ValueError(f"{name} must be an integer from {least} to {most}; got {value!r}")
+    return int(value)
+
+
+@functools.lru_cache(maxsize=64, typed=True)
+def make_rule(
+    budget: int | float,
+    chunk: int,
+    queries: int,
+    sinks: int | None,
+    window: int | None,
+    dense_tail: int | None,
+    rule: str,
+) -> Rule:
+    """Checks the options, and fills in the rule's defaults."""
+    if rule not in RULES:
+        raise ValueError(f"rule must be one of {', '.join(RULES)}; got {rule!r}")
+    share = isinstance(budget, float)
+    if share and not 0 < budget <= 1:
+        raise ValueError(f"budget must be a count of keys (an int) or a share above 0 and up to 1; got {budget!r}")
+    room = MAX_KEYS if share else _count("budget", budget, 1)
+    defaults = (0, 0, 0) if rule == "paper" else (min(4, room // 4), min(128, room // 2), 128)
+    sinks, window, dense_tail = (
+        default if value is None else _count(name, value, 0)
+        for name, value, default in zip(
+            ("sinks", "window", "dense_tail"), (sinks, window, dense_tail), defaults, strict=True
+        )
+    )
+    if sinks + window > room:
+        raise ValueError(
+            f"sinks ({sinks}) and window ({window}) count towards the budget ({budget}) and exceed it; "
+            "raise the budget, or lower them"
+        )
+    chunk, queries = _count("chunk", chunk, 1, MAX_CHUNK), _count("queries", queries, 1, MAX_QUERIES)
+    return Rule(budget if share else room, chunk, min(queries, chunk), sinks, window, dense_tail, rule == "paper")
+
+
+@functools.lru_cache(maxsize=64)
+def _with_crossover(rule: Rule, share: bool) -> Rule:  # `share` tells budget=1 from budget=1.0
+    return dataclasses.replace(rule, exact_up_to=_GPU_CROSSOVER)
+
+
+def tuned(rule: Rule, backend: str, on_cpu: bool) -> Rule:
+    """On a GPU, `auto` leaves to dense attention the prompts that it would finish sooner."""
+    return rule if on_cpu or backend != "auto" else _with_crossover(rule, isinstance(rule.budget, float))
+
+
+def keeps_all(rule: Rule, queries: int, keys: int, to_come: int, padded: bool = False) -> bool:
+    """Whether a call leaves no key out. With padding the lengths are upper bounds, and False means "maybe not"."""
+    sparse = rule.sparse_queries(queries, to_come)
+    if padded:
+        return not sparse or keys + to_come <= rule.exact_up_to or keys - 1 <= rule.least
+    return not sparse or keys - queries + (sparse - 1) // rule.chunk * rule.chunk <= rule.keys_for(keys + to_come)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A call's chunks, in order of sequence and position, and where their tokens lie.
+
+    A row of `chunks` is (sequence, past, count, keep, shift): `count` queries that follow `past` keys and keep `keep`
+    of them. Spare rows are zero. Positions count a sequence's real tokens, and position j lies at:
+
+    | `table`            | k and v                              | q and out                     |
+    |--------------------|--------------------------------------|-------------------------------|
+    | None               | [sequence, :, j]                     | [sequence, :, j + shift]      |
+    | set, `page` is 0   | [sequence, :, table[sequence, j]]    | the same column, plus `shift` |
+    | set, with a `page` | [table[sequence, j // page], :, j % page] | [0, :, j + shift]        |
+    """
+
+    rule: Rule
+    chunks: Tensor  # [at least the number of chunks, 5] int32
+    longest: int  # no sequence has more keys
+    most_kept: int  # no chunk that selects keeps more keys
+    table: Tensor | None = None  # int32
+    page: int = 0
+
+
+def _chunks(rule: Rule, rows: int, queries: Tensor, keys: Tensor, to_come: Tensor, shift: Tensor) -> Tensor:
+    """`Rule.sparse_queries` and `Rule.keys_for` for all sequences at once, on the device, with no synchronisation."""
+    sparse = (queries + to_come - rule.dense_tail).clamp(min=0).minimum(queries) * (queries > 1)
+    prompt = keys + to_come
+    keep = torch.full_like(keys, rule.least)
+    if isinstance(rule.budget, float):
+        keep = keep.maximum((prompt.double() * rule.budget).ceil().long())
+    if rule.exact_up_to:
+        keep = torch.where(prompt <= rule.exact_up_to, keys, keep)
+    # Each sequence has two stretches, one that selects and one that is exact.
+    stretches = torch.stack(
+        (keys - queries, sparse, keep, shift, keys - queries + sparse, queries - sparse, keys, shift)
+    )
+    stretches = stretches.T.reshape(-1, 4)
+    counts = (stretches[:, 1] + (rule.chunk - 1)) // rule.chunk
+    ends, row = counts.cumsum(0), torch.arange(rows, device=keys.device)
+    which = torch.searchsorted(ends[:-1], row, right=True)
+    first, length, keep, shift = stretches[which].unbind(1)
+    done = (row - (ends - counts)[which]) * rule.chunk
+    past, count = first + done, (length - done).clamp(max=rule.chunk)
+    return (torch.stack((which // 2, past, count, keep.minimum(past), shift), 1) * (count > 0)[:, None]).int()
+
+
+def _most_kept(rule: Rule, longest: int, prompt: int) -> int:
+    return min(longest, dataclasses.replace(rule, exact_up_to=0).keys_for(prompt))
+
+
+def plan_batch(rule: Rule, q: Tensor, keys: int, key_mask: Tensor | None, to_come: int) -> Plan:
+    """For SDPA's layout."""
+    batch, queries, table = q.shape[0], q.shape[2], None
+    full = functools.partial(torch.full, (batch,), device=q.device)
+    if key_mask is None:
+        lengths = full(queries), full(keys)
+    else:
+        lengths = key_mask[:, keys - queries :].sum(1), key_mask.sum(1)
+        table = (~key_mask).to(torch.uint8).argsort(stable=True).int().contiguous()
+    chunks = _chunks(rule, batch * (queries // rule.chunk + 2), *lengths, full(to_come), full(queries - keys))
+    return Plan(rule, chunks, keys, _most_kept(rule, keys, keys + to_come), table)
+
+
+def plan_paged(
+    rule: Rule,
+    tokens: int,
+    starts: Tensor,
+    keys: Tensor,
+    prompts: Tensor | None,
+    table: Tensor,
+    page: int,
+    longest: int,
+) -> Plan:
+    queries, rows = starts.diff(), min(tokens, tokens // rule.chunk + 2 * len(keys))
+    to_come = torch.zeros_like(keys) if prompts is None else prompts - keys
+    chunks = _chunks(rule, rows, queries, keys, to_come, starts[1:] - keys)
+    most_kept = _most_kept(rule, longest, longest if prompts is None else MAX_KEYS)
+    return Plan(rule, chunks, longest, most_kept, table.int().contiguous(), page)

@@ -1,0 +1,1 @@
+"""Private: Triton kernels for QuoKA attention: probes, key scores, the choice of keys, and attention to them."""

@@ -1,0 +1,84 @@
+"""Attention of a chunk to the keys that it kept, gathered as they are loaded, and to itself."""
+
+import triton
+import triton.language as tl
+
+from centrifuge.kernels.filtered._tiles import LOG2_E, scores
+from centrifuge.kernels.quoka._tokens import key_rows, load_chunk, load_rows, pointers, query_rows
+
+
+@triton.jit(do_not_specialize=["first", "chunks"])
+def attend(
+    Q: tl.tensor,
+    q_strides: tl.tuple,
+    K: tl.tensor,
+    k_strides: tl.tuple,
+    V: tl.tensor,
+    v_strides: tl.tuple,
+    Out: tl.tensor,
+    out_strides: tl.tuple,
+    Chunks: tl.tensor,
+    layout: tl.tuple,
+    Chosen: tl.tensor,
+    SinkLogits: tl.tensor,
+    most_kept: int,
+    first: int,
+    chunks: int,
+    scale: float,
+    softcap: float,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    PADDED: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    VALUE_PADDED: tl.constexpr,
+    PAGE: tl.constexpr,
+    CAPPED: tl.constexpr,
+    TILES: tl.constexpr,
+    ROWS: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """Out = softmax(scale Q K^T) V, by online softmax.
+
+    A program takes ROWS (query, head of the group) pairs of one chunk, which has TILES of them. The
+    heads of a group share their keys, so a tile spans few queries and little of the causal diagonal, and
+    a decode fills one tile. Later chunks start first, as a dense tail is the longest task.
+    """
+    start, kv_head = tl.program_id(0) % TILES * ROWS, tl.program_id(0) // TILES % KV_HEADS
+    index = chunks - 1 - tl.program_id(0) // (TILES * KV_HEADS)
+    sequence, past, count, keep, shift = load_chunk(Chunks, first + index)
+    if start >= count * GROUP:
+        return
+    pair = start + tl.arange(0, ROWS)
+    query, head, real = pair // GROUP, kv_head * GROUP + pair % GROUP, pair < count * GROUP
+    rows = query_rows(layout, sequence, past + query, shift, real, PAGE)
+    q = load_rows(Q, q_strides, rows, head, real, DIM, PADDED)
+    chosen = Chosen + (index.to(tl.int64) * KV_HEADS + kv_head) * most_kept
+    peak, mass = tl.full([ROWS], -1e30, tl.float32), tl.zeros([ROWS], tl.float32)
+    if SinkLogits is not None:
+        peak, mass = tl.maximum(peak, tl.load(SinkLogits + head) * LOG2_E), mass + 1
+    out = tl.zeros([ROWS, VALUE_PADDED], tl.float32)
+
+    # Key i of the chunk is a kept one below `keep`, and from there on one of its own.
+    diagonal = keep // STEP * STEP
+    end = keep + tl.minimum((start + ROWS - 1) // GROUP + 1, count)
+    for masked in tl.static_range(2):
+        for key in range(diagonal if masked else 0, end if masked else diagonal, STEP):
+            i = key + tl.arange(0, STEP)
+            present = i < end if masked else tl.full([STEP], True, tl.int1)
+            picked = (keep < past) & (i < keep)
+            position = tl.where(picked, tl.load(chosen + i, mask=picked, other=0), past - keep + i)
+            keys = key_rows(layout, sequence, position, present, PAGE)
+            k = load_rows(K, k_strides, keys, kv_head, present, DIM, PADDED)
+            s, _ = scores(tl.dot(q, tl.trans(k), input_precision="ieee"), scale, softcap, CAPPED)
+            if masked:
+                s = tl.where(i[None, :] <= (keep + query)[:, None], s, float("-inf"))
+            top = tl.maximum(peak, tl.max(s, 1))
+            p, decay = tl.exp2(s - top[:, None]), tl.exp2(peak - top)
+            peak, mass = top, mass * decay + tl.sum(p, 1)
+            v = load_rows(V, v_strides, keys, kv_head, present, VALUE_DIM, VALUE_PADDED)
+            out = tl.dot(p.to(v.dtype), v, out * decay[:, None], input_precision="ieee")
+
+    column = tl.arange(0, VALUE_PADDED)
+    result = (out / mass[:, None]).to(Out.dtype.element_ty)
+    tl.store(pointers(Out, out_strides, rows, head, column), result, mask=real[:, None] & (column < VALUE_DIM)[None, :])

@@ -1,0 +1,133 @@
+"""Launches the QuoKA kernels: four for each wave of chunks, with nothing read back to the host."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+
+from centrifuge.kernels.quoka._attend import attend
+from centrifuge.kernels.quoka._choose import choose_keys
+from centrifuge.kernels.quoka._probes import paper_probes, pooled_probes
+from centrifuge.kernels.quoka._scores import score_keys
+
+if TYPE_CHECKING:
+    from centrifuge.ops._quoka_plan import Plan
+    from centrifuge.reference._quoka import Softmax
+
+_WAVE_BYTES = 2**29  # of scores and choices. With 8 KV heads, 32k tokens are one wave and 128k are nine.
+_SPAN = 4096  # keys that one program scores
+_MOST_SETS = 4096
+
+
+class _Tiling(NamedTuple):
+    ROWS: int  # queries, or probes
+    STEP: int  # keys
+    num_warps: int
+    num_stages: int
+
+
+# The tilings of scoring and of attention for 16-bit inputs, by padded head size. wgmma needs 64 rows
+# for every four warps. The other table fits the 99 KiB of shared memory of sm_86 and sm_89.
+_HOPPER = {
+    64: (_Tiling(128, 64, 4, 4), _Tiling(128, 64, 8, 3)),
+    128: (_Tiling(128, 64, 4, 4), _Tiling(128, 64, 8, 3)),
+    256: (_Tiling(64, 64, 4, 3), _Tiling(128, 32, 8, 3)),
+}
+_OTHERS = {
+    64: (_Tiling(128, 64, 4, 3), _Tiling(128, 64, 8, 3)),
+    128: (_Tiling(128, 64, 8, 3), _Tiling(128, 32, 8, 3)),
+    256: (_Tiling(64, 32, 8, 3), _Tiling(64, 32, 8, 2)),
+}
+
+
+def _padded(n: int, least: int = 16) -> int:
+    return max(least, 1 << (n - 1).bit_length())
+
+
+def _tilings(dtype: torch.dtype, padded: int) -> tuple[_Tiling, _Tiling]:
+    if dtype == torch.float32:
+        return (_Tiling(32 if padded <= 64 else 16, 16, 8, 1),) * 2
+    hopper = triton.knobs.runtime.interpret or triton.runtime.driver.active.get_current_target().arch == 90
+    return (_HOPPER if hopper else _OTHERS)[max(64, padded)]
+
+
+class _Selection:
+    """The memory of one wave, and the three launches that fill `chosen`."""
+
+    def __init__(self, q: Tensor, k: Tensor, plan: Plan, scale: float, tiling: _Tiling) -> None:
+        rule, kv_heads, dim = plan.rule, k.shape[1], q.shape[3]
+        self.q, self.k, self.plan, self.scale, self.tiling = q, k, plan, scale, tiling
+        self.group, self.slots = q.shape[1] // kv_heads, _padded(rule.queries, 1)
+        self.count = self.slots if rule.paper else self.slots * _padded(self.group, 1)
+        self.sets = min(_padded(2 * plan.most_kept, 128), _MOST_SETS)
+        page = 0 if plan.table is None else plan.page or -1
+        self.shape = {"KV_HEADS": kv_heads, "DIM": dim, "PADDED": _padded(dim), "PAGE": page}
+        self.layout = (plan.chunks, 0) if plan.table is None else (plan.table, plan.table.shape[1])
+        self.width, self.most_kept = (16 * math.ceil(n / 16) for n in (plan.longest, plan.most_kept))
+        words = self.width + self.most_kept + 2 * self.sets + self.count * (_padded(dim) + 1)
+        self.wave = min(len(plan.chunks), max(1, _WAVE_BYTES // (4 * kv_heads * words)))
+        rows = self.wave * kv_heads
+        self.probes = q.new_empty(rows, self.count, _padded(dim))
+        self.offsets = q.new_empty(rows, self.count, dtype=torch.float32)
+        self.ranks, self.spare, self.chosen = (
+            q.new_empty(rows, n, dtype=torch.int32) for n in (self.width, 2 * self.sets, self.most_kept)
+        )
+
+    def _probe(self, first: int, rows: int) -> None:
+        q, k, rule = self.q, self.k, self.plan.rule
+        shared = self.plan.chunks, self.layout, self.probes, self.offsets, first
+        constants = self.shape | {"GROUP": self.group, "QUERIES": rule.queries, "SLOTS": self.slots}
+        if rule.paper:
+            chunk = _padded(rule.chunk)
+            paper_probes[(rows,)](q, q.stride(), *shared, CHUNK=chunk, SLICE=min(32, 4096 // chunk), **constants)
+        else:
+            heads = self.count // self.slots
+            pooled_probes[(rows * heads,)](
+                q, q.stride(), k, k.stride(), *shared, self.scale, HEADS=heads, STEP=32, num_stages=1, **constants
+            )
+
+    def _score(self, first: int, chunks: int) -> None:
+        rule, (columns, step, warps, stages) = self.plan.rule, self.tiling
+        part = min(self.count, columns)
+        together = min(16, columns // part)
+        score_keys[(math.ceil(chunks / together) * self.k.shape[1] * math.ceil(self.width / _SPAN),)](
+            *(self.k, self.k.stride(), self.plan.chunks, self.layout, self.probes, self.offsets, self.ranks),
+            *(self.width, first, chunks, rule.sinks, rule.window, 1.0 if rule.paper else self.scale),
+            **{"PAPER": rule.paper, "PROBES": self.count, "TOGETHER": together, "PART": part, "SPAN": _SPAN},
+            **{"STEP": step, "num_warps": warps, "num_stages": stages} | self.shape,
+        )
+
+    def choose(self, first: int, chunks: int) -> None:
+        rule, kv_heads = self.plan.rule, self.k.shape[1]
+        if self.plan.most_kept > rule.sinks + rule.window:
+            self._probe(first, chunks * kv_heads)
+            self._score(first, chunks)
+        choose_keys[(chunks * kv_heads,)](
+            *(self.plan.chunks, self.ranks, self.spare, self.chosen, self.width, self.most_kept),
+            *(first, rule.sinks, rule.window),
+            **{"KV_HEADS": kv_heads, "SETS": self.sets, "num_warps": 4 if self.sets < 2048 else 8},
+        )
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, out: Tensor, plan: Plan, softmax: Softmax) -> None:
+    """Fills the rows of `out` that the plan names. All tensors are [outer, heads, rows, dim], with any strides."""
+    with torch.cuda.device_of(q):
+        scoring, tiling = _tilings(q.dtype, _padded(max(q.shape[3], v.shape[3])))
+        selection = _Selection(q, k, plan, float(softmax.scale), scoring)
+        tiles = math.ceil(plan.rule.chunk * selection.group / tiling.ROWS)
+        constants = {"GROUP": selection.group, "VALUE_DIM": v.shape[3], "VALUE_PADDED": _padded(v.shape[3])}
+        constants |= {"CAPPED": softmax.softcap is not None, "TILES": tiles} | selection.shape | tiling._asdict()
+        for first in range(0, len(plan.chunks), selection.wave):
+            chunks = min(selection.wave, len(plan.chunks) - first)
+            if plan.longest > plan.rule.least:
+                selection.choose(first, chunks)
+            attend[(chunks * k.shape[1] * tiles,)](
+                *(q, q.stride(), k, k.stride(), v, v.stride(), out, out.stride(), plan.chunks, selection.layout),
+                *(selection.chosen, softmax.sink_logits, selection.most_kept, first, chunks),
+                *(float(softmax.scale), float(softmax.softcap or 0)),
+                **constants,
+            )

@@ -1,0 +1,130 @@
+"""The probes that stand for a chunk's queries. Formulas are in centrifuge/reference/_quoka.py.
+
+Both kernels write Probes [chunks, KV_HEADS, probes, PADDED] and Offsets [chunks, KV_HEADS, probes], which is
+subtracted from a probe's scores. A spare probe has an infinite offset. Chunks that keep all keys are skipped.
+"""
+
+import triton
+import triton.language as tl
+
+from centrifuge.kernels.quoka._tokens import key_rows, load_chunk, load_rows, pointers, query_rows, rank_of
+
+_TINY = tl.constexpr(1e-12)
+_SAMPLED_KEYS = tl.constexpr(128)
+_TAKEN = tl.constexpr(2**63 - 1)
+
+
+@triton.jit
+def _store(Probes: tl.tensor, Offsets: tl.tensor, probes: tl.tensor, offsets: tl.tensor, real: tl.tensor) -> None:
+    row = tl.program_id(0).to(tl.int64) * probes.shape[0] + tl.arange(0, probes.shape[0])
+    target = Probes + row[:, None] * probes.shape[1] + tl.arange(0, probes.shape[1])[None, :]
+    tl.store(target, tl.where(real[:, None], probes, 0.0).to(Probes.dtype.element_ty))
+    tl.store(Offsets + row, tl.where(real, offsets, float("inf")))
+
+
+@triton.jit(do_not_specialize=["first"])
+def paper_probes(
+    Q: tl.tensor,
+    q_strides: tl.tuple,
+    Chunks: tl.tensor,
+    layout: tl.tuple,
+    Probes: tl.tensor,
+    Offsets: tl.tensor,
+    first: int,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    PADDED: tl.constexpr,
+    PAGE: tl.constexpr,
+    QUERIES: tl.constexpr,
+    SLOTS: tl.constexpr,
+    CHUNK: tl.constexpr,
+    SLICE: tl.constexpr,
+) -> None:
+    """A program takes one chunk and KV head. It reads the chunk SLICE columns at a time, as a cosine needs no more."""
+    sequence, past, count, keep, shift = load_chunk(Chunks, first + tl.program_id(0) // KV_HEADS)
+    if keep == past:
+        return
+    query, slot = tl.arange(0, CHUNK), tl.arange(0, SLOTS)
+    real, filled = query < count, slot < tl.minimum(count, QUERIES)
+    rows = query_rows(layout, sequence, past + query, shift, real, PAGE)
+    probes = tl.zeros([SLOTS, PADDED], tl.float32)
+    for g in range(GROUP):
+        head = tl.program_id(0) % KV_HEADS * GROUP + g
+        order = slot
+        if count > QUERIES:
+            along, squares = tl.zeros([CHUNK], tl.float32), tl.zeros([CHUNK], tl.float32)
+            for start in range(0, DIM, SLICE):
+                column = start + tl.arange(0, SLICE)
+                inside = real[:, None] & (column < DIM)[None, :]
+                x = tl.load(pointers(Q, q_strides, rows, head, column), mask=inside, other=0.0).to(tl.float32)
+                along += tl.sum(x * tl.sum(x, 0)[None, :], 1)
+                squares += tl.sum(x * x, 1)
+            likeness = rank_of(along / tl.maximum(tl.sqrt(squares), _TINY))
+            left = tl.where(real, likeness.to(tl.int64) << 32 | query, _TAKEN)  # the index breaks ties
+            for i in range(QUERIES):
+                least = tl.min(left, 0)
+                order = tl.where(slot == i, (least & 0xFFFF).to(tl.int32), order)
+                left = tl.where(left == least, _TAKEN, left)
+        picked = query_rows(layout, sequence, past + order, shift, filled, PAGE)
+        q = load_rows(Q, q_strides, picked, head, filled, DIM, PADDED).to(tl.float32)
+        probes += q / tl.maximum(tl.sqrt(tl.sum(q * q, 1)), _TINY)[:, None]
+    _store(Probes, Offsets, probes / GROUP, tl.zeros([SLOTS], tl.float32), filled)
+
+
+@triton.jit(do_not_specialize=["first"])
+def pooled_probes(
+    Q: tl.tensor,
+    q_strides: tl.tuple,
+    K: tl.tensor,
+    k_strides: tl.tuple,
+    Chunks: tl.tensor,
+    layout: tl.tuple,
+    Probes: tl.tensor,
+    Offsets: tl.tensor,
+    first: int,
+    scale: float,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    PADDED: tl.constexpr,
+    PAGE: tl.constexpr,
+    QUERIES: tl.constexpr,
+    SLOTS: tl.constexpr,
+    HEADS: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """A program takes one chunk and query head, of HEADS for each KV head. Step t reads query t of every run."""
+    g, kv_head = tl.program_id(0) % HEADS, tl.program_id(0) // HEADS % KV_HEADS
+    sequence, past, count, keep, shift = load_chunk(Chunks, first + tl.program_id(0) // (HEADS * KV_HEADS))
+    if keep == past:
+        return
+    slot, runs, head = tl.arange(0, SLOTS), tl.minimum(count, QUERIES), kv_head * GROUP + g
+    filled = (slot < runs) & (g < GROUP)
+    begin, end = tl.cdiv(slot * count, runs), tl.cdiv((slot + 1) * count, runs)
+    total = tl.zeros([SLOTS, PADDED], tl.float32)
+    for t in range(tl.cdiv(count, runs)):
+        real = filled & (begin + t < end)
+        rows = query_rows(layout, sequence, past + begin + t, shift, real, PAGE)
+        total += load_rows(Q, q_strides, rows, head, real, DIM, PADDED).to(tl.float32)
+    mean = tl.sum(total, 0)[None, :] / count
+
+    total, squares = tl.zeros([SLOTS, PADDED], tl.float32), tl.zeros([SLOTS], tl.float32)
+    for t in range(tl.cdiv(count, runs)):
+        real = filled & (begin + t < end)
+        rows = query_rows(layout, sequence, past + begin + t, shift, real, PAGE)
+        offset = load_rows(Q, q_strides, rows, head, real, DIM, PADDED).to(tl.float32) - mean
+        weight = tl.where(real, tl.sum(offset * offset, 1), 0.0)
+        total += weight[:, None] * offset
+        squares += weight * weight
+    probes = (mean + total / tl.maximum(tl.sqrt(squares), _TINY)[:, None]).to(Probes.dtype.element_ty)
+
+    peak, mass = tl.full([SLOTS], -1e30, tl.float32), tl.zeros([SLOTS], tl.float32)
+    for start in range(0, _SAMPLED_KEYS, STEP):
+        position = (start + tl.arange(0, STEP)).to(tl.int64) * past // _SAMPLED_KEYS
+        every = tl.full([STEP], True, tl.int1)
+        k = load_rows(K, k_strides, key_rows(layout, sequence, position, every, PAGE), kv_head, every, DIM, PADDED)
+        s = scale * tl.dot(probes, tl.trans(k), input_precision="ieee")
+        top = tl.maximum(peak, tl.max(s, 1))
+        peak, mass = top, mass * tl.exp(peak - top) + tl.sum(tl.exp(s - top[:, None]), 1)
+    _store(Probes, Offsets, probes, peak + tl.log(mass), filled)
