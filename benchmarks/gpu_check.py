@@ -17,9 +17,10 @@ def stages(folder: Path) -> list[tuple[str, int, list[str]]]:
     """A name, the most seconds that the stage may take, and its arguments to Python."""
     bench = ["-m", "centrifuge", "bench", "--device", "cuda", "--suite"]
     return [
-        ("doctor", 60, ["-m", "centrifuge", "doctor", "--device", "cuda"]),
+        ("doctor", 90, ["-m", "centrifuge", "doctor", "--device", "cuda"]),
         ("train", 100, [*bench, "train", "--out", str(folder / "train.json")]),
-        ("tests", 200, ["-m", "pytest", "-m", "gpu", "-v", "--tb=short"]),
+        ("prefill", 90, [*bench, "prefill", "first-token", "--out", str(folder / "prefill.json")]),
+        ("tests", 400, ["-m", "pytest", "-m", "gpu", "-v", "--tb=short"]),
         ("attention", 60, [*bench, "attention", "--out", str(folder / "attention.json")]),
         ("peers", 300, [*bench, "peers", "--out", str(folder / "peers.json")]),
         ("stacks", 100, [*bench, "checkpointing", "memory", "lora", "--out", str(folder / "stacks.json")]),

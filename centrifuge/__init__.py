@@ -1,4 +1,4 @@
-"""Centrifuge: a token-filtered backward pass for language models, in one line."""
+"""Centrifuge: a token-filtered backward pass and sparse prefill for language models, each in one line."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from centrifuge.training._graph import backward_filter
 from centrifuge.training._settings import DropSchedule
 
 if TYPE_CHECKING:
-    from centrifuge.integrations._patch import last_step, patch, unpatch
+    from centrifuge.integrations._patch import last_step, patch, patch_prefill, unpatch
 
 __version__ = "0.1.0"
-__all__ = ["DropSchedule", "backward_filter", "last_step", "nn", "ops", "patch", "unpatch"]
+__all__ = ["DropSchedule", "backward_filter", "last_step", "nn", "ops", "patch", "patch_prefill", "unpatch"]
 
 
 def __getattr__(name: str) -> Any:

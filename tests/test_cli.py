@@ -7,7 +7,7 @@ import torch
 from centrifuge.cli import _data, _measure
 from centrifuge.cli._errors import UsageError
 from centrifuge.cli._main import main
-from centrifuge.ops import _cpu, _cpu_logits
+from centrifuge.ops import _cpu, _cpu_logits, _quoka_cpu
 
 ROOT = Path(__file__).parent.parent
 
@@ -88,7 +88,7 @@ def test_bad_data_files(tmp_path, monkeypatch, name, content, message):
 def test_doctor(capsys):
     assert main(["doctor", "--device", "cpu"]) == 0
     printed = capsys.readouterr().out
-    assert printed.count("ok, error") == 12
+    assert printed.count("ok, error") == 21
     assert f"backward: C++ ({_cpu.ISAS[_cpu.best_isa()]})" in printed
 
 
@@ -98,6 +98,13 @@ def test_doctor_finds_a_wrong_kernel(capsys, monkeypatch, factor):
     monkeypatch.setattr(_cpu, "backward", lambda *args: tuple(factor * x for x in right(*args)))
     assert main(["doctor", "--device", "cpu"]) == 1
     assert capsys.readouterr().out.count("WRONG") == 6
+
+
+def test_doctor_finds_a_wrong_prefill_kernel(capsys, monkeypatch):
+    right = _quoka_cpu.attention
+    monkeypatch.setattr(_quoka_cpu, "attention", lambda q, *rest: right(q.flip(1), *rest))
+    assert main(["doctor", "--device", "cpu"]) == 1
+    assert len(re.findall("quoka_.*WRONG", capsys.readouterr().out)) == 9
 
 
 def test_doctor_finds_a_wrong_head_kernel(capsys, monkeypatch):

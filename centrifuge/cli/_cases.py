@@ -29,6 +29,8 @@ SMOLLM2: dict[str, Any] = {
     "tie_word_embeddings": True,
 }
 
+Skip = Callable[[str], None]  # told what could not be measured, and why
+
 
 @dataclass(frozen=True)
 class Case:
@@ -38,6 +40,7 @@ class Case:
     tokens: int
     layers: int
     drops: tuple[float, ...]
+    budget: int = 1024
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,14 +14,16 @@ from torch import Tensor
 
 from centrifuge import ops
 from centrifuge.cli import _measure
-from centrifuge.ops import _backends, _cpu, _dense_attention
+from centrifuge.ops import _backends, _cpu, _dense_attention, _quoka_cpu
 from centrifuge.ops._head import CrossEntropy
+from centrifuge.ops._quoka_plan import RULES
 from centrifuge.reference import _filtered
 
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 _SEQ, _HEAD, _CLASSES = 150, 64, 2500
 
 Op = Callable[..., Tensor]
+Check = tuple[str, torch.dtype, str, str, Callable[[], float]]  # the op, its dtype, its back end, why, and its error
 
 
 class _Head(torch.autograd.Function):
@@ -89,23 +91,55 @@ def _explain(
     return backend, f"forward: {forward or ours}; backward: {ours}"
 
 
+def _training_checks(device: torch.device) -> Iterator[Check]:
+    for name, op, definition, inputs, head_size in _cases(device):
+        for dtype in _TOLERANCE:
+            cast = [x.to(dtype) for x in inputs]
+            backend, why = _explain(device, dtype, cast, head_size, name.endswith("masked"))
+            error = functools.partial(_error, functools.partial(op, backend=backend), definition, cast)
+            yield name, dtype, backend, why, error
+
+
+def _prefill_error(op: Op, backend: str) -> float:
+    """Against the reference in the same dtype: which keys are kept depends on how the probes are rounded."""
+    got, want = (op(backend=name).double() for name in (backend, "reference"))
+    return float((got - want).norm() / want.norm())
+
+
+def _prefill_checks(device: torch.device) -> Iterator[Check]:
+    table, starts, lengths = (
+        torch.tensor(x, device=device) for x in ([[3, 0, 2], [1, 0, 0]], [0, 150, 151], [370, 90])
+    )
+    for dtype in _TOLERANCE:
+        q, k, v = (torch.randn(shape, device=device).to(dtype) for shape in ((151, 4, _HEAD), *[(512, 1, _HEAD)] * 2))
+        backend = _backends.native_to(device)
+        if why := _backends.declines(backend, device, dtype, _HEAD):
+            backend = "reference"
+        else:
+            why = "Triton" if backend == "triton" else f"C++ ({_quoka_cpu.ISAS[_quoka_cpu.best_isa(dtype)]})"
+        by_head = [x.transpose(0, 1)[None] for x in (q, k, v)]
+        paged = q, k.unflatten(0, (4, 128)), v.unflatten(0, (4, 128)), table, starts, lengths
+        calls = {f"quoka_attention, {r}": functools.partial(ops.quoka_attention, *by_head, rule=r) for r in RULES}
+        calls["quoka_paged_attention"] = functools.partial(ops.quoka_paged_attention, *paged)
+        for name, call in calls.items():
+            op = functools.partial(call, budget=64, dense_tail=16)
+            yield name, dtype, backend, why, functools.partial(_prefill_error, op, backend)
+
+
 def run(options: argparse.Namespace) -> int:
     device = _measure.pick_device(options.device)
     print(_measure.describe(_measure.hardware(device)))
     print(", ".join(f"{name} {version}" for name, version in _measure.versions().items()), end="\n\n")
     torch.manual_seed(0)
     lines, failures = [], 0
-    for name, op, definition, inputs, head_size in _cases(device):
-        for dtype, tolerance in _TOLERANCE.items():
-            cast = [x.to(dtype) for x in inputs]
-            backend, why = _explain(device, dtype, cast, head_size, name.endswith("masked"))
-            try:
-                error = _error(functools.partial(op, backend=backend), definition, cast)
-                verdict = f"{'ok' if error <= tolerance else 'WRONG'}, error {error:.0e}"
-            except Exception as failure:  # a broken driver or compiler is a finding, not a crash
-                verdict = f"FAILED: {failure}"
-            failures += not verdict.startswith("ok")
-            lines.append([name, str(dtype).removeprefix("torch."), backend, why, verdict])
+    for name, dtype, backend, why, measure in (*_training_checks(device), *_prefill_checks(device)):
+        try:
+            error = measure()
+            verdict = f"{'ok' if error <= _TOLERANCE[dtype] else 'WRONG'}, error {error:.0e}"
+        except Exception as failure:  # a broken driver or compiler is a finding, not a crash
+            verdict = f"FAILED: {failure}"
+        failures += not verdict.startswith("ok")
+        lines.append([name, str(dtype).removeprefix("torch."), backend, why, verdict])
     print(tabulate(lines, ["op", "dtype", "back end", "why", "check"], maxcolwidths=[None, None, None, 60, 40]))
     print()
     for backend in ("cpu", "triton", "cuda"):

@@ -11,7 +11,7 @@ from pathlib import Path
 import centrifuge
 from centrifuge.cli._errors import UsageError
 
-_SUITES = ("train", "attention", "checkpointing", "lora", "peers", "memory")
+_SUITES = ("train", "attention", "checkpointing", "lora", "peers", "memory", "prefill", "first-token")
 _DTYPES = ("bfloat16", "float16", "float32")
 
 
@@ -49,15 +49,16 @@ def _parser() -> argparse.ArgumentParser:
 
     doctor = commands.add_parser("doctor", help="say which back end each op gets, and check it")
 
-    bench = commands.add_parser("bench", help="time the filtered backward against the stock one")
+    bench = commands.add_parser("bench", help="time the filtered backward or sparse prefill against stock")
     bench.add_argument("--suite", nargs="+", choices=_SUITES, default=_SUITES[:2], help="default: train attention")
     bench.add_argument("--dtype", choices=_DTYPES, help="default: bfloat16, but float32 on a CPU without AVX-512")
     bench.add_argument(
         "--drop", nargs="+", type=_share, help="default: 0.5, and for train and attention other shares too"
     )
-    bench.add_argument("--tokens", nargs="+", type=_count, help="default: 4096, and 512 to 16384 for attention")
-    bench.add_argument("--layers", type=_count, help="default: 4 on a CPU, 22 on a GPU; 30 for memory")
-    bench.add_argument("--batch", type=_count, help="default: 1 on a CPU, 4 on a GPU")
+    bench.add_argument("--budget", type=_count, help="the keys that a chunk keeps in a prefill (default: 1024)")
+    bench.add_argument("--tokens", nargs="+", type=_count, help="default: 4096, 32768 for first-token; ops run at many")
+    bench.add_argument("--layers", type=_count, help="default: 4 on a CPU, 22 on a GPU; 30 for SmolLM2's shape")
+    bench.add_argument("--batch", type=_count, help="default: 1, but 4 for training on a GPU")
     bench.add_argument("--repeats", type=_count, help="the least number of rounds (default: 3 on a CPU, 7 on a GPU)")
     bench.add_argument("--out", type=Path, metavar="FILE", help="write JSON results here, after every round")
 

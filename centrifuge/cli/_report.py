@@ -15,6 +15,7 @@ from centrifuge.cli._measure import describe
 from centrifuge.cli._results import Results, Row
 
 _IMAGES = (".png", ".svg", ".pdf")
+_BY_LENGTH = {"attention": "attention backward", "prefill": "prefill attention", "first-token": "time to first token"}
 
 
 def amount(value: float, unit: str) -> str:
@@ -30,13 +31,14 @@ def _contest(row: Row) -> str:
 def _line(row: Row) -> list[object]:
     ratio, verdict = row.ratio, ""
     if row.target is not None:
-        verdict = f"<= {row.target:.2f}: {'met' if ratio['median'] <= row.target else 'MISSED'}"
+        digits = 2 if "drop" in row.settings else 3
+        verdict = f"<= {row.target:.{digits}f}: {'met' if ratio['median'] <= row.target else 'MISSED'}"
     return [
         row.suite,
         _contest(row),
         f"{row.settings['batch']} x {row.settings['tokens']} {row.settings['dtype']}",
         row.metric,
-        f"{row.settings['drop']:.0%}",
+        f"{row.settings['drop']:.0%}" if "drop" in row.settings else f"budget {row.settings['budget']}",
         *(amount(statistics.median(values), row.unit) for values in (row.baseline_samples, row.samples)),
         f"{ratio['median']:.3f}",
         f"{ratio['min']:.3f}-{ratio['max']:.3f} ({len(row.samples)})",
@@ -46,11 +48,25 @@ def _line(row: Row) -> list[object]:
 
 def _in_order(rows: list[Row]) -> list[Row]:
     suites = list(dict.fromkeys(row.suite for row in rows))
-    return sorted(rows, key=lambda r: (suites.index(r.suite), r.settings["tokens"], r.metric, r.settings["drop"]))
+    return sorted(
+        rows, key=lambda r: (suites.index(r.suite), r.settings["tokens"], r.metric, r.settings.get("drop", 0))
+    )
 
 
 def text(results: Results) -> str:
-    headers = ["suite", "compared", "tokens", "metric", "drop", "baseline", "ours", "ratio", "range (rounds)", "target"]
+    setting = "drop" if all("drop" in row.settings for row in results.rows) else "setting"
+    headers = [
+        "suite",
+        "compared",
+        "tokens",
+        "metric",
+        setting,
+        "baseline",
+        "ours",
+        "ratio",
+        "range (rounds)",
+        "target",
+    ]
     table = tabulate(map(_line, _in_order(results.rows)), headers, disable_numparse=True)
     versions = ", ".join(f"{name} {version}" for name, version in results.versions.items())
     return "\n".join([describe(results.hardware), versions, *results.notes, "", table])
@@ -64,20 +80,23 @@ def _plot(results: Results, path: Path) -> None:
     for axes, suite in zip(figure.subplots(1, len(suites), squeeze=False)[0], suites, strict=True):
         lines: dict[str, list[tuple[float, Row]]] = {}
         for row in _in_order([row for row in results.rows if row.suite == suite]):
-            tokens, drop = row.settings["tokens"], row.settings["drop"]
+            tokens, drop = row.settings["tokens"], row.settings.get("drop", 0)
             label, x = f"{row.metric}, {tokens} tokens: {_contest(row)}", 100 * drop
             if suite == "attention":
                 label, x = f"{drop:.0%} dropped", tokens
+            elif suite in _BY_LENGTH:
+                label, x = _contest(row), tokens
             lines.setdefault(label, []).append((x, row))
         for label, points in lines.items():
             xs = [x for x, _ in points]
             axes.plot(xs, [row.ratio["median"] for _, row in points], marker="o", label=label)
             axes.fill_between(xs, *([row.ratio[end] for _, row in points] for end in ("min", "max")), alpha=0.2)
-        if suite != "attention":
+        if suite not in _BY_LENGTH:
             axes.set(title=suite, xlabel="tokens dropped, %", xticks=xs)
         else:
-            axes.set(title="attention backward", xlabel="tokens", xscale="log")
-            axes.set_xticks(xs, map(str, xs))
+            axes.set(title=_BY_LENGTH[suite], xlabel="tokens", xscale="log")
+            ticks = [x for x in xs if int(x).bit_count() == 1] or xs
+            axes.set_xticks(ticks, map(str, ticks))
             axes.minorticks_off()
         axes.axhline(1, color="grey", linestyle="--", linewidth=1)
         axes.set_ylabel("ratio to the baseline (lower is better)")

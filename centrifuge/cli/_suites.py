@@ -1,4 +1,4 @@
-"""What `centrifuge bench` measures, and its targets. docs/benchmarks.md describes each suite."""
+"""What `centrifuge bench` measures of training, its targets, and the list of all suites. See docs/benchmarks.md."""
 
 from __future__ import annotations
 
@@ -16,7 +16,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import centrifuge
-from centrifuge.cli._cases import SMOLLM2, TINYLLAMA, Candidate, Case, llama, tokens, twin
+from centrifuge.cli import _prefill_suites
+from centrifuge.cli._cases import SMOLLM2, TINYLLAMA, Candidate, Case, Skip, llama, tokens, twin
 from centrifuge.cli._measure import Peak, now, peak_memory, timed_step
 
 FILTERED, AHEAD, WITH_LIGER = "filtered", "filtered, mask ahead", "filtered, Liger's layers"
@@ -51,8 +52,6 @@ TARGETS = {
         }.items()
     },
 }
-
-Skip = Callable[[str], None]  # told what could not be measured, and why
 
 
 def _saved_by_layers(model: Any, ids: Tensor) -> int:
@@ -202,11 +201,13 @@ def _attention(case: Case, _: Skip) -> Iterator[Candidate]:
 @dataclass(frozen=True)
 class Suite:
     build: Callable[[Case, Skip], Iterator[Candidate]]
-    drops: tuple[float, ...] = (0.5,)
+    drops: tuple[float, ...] = (0.5,)  # none in a prefill suite
     lengths: tuple[int, ...] = (4096,)
     layers: tuple[int, int] | None = 4, TINYLLAMA["num_hidden_layers"]  # on a CPU, on a GPU
     rounds: tuple[int, int] = 3, 7
     compiles: bool = False  # for one shape, so it must warm up at full size
+    gpu_batch: int = 4
+    gpu_lengths: tuple[int, ...] = ()  # more, that would take a CPU too long
 
 
 SUITES = {
@@ -216,4 +217,13 @@ SUITES = {
     "lora": Suite(_lora),
     "peers": Suite(_peers, compiles=True),
     "memory": Suite(_memory, layers=(SMOLLM2["num_hidden_layers"],) * 2, rounds=(1, 1)),
+    "prefill": Suite(
+        _prefill_suites.attention,
+        drops=(),
+        lengths=(32768, 128, 512, 1024, 1281, 2048, 4096, 6145, 8192, 16384),  # selection begins at the odd ones
+        layers=None,
+        gpu_batch=1,
+        gpu_lengths=(131072,),
+    ),
+    "first-token": Suite(_prefill_suites.first_token, (), (32768,), (4, SMOLLM2["num_hidden_layers"]), gpu_batch=1),
 }

@@ -1,16 +1,9 @@
-"""Our attention, as transformers' attention and mask interfaces see it.
-
-A config names it only while a training forward or a replay runs. At all other times the model
-runs the attention that it was loaded with.
-"""
+"""The attention of a training forward pass and of its replay."""
 
 from __future__ import annotations
 
-import sys
-import threading
-from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,15 +14,13 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 
 from centrifuge.integrations import _masks
+from centrifuge.integrations._engage import NAME, NOT_FOR_ATTENTION, prefilling, stock_attention, stock_mask
 from centrifuge.ops import _backends
 from centrifuge.ops._attention import check_inputs
 from centrifuge.ops._attention_passes import Attention, autocast_inputs
 from centrifuge.ops._visibility import Visibility
 from centrifuge.training._step import Step
 from centrifuge.training._tape import ReplayError, attend
-
-_NAME = "centrifuge"
-_NOT_FOR_ATTENTION = {"position_ids", "cache_position"}
 
 
 @dataclass
@@ -46,37 +37,12 @@ class Running:
 
 running: ContextVar[Running | None] = ContextVar("centrifuge_forward", default=None)
 
-_lock = threading.Lock()
-_users: Counter[int] = Counter()
-_stock: dict[int, str | None] = {}
 
-
-@contextmanager
-def engaged(config: PreTrainedConfig) -> Iterator[None]:
-    """Counted, as models and autograd's threads may share one config."""
-    with _lock:
-        if not _users[id(config)]:
-            _stock[id(config)] = config._attn_implementation
-            config._attn_implementation_internal = _NAME
-        _users[id(config)] += 1
-    try:
-        yield
-    finally:
-        with _lock:
-            _users[id(config)] -= 1
-            if not _users[id(config)]:
-                del _users[id(config)]
-                config._attn_implementation_internal = _stock.pop(id(config))
-
-
-def stock_name(config: Any) -> str:
-    with _lock:
-        return _stock.get(id(config), config._attn_implementation) or "eager"
-
-
-def _mask(*, config: PreTrainedConfig, **arguments: Any) -> Any:
-    if running.get() is None:
-        return AttentionMaskInterface()[stock_name(config)](config=config, **arguments)
+def _mask(**arguments: Any) -> Any:
+    if running.get() is None and prefilling.get() is None:
+        return stock_mask(**arguments)
+    if isinstance(arguments.get("q_offset"), Tensor):  # a static cache's own counter, which its layers advance
+        arguments["q_offset"] = int(arguments["q_offset"])
     return _masks.Deferred(arguments)
 
 
@@ -109,6 +75,8 @@ def _visibility(now: Running, module: Any, mask: object, q: Tensor, options: dic
 def attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **options: Any
 ) -> tuple[Tensor, Any]:
+    if prefill := prefilling.get():
+        return prefill(module, query, key, value, attention_mask, **options)
     now, sinks, width = running.get(), options.get("s_aux"), value.shape[-1]
     padded = F.pad(value, (0, query.shape[-1] - width)) if width < query.shape[-1] else value  # latent attention
 
@@ -117,7 +85,7 @@ def attention(
         if options.get("dropout"):
             _refuse_dropout(now.config, options["dropout"])
         tensors = {name for name, x in options.items() if isinstance(x, Tensor)}
-        if unknown := tensors - (now.passed_through - {"position_bias"}) - _NOT_FOR_ATTENTION - {"s_aux"}:
+        if unknown := tensors - (now.passed_through - {"position_bias"}) - NOT_FOR_ATTENTION - {"s_aux"}:
             raise ReplayError(f"its attention takes {', '.join(sorted(unknown))}, which the kernels lack")
         q, k, v = autocast_inputs(query, key, padded)
         check_inputs(q, k, v)
@@ -131,13 +99,7 @@ def attention(
 
     out = attend(query, key, padded, sinks, describe)
     if out is None and now is None:  # another thread runs a model with the same config
-        name = stock_name(module.config)
-        stock = (
-            sys.modules[type(module).__module__].eager_attention_forward
-            if name == "eager"
-            else AttentionInterface()[name]
-        )
-        return stock(module, query, key, value, attention_mask, **options)
+        return stock_attention(module, query, key, value, attention_mask, **options)
     if out is None:  # a layer that needs no backward
         if torch.is_grad_enabled() and any(x.requires_grad for x in (query, key, value)):
             raise ReplayError(f"{type(module).__name__} attends outside the decoder layers")
@@ -146,5 +108,5 @@ def attention(
     return out if padded is value else out[..., :width].contiguous(), None
 
 
-AttentionInterface.register(_NAME, attention)
-AttentionMaskInterface.register(_NAME, _mask)
+AttentionInterface.register(NAME, attention)
+AttentionMaskInterface.register(NAME, _mask)

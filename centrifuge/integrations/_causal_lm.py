@@ -15,8 +15,8 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from centrifuge.integrations import _reference, _trl
-from centrifuge.integrations._attention import engaged, stock_name
 from centrifuge.integrations._deferred import DeferredLogits, resolved, resolving_output
+from centrifuge.integrations._engage import engaged, stock_name, takes_our_attention
 from centrifuge.integrations._state import Layers, Patch, find_layers, take_batch
 from centrifuge.integrations._wrappers import HeadWrapper, Latest
 from centrifuge.training._graph import steps_behind
@@ -26,11 +26,6 @@ from centrifuge.training._step import Batch, Step
 
 # From the model's pre-hook to its backbone, and whether the loss may take the place of the logits.
 _arriving: ContextVar[tuple[Batch, bool] | None] = ContextVar("centrifuge_batch", default=None)
-
-
-def takes_our_attention(model: PreTrainedModel) -> bool:
-    takes_kernels = model._supports_sdpa or model._supports_flash_attn or model._supports_attention_backend
-    return bool(takes_kernels and model._can_set_attn_implementation())
 
 
 def _backbone(model: PreTrainedModel, layers: Layers) -> nn.Module:

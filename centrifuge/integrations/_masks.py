@@ -12,8 +12,8 @@ from transformers.masking_utils import causal_mask_function, sdpa_mask
 from centrifuge.ops._visibility import Visibility
 from centrifuge.training._tape import ReplayError
 
-_ENTRIES_AT_ONCE = 2**24
-_HIDDEN = -1e4  # an additive mask at or below this hides a key
+ENTRIES_AT_ONCE = 2**24
+HIDDEN = -1e4  # an additive mask at or below this hides a key
 _UNSUPPORTED = (
     "Centrifuge supports causal masks with padding, packed documents and sliding windows, and this mask is "
     "something else: it looks ahead, has gaps, differs by head or adds a bias. Pass a 2-D attention_mask or "
@@ -23,7 +23,7 @@ _UNSUPPORTED = (
 
 def _read(rows_of: Callable[[int, int], Tensor], batch: int, seq: int, real: Tensor | None) -> Tensor | None:
     """Each row's first visible key. Checks every entry, a band of rows at a time."""
-    band, firsts, faults = max(1, _ENTRIES_AT_ONCE // (batch * seq)), [], []
+    band, firsts, faults = max(1, ENTRIES_AT_ONCE // (batch * seq)), [], []
     for start in range(0, seq, band):
         mask = rows_of(start, min(start + band, seq))
         key = torch.arange(seq, device=mask.device, dtype=torch.int32)
@@ -44,7 +44,7 @@ def _padding(real: Tensor | None) -> Tensor | None:
     return None if real is None or real.all() else real.clone()
 
 
-class _MaskRead(ReplayError, AttributeError):
+class MaskRead(ReplayError, AttributeError):
     """Also an AttributeError, so that `hasattr` still answers."""
 
 
@@ -57,7 +57,7 @@ class Deferred:
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_") or not hasattr(Tensor, name):
             raise AttributeError(name)
-        raise _MaskRead("it reads or changes its attention mask itself")
+        raise MaskRead("it reads or changes its attention mask itself")
 
 
 def read(mask: object, batch: int, seq: int) -> Visibility:
@@ -100,7 +100,7 @@ def _from_tensor(mask: object, batch: int, seq: int) -> Visibility:
     if not isinstance(mask, Tensor) or mask.shape not in ((1, 1, seq, seq), (batch, 1, seq, seq)) or mask.requires_grad:
         raise NotImplementedError(_UNSUPPORTED)
     if mask.dtype != torch.bool:
-        if not ((mask == 0) | (mask <= _HIDDEN)).all():
+        if not ((mask == 0) | (mask <= HIDDEN)).all():
             raise NotImplementedError(_UNSUPPORTED)
         mask = mask == 0
     visible = mask[:, 0].expand(batch, seq, seq)

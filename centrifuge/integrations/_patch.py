@@ -1,27 +1,30 @@
-"""`patch`, `unpatch` and `last_step`."""
+"""`patch`, `patch_prefill`, `unpatch` and `last_step`."""
 
 from __future__ import annotations
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from transformers import PreTrainedModel
 
-from centrifuge.integrations import _stacks
-from centrifuge.integrations._causal_lm import CausalLMPatch, takes_our_attention
+from centrifuge.integrations import _prefill, _stacks
+from centrifuge.integrations._causal_lm import CausalLMPatch
+from centrifuge.integrations._engage import takes_our_attention
 from centrifuge.integrations._plain import PlainPatch
 from centrifuge.integrations._state import ATTRIBUTE, Layers, Patch
+from centrifuge.ops import _backends
+from centrifuge.ops._quoka_plan import make_rule
 from centrifuge.training._settings import DropSchedule, Select, Settings
 from centrifuge.training._step import StepView
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def _state_of(model: object) -> Patch | None:
+def _state_of(model: object, attribute: str = ATTRIBUTE) -> Any:
     if not isinstance(model, nn.Module):
         raise TypeError(f"Expected a model; got {type(model).__name__}. For a trainer, pass trainer.model.")
-    return next((vars(module)[ATTRIBUTE] for module in model.modules() if ATTRIBUTE in vars(module)), None)
+    return next((vars(module)[attribute] for module in model.modules() if attribute in vars(module)), None)
 
 
 def _new_state(model: nn.Module, settings: Settings, layers: Layers | None) -> Patch:
@@ -83,10 +86,49 @@ def patch(
     return model
 
 
+def patch_prefill(
+    model: Model,
+    budget: int | float = 1024,
+    chunk: int = 128,
+    queries: int = 16,
+    sinks: int | None = None,
+    window: int | None = None,
+    dense_tail: int | None = None,
+    *,
+    rule: str = "pooled",
+    backend: str = "auto",
+) -> Model:
+    """Makes the model read long prompts with sparse attention, in eval mode. Works in place, and returns the model.
+
+    This is lossy. Prompts within the budget, decoding and sliding-window layers stay exact, and the
+    cache keeps every key. Patching again changes the settings.
+
+    Args:
+        model: a transformers causal language model, bare or wrapped.
+        budget: the earlier keys that a chunk keeps: a count (int), or a share of the prompt (float).
+        chunk: how many queries share one choice of keys.
+        queries: how many probes stand for a chunk's queries, for each head.
+        sinks: the first keys, always kept, within the budget. By default 4, or a quarter of a smaller budget.
+        window: the keys just before the chunk, likewise. By default 128, or half of a smaller budget.
+        dense_tail: the prompt's last queries, which see all keys. By default 128.
+        rule: "pooled", or "paper" for the published rule, under which the last three default to 0.
+        backend: "auto", "cpu", "triton" or "reference".
+    """
+    state = _state_of(model, _prefill.ATTRIBUTE)
+    chosen = make_rule(budget, chunk, queries, sinks, window, dense_tail, rule)
+    _backends.check_name(backend)
+    if state is None:
+        _prefill.PrefillPatch(model, chosen, backend)
+    else:
+        state.rule, state.backend = chosen, backend
+    return model
+
+
 def unpatch(model: Model) -> Model:
-    """Undoes `patch`, and returns the model. Does nothing to a model that is not patched."""
-    if state := _state_of(model):
-        state.remove()
+    """Undoes `patch` and `patch_prefill`, and returns the model. Does nothing to a model that is not patched."""
+    for attribute in (ATTRIBUTE, _prefill.ATTRIBUTE):
+        if state := _state_of(model, attribute):
+            state.remove()
     return model
 
 

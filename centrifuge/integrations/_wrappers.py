@@ -38,15 +38,17 @@ class Latest:
 
 
 class Wrapper:
-    """Stands in for a module's `forward`."""
+    """Stands in for a module's `forward`, or for another method."""
+
+    method = "forward"
 
     def __init__(self, module: nn.Module) -> None:
-        self.module, self.previous, self.active = module, vars(module).get("forward"), True
-        vars(module)["forward"] = self
+        self.module, self.previous, self.active = module, vars(module).get(self.method), True
+        vars(module)[self.method] = self
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
-        return self.previous or type(self.module).forward.__get__(self.module)
+        return self.previous or getattr(type(self.module), self.method).__get__(self.module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.active and torch.is_grad_enabled() and self.applies():
@@ -62,10 +64,10 @@ class Wrapper:
     def remove(self) -> None:
         """If something has wrapped this wrapper since, it stays, and only passes calls on."""
         self.active = False
-        if vars(self.module).get("forward") is self:
-            del vars(self.module)["forward"]
-            if self.previous is not None:
-                vars(self.module)["forward"] = self.previous
+        while isinstance(top := vars(self.module).get(self.method), Wrapper) and not top.active:
+            del vars(self.module)[self.method]
+            if top.previous is not None:
+                vars(self.module)[self.method] = top.previous
 
 
 class LayerWrapper(Wrapper):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
@@ -33,8 +34,33 @@ def check_inputs(q: Tensor, k: Tensor, v: Tensor, describe: Callable[[], str]) -
         )
     if not q.device == k.device == v.device:
         raise ValueError(f"q, k and v must be on one device; got {q.device}, {k.device} and {v.device}")
-    if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
-        raise RuntimeError("QuoKA attention has no backward pass; call it under torch.no_grad() or inference_mode().")
+
+
+def wants_gradient(*tensors: Tensor) -> bool:
+    return torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+
+
+def refuse_gradient(*_: object) -> NoReturn:
+    raise RuntimeError(
+        "QuoKA attention is for inference and has no gradient. With patch_prefill, call model.train() or "
+        "centrifuge.unpatch(model) first; in your own model, train with dense or filtered attention."
+    )
+
+
+class _NoGradient(torch.autograd.Function):
+    """Lets a forward pass run outside `no_grad`, and stops a backward pass that would skip attention."""
+
+    @staticmethod
+    def forward(ctx: Any, attend: Callable[..., Tensor], *inputs: Any) -> Tensor:
+        return attend(*inputs)
+
+    @staticmethod
+    def backward(ctx: Any, *_: Any) -> NoReturn:
+        refuse_gradient()
+
+
+def _without_gradient(attend: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, setting: object) -> Tensor:
+    return _NoGradient.apply(attend, q, k, v, setting) if wants_gradient(q, k, v) else attend(q, k, v, setting)
 
 
 def choose_backend(backend: str, q: Tensor, v: Tensor) -> str:
@@ -66,6 +92,9 @@ class Prefill:
         self.plans: dict[tuple[object, ...], Plan] = {}
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, softmax: Softmax) -> Tensor:
+        return _without_gradient(self._attend, q, k, v, softmax)
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, softmax: Softmax) -> Tensor:
         backend, (batch, heads, queries, _), keys = choose_backend(self.backend, q, v), q.shape, k.shape[2]
         make = q.new_empty if self.key_mask is None else q.new_zeros
         if q.stride(1) < q.stride(2):  # heads innermost, as a projection leaves them
@@ -149,10 +178,10 @@ def quoka_attention(
         raise ValueError(f"q must hold the last rows of k, of which there may be {MAX_KEYS}; got {describe()}")
     check_options(scale, None, softcap)
     to_come = tokens_to_come(prompt_length, keys)
+    fits_sdpa = softcap is None and dim == v.shape[3] and (new in (1, keys) or new * keys <= _LARGEST_MASK)
     if key_mask is not None:
         key_mask = check_mask("key_mask", key_mask, (batch, keys))
-    elif backend == "auto" and softcap is None and keeps_all(chosen, new, keys, to_come):
-        if new and dim == v.shape[3] and (new in (1, keys) or new * keys <= _LARGEST_MASK):
-            return _dense(q, k, v, scale)
+    elif backend == "auto" and new and fits_sdpa and keeps_all(chosen, new, keys, to_come):
+        return _without_gradient(_dense, q, k, v, scale)
     softmax = Softmax(dim**-0.5 if scale is None else scale, softcap)
     return Prefill(chosen, backend, key_mask, to_come)(q, k, v, softmax)

@@ -11,6 +11,7 @@ from centrifuge.ops import _cpu
 from centrifuge.ops._quoka_plan import Plan
 from centrifuge.reference._quoka import Softmax
 
+ISAS = (*_cpu.ISAS, "AVX-512 BF16")
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _SIZES = "chunks kv_heads group dim value_dim dtype page table_width longest chunk queries sinks window paper"
 
@@ -29,7 +30,7 @@ class _Prefill(ctypes.Structure):
 
 
 def best_isa(dtype: torch.dtype) -> int:
-    """As `_cpu.best_isa`, and 3 where AVX-512 multiplies bf16 itself."""
+    """An index into ISAS."""
     isa = _cpu.best_isa()
     return 3 if isa == 2 and dtype == torch.bfloat16 and _cpu.library().centrifuge_has_bf16() else isa
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from centrifuge.ops._attention import check_options
-from centrifuge.ops._quoka import check_inputs, choose_backend, launch
+from centrifuge.ops._quoka import check_inputs, choose_backend, launch, wants_gradient
 from centrifuge.ops._quoka_plan import MAX_KEYS, make_rule, plan_paged, tuned
 from centrifuge.reference import _quoka as reference
 from centrifuge.reference._quoka import Softmax
@@ -89,6 +89,8 @@ def quoka_paged_attention(
     by_head, k, v = q.transpose(0, 1)[None], k_cache.transpose(1, 2), v_cache.transpose(1, 2)
     check_inputs(by_head, k, v, describe)
     check_options(scale, None, softcap)
+    if wants_gradient(q, k, v):
+        raise RuntimeError("QuoKA attention has no gradient; call it under torch.no_grad() or torch.inference_mode().")
     (count, width), page, shape = block_table.shape, k_cache.shape[1], (*q.shape[:2], v.shape[3])
     table = _indices("block_table", block_table, (count, width), q)
     starts = _indices("query_starts", query_starts, (count + 1,), q).long()

@@ -1,0 +1,145 @@
+"""One forward call of a sparse prefill: which layers it replaces, and what their masks say."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.masking_utils import causal_mask_function, sdpa_mask
+
+from centrifuge.integrations._engage import NOT_FOR_ATTENTION, stock_attention, stock_mask
+from centrifuge.integrations._masks import ENTRIES_AT_ONCE, HIDDEN, Deferred
+from centrifuge.ops._attention_passes import autocast_inputs
+from centrifuge.ops._quoka import Prefill, check_inputs
+from centrifuge.ops._quoka_plan import keeps_all
+from centrifuge.reference._quoka import Rule, Softmax
+
+_OTHER_MASK = (
+    "its mask is more than a causal one with padding (packed sequences, tokens that look ahead, a bias or a BlockMask)"
+)
+
+
+def unsupported(cause: str) -> NotImplementedError:
+    return NotImplementedError(
+        f"Centrifuge cannot prefill this call sparsely, as {cause}. Call centrifuge.unpatch(model) to run it densely."
+    )
+
+
+def _is_local(module: Any, mask: object, options: dict[str, Any], keys: int) -> bool:
+    """Whether the layer has a sliding window or chunks. A window as long as the model's context is none."""
+    config = module.config
+    kinds, index = getattr(config, "layer_types", None), getattr(module, "layer_idx", None)
+    if kinds and index is not None and index < len(kinds):
+        if kinds[index] in ("sliding_attention", "chunked_attention"):
+            return True
+        window = options.get("sliding_window")
+    else:
+        window = options.get("sliding_window", getattr(config, "sliding_window", None))
+    if isinstance(mask, Deferred):
+        window = window or mask.arguments.get("local_size")
+    return bool(window and window < max(keys, getattr(config, "max_position_embeddings", 0)))
+
+
+class Call:
+    """The attention function of one call, in which `new` tokens bring the sequence to `keys`."""
+
+    def __init__(self, rule: Rule, backend: str, new: int, keys: int, to_come: int, given: set[str]) -> None:
+        self.rule, self.backend, self.new, self.keys, self.to_come = rule, backend, new, keys, to_come
+        self.harmless = (given - {"position_bias"}) | NOT_FOR_ATTENTION | {"s_aux"}  # keywords that pass through
+        self.full_layers = 0
+        # By the id of a mask, which is held too, so that the id stays its own.
+        self.prefills: dict[int, tuple[object, Prefill]] = {}
+        self.stock_masks: dict[int, tuple[object, object]] = {}
+
+    def _verify(self, rows_of: Callable[[int, int], Tensor], real: Tensor) -> None:
+        """That each real query sees the real keys up to itself and no others. Checks a band of rows at a time."""
+        band, past, faults = max(1, ENTRIES_AT_ONCE // real.numel()), self.keys - self.new, []
+        key = torch.arange(real.shape[1], device=real.device)
+        for start in range(past, self.keys, band):
+            stop = min(start + band, self.keys)
+            expected = (key <= key[start:stop, None]) & real[:, None]
+            faults.append(((rows_of(start - past, stop - past) != expected) & real[:, start:stop, None]).any())
+        if torch.stack(faults).any():
+            raise unsupported(_OTHER_MASK)
+
+    def _check_function(self, arguments: dict[str, Any], batch: int) -> None:
+        def rows_of(start: int, stop: int) -> Tensor:
+            band = {"q_length": stop - start, "q_offset": self.keys - self.new + start, "kv_length": self.keys}
+            plain = {"attention_mask": None, "allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+            return sdpa_mask(**arguments | band | plain)[:, 0]
+
+        if arguments["mask_function"] is not causal_mask_function:
+            self._verify(rows_of, torch.ones(batch, self.keys, dtype=torch.bool, device=arguments["device"]))
+
+    def _read_tensor(self, mask: Tensor) -> Tensor:
+        """The real keys of a mask that the caller, or `generate` for a static cache, has built."""
+        if mask.dim() != 4 or mask.shape[1:3] != (1, self.new) or mask.shape[3] < self.keys:
+            raise unsupported(_OTHER_MASK)
+
+        def rows_of(start: int, stop: int) -> Tensor:
+            rows = mask[:, 0, start:stop]
+            if rows.dtype != torch.bool and not ((rows == 0) | (rows <= HIDDEN)).all():
+                raise unsupported(_OTHER_MASK)
+            return rows if rows.dtype == torch.bool else rows == 0
+
+        real, past = rows_of(self.new - 1, self.new)[:, 0].clone(), self.keys - self.new
+        own = mask[:, 0, :, past : self.keys].diagonal(dim1=1, dim2=2)
+        real[:, past : self.keys] |= own if own.dtype == torch.bool else own == 0
+        real[:, :past] |= rows_of(0, 1)[:, 0, :past]
+        self._verify(rows_of, real)
+        return real
+
+    def _key_mask(self, mask: object, batch: int) -> Tensor | None:
+        """[batch, keys], or None if all keys are real."""
+        if isinstance(mask, Deferred):
+            self._check_function(mask.arguments, batch)
+            mask = mask.arguments["attention_mask"]
+        if mask is None:
+            return None
+        if not isinstance(mask, Tensor):
+            raise unsupported(_OTHER_MASK)
+        real = mask.bool() if mask.dim() == 2 else self._read_tensor(mask)
+        if len(real) not in (1, batch) or real.shape[1] < self.keys:
+            raise ValueError(f"attention_mask must be {[batch, self.keys]}, the cache included; got {list(mask.shape)}")
+        real = real[:, : self.keys].expand(batch, -1)
+        return None if real.all() else real
+
+    def _stock(self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: object, options: dict[str, Any]) -> Any:
+        if isinstance(mask, Deferred):
+            if id(mask) not in self.stock_masks:
+                self.stock_masks[id(mask)] = mask, stock_mask(**mask.arguments)
+            mask = self.stock_masks[id(mask)][1]
+        return stock_attention(module, q, k, v, mask, **options)
+
+    @torch.compiler.disable
+    def __call__(self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: object, **options: Any) -> Any:
+        causal = options.get("is_causal")
+        causal = getattr(module, "is_causal", True) if causal is None else causal
+        if not causal or _is_local(module, mask, options, self.keys):
+            return self._stock(module, q, k, v, mask, options)
+        self.full_layers += 1
+        if options.get("cu_seq_lens_q") is not None:
+            raise unsupported("its sequences are packed into one row")
+        if unknown := {name for name, x in options.items() if isinstance(x, Tensor)} - self.harmless:
+            raise unsupported(f"its attention takes {', '.join(sorted(unknown))}, which the kernels lack")
+        if options.get("dropout"):
+            raise unsupported(f"{type(module).__name__} applies attention dropout, as in training mode")
+        if q.shape[2] != self.new or k.shape[2] < self.keys:
+            raise unsupported(f"its cache reports {self.keys} tokens, and attention got {k.shape[2]}")
+        if id(mask) not in self.prefills:
+            self.prefills[id(mask)] = mask, Prefill(self.rule, self.backend, self._key_mask(mask, len(q)), self.to_come)
+        prefill = self.prefills[id(mask)][1]
+        if prefill.key_mask is None and keeps_all(self.rule, self.new, self.keys, self.to_come):
+            return self._stock(module, q, k, v, mask, options)
+
+        q, k, v = autocast_inputs(q, k[:, :, : self.keys], v[:, :, : self.keys])  # a static cache is longer
+        check_inputs(q, k, v, lambda: f"{[list(x.shape) for x in (q, k, v)]} from {type(module).__name__}")
+        scale, sinks = options.get("scaling"), options.get("s_aux")
+        softmax = Softmax(
+            q.shape[3] ** -0.5 if scale is None else float(scale),
+            options.get("softcap") or None,
+            None if sinks is None else sinks.detach().to(q.device, torch.float32).reshape(q.shape[1]).contiguous(),
+        )
+        return prefill(q, k, v, softmax).transpose(1, 2).contiguous(), None
