@@ -12,7 +12,7 @@ import torch
 from centrifuge.cli import _bench, _cases, _measure
 from centrifuge.cli._main import main
 from centrifuge.cli._results import Results
-from centrifuge.ops import _cpu
+from centrifuge.ops import _cpu, _quoka_cpu
 
 ROOT = Path(__file__).parent.parent
 SAMPLE = ROOT / "tests/samples/bench-v1.json"
@@ -70,6 +70,35 @@ def test_liger_runs_for_its_own_candidates_alone(tmp_path, spy, monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda model, **_: model)
     assert {row.baseline for row in bench(tmp_path, "peers", device="cuda").rows} == {"torch.compile", "Liger"}
     assert len(rope) == 2 * 2 * 2  # candidates, layers, and the warm-up
+
+
+def test_the_prefill_suites_time_the_kernel_under_each_rule(tmp_path, spy, capsys):
+    kernel = spy(_quoka_cpu, "attention")
+    rows = bench(tmp_path, "prefill", "first-token", "--tokens", "1100", "--budget", "200").rows
+    assert [(r.suite, r.settings["candidate"], r.settings["budget"], r.unit, r.target) for r in rows] == [
+        (suite, rule, 200, "seconds", None) for suite in ("prefill", "first-token") for rule in ("pooled", "paper")
+    ]
+    assert [(call[4].rule.paper, call[4].rule.budget) for call in kernel] == [
+        (paper, 200) for paper in (False, True, False, False, True, True)
+    ]
+    printed = capsys.readouterr().out
+    assert main(["report", str(tmp_path / "results.json"), "--plot", str(tmp_path / "plot.png")]) == 0
+    assert capsys.readouterr().out == printed
+    assert printed.count("budget 200") == 4
+
+
+def test_prefill_targets():
+    case, stock = _bench._standard("prefill", torch.device("cpu")), _cases.Candidate("stock SDPA", dict)
+    samples = {(_cases.Candidate(rule, dict, None, (stock,)), "attention"): [1.0] for rule in ("pooled", "paper")}
+    samples[stock, "attention"] = [2.0]
+    for change, want in (({}, [1 / 6, 1 / 8]), ({"tokens": 200}, [1 / 0.95] * 2), ({"budget": 512}, [None] * 2)):
+        assert [row.target for row in _bench._rows("prefill", dataclasses.replace(case, **change), samples)] == want
+
+
+@pytest.mark.parametrize("arguments", ["prefill --drop 0.5", "prefill --layers 2", "train --budget 64"])
+def test_an_option_that_no_suite_reads_is_refused(arguments, capsys):
+    assert main(["bench", "--suite", *arguments.split()]) == 2
+    assert arguments.split()[1] in capsys.readouterr().err
 
 
 def test_targets_hold_for_the_standard_case_alone():

@@ -53,7 +53,9 @@ def test_an_installed_copy_runs_the_demo(source, tmp_path, saved_model):
     assert "held-out loss" in run(*command, "demo", "--model", saved_model, "--tokens", 32, "--steps", 2, **options)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/training.md", "docs/selection.md", "docs/ops.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/training.md", "docs/selection.md", "docs/ops.md", "docs/prefill.md"]
+)
 def test_examples_in_the_docs(page, saved_model):
     from models import build, tokens
 

@@ -24,11 +24,11 @@ OTHERS = ["bfloat16:32", "float16:80", "bfloat16:256:capped", "float32:64", "flo
 interpreted = pytest.mark.skipif(ON_GPU, reason="looks inside the interpreter")
 
 
-def compile_kernels(arch, variants):
+def compile_kernels(arch, variants, each=6):
     environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": str(ROOT)}
     command = [sys.executable, ROOT / "tests/compile_kernels.py", str(arch), *variants]
     kernels = [json.loads(line) for line in subprocess.check_output(command, env=environment).splitlines()]
-    assert len(kernels) == 6 * len(variants)
+    assert len(kernels) == each * len(variants)
     assert [k for k in kernels if k["shared"] > SHARED_MEMORY[arch]] == []
     return kernels
 
@@ -44,6 +44,22 @@ def test_head_sizes_64_and_128_use_tensor_cores_and_do_not_spill(arch):
 @pytest.mark.parametrize("arch", [80, 90])
 def test_other_variants_compile_and_fit(arch):
     assert {kernel["variant"] for kernel in compile_kernels(arch, OTHERS)} == set(OTHERS)
+
+
+@pytest.mark.parametrize("arch", [80, 90])
+def test_quoka_uses_tensor_cores_prefetches_and_does_not_spill(arch):
+    variants = ["bfloat16:128:quoka", "bfloat16:128:quoka:paper", "float16:64:quoka:paged", "bfloat16:128:quoka:paged"]
+    for kernel in compile_kernels(arch, variants, each=4):
+        assert kernel["spilled"] == 0, kernel
+        if kernel["kernel"] in ("score_keys", "attend"):
+            assert (kernel["wgmma"] > 0, kernel["mma"] > 0) == (arch == 90, arch == 80), kernel
+            assert kernel["prefetches"] > 0, kernel
+
+
+@pytest.mark.parametrize("arch", [80, 90])
+def test_other_quoka_variants_compile_and_fit(arch):
+    variants = ["bfloat16:256:quoka:padded:capped:mqa", "float32:80:quoka:paper:paged:mha"]
+    assert {kernel["variant"] for kernel in compile_kernels(arch, variants, each=4)} == set(variants)
 
 
 @interpreted

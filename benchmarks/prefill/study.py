@@ -1,0 +1,193 @@
+"""Accuracy against speed, for dense attention, QuoKA's two rules and a control that selects nothing.
+
+    study.py run FILE [--model 135M]   runs what scores.jsonl lacks; each model may have its own process
+    study.py time                      times each method, in turns; run nothing beside it
+    study.py report                    prints the tables and draws study.png
+
+Scores do not depend on the machine's load and times do, so the two are measured apart.
+"""
+
+from __future__ import annotations
+
+import argparse
+import datetime
+import json
+import math
+import statistics
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import tasks
+import torch
+from tabulate import tabulate
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from centrifuge.cli import _cases, _measure
+from centrifuge.cli._results import Results, Row
+
+FORMAT = {"format": "centrifuge-prefill-study", "version": 1}
+METHODS = "paper", "pooled", "window only"
+RECALL = "needle, end", "keys, end", "needle, midst", "keys, midst"
+PLOTTED = "135M", 8192
+
+# (model, tokens): the budgets, and how many prompts each task gets.
+PLAN = {
+    ("135M", 4096): ((512,), {"text": 8, "recall": 3}),
+    ("135M", 8192): ((512, 1024, 2048), {"text": 3, "recall": 3}),
+    ("360M", 4096): ((512,), {"text": 3, "recall": 2}),
+    ("360M", 8192): ((1024,), {"text": 2, "recall": 2}),
+}
+ABLATIONS = {("135M", 4096, "text"): ("paper, dense tail", "paper, all additions")}
+
+Record = dict[str, Any]
+
+
+def read(folder: Path) -> list[Record]:
+    path = folder / "scores.jsonl"
+    records = [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+    if any(not FORMAT.items() <= record.items() for record in records):
+        raise SystemExit(f"{path} is not in {FORMAT}")
+    return records
+
+
+def settings(size: str, tokens: int, task: str = "") -> list[tuple[str, int]]:
+    methods = *METHODS, *ABLATIONS.get((size, tokens, task), ())
+    return [("dense", 0), *((method, budget) for budget in PLAN[size, tokens][0] for method in methods)]
+
+
+def run_prompt(model: Any, tokenizer: Any, ids: torch.Tensor, job: Record) -> list[Record]:
+    records, dense = [], None
+    for method, budget in settings(job["model"], job["tokens"], job["task"]):
+        tasks.use(model, method, budget)
+        if job["task"] == "text":
+            ours = tasks.log_probabilities(model, ids[:-1])
+            dense = ours if dense is None else dense
+            scores: Record = tasks.text_scores(ours, dense, ids[-tasks.SCORED :])
+        else:
+            scores = tasks.recall(model, tokenizer, ids[:-1], job["prompt"] + job["tokens"])
+        records.append(FORMAT | job | {"method": method, "budget": budget} | scores)
+    return records
+
+
+def run(options: argparse.Namespace) -> None:
+    device = _measure.pick_device(None)
+    for size in options.model:
+        name = f"HuggingFaceTB/SmolLM2-{size}-Instruct"
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device)
+        tokenizer = AutoTokenizer.from_pretrained(name)
+        ids = torch.tensor(tokenizer.encode(options.file.read_text("utf-8-sig"), verbose=False), device=device)
+        jobs = [
+            {"model": size, "tokens": tokens, "task": task, "prompt": prompt}
+            for (each, tokens), (_, counts) in PLAN.items()
+            for task, count in counts.items()
+            for prompt in range(count if each == size else 0)
+        ]
+        for job in sorted(jobs, key=lambda job: job["prompt"]):
+            if not any(job.items() <= record.items() for record in read(options.folder)):
+                prompt = ids[job["prompt"] * 20000 :][: job["tokens"] + 1]
+                if len(prompt) <= job["tokens"]:
+                    raise SystemExit(f"{options.file} is too short: it needs 150,000 tokens, and has {len(ids):,}")
+                lines = [json.dumps(record) + "\n" for record in run_prompt(model, tokenizer, prompt, job)]
+                with (options.folder / "scores.jsonl").open("a") as file:
+                    file.write("".join(lines))
+                print(job, flush=True)
+
+
+def time_methods(options: argparse.Namespace) -> None:
+    """On four layers of the plotted model's shape: times do not depend on the weights."""
+    device, seconds = _measure.pick_device(None), defaultdict(list)
+    case = _cases.Case(device, torch.float32, 1, PLOTTED[1], 4, ())
+    model = _cases.llama(case, _cases.SMOLLM2).eval()
+    ids = _cases.tokens(case, model)
+    for done in range(6):
+        for setting in settings(*PLOTTED)[:: (-1) ** done]:
+            tasks.use(model, *setting)
+            start = _measure.now(device)
+            model(ids, logits_to_keep=1)
+            seconds[setting].append(_measure.now(device) - start)
+    size, dense = {"dtype": "float32", "batch": 1, "tokens": case.tokens, "layers": 4}, seconds.pop(("dense", 0))[1:]
+    rows = [
+        Row("first-token", size | {"budget": b, "candidate": m}, "first token", "seconds", s[1:], "dense", dense, None)
+        for (m, b), s in seconds.items()
+    ]
+    created = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+    Results(created, _measure.hardware(device), _measure.versions(), [], rows).write(options.folder / "times.json")
+
+
+def summary(records: list[Record]) -> Record:
+    texts, recalls = ([r for r in records if r["task"] == task] for task in ("text", "recall"))
+    found: Record = {name: [hit for r in recalls for hit in r[name]] for name in RECALL}
+    found["kl"] = statistics.mean(r["kl"] for r in texts) if texts else math.nan
+    found["perplexity"] = math.exp(statistics.mean(r["loss"] for r in texts)) if texts else math.nan
+    return found
+
+
+def fraction(hits: list[bool]) -> str:
+    return f"{sum(hits)}/{len(hits)}" if hits else ""
+
+
+def plot(found: dict[tuple[Any, ...], Record], folder: Path) -> None:
+    from matplotlib.figure import Figure
+
+    times = Results.read(folder / "times.json")
+    speeds = {(row.settings["candidate"], row.settings["budget"]): 1 / row.ratio["median"] for row in times.rows}
+    measures = {
+        "KL to dense (lower is better)": lambda x: x["kl"],
+        "recalled at the prompt's end, %": lambda x: 100 * statistics.mean(x[RECALL[0]] + x[RECALL[1]]),
+        "recalled in its midst, %": lambda x: 100 * statistics.mean(x[RECALL[2]] + x[RECALL[3]]),
+    }
+    figure = Figure(figsize=(12, 3.8), layout="constrained")
+    for axes, (label, measure) in zip(figure.subplots(1, 3), measures.items(), strict=True):
+        axes.plot(1, measure(found[*PLOTTED, 0, "dense"]), "k*", markersize=10, label="dense", clip_on=False)
+        for method in METHODS:
+            points = {b: (x, measure(found[*PLOTTED, b, m])) for (m, b), x in speeds.items() if m == method}
+            axes.plot(*zip(*points.values(), strict=True), marker="o", label=method, clip_on=False)
+            for budget, point in points.items():
+                axes.annotate(str(budget), point, xytext=(3, 4), textcoords="offset points", fontsize=7)
+        axes.set(xlabel="speed-up of the whole prefill", ylabel=label, ylim=(0, 105 if "%" in label else None))
+    figure.axes[0].legend(fontsize=8)
+    title = f"SmolLM2-{PLOTTED[0]}-Instruct, {PLOTTED[1]:,} tokens, by budget; {_measure.describe(times.hardware)}"
+    figure.suptitle(title, fontsize=9, parse_math=False)
+    figure.savefig(folder / "study.png", dpi=110)
+
+
+def report(options: argparse.Namespace) -> None:
+    groups: dict[tuple[Any, ...], list[Record]] = defaultdict(list)
+    for r in read(options.folder):
+        groups[r["model"], r["tokens"], r["budget"], r["method"]].append(r)
+    found = {key: summary(groups[key]) for key in sorted(groups)}
+    lines = [
+        [*key, f"{x['kl']:.3f}", f"{x['perplexity']:.2f}", *(fraction(x[name]) for name in RECALL)]
+        for key, x in found.items()
+    ]
+    headers = ["model", "tokens", "budget", "method", "KL", "perplexity", *RECALL]
+    print(tabulate(lines, headers, "github", disable_numparse=True), end="\n\n")
+    lines = []
+    for where in ("end", "midst"):
+        for method in ("dense", *METHODS):
+            # One budget for each length, so that all methods answer the same questions.
+            cells = [x for (_, tokens, b, m), x in found.items() if m == method and b in (0, tokens // 8)]
+            hits = [hit for x in cells for name in RECALL if name.endswith(where) for hit in x[name]]
+            lines.append([where, method, *(fraction(hits[i::5]) for i in range(5))])
+    print(tabulate(lines, ["asked", "method", *(f"{depth:.0%}" for depth in tasks.DEPTHS)], "github"))
+    if (options.folder / "times.json").exists():
+        plot(found, options.folder)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--folder", type=Path, default=Path(__file__).parent, help="where the results lie")
+    commands = parser.add_subparsers(required=True)
+    for name, action in {"run": run, "time": time_methods, "report": report}.items():
+        commands.add_parser(name).set_defaults(action=action)
+    commands.choices["run"].add_argument("file", type=Path, help="UTF-8 text")
+    commands.choices["run"].add_argument("--model", nargs="+", choices=("135M", "360M"), default=("135M", "360M"))
+    options = parser.parse_args()
+    _measure.keep_freed_memory()
+    with torch.no_grad():
+        options.action(options)
+
+
+if __name__ == "__main__":
+    main()
