@@ -33,12 +33,15 @@ PLOTTED = "135M", 8192
 
 # (model, tokens): the budgets, and how many prompts each task gets.
 PLAN = {
-    ("135M", 4096): ((512,), {"text": 8, "recall": 3}),
-    ("135M", 8192): ((512, 1024, 2048), {"text": 3, "recall": 3}),
-    ("360M", 4096): ((512,), {"text": 3, "recall": 2}),
-    ("360M", 8192): ((1024,), {"text": 2, "recall": 2}),
+    ("135M", 4096): ((512,), {"text": 6, "recall": 2}),
+    ("135M", 8192): ((512, 1024, 2048), {"text": 2, "recall": 2}),
+    ("360M", 4096): ((512,), {"text": 2, "recall": 2}),
+    ("360M", 8192): ((1024,), {"text": 2, "recall": 1}),
 }
-ABLATIONS = {("135M", 4096, "text"): ("paper, dense tail", "paper, all additions")}
+ABLATIONS = {
+    ("135M", 4096, "text"): ("paper, dense tail", "paper, all additions"),
+    ("135M", 4096, "recall"): ("pooled, 128 queries",),
+}
 
 Record = dict[str, Any]
 
@@ -87,7 +90,7 @@ def run(options: argparse.Namespace) -> None:
             if not any(job.items() <= record.items() for record in read(options.folder)):
                 prompt = ids[job["prompt"] * 20000 :][: job["tokens"] + 1]
                 if len(prompt) <= job["tokens"]:
-                    raise SystemExit(f"{options.file} is too short: it needs 150,000 tokens, and has {len(ids):,}")
+                    raise SystemExit(f"{options.file} is too short: it needs 105,000 tokens, and has {len(ids):,}")
                 lines = [json.dumps(record) + "\n" for record in run_prompt(model, tokenizer, prompt, job)]
                 with (options.folder / "scores.jsonl").open("a") as file:
                     file.write("".join(lines))
