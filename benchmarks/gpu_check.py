@@ -20,8 +20,10 @@ def stages(folder: Path) -> list[tuple[str, int, list[str]]]:
         ("doctor", 90, ["-m", "centrifuge", "doctor", "--device", "cuda"]),
         ("train", 100, [*bench, "train", "--out", str(folder / "train.json")]),
         ("prefill", 90, [*bench, "prefill", "first-token", "--out", str(folder / "prefill.json")]),
+        ("bof4", 90, [*bench, "bof4", "--out", str(folder / "bof4.json")]),
         ("tests", 400, ["-m", "pytest", "-m", "gpu", "-v", "--tb=short"]),
         ("attention", 60, [*bench, "attention", "--out", str(folder / "attention.json")]),
+        ("generate", 90, [*bench, "generate", "quantize", "--out", str(folder / "generate.json")]),
         ("peers", 300, [*bench, "peers", "--out", str(folder / "peers.json")]),
         ("stacks", 100, [*bench, "checkpointing", "memory", "lora", "--out", str(folder / "stacks.json")]),
     ]

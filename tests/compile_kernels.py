@@ -1,7 +1,8 @@
 """Compiles the Triton kernels through their real launchers, with no GPU, and prints what each needs.
 
 Usage: python tests/compile_kernels.py ARCH DTYPE:HEAD_SIZE[:FLAG...] ...
-Flags: capped; quoka, and with it paper, padded or paged, and last of all mha, mqa, least or most.
+Flags: capped; quoka, and with it paper, padded or paged, and last of all mha, mqa, least or most;
+bof4, for which the size is the block's, and with it odd.
 """
 
 import json
@@ -75,13 +76,30 @@ def launch_quoka(dtype, dim, flags):
     _launch.attention(q, k, k, q, plan, softmax)
 
 
+def launch_bof4(dtype, block, flags):
+    from centrifuge.kernels.bof4 import _launch
+    from centrifuge.ops import _bof4_format
+    from centrifuge.ops._bof4_recipe import Recipe
+    from centrifuge.reference._bof4 import Packed
+
+    weight = torch.zeros(64, 1001 if "odd" in flags else 4096, dtype=dtype)
+    shapes = zip(_bof4_format.shapes(*weight.shape, block, 5), _bof4_format.DTYPES, strict=True)
+    packed = Packed(*(torch.zeros(shape, dtype=kind) for shape, kind in shapes))
+    for count in (1, 8, 40):
+        _launch.linear(weight[:count], packed, weight[0] if "odd" in flags else None)
+    _launch.dequantize(packed, weight)
+    method = Recipe(block_size=block, metric="mae" if "odd" in flags else "mse").method()
+    _launch.quantize(weight, weight[0].float(), method, (packed.codes, packed.scales, weight.bool()))
+
+
 def main(arch, *variants):
     triton.runtime.driver.set_active(Driver(int(arch)))
     compiled, run = [], triton.JITFunction.run
     triton.JITFunction.run = lambda *args, **kwargs: compiled.append(run(*args, **kwargs | {"warmup": True}))
     for variant in variants:
         dtype, dim, *flags = variant.split(":")
-        (launch_quoka if "quoka" in flags else launch_filtered)(getattr(torch, dtype), int(dim), flags)
+        launch = launch_quoka if "quoka" in flags else launch_bof4 if "bof4" in flags else launch_filtered
+        launch(getattr(torch, dtype), int(dim), flags)
         while compiled:
             print(json.dumps({"variant": variant, **describe(compiled.pop(0))}), flush=True)
 

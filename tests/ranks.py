@@ -3,6 +3,7 @@
 import copy
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -74,6 +75,56 @@ def fsdp2():
             out.loss.backward()
             with pytest.raises(RuntimeError, match="fused_head=False"):
                 out.logits.sum()
+
+
+def qlora(wrap):
+    """Against LoRA on the dequantized weights, with all rows and then with the kept ones."""
+    from test_bof4_training import qlora_pair
+
+    model, stock = qlora_pair()
+    wrapped, labels = wrap(model), tokens().masked_fill(9 + 9 * dist.get_rank() < POSITION, -100)
+    wrapped(input_ids=tokens(), labels=labels).loss.backward()
+    labelled = torch.nn.functional.pad(labels[:, 1:] >= 0, (0, 1))
+    assert_oracle(model, stock, SimpleNamespace(keep=POSITION >= 0, weight=labelled / labelled.sum()), labels, True)
+    centrifuge.patch(model).zero_grad()
+    wrapped(input_ids=tokens(), labels=labels).loss.backward()
+    assert_oracle(model, stock, centrifuge.last_step(model), labels, average=True)
+    return model
+
+
+def qlora_ddp():
+    qlora(torch.nn.parallel.DistributedDataParallel)
+
+
+def qlora_fsdp2():
+    from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+
+    def shard(model):
+        before.update(copy.deepcopy(model.state_dict()))
+        frozen = {p for p in model.parameters() if not p.is_floating_point()}
+        for module in (*model.get_base_model().model.layers, model):
+            fully_shard(module, mesh=mesh, ignored_params=None if shards_integers else frozen)
+        return model
+
+    before, mesh, shards_integers = {}, dist.init_device_mesh("cpu", (2,)), torch.__version__ >= "2.13"
+    model = qlora(shard)
+    torch.testing.assert_close(get_model_state_dict(model, options=StateDictOptions(full_state_dict=True)), before)
+    if shards_integers:
+        layer = model.get_base_model().model.layers[0].mlp.up_proj.base_layer
+        assert len(layer.codes.to_local()) == layer.out_features // 2
+        with pytest.raises(NotImplementedError, match="merge them in one process"):
+            model.merge_and_unload()
+
+
+def quantized_tp():
+    from transformers import AutoModelForCausalLM
+    from transformers.distributed import DistributedConfig
+
+    folder = FOLDER / "bof4"
+    centrifuge.quantize(build()).save_pretrained(folder)
+    dist.barrier()
+    with pytest.raises(NotImplementedError, match="device_map"):
+        AutoModelForCausalLM.from_pretrained(folder, distributed_config=DistributedConfig(tp_size=2))
 
 
 def accelerate_ddp():
@@ -194,6 +245,7 @@ def fsdp1():
 if __name__ == "__main__":
     dist.init_process_group("gloo")
     cases = ddp, fsdp2, fsdp1, torch_tp, transformers_tp, sequence_parallel, accelerate_ddp, accelerate_fsdp2
+    cases += qlora_ddp, qlora_fsdp2, quantized_tp
     for case in [globals()[name] for name in sys.argv[2:]] or cases:
         case()
         (FOLDER / f"{case.__name__}.{dist.get_rank()}.passed").touch()

@@ -139,7 +139,7 @@ def test_nan_is_not_hidden(backend):
     assert dq[0, 0, 5].isnan().all()
 
 
-@pytest.mark.parametrize("isa", range(3), ids=_cpu.ISAS)
+@pytest.mark.parametrize("isa", range(3), ids=_cpu.ISAS[:3])
 @pytest.mark.parametrize("count", [1, 2, 5])
 def test_each_instruction_set_and_thread_count(isa, count, threads, monkeypatch):
     if isa > _cpu.best_isa():

@@ -7,7 +7,7 @@ import torch
 from centrifuge.cli import _data, _measure
 from centrifuge.cli._errors import UsageError
 from centrifuge.cli._main import main
-from centrifuge.ops import _cpu, _cpu_logits, _quoka_cpu
+from centrifuge.ops import _bof4_cpu, _cpu, _cpu_logits, _quoka_cpu
 
 ROOT = Path(__file__).parent.parent
 
@@ -88,7 +88,7 @@ def test_bad_data_files(tmp_path, monkeypatch, name, content, message):
 def test_doctor(capsys):
     assert main(["doctor", "--device", "cpu"]) == 0
     printed = capsys.readouterr().out
-    assert printed.count("ok, error") == 21
+    assert printed.count("ok, error") == 24
     assert f"backward: C++ ({_cpu.ISAS[_cpu.best_isa()]})" in printed
 
 
@@ -105,6 +105,13 @@ def test_doctor_finds_a_wrong_prefill_kernel(capsys, monkeypatch):
     monkeypatch.setattr(_quoka_cpu, "attention", lambda q, *rest: right(q.flip(1), *rest))
     assert main(["doctor", "--device", "cpu"]) == 1
     assert len(re.findall("quoka_.*WRONG", capsys.readouterr().out)) == 9
+
+
+def test_doctor_finds_a_wrong_bof4_kernel(capsys, monkeypatch):
+    right = _bof4_cpu.linear
+    monkeypatch.setattr(_bof4_cpu, "linear", lambda x, packed, bias: right(x, packed, None) * 1.1)
+    assert main(["doctor", "--device", "cpu"]) == 1
+    assert len(re.findall("BOF4Linear.*WRONG", capsys.readouterr().out)) == 3
 
 
 def test_doctor_finds_a_wrong_head_kernel(capsys, monkeypatch):

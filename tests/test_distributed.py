@@ -27,7 +27,19 @@ def verdicts(tmp_path_factory):
 
 @pytest.mark.parametrize(
     "case",
-    ["ddp", "fsdp2", "fsdp1", "torch_tp", "transformers_tp", "sequence_parallel", "accelerate_ddp", "accelerate_fsdp2"],
+    [
+        "ddp",
+        "fsdp2",
+        "fsdp1",
+        "torch_tp",
+        "transformers_tp",
+        "sequence_parallel",
+        "accelerate_ddp",
+        "accelerate_fsdp2",
+        "qlora_ddp",
+        "qlora_fsdp2",
+        "quantized_tp",
+    ],
 )
 def test_on_two_ranks(case, verdicts):
     passed, errors = verdicts

@@ -44,7 +44,7 @@ def test_sixteen_bits_round_once(backend, dtype):
     )
 
 
-@pytest.mark.parametrize("isa", range(len(_cpu.ISAS)), ids=_cpu.ISAS)
+@pytest.mark.parametrize("isa", range(3), ids=_cpu.ISAS[:3])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_each_instruction_set(isa, dtype, monkeypatch, threads):
     if isa > _cpu.best_isa():

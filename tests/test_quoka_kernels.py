@@ -10,14 +10,14 @@ from backends import TRITON, device_of, needs_triton, relative_error
 from test_quoka import RULES, SMALL, dense, qkv
 
 from centrifuge.cli._measure import peak_memory
-from centrifuge.ops import _cpu, _native, _quoka_cpu, _quoka_plan, quoka_attention
+from centrifuge.ops import _cpu, _native, _quoka_plan, quoka_attention
 from centrifuge.reference import _quoka as reference
 
 KERNELS = "paper_probes", "pooled_probes", "score_keys", "choose_keys", "attend"
 
 
 def check_instruction_set(isa, monkeypatch):
-    monkeypatch.setattr(_quoka_cpu, "best_isa", lambda _: isa)
+    monkeypatch.setattr(_cpu, "best_isa", lambda _: isa)
     for dtype in [torch.bfloat16] if isa == 3 else [torch.float32, torch.float16, torch.bfloat16]:
         for rule, new, heads, dim in (("paper", 450, 4, 64), ("pooled", 450, 6, 33), ("pooled", 1, 2, 16)):
             q, k, v = qkv(new, 701, heads, 2, dim, dtype=dtype)
@@ -29,7 +29,7 @@ def check_instruction_set(isa, monkeypatch):
 
 @pytest.mark.parametrize("isa", range(4))
 def test_each_instruction_set_that_this_cpu_has(isa, monkeypatch):
-    if isa > _quoka_cpu.best_isa(torch.bfloat16):
+    if isa > _cpu.best_isa(torch.bfloat16):
         pytest.skip("this CPU lacks it")
     check_instruction_set(isa, monkeypatch)
 

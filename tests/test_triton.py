@@ -62,6 +62,13 @@ def test_other_quoka_variants_compile_and_fit(arch):
     assert {kernel["variant"] for kernel in compile_kernels(arch, variants, each=4)} == set(variants)
 
 
+@pytest.mark.parametrize("arch", [80, 90])
+def test_bof4_compiles_without_spills_and_batches_use_tensor_cores(arch):
+    kernels = compile_kernels(arch, ["bfloat16:64:bof4", "float16:32:bof4:odd", "float32:256:bof4"], each=5)
+    assert [kernel for kernel in kernels if kernel["spilled"]] == []
+    assert [kernel["mma"] > 0 for kernel in kernels[:10]] == [False, True, True, False, False] * 2
+
+
 @interpreted
 def test_products_are_done_for_visible_tiles_alone(spy):
     from triton.runtime.interpreter import InterpreterBuilder

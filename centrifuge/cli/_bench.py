@@ -14,7 +14,7 @@ from collections.abc import Iterator
 import torch
 from tqdm import tqdm
 
-from centrifuge.cli import _files, _measure, _prefill_suites, _report
+from centrifuge.cli import _files, _measure, _report
 from centrifuge.cli._cases import Candidate, Case, Skip
 from centrifuge.cli._errors import UsageError
 from centrifuge.cli._results import Results, Row
@@ -23,7 +23,7 @@ from centrifuge.cli._suites import FILTERED, SUITES, TARGETS
 _CPU_WARM_UP_TOKENS = 128  # a full-size round can take a CPU a quarter of an hour
 _LEAST_SECONDS, _MOST_ROUNDS = 3.0, 15  # quick cases get more rounds
 
-_TIMES = "backward", "step", "attention", "first token"
+_TIMES = "backward", "step", "attention", "first token", "product", "token", "quantizing"
 
 Samples = dict[tuple[Candidate, str], list[float]]
 
@@ -38,7 +38,14 @@ def _standard(name: str, device: torch.device) -> Case:
     """The case for which the targets hold, in bf16 and in the usual dtype."""
     on_gpu, suite = device.type != "cpu", SUITES[name]
     layers = suite.layers[on_gpu] if suite.layers else 0
-    return Case(device, _usual_dtype(device), suite.gpu_batch if on_gpu else 1, suite.lengths[0], layers, suite.drops)
+    return Case(
+        device,
+        suite.dtype or _usual_dtype(device),
+        suite.gpu_batch if on_gpu else 1,
+        suite.lengths[0],
+        layers,
+        suite.drops,
+    )
 
 
 def _warmed_up(name: str, case: Case, skip: Skip) -> list[Candidate]:
@@ -69,19 +76,20 @@ def _rounds(name: str, case: Case, repeats: int, skip: Skip) -> Iterator[Samples
 
 
 def _rows(name: str, case: Case, samples: Samples) -> Iterator[Row]:
+    suite = SUITES[name]
     usual = dataclasses.replace(_standard(name, case.device), drops=case.drops)
-    if not case.drops:  # prefill has targets at every length
+    if not case.drops:  # inference has targets at several lengths
         usual = dataclasses.replace(usual, tokens=case.tokens)
     standard = case in (usual, dataclasses.replace(usual, dtype=torch.bfloat16))
     size = {"dtype": str(case.dtype).removeprefix("torch."), "batch": case.batch, "tokens": case.tokens}
     size |= {"layers": case.layers} if case.layers else {}
     for (ours, metric), values in samples.items():
-        settings = size | ({"drop": ours.drop} if case.drops else {"budget": case.budget})
+        settings = size | ({"drop": ours.drop} if case.drops else {"budget": case.budget} if suite.budgeted else {})
         settings |= {} if ours.name == FILTERED else {"candidate": ours.name}
         unit = "seconds" if metric in _TIMES else "bytes"
         for theirs in ours.baselines:
             key = case.device.type, name, ours.name, theirs.name, metric, ours.drop or 0
-            target = TARGETS.get(key) if case.drops else _prefill_suites.target(name, case, ours.name)
+            target = suite.target(name, case, ours.name, theirs.name) if suite.target else TARGETS.get(key)
             target = target if standard else None
             yield Row(name, settings, metric, unit, values[:], theirs.name, samples[theirs, metric][:], target)
 
@@ -91,16 +99,18 @@ def run(options: argparse.Namespace) -> int:
     if options.layers and not any(SUITES[name].layers for name in options.suite):
         raise UsageError(f"--layers does not apply to the {options.suite[0]} suite")
     if options.drop and not any(SUITES[name].drops for name in options.suite):
-        raise UsageError("--drop does not apply to the prefill suites")
-    if options.budget and all(SUITES[name].drops for name in options.suite):
+        raise UsageError("--drop does not apply to the inference suites")
+    if options.budget and not any(SUITES[name].budgeted for name in options.suite):
         raise UsageError("--budget applies to the prefill and first-token suites alone")
-    if options.tokens and min(options.tokens) < 2:
+    if options.tokens and min(options.tokens) < 2 and not all(SUITES[name].dtype for name in options.suite):
         raise UsageError("--tokens must be at least 2, so that there is a token to predict")
+    if (options.tokens or options.batch) and set(options.suite) == {"quantize"}:
+        raise UsageError("--tokens and --batch do not apply to the quantize suite")
     if options.out:
         _files.prepare(options.out)
     notes = ["glibc keeps freed memory, for all candidates alike"] if _measure.keep_freed_memory() else []
-    dtype = getattr(torch, options.dtype) if options.dtype else _usual_dtype(device)
-    if dtype.itemsize < _usual_dtype(device).itemsize and set(options.suite) != {"prefill"}:
+    dtype = getattr(torch, options.dtype) if options.dtype else None
+    if dtype and dtype.itemsize < _usual_dtype(device).itemsize and set(options.suite) != {"prefill"}:
         notes.append("PyTorch's 16-bit GEMMs can be 100 times slower without AVX-512; for timings, use --dtype float32")
         print(notes[-1], file=sys.stderr)
     created = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
@@ -115,9 +125,12 @@ def run(options: argparse.Namespace) -> int:
         batch = options.batch or standard.batch
         layers = standard.layers and (options.layers or standard.layers)
         drops = suite.drops and tuple(options.drop or suite.drops)
-        budget = standard.budget if drops else options.budget or standard.budget
+        budget = (suite.budgeted and options.budget) or standard.budget
         for tokens in options.tokens or suite.lengths + (() if device.type == "cpu" else suite.gpu_lengths):
-            case, finished = Case(device, dtype, batch, tokens, layers, drops, budget), len(results.rows)
+            case, finished = (
+                Case(device, dtype or standard.dtype, batch, tokens, layers, drops, budget),
+                len(results.rows),
+            )
             for samples in _rounds(name, case, options.repeats or suite.rounds[device.type != "cpu"], skip):
                 results.rows[finished:] = _rows(name, case, samples)
                 if options.out:

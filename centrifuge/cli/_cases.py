@@ -28,6 +28,13 @@ SMOLLM2: dict[str, Any] = {
     "vocab_size": 49152,
     "tie_word_embeddings": True,
 }
+SMOLLM2_360M = SMOLLM2 | {
+    "hidden_size": 960,
+    "intermediate_size": 2560,
+    "num_attention_heads": 15,
+    "num_key_value_heads": 5,
+    "num_hidden_layers": 32,
+}
 
 Skip = Callable[[str], None]  # told what could not be measured, and why
 

@@ -10,13 +10,15 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from tabulate import tabulate
-from torch import Tensor
+from torch import Tensor, nn
 
 from centrifuge import ops
 from centrifuge.cli import _measure
-from centrifuge.ops import _backends, _cpu, _dense_attention, _quoka_cpu
+from centrifuge.nn import BOF4Linear
+from centrifuge.ops import _backends, _bof4, _cpu, _dense_attention
 from centrifuge.ops._head import CrossEntropy
 from centrifuge.ops._quoka_plan import RULES
+from centrifuge.reference import _bof4 as reference_bof4
 from centrifuge.reference import _filtered
 
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -116,7 +118,7 @@ def _prefill_checks(device: torch.device) -> Iterator[Check]:
         if why := _backends.declines(backend, device, dtype, _HEAD):
             backend = "reference"
         else:
-            why = "Triton" if backend == "triton" else f"C++ ({_quoka_cpu.ISAS[_quoka_cpu.best_isa(dtype)]})"
+            why = "Triton" if backend == "triton" else f"C++ ({_cpu.ISAS[_cpu.best_isa(dtype)]})"
         by_head = [x.transpose(0, 1)[None] for x in (q, k, v)]
         paged = q, k.unflatten(0, (4, 128)), v.unflatten(0, (4, 128)), table, starts, lengths
         calls = {f"quoka_attention, {r}": functools.partial(ops.quoka_attention, *by_head, rule=r) for r in RULES}
@@ -126,13 +128,45 @@ def _prefill_checks(device: torch.device) -> Iterator[Check]:
             yield name, dtype, backend, why, functools.partial(_prefill_error, op, backend)
 
 
+def _bof4_error(dense: nn.Linear, backend: str) -> float:
+    """Of quantizing, by how much its error exceeds the reference's; of the products, against float64."""
+    layer, plain = (BOF4Linear.from_linear(dense, backend=name) for name in (backend, "reference"))
+    weight, other = (reference_bof4.dequantize(m._packed, dense.in_features, torch.float64) for m in (layer, plain))
+    original = dense.weight.detach().double()
+    errors = [float((weight - original).norm() / (other - original).norm()) - 1]
+    for rows in (1, 8, 16, 100):
+        x = torch.randn(rows, dense.in_features).to(dense.weight)
+        errors.append(_error(layer, lambda x: F.linear(x, weight, dense.bias.double()), [x]))
+    return float(torch.tensor(errors).max())
+
+
+def _bof4_checks(device: torch.device) -> Iterator[Check]:
+    for dtype in _TOLERANCE:
+        dense = nn.Linear(600, 70, device=device, dtype=dtype).requires_grad_(False)
+        dense.weight.normal_().pow_(3).mul_(0.02)  # with many outliers
+        backend = _backends.native_to(device)
+        if why := _bof4.declines(backend, device, dtype):
+            backend = "reference"
+        else:
+            why = "Triton" if backend == "triton" else f"C++ ({_cpu.ISAS[_cpu.best_isa(dtype)]})"
+            why += f" up to {_bof4.FUSED_ROWS[backend]} rows, then PyTorch's GEMM"
+        yield "BOF4Linear", dtype, backend, why, functools.partial(_bof4_error, dense, backend)
+        if _bof4.declines("cuda", device, dtype) is None:
+            why = "up to 16 rows" if _bof4.choose("auto", device, dtype) == "cuda" else "only with backend='cuda'"
+            yield "BOF4Linear", dtype, "cuda", why, functools.partial(_bof4_error, dense, "cuda")
+
+
 def run(options: argparse.Namespace) -> int:
     device = _measure.pick_device(options.device)
     print(_measure.describe(_measure.hardware(device)))
     print(", ".join(f"{name} {version}" for name, version in _measure.versions().items()), end="\n\n")
     torch.manual_seed(0)
     lines, failures = [], 0
-    for name, dtype, backend, why, measure in (*_training_checks(device), *_prefill_checks(device)):
+    for name, dtype, backend, why, measure in (
+        *_training_checks(device),
+        *_prefill_checks(device),
+        *_bof4_checks(device),
+    ):
         try:
             error = measure()
             verdict = f"{'ok' if error <= _TOLERANCE[dtype] else 'WRONG'}, error {error:.0e}"
@@ -143,7 +177,7 @@ def run(options: argparse.Namespace) -> int:
     print(tabulate(lines, ["op", "dtype", "back end", "why", "check"], maxcolwidths=[None, None, None, 60, 40]))
     print()
     for backend in ("cpu", "triton", "cuda"):
-        if reason := _backends.declines(backend, device, torch.float32, _HEAD):
+        if reason := _bof4.declines(backend, device, torch.float16):
             print(f"Not {backend}: {reason}.")
     print(f"{failures} checks failed." if failures else "All checks passed.")
     return 1 if failures else 0

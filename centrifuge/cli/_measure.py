@@ -102,7 +102,7 @@ def describe(machine: dict[str, str | int]) -> str:
 
 def versions() -> dict[str, str]:
     found = {"python": platform.python_version(), "centrifuge": centrifuge.__version__, "torch": str(torch.__version__)}
-    for name in ("triton", "transformers", "peft", "flash-attn", "liger-kernel"):
+    for name in ("triton", "transformers", "peft", "flash-attn", "liger-kernel", "bitsandbytes"):
         try:
             found[name] = importlib.metadata.version(name)
         except importlib.metadata.PackageNotFoundError:

@@ -30,7 +30,7 @@ _SPEED_UPS = {
 _NEVER_SLOWER = 0.95
 
 
-def target(suite: str, case: Case, rule: str) -> float | None:
+def target(suite: str, case: Case, rule: str, _: str) -> float | None:
     """The highest ratio of our time to the baseline's."""
     if speed_ups := _SPEED_UPS.get((case.device.type, suite, case.tokens)):
         return 1 / speed_ups[RULES.index(rule)]

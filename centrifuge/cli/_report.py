@@ -15,21 +15,34 @@ from centrifuge.cli._measure import describe
 from centrifuge.cli._results import Results, Row
 
 _IMAGES = (".png", ".svg", ".pdf")
-_BY_LENGTH = {"attention": "attention backward", "prefill": "prefill attention", "first-token": "time to first token"}
+_BY_LENGTH = {
+    "attention": "attention backward",
+    "prefill": "prefill attention",
+    "first-token": "time to first token",
+    "bof4": "a 4-bit layer",
+    "generate": "time for each new token",
+    "quantize": "quantizing a model",
+}
 
 
 def amount(value: float, unit: str) -> str:
     if unit == "bytes":
         return f"{value / 2**30:.2f} GiB"
-    return f"{value:.2f} s" if value >= 1 else f"{value * 1e3:.2f} ms"
+    return f"{value:.2f} s" if value >= 1 else f"{value * 1e3:.2f} ms" if value >= 1e-4 else f"{value * 1e6:.1f} us"
 
 
 def _contest(row: Row) -> str:
     return f"{row.settings.get('candidate', 'filtered')} / {row.baseline}"
 
 
+def _setting(row: Row) -> str:
+    if "drop" in row.settings:
+        return f"{row.settings['drop']:.0%}"
+    return f"budget {row.settings['budget']}" if "budget" in row.settings else ""
+
+
 def _line(row: Row) -> list[object]:
-    ratio, verdict = row.ratio, ""
+    ratio, verdict, medians = row.ratio, "", map(statistics.median, (row.baseline_samples, row.samples))
     if row.target is not None:
         digits = 2 if "drop" in row.settings else 3
         verdict = f"<= {row.target:.{digits}f}: {'met' if ratio['median'] <= row.target else 'MISSED'}"
@@ -38,8 +51,8 @@ def _line(row: Row) -> list[object]:
         _contest(row),
         f"{row.settings['batch']} x {row.settings['tokens']} {row.settings['dtype']}",
         row.metric,
-        f"{row.settings['drop']:.0%}" if "drop" in row.settings else f"budget {row.settings['budget']}",
-        *(amount(statistics.median(values), row.unit) for values in (row.baseline_samples, row.samples)),
+        _setting(row),
+        *(f"{1 / x:.1f} tokens/s" if row.metric == "token" else amount(x, row.unit) for x in medians),
         f"{ratio['median']:.3f}",
         f"{ratio['min']:.3f}-{ratio['max']:.3f} ({len(row.samples)})",
         verdict,

@@ -16,8 +16,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import centrifuge
-from centrifuge.cli import _prefill_suites
-from centrifuge.cli._cases import SMOLLM2, TINYLLAMA, Candidate, Case, Skip, llama, tokens, twin
+from centrifuge.cli import _bof4_suites, _prefill_suites
+from centrifuge.cli._cases import SMOLLM2, SMOLLM2_360M, TINYLLAMA, Candidate, Case, Skip, llama, tokens, twin
 from centrifuge.cli._measure import Peak, now, peak_memory, timed_step
 
 FILTERED, AHEAD, WITH_LIGER = "filtered", "filtered, mask ahead", "filtered, Liger's layers"
@@ -201,14 +201,20 @@ def _attention(case: Case, _: Skip) -> Iterator[Candidate]:
 @dataclass(frozen=True)
 class Suite:
     build: Callable[[Case, Skip], Iterator[Candidate]]
-    drops: tuple[float, ...] = (0.5,)  # none in a prefill suite
+    drops: tuple[float, ...] = (0.5,)  # none in an inference suite
     lengths: tuple[int, ...] = (4096,)
     layers: tuple[int, int] | None = 4, TINYLLAMA["num_hidden_layers"]  # on a CPU, on a GPU
     rounds: tuple[int, int] = 3, 7
-    compiles: bool = False  # for one shape, so it must warm up at full size
+    compiles: bool = False  # for one shape, or is slow to build, so it warms up at full size
     gpu_batch: int = 4
     gpu_lengths: tuple[int, ...] = ()  # more, that would take a CPU too long
+    budgeted: bool = False
+    dtype: torch.dtype | None = None  # whatever the CPU
+    target: Callable[[str, Case, str, str], float | None] | None = None  # of an inference suite
 
+
+_PREFILL: dict[str, Any] = {"budgeted": True, "target": _prefill_suites.target}
+_BOF4: dict[str, Any] = {"compiles": True, "gpu_batch": 1, "dtype": torch.bfloat16, "target": _bof4_suites.target}
 
 SUITES = {
     "train": Suite(_train, (0.5, 0.0, 0.25, 0.75)),
@@ -224,6 +230,12 @@ SUITES = {
         layers=None,
         gpu_batch=1,
         gpu_lengths=(131072,),
+        **_PREFILL,
     ),
-    "first-token": Suite(_prefill_suites.first_token, (), (32768,), (4, SMOLLM2["num_hidden_layers"]), gpu_batch=1),
+    "first-token": Suite(
+        _prefill_suites.first_token, (), (32768,), (4, SMOLLM2["num_hidden_layers"]), gpu_batch=1, **_PREFILL
+    ),
+    "bof4": Suite(_bof4_suites.layer, (), (1, 8, 32, 64, 256), None, (7, 7), gpu_lengths=(2, 4, 16, 128), **_BOF4),
+    "generate": Suite(_bof4_suites.generate, (), (32,), (SMOLLM2_360M["num_hidden_layers"],) * 2, (3, 3), **_BOF4),
+    "quantize": Suite(_bof4_suites.quantize, (), (1,), (SMOLLM2_360M["num_hidden_layers"],) * 2, (2, 2), **_BOF4),
 }

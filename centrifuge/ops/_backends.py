@@ -79,7 +79,11 @@ def choose_for_logits(backend: str, device: torch.device, dtype: torch.dtype) ->
 def choose(backend: str, device: torch.device, dtype: torch.dtype, head_size: int | None = None) -> str:
     check_name(backend)
     wanted = native_to(device) if backend == "auto" else backend
-    reason = declines(wanted, device, dtype, head_size)
+    return settle(backend, wanted, declines(wanted, device, dtype, head_size))
+
+
+def settle(backend: str, wanted: str, reason: str | None) -> str:
+    """`wanted`, unless there is a `reason` why it cannot run."""
     if reason is None:
         return wanted
     if backend != "auto":

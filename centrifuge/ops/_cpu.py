@@ -11,7 +11,8 @@ from torch import Tensor
 
 from centrifuge.ops import _native
 
-ISAS = ("portable", "AVX2", "AVX-512")
+ISAS = ("portable", "AVX2", "AVX-512", "AVX-512 BF16")
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 class _Problem(ctypes.Structure):
@@ -29,8 +30,10 @@ def library() -> ctypes.CDLL:
     return found
 
 
-def best_isa() -> int:
-    return int(library().centrifuge_best_isa())
+def best_isa(dtype: torch.dtype = torch.float32) -> int:
+    """An index into ISAS, for a kernel that multiplies numbers of this dtype."""
+    isa = int(library().centrifuge_best_isa())
+    return 3 if isa == 2 and dtype == torch.bfloat16 and library().centrifuge_has_bf16() else isa
 
 
 def _widen(x: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Compiles csrc/cpu on first use and loads it with ctypes."""
+"""Compiles csrc on first use, and loads its CPU library with ctypes."""
 
 from __future__ import annotations
 
@@ -23,19 +23,22 @@ def cache_dir() -> Path:
 
 
 def build() -> Path:
+    return compile_library(shlex.split(os.environ.get("CXX") or "c++"), _FLAGS, _SOURCES, "*.cpp")
+
+
+def compile_library(compiler: list[str], flags: tuple[str, ...], folder: Path, pattern: str) -> Path:
     """Returns the library's path. It appears by an atomic rename, so builds need no lock."""
-    compiler = shlex.split(os.environ.get("CXX") or "c++")
     version = subprocess.run([*compiler, "--version"], capture_output=True, check=True).stdout
-    digest = hashlib.sha256(repr((compiler, version, _FLAGS, platform.machine(), platform.libc_ver())).encode())
-    units = sorted(_SOURCES.glob("*.cpp"))
-    for source in (*units, *sorted(_SOURCES.glob("*.h"))):
+    digest = hashlib.sha256(repr((compiler, version, flags, platform.machine(), platform.libc_ver())).encode())
+    units = sorted(folder.glob(pattern))
+    for source in (*units, *sorted({*folder.glob("*.h"), *_SOURCES.glob("*.h")})):  # csrc/cuda includes from both
         digest.update(source.read_bytes())
-    target = cache_dir() / f"cpu-{digest.hexdigest()[:20]}.so"
+    target = cache_dir() / f"{folder.name}-{digest.hexdigest()[:20]}.so"
     if not target.exists():
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
             partial = Path(scratch) / target.name
-            subprocess.run([*compiler, *_FLAGS, *units, "-o", partial], capture_output=True, check=True)
+            subprocess.run([*compiler, *flags, *units, "-o", partial], capture_output=True, check=True)
             partial.replace(target)
     return target
 

@@ -11,8 +11,6 @@ from centrifuge.ops import _cpu
 from centrifuge.ops._quoka_plan import Plan
 from centrifuge.reference._quoka import Softmax
 
-ISAS = (*_cpu.ISAS, "AVX-512 BF16")
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _SIZES = "chunks kv_heads group dim value_dim dtype page table_width longest chunk queries sinks window paper"
 
 
@@ -29,12 +27,6 @@ class _Prefill(ctypes.Structure):
     )
 
 
-def best_isa(dtype: torch.dtype) -> int:
-    """An index into ISAS."""
-    isa = _cpu.best_isa()
-    return 3 if isa == 2 and dtype == torch.bfloat16 and _cpu.library().centrifuge_has_bf16() else isa
-
-
 def attention(q: Tensor, k: Tensor, v: Tensor, out: Tensor, plan: Plan, softmax: Softmax) -> None:
     """Fills the rows of `out` that the plan names. All tensors are [outer, heads, rows, dim], with any strides."""
     rule, library, threads = plan.rule, _cpu.library(), torch.get_num_threads()
@@ -44,7 +36,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, out: Tensor, plan: Plan, softmax:
         group=q.shape[1] // k.shape[1],
         dim=q.shape[3],
         value_dim=v.shape[3],
-        dtype=_DTYPES.index(q.dtype),
+        dtype=_cpu.DTYPES.index(q.dtype),
         page=plan.page,
         longest=plan.longest,
         **{name: getattr(rule, name) for name in ("chunk", "queries", "sinks", "window", "paper")},
@@ -60,4 +52,4 @@ def attention(q: Tensor, k: Tensor, v: Tensor, out: Tensor, plan: Plan, softmax:
     library.centrifuge_quoka_scratch.restype = ctypes.c_int64
     scratch = q.new_empty(threads, library.centrifuge_quoka_scratch(ctypes.byref(problem)), dtype=torch.float32)
     problem.scratch = scratch.data_ptr()
-    library.centrifuge_quoka_attention(ctypes.byref(problem), best_isa(q.dtype), threads)
+    library.centrifuge_quoka_attention(ctypes.byref(problem), _cpu.best_isa(q.dtype), threads)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from centrifuge.ops import _bof4
 from centrifuge.ops._attention_passes import Saved
 from centrifuge.ops._rows import Rows
 from centrifuge.ops._sharded import map_rows
@@ -68,6 +69,9 @@ class Player(Pass):
         known = self.known_output(self.take(key), gemm)
         if known is None:
             return compute()
+        if gemm.quantized:
+            packed, backend = gemm.quantized
+            return _bof4.Linear.apply(gemm.x, gemm.bias, backend, [known], *packed)
         if gemm.offsets is None:
             return RecordedLinear.apply(gemm.x, gemm.weight, gemm.bias, [known])
         with RecordedGroupedMM(known):

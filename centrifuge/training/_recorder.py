@@ -67,7 +67,7 @@ class Recorder(Pass):
     def gemm(self, key: Hashable, gemm: Gemm, compute: Func) -> Tensor:
         out = compute()
         if not self.is_routed(gemm.x):
-            rows = self.by_token(out.detach()) if gemm.offsets is None and not _is_low_rank(gemm.weight) else None
+            rows = self.by_token(out.detach()) if gemm.offsets is None and not _is_low_rank(gemm) else None
             self._add_result(key, None if splits_rows(rows) else rows)
         elif (tokens := self.routing.sources(gemm.x)) is None:
             self._add_result(key, None, routed=True)
@@ -139,10 +139,10 @@ class Recorder(Pass):
         return records
 
 
-def _is_low_rank(weight: Tensor) -> bool:
+def _is_low_rank(gemm: Gemm) -> bool:
     """As LoRA's second matrix, whose result is as large as the base layer's and costs little to compute again."""
-    width, rank = weight.shape
-    return rank <= min(128, width // 8)
+    width, rank = gemm.weight.shape[:2]
+    return not gemm.quantized and rank <= min(128, width // 8)
 
 
 def _is_foreign(node: Any) -> bool:

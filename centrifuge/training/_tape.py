@@ -17,7 +17,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function
 
+from centrifuge.ops import _bof4
 from centrifuge.ops._attention_passes import Attention, autocast_inputs
+from centrifuge.reference._bof4 import Packed
 from centrifuge.training._routing import Routing
 
 Func = Callable[..., Any]
@@ -56,6 +58,7 @@ class Gemm(NamedTuple):
     weight: Tensor  # [out, in], or a stack of matrices for a grouped GEMM
     bias: Tensor | None = None
     offsets: Tensor | None = None
+    quantized: tuple[Packed, str] | None = None  # and its back end; `weight` is then the codes
 
 
 @dataclass(frozen=True)
@@ -78,6 +81,9 @@ def attend(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, describe: Call
 
 
 def as_gemm(func: Func, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Gemm | None:
+    if func is _bof4.linear:
+        x, packed, bias, backend = args
+        return Gemm(x, packed.codes, bias, None, (packed, backend))
     if func not in _GEMMS:
         return None
     if func is F.linear:

@@ -1,12 +1,5 @@
 // Reads rows of any dtype and stride, and multiplies them.
-//
-// Products run on 32-bit words. A word is one fp32 number or, with kPairs, two bf16 numbers that
-// are neighbours along the summed dimension.
-
-typedef uint32_t Word __attribute__((may_alias));
-typedef uint32_t Words __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
-
-constexpr int64_t words(int64_t numbers) { return kPairs ? (numbers + 1) / 2 : numbers; }
+#include "words.h"
 
 template <typename T, typename Convert>
 TARGET inline void read_as(const char* source, int64_t step, int64_t n, float* __restrict row, Convert convert) {
@@ -49,15 +42,6 @@ TARGET inline float dot(const float* a, const float* b, int64_t n) {
 #pragma omp simd reduction(+ : sum)
   for (int64_t d = 0; d < n; ++d) sum += a[d] * b[d];
   return sum;
-}
-
-TARGET inline Vec multiply_add(Vec sum, Words a, Words b) {
-#if defined(BF16_INSTRUCTION)
-  return (Vec)_mm512_dpbf16_ps((__m512)sum, (__m512bh)b, (__m512bh)a);
-#else
-  if (kPairs) return sum + (Vec)(a & 0xffff0000) * (Vec)(b & 0xffff0000) + (Vec)(a << 16) * (Vec)(b << 16);
-  return sum + (Vec)a * (Vec)b;
-#endif
 }
 
 // c[rows, V vectors] = c * decay + a[rows, depth] b[depth, V vectors]. With no decay, c is overwritten.

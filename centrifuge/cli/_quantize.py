@@ -1,0 +1,140 @@
+"""`centrifuge quantize`: writes a BOF4 copy of a model, and reports its size and error."""
+
+from __future__ import annotations
+
+import argparse
+import shutil
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from huggingface_hub import snapshot_download
+from safetensors import SafetensorError
+from tabulate import tabulate
+from torch import Tensor
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+import centrifuge
+from centrifuge.cli import _data, _measure
+from centrifuge.cli._errors import UsageError
+from centrifuge.integrations import _bof4_layers
+from centrifuge.nn import BOF4Linear
+
+_COMPANIONS = [
+    *("*token*.json", "*.model", "*.tiktoken", "vocab.*", "merges.txt", "chat_template.*", "*processor_config.json"),
+    *("LICENSE*", "NOTICE*"),
+]
+_CALIBRATION_TOKENS, _CALIBRATION_ROW = 16384, 512
+
+
+class Tally(NamedTuple):
+    weights: float
+    bytes: float
+    outliers: float
+    squared_error: float
+    squared_norm: float
+
+    @property
+    def bits(self) -> float:
+        return 8 * self.bytes / self.weights
+
+    @property
+    def error(self) -> float:
+        """The mean squared error, over the mean squared weight."""
+        return self.squared_error / self.squared_norm if self.squared_norm else 0.0
+
+
+def total(tallies: Iterable[Tally]) -> Tally:
+    return Tally(*map(sum, zip(*tallies, strict=True)))
+
+
+@contextmanager
+def tallying() -> Iterator[dict[str, Tally]]:
+    """Of each layer that is quantized inside the block."""
+    found = {}
+
+    def note(name: str, weight: Tensor, layer: BOF4Linear) -> None:
+        weight, packed = weight.detach().float(), layer._packed
+        norms = (float(x.norm(dim=1).double().square().sum()) for x in (layer.dequantize().float() - weight, weight))
+        found[name] = Tally(weight.numel(), sum(x.nbytes for x in packed), int(packed.outlier_starts[-1]), *norms)
+
+    token = _bof4_layers.observer.set(note)
+    try:
+        yield found
+    finally:
+        _bof4_layers.observer.reset(token)
+
+
+def _calibration(options: argparse.Namespace, config: Any) -> list[Tensor]:
+    documents, wanted = _data.documents(options.calibrate), options.tokens or _CALIBRATION_TOKENS
+    text = "\n\n".join(documents)[: 64 * wanted]
+    ids = AutoTokenizer.from_pretrained(options.model).encode(text, verbose=False)[:wanted]
+    if len(ids) < wanted:
+        print(f"{options.calibrate} has {len(ids):,} tokens, fewer than {wanted:,}; calibrating on all of them.")
+    longest = getattr(config.get_text_config(), "max_position_embeddings", _CALIBRATION_ROW)
+    return list(torch.tensor(ids, dtype=torch.long).split(min(_CALIBRATION_ROW, longest)))
+
+
+def _quantized(options: argparse.Namespace, device: torch.device) -> Any:
+    settings = centrifuge.BOF4Config(
+        options.variant, options.metric, options.block_size, options.outlier_quantile, options.search, options.skip
+    )
+    config = AutoConfig.from_pretrained(options.model)
+    if getattr(config, "quantization_config", None):
+        raise UsageError(f"{options.model} is already quantized; name the original model")
+    kind = getattr(transformers, (config.architectures or [""])[0], AutoModelForCausalLM)
+    loading = {"dtype": options.dtype or "auto", "device_map": device}
+    if options.calibrate is None:
+        return kind.from_pretrained(options.model, quantization_config=settings, **loading)
+    rows, model = _calibration(options, config), kind.from_pretrained(options.model, **loading)
+    return centrifuge.quantize(model, settings, calibration=rows, progress=True)
+
+
+def _report(tallies: dict[str, Tally], model: Any, out: Path) -> str:
+    kinds = defaultdict(list)
+    for name, tally in tallies.items():
+        kinds[_bof4_layers.summary([name])].append(tally)
+    whole = total(tallies.values())
+    rows = [
+        [name, f"{x.weights:,}", f"{x.bits:.2f}", f"{x.outliers / x.weights:.2%}", f"{x.error**0.5:.2%}"]
+        for name, x in (*((name, total(group)) for name, group in kinds.items()), ("all", whole))
+    ]
+    rest = sum(p.nbytes for p in model.parameters()) - whole.bytes
+    before, after = (rest + size for size in (whole.weights * model.dtype.itemsize, whole.bytes))
+    return (
+        tabulate(
+            rows, ["layers", "weights", "bits a weight", "outliers", "RMS error / RMS weight"], disable_numparse=True
+        )
+        + f"\n\nWrote {out}. Its size went from {before / 1e6:,.2f} MB to {after / 1e6:,.2f} MB, "
+        f"of which {rest / 1e6:,.2f} MB is not quantized.\nImport centrifuge before you load it with from_pretrained."
+    )
+
+
+def run(options: argparse.Namespace) -> int:
+    device, out = _measure.pick_device(options.device), options.out.resolve()
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise UsageError(f"{options.out} exists and is not an empty folder; name a new one")
+    if options.tokens and not options.calibrate:
+        raise UsageError("--tokens applies to --calibrate alone")
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=out.parent) as scratch, tallying() as tallies:
+        try:
+            model = _quantized(options, device)
+        except (ValueError, TypeError, SafetensorError) as error:
+            raise UsageError(f"cannot quantize {options.model}: {error}") from None
+        partial, source = Path(scratch) / "model", Path(options.model)
+        try:
+            model.save_pretrained(partial)
+        except SafetensorError as error:
+            raise UsageError(f"cannot write {options.out}: {error}") from None
+        source = source if source.is_dir() else Path(snapshot_download(options.model, allow_patterns=_COMPANIONS))
+        for path in {path for pattern in _COMPANIONS for path in source.glob(pattern) if path.is_file()}:
+            shutil.copyfile(path, partial / path.name)
+        partial.replace(out)
+    print(_report(tallies, model, options.out))
+    return 0

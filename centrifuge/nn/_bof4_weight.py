@@ -1,0 +1,87 @@
+"""The `weight` of a BOF4Linear: a tensor with no memory, for code that expects an `nn.Linear`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+
+def _refuse_partial_write(_: Tensor) -> None:
+    raise NotImplementedError(
+        "A view of a BOF4Linear's weight is read-only. Change layer.dequantize(), and assign that to layer.weight."
+    )
+
+
+class Weight(Tensor):
+    """Every op on it runs on the result of `read`. An op in place then calls `write`, as PEFT's merging needs."""
+
+    read: Callable[[], Tensor]
+    write: Callable[[Tensor], None]
+    _is_param = True  # passes for an nn.Parameter
+    _is_hf_initialized = True  # or transformers would draw it anew after loading
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(
+        cls, like: Tensor, device: torch.device, read: Callable[[], Tensor], write: Callable[[Tensor], None]
+    ) -> Weight:
+        self = Tensor._make_wrapper_subclass(cls, like.shape, like.stride(), dtype=like.dtype, device=device)
+        self.read, self.write = read, write
+        return self
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        given, names = (args, kwargs or {}), [argument.name for argument in func._schema.arguments]
+        if func in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
+            return cls(args[0], args[0].device, args[0].read, args[0].write)
+        dense = {id(x): x.read() for x in pytree.tree_leaves(given) if isinstance(x, cls)}
+        plain_args, plain_kwargs = pytree.tree_map_only(cls, lambda x: dense[id(x)], given)
+        out = func(*plain_args, **plain_kwargs)
+        if func.is_view:
+            return pytree.tree_map_only(Tensor, lambda x: cls(x, x.device, lambda: x, _refuse_partial_write), out)
+        values = dict(zip(names, args, strict=False)) | given[1]
+        written = [values.get(a.name) for a in func._schema.arguments if a.alias_info and a.alias_info.is_write]
+        originals = {id(dense[id(x)]): x for x in pytree.tree_leaves(written) if isinstance(x, cls)}
+        for x in originals.values():
+            x.write(dense[id(x)])
+        return pytree.tree_map_only(Tensor, lambda x: originals.get(id(x), x), out)
+
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
+        return self
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if value is not self:  # `weight.data += delta` ends by assigning it to itself
+            self.write(value)
+
+    @property  # type: ignore[override]
+    def requires_grad(self) -> bool:
+        return False
+
+    @requires_grad.setter
+    def requires_grad(self, wanted: bool) -> None:
+        self.requires_grad_(wanted)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Tensor:  # type: ignore[override]
+        if requires_grad:
+            raise NotImplementedError("BOF4 weights cannot be trained. Add LoRA adapters, or skip this layer.")
+        return self
+
+    def tolist(self) -> list[Any]:
+        return self.read().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.read().numpy(force=force)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.clone().__reduce_ex__(protocol)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"BOF4 weight({list(self.shape)}, dtype={self.dtype}, device={self.device})"

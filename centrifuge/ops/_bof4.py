@@ -1,0 +1,169 @@
+"""Products with a BOF4 matrix: dispatch, and the ops that autograd and `torch.compile` see."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function
+
+from centrifuge.ops import _backends, _bof4_cpu, _bof4_cuda
+from centrifuge.ops._bof4_format import check_layout
+from centrifuge.reference import _bof4 as reference
+from centrifuge.reference._bof4 import Packed
+
+# The most rows of x for each fused kernel. More go through the dense GEMM. The CPU's is measured, and
+# Triton's is estimated: `centrifuge bench --suite bof4` times both ways around it.
+FUSED_ROWS = {"cpu": 48, "triton": 64, "cuda": 16}
+_CPU_SLICE = 2**21  # weights that are dequantized at a time, so that the GEMM finds them in cache
+
+
+def declines(backend: str, device: torch.device, dtype: torch.dtype) -> str | None:
+    if backend == "cuda":
+        return _bof4_cuda.declines(device, dtype)
+    return _backends.declines(backend, device, dtype, head_size=0)
+
+
+def choose(backend: str, device: torch.device, dtype: torch.dtype) -> str:
+    _backends.check_name(backend)
+    wanted = backend
+    if backend == "auto":
+        wanted = "cuda" if _bof4_cuda.is_preferred(device, dtype) else _backends.native_to(device)
+    return _backends.settle(backend, wanted, declines(wanted, device, dtype))
+
+
+def _slices(
+    packed: Packed, columns: int, dtype: torch.dtype, backend: str, whole: bool
+) -> Iterator[tuple[slice, Tensor]]:
+    """Some rows of the matrix at a time, in one buffer."""
+    rows = len(packed.codes)
+    if backend == "reference":
+        yield slice(rows), reference.dequantize(packed, columns, dtype)
+        return
+    step = rows if whole or backend != "cpu" else max(512, _CPU_SLICE // columns // 64 * 64)
+    buffer = packed.codes.new_empty(min(step, rows), columns, dtype=dtype)
+    for first in range(0, rows, step):
+        part = buffer[: rows - first]
+        if backend == "cpu":
+            _bof4_cpu.dequantize(packed, first, part)
+        else:
+            from centrifuge.kernels.bof4 import _launch
+
+            _launch.dequantize(packed, part)
+        yield slice(first, first + step), part
+
+
+def dense_linear(x: Tensor, packed: Packed, bias: Tensor | None, backend: str) -> Tensor:
+    dtype = _bof4_cpu.gemm_dtype(x.dtype) if backend == "cpu" else x.dtype
+    wide, y = x.to(dtype), None
+    for rows, weight in _slices(packed, x.shape[-1], dtype, backend, whole=False):
+        part = F.linear(wide, weight, None if bias is None else bias[rows].to(dtype))
+        if len(weight) == len(packed.codes):
+            return part.to(x.dtype).contiguous()
+        y = x.new_empty(*x.shape[:-1], len(packed.codes)) if y is None else y
+        y[..., rows] = part
+    assert y is not None
+    return y
+
+
+def fused_linear(x: Tensor, packed: Packed, bias: Tensor | None, backend: str) -> Tensor:
+    x, bias = x.contiguous(), None if bias is None else bias.contiguous()
+    if backend == "triton":
+        from centrifuge.kernels.bof4 import _launch
+
+        return _launch.linear(x, packed, bias)
+    return (_bof4_cpu if backend == "cpu" else _bof4_cuda).linear(x, packed, bias)
+
+
+def _linear(x: Tensor, tensors: list[Tensor], bias: Tensor | None, backend: str) -> Tensor:
+    packed, columns, device = Packed(*tensors), x.shape[-1], x.device
+    check_layout(packed, columns, device)
+    if bias is not None and (bias.shape != packed.codes.shape[:1] or bias.device != device or bias.dtype != x.dtype):
+        raise ValueError(f"bias must be [{len(packed.codes)}] on {device}; got {list(bias.shape)} on {bias.device}")
+    backend, count = choose(backend, device, x.dtype), x.numel() // columns
+    if backend == "cuda" and count > FUSED_ROWS["cuda"]:
+        backend = choose("triton", device, x.dtype)
+    if 0 < count <= FUSED_ROWS.get(backend, 0):
+        return fused_linear(x, packed, bias, backend)
+    with torch.autocast(device.type, enabled=False):
+        return dense_linear(x, packed, bias, backend)
+
+
+def _input_gradient(dy: Tensor, tensors: list[Tensor], columns: int, backend: str) -> Tensor:
+    packed = Packed(*tensors)
+    check_layout(packed, columns, dy.device)
+    backend = choose(backend, dy.device, dy.dtype)
+    dtype = _bof4_cpu.gemm_dtype(dy.dtype) if backend == "cpu" else dy.dtype
+    flat, dx = dy.reshape(-1, dy.shape[-1]), None
+    with torch.autocast(dy.device.type, enabled=False):
+        # A sum over slices in 16 bits would round many times.
+        for rows, weight in _slices(packed, columns, dtype, backend, whole=dtype != torch.float32):
+            dx = flat[:, rows].to(dtype) @ weight if dx is None else dx.addmm_(flat[:, rows].to(dtype), weight)
+    assert dx is not None
+    return dx.to(dy.dtype).view(*dy.shape[:-1], columns)
+
+
+def _dequantize(tensors: list[Tensor], columns: int, dtype: torch.dtype, backend: str) -> Tensor:
+    packed, device = Packed(*tensors), tensors[0].device
+    check_layout(packed, columns, device)
+    return next(_slices(packed, columns, dtype, choose(backend, device, dtype), whole=True))[1]
+
+
+def _define(name: str, arguments: str, compute: Any, fake: Any) -> Any:
+    torch.library.define(f"centrifuge::{name}", f"({arguments}, str backend) -> Tensor")
+    torch.library.impl(f"centrifuge::{name}", "default", compute)
+    torch.library.register_fake(f"centrifuge::{name}", fake)
+    return getattr(torch.ops.centrifuge, name).default
+
+
+_LINEAR = _define(
+    "_bof4_linear",
+    "Tensor x, Tensor[] packed, Tensor? bias",
+    _linear,
+    lambda x, packed, bias, backend: x.new_empty(*x.shape[:-1], packed[0].shape[0]),
+)
+_INPUT_GRADIENT = _define(
+    "_bof4_input_gradient",
+    "Tensor dy, Tensor[] packed, int columns",
+    _input_gradient,
+    lambda dy, packed, columns, backend: dy.new_empty(*dy.shape[:-1], columns),
+)
+dequantize = _define(
+    "_bof4_dequantize",
+    "Tensor[] packed, int columns, ScalarType dtype",
+    _dequantize,
+    lambda packed, columns, dtype, backend: packed[0].new_empty(packed[0].shape[0], columns, dtype=dtype),
+)
+
+
+class Linear(torch.autograd.Function):
+    """Saves no activation, and no dense weight. `known` is a list with the output in it, if that is known."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, bias: Tensor | None, backend: str, known: list[Tensor], *packed: Tensor) -> Tensor:
+        ctx.save_for_backward(*packed)
+        ctx.columns, ctx.backend = x.shape[-1], backend
+        return known[0].detach() if known else _LINEAR(x, list(packed), bias, backend)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        dx, dbias, packed = None, None, list(ctx.saved_tensors)
+        if ctx.needs_input_grad[0] and torch.is_grad_enabled():  # for a second derivative
+            dx = dy @ dequantize(packed, ctx.columns, dy.dtype, ctx.backend)
+        elif ctx.needs_input_grad[0]:
+            dx = _INPUT_GRADIENT(dy, packed, ctx.columns, ctx.backend)
+        if ctx.needs_input_grad[1]:
+            dbias = dy.reshape(-1, dy.shape[-1]).sum(0)
+        return dx, dbias, None, None, *(None for _ in packed)
+
+
+def linear(x: Tensor, packed: Packed, bias: Tensor | None, backend: str) -> Tensor:
+    """x W^T + bias, in the dtype of x, which the bias shares. A filtered backward's tape sees this as one GEMM."""
+    if not torch.compiler.is_compiling() and has_torch_function((x,)):
+        return handle_torch_function(linear, (x,), x, packed, bias, backend)
+    if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
+        return Linear.apply(x, bias, backend, [], *packed)
+    return _LINEAR(x, list(packed), bias, backend)

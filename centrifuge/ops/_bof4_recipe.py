@@ -1,0 +1,99 @@
+"""The options of BOF4 quantization, and the quantizing of one matrix."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from centrifuge.ops import _backends, _bof4_cpu, _bof4_feedback
+from centrifuge.ops._sharded import is_sharded
+from centrifuge.reference import _bof4 as reference
+from centrifuge.reference._bof4 import Method, Packed
+from centrifuge.reference._bof4_levels import BLOCK_SIZES, BOF4, METRICS, NF4
+
+VARIANTS = "bof4-s", "bof4", "nf4"
+# Four times as many starts lower the error by about 0.1% more. BOF4-S's lopsided levels gain from the other sign.
+_FACTORS = tuple(0.82 + 0.025 * i for i in range(18))
+_TURNED_FACTORS = tuple(-0.95 - 0.04 * i for i in range(10))
+
+
+@dataclass
+class Recipe:
+    """The fields are described at `BOF4Config`, which adds what transformers needs."""
+
+    variant: str = "bof4-s"
+    metric: str = "mse"
+    block_size: int = 64
+    outlier_quantile: float | None = 0.95
+    search: bool = True
+
+    def __post_init__(self) -> None:
+        self.method()
+
+    def method(self) -> Method:
+        allowed = {"variant": VARIANTS, "metric": METRICS, "block_size": BLOCK_SIZES, "search": (True, False)}
+        for name, values in allowed.items():
+            if (value := getattr(self, name)) not in values or type(value) is not type(values[0]):
+                raise ValueError(f"{name} must be one of {', '.join(map(repr, values))}; got {value!r}")
+        if not ((q := self.outlier_quantile) is None or (isinstance(q, float) and 1e-6 <= q <= 1 - 1e-6)):
+            raise ValueError(f"outlier_quantile must lie between 0 and 1, or be None for no outliers; got {q!r}")
+        if self.variant == "nf4" and self.metric != "mse" and not self.search:
+            raise ValueError("metric has no effect on NF4's levels without the search; leave it out")
+        levels = NF4 if self.variant == "nf4" else BOF4[self.variant, self.metric, self.block_size]
+        signed = self.variant == "bof4-s"
+        factors = (*_FACTORS, *(_TURNED_FACTORS if signed else ())) if self.search else ()
+        return Method(levels, self.block_size, signed, self.metric == "mae", factors, q)
+
+
+def check_weight(weight: Tensor, name: str) -> None:
+    if is_sharded(weight):
+        raise NotImplementedError(f"{name} is sharded across ranks; quantize before FSDP2, without tensor parallelism")
+    if weight.is_meta:
+        raise ValueError(f"{name} is offloaded or not loaded; pass quantization_config to from_pretrained instead")
+    if weight.dim() != 2 or not weight.numel() or not weight.is_floating_point() or weight.element_size() < 2:
+        raise TypeError(f"{name} must be a matrix of 16 bits or more; got {weight.dtype} {list(weight.shape)}")
+    if not torch.stack(weight.aminmax()).float().isfinite().all():
+        raise ValueError(f"{name} has NaN or infinite values, so it cannot be quantized; repair or skip this layer")
+
+
+def _blocks(weight: Tensor, importance: Tensor, method: Method, backend: str) -> tuple[Tensor, Tensor, Tensor]:
+    # No kernel computes in bf16 here, so Triton's interpreter serves it too.
+    backend = _backends.choose("triton" if backend == "cuda" else backend, weight.device, torch.float32, 0)
+    if backend == "reference":
+        pieces = [reference.quantize(x, importance, method) for x in weight.split(1 + 2**22 // weight.shape[1])]
+        codes, scales, outliers = map(torch.cat, zip(*pieces, strict=True))
+        return codes, scales, outliers
+    weight, shape = weight.contiguous(), (len(weight), -(-weight.shape[1] // method.block))
+    codes, scales = (weight.new_empty(*shape, n, dtype=torch.uint8) for n in (method.block // 2, 2))
+    out = codes, scales, torch.zeros_like(weight, dtype=torch.bool)
+    if backend == "cpu":
+        _bof4_cpu.quantize(weight, importance, method, out)
+    else:
+        from centrifuge.kernels.bof4 import _launch
+
+        _launch.quantize(weight, importance, method, out)
+    return out
+
+
+@torch.no_grad()
+def quantize(weight: Tensor, recipe: Recipe, backend: str, name: str, moments: Tensor | None = None) -> Packed:
+    """`moments` is X^T X of the layer's inputs X. With it, the error that is kept small is that of the outputs."""
+    method = recipe.method()
+    check_weight(weight, name)
+    weight = weight.float() if weight.dtype == torch.float64 else weight.detach()
+    limit = reference.largest(weight.dtype)
+    with torch.autocast(weight.device.type, enabled=False):
+        feedback = None if moments is None else _bof4_feedback.Feedback(moments, name)
+        importance = weight.new_ones(weight.shape[1], dtype=torch.float32) if feedback is None else feedback.importance
+        codes, scales, outliers = _blocks(weight, importance, method, backend)
+        levels = importance.new_tensor(method.levels)
+        if feedback is not None:
+            codes, weight = feedback.round(weight, scales, outliers, levels, method.block)
+    rows, columns = outliers.nonzero(as_tuple=True)
+    starts = torch.searchsorted(rows.contiguous(), torch.arange(len(weight) + 1, device=rows.device))
+    spare = 0, int(not len(rows))  # loaders take empty tensors for shared ones
+    values = reference.to_bits(F.pad(weight[rows, columns], spare), limit)
+    return Packed(codes, scales, levels.view(torch.int32), starts.int(), F.pad(columns, spare).int(), values)

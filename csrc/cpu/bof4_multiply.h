@@ -1,0 +1,111 @@
+// y = x W^T + bias, straight from the codes. Sums are in fp32, and so are the levels unless kPairs.
+
+TARGET inline int64_t groups_of(const Matrix& w) { return (w.blocks * w.block + kGroup - 1) / kGroup; }
+
+// Puts a row of x into the scratch: [tile, group, row of the tile, step, lane], with zeros past its end.
+TARGET void arrange(const Linear& p, int64_t row) {
+  const int64_t groups = groups_of(p.w), first = row / kTile * kTile, tile = std::min(kTile, p.count - first);
+  Word* target = reinterpret_cast<Word*>(p.scratch) + (first * groups + row - first) * kSteps * kLanes;
+  for (int64_t g = 0; g < groups; ++g, target += tile * kSteps * kLanes) {
+    uint32_t x[kGroup] = {};
+    const int64_t start = row * p.w.columns + g * kGroup, n = std::min(kGroup, p.w.columns - g * kGroup);
+    if (p.dtype == kBfloat16) for (int64_t i = 0; i < n; ++i) x[i] = bits_as<uint32_t>(read(p.x, start + i, kBfloat16));
+    else for (int64_t i = 0; i < n; ++i) x[i] = bits_as<uint32_t>(read(p.x, start + i, p.dtype));
+    for (int lane = 0; lane < kLanes; ++lane) {
+#pragma GCC unroll 8
+      for (int i = 0; i < kSteps; ++i) {
+        target[i * kLanes + lane] = kPairs ? x[8 * lane + i] >> 16 | x[8 * lane + i + 4] : x[8 * lane + i];
+      }
+    }
+  }
+}
+
+// A row's last group may run on into the next row. There x is zero.
+struct Panel {
+  const uint8_t* codes;
+  const float* scales;
+  int64_t first, rows;
+  const uint8_t* next;  // the codes to prefetch
+};
+
+TARGET inline float total(Vec v) {
+  float lanes[kLanes];
+  std::memcpy(lanes, &v, sizeof v);
+#pragma GCC unroll 4
+  for (int width = kLanes / 2; width; width /= 2) {
+    for (int i = 0; i < width; ++i) lanes[i] += lanes[i + width];
+  }
+  return lanes[0];
+}
+
+// Rows [first, first + M) of x. The scale multiplies a lane's sum over 8 weights, which lie in one block.
+template <int M>
+TARGET void multiply_tile(const Linear& p, const Decoder<>& given, const Panel& panel, int64_t first, Vec (*sums)[kTile]) {
+  constexpr int64_t kStretch = 16384 / (M * kSteps * sizeof(Words));  // groups, for 16 KiB of x
+  const Decoder<> decoder = given;
+  const int64_t groups = groups_of(p.w), blocks = p.w.blocks, shift = __builtin_ctzll(p.w.block);
+  const Words* arranged = reinterpret_cast<const Words*>(p.scratch) + first * groups * kSteps;
+  const Words block_of_lane = lane_numbers() * 8 >> static_cast<uint32_t>(shift);
+  const uint8_t* next = panel.next;
+  for (int64_t start = 0; start < groups; start += kStretch) {
+    const int64_t end = std::min(start + kStretch, groups);
+    for (int64_t row = 0; row < panel.rows; ++row) {
+      const uint8_t* codes = panel.codes + (row * blocks << (shift - 1));
+      const float* scales = panel.scales + row * blocks;
+      Vec sum[M];
+#pragma GCC unroll 8
+      for (int m = 0; m < M; ++m) sum[m] = start ? sums[row][m] : Vec{};
+      for (int64_t g = start; g < end; ++g, next += sizeof(Words)) {
+        __builtin_prefetch(next, 0, 2);
+        const Words* x = arranged + g * M * kSteps;
+        alignas(64) Words levels[kSteps];
+        decoder.decode(load(codes + g * sizeof(Words)), levels);
+        const Vec scale = (Vec)permute(load(scales + (g * kGroup >> shift)), block_of_lane);
+        Vec part[M] = {};
+#pragma GCC unroll 8
+        for (int i = 0; i < kSteps; ++i) {
+#pragma GCC unroll 8
+          for (int m = 0; m < M; ++m) part[m] = multiply_add(part[m], levels[i], x[m * kSteps + i]);
+        }
+#pragma GCC unroll 8
+        for (int m = 0; m < M; ++m) sum[m] += part[m] * scale;
+      }
+#pragma GCC unroll 8
+      for (int m = 0; m < M; ++m) sums[row][m] = sum[m];
+    }
+  }
+  for (int64_t row = panel.first; row < panel.first + panel.rows; ++row) {
+    float y[M];
+    const float bias = p.bias ? read(p.bias, row, p.dtype) : 0;
+    for (int m = 0; m < M; ++m) y[m] = total(sums[row - panel.first][m]) + bias;
+    for_outliers(p.w, row, [&](int64_t column, float value) {
+      for (int m = 0; m < M; ++m) y[m] += value * read(p.x, (first + m) * p.w.columns + column, p.dtype);
+    });
+    for (int m = 0; m < M; ++m) write(p.y, (first + m) * p.w.rows + row, p.dtype, y[m]);
+  }
+}
+
+// Rows [first, last) of the weights.
+TARGET void multiply(const Linear& p, int64_t first, int64_t last, float* scratch) {
+  static constexpr decltype(&multiply_tile<1>) tiles[kTile] = {
+      multiply_tile<1>, multiply_tile<2>, multiply_tile<3>, multiply_tile<4>,
+      multiply_tile<5>, multiply_tile<6>, multiply_tile<7>, multiply_tile<8>};
+  const Matrix& w = p.w;
+  const Decoder<> decoder(w.levels);
+  const int64_t bytes = w.blocks * w.block / 2;
+  alignas(64) Vec sums[kPanel][kTile];
+  for (; first < last; first += kPanel) {
+    const int64_t rows = std::min(kPanel, last - first), count = rows * w.blocks;
+    const uint16_t* scales = w.scales + first * w.blocks;
+    for (int64_t i = 0; i < count; i += 32) __builtin_prefetch(scales + count + i, 0, 2);
+    for (int64_t i = 0; i < count; ++i) scratch[i] = from_bf16(scales[i]);
+    std::fill_n(scratch + count, 32, 0.0f);
+    Panel panel{w.codes + first * bytes, scratch, first, rows, w.codes + (first + rows) * bytes};
+    if ((w.rows - first - rows) * bytes < kGroup / 2 && bytes % (kGroup / 2)) {  // nothing follows to run on into
+      uint8_t* copy = reinterpret_cast<uint8_t*>(scratch + floats_of_scales(w));
+      std::fill_n(std::copy_n(panel.codes, rows * bytes, copy), kGroup / 2, 0);
+      panel.codes = copy;
+    }
+    for (int64_t m = 0; m < p.count; m += kTile) tiles[std::min(kTile, p.count - m) - 1](p, decoder, panel, m, sums);
+  }
+}

@@ -1,0 +1,189 @@
+"""Each BOF4 kernel against the reference."""
+
+import ctypes
+import functools
+import mmap
+import os
+import random
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+from backends import KERNELS, ON_GPU, TRITON, device_of, relative_error
+
+from centrifuge.ops import _bof4, _bof4_cpu, _bof4_cuda, _bof4_format, _bof4_recipe, _cpu, _native
+from centrifuge.ops._bof4_recipe import Recipe
+from centrifuge.reference import _bof4 as reference
+from centrifuge.reference._bof4 import Packed
+
+TOLERANCE = {torch.float32: 2e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3}
+CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
+needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc") and not os.environ.get("CI"), reason="needs nvcc")
+
+
+def matrix(rows, columns, device="cpu", **options):
+    """With about one outlier in fifty weights."""
+    packed = _bof4_recipe.quantize(torch.randn(rows, columns) ** 3, Recipe(**options), "cpu", "w")
+    return Packed(*(x.to(device) for x in packed))
+
+
+def check_product(product, packed, columns, count, dtype):
+    x, bias = (torch.randn(shape).to(packed.codes.device, dtype) for shape in ((count, columns), len(packed.codes)))
+    want = x.double() @ reference.dequantize(packed, columns, torch.float64).T
+    for got, extra in ((product(x, packed, bias), bias), (product(x, packed, None), 0))[: 2 - count % 2]:
+        assert got.dtype == dtype
+        size = x.double().norm() * reference.dequantize(packed, columns, torch.float64).norm() / columns**0.5
+        assert (got - (want + extra)).norm() <= TOLERANCE[dtype] * (size + (want + extra).norm()), (count, dtype)
+
+
+def check_quantizing(backend, weight, **options):
+    method, importance = Recipe(**options).method(), torch.rand(weight.shape[1], device=weight.device) + 0.1
+    got, want = (_bof4_recipe._blocks(weight, importance, method, name) for name in (backend, "reference"))
+    assert torch.equal(got[2], want[2])
+    differ = (got[0] != want[0]).any(-1) | (got[1] != want[1]).any(-1)
+    assert differ.sum() <= (1 + differ.numel() // 50 if method.factors else 0)  # near ties between scales
+
+
+def random_case(seed, most=600):
+    draw = random.Random(seed)
+    torch.manual_seed(seed)
+    block = draw.choice([32, 64, 128, 256])
+    columns = draw.choice([1, block - 1, block, block + 1, draw.randrange(2, most), draw.randrange(2, most)])
+    options = {"block_size": block, "variant": draw.choice(["bof4-s", "bof4", "nf4"])}
+    options |= draw.choice([{}, {"metric": "mae"}, {"search": False}, {"outlier_quantile": None}])
+    return draw.choice([1, 15, 16, 17, 37]), columns, options
+
+
+def check_instruction_set(isa, monkeypatch):
+    monkeypatch.setattr(_cpu, "best_isa", lambda dtype=None: isa if dtype == torch.bfloat16 else min(isa, 2))
+    for seed in range(25):
+        rows, columns, options = random_case(seed, 9000 if seed < 6 else 600)
+        packed = matrix(rows, columns, **options)
+        for dtype in TOLERANCE:
+            check_quantizing("cpu", (torch.randn(rows, columns) ** 3).to(dtype), **options)
+            got, want = (_bof4.dequantize(list(packed), columns, dtype, name) for name in ("cpu", "reference"))
+            assert torch.equal(got, want)
+            for count in (1, 2 + seed % 7, 9 + seed):
+                check_product(_bof4_cpu.linear, packed, columns, count, dtype)
+
+
+@pytest.mark.parametrize("isa", range(4), ids=_cpu.ISAS)
+def test_each_instruction_set_that_this_cpu_has(isa, monkeypatch, threads, poisoned_empty):
+    if isa > _cpu.best_isa(torch.bfloat16):
+        pytest.skip("this CPU lacks it")
+    threads(2 if isa % 2 else 1)
+    check_instruction_set(isa, monkeypatch)
+
+
+def test_the_instruction_sets_that_it_lacks_in_emulation(monkeypatch, tmp_path):
+    if (best := _cpu.best_isa(torch.bfloat16)) not in (1, 2):
+        pytest.skip("for CPUs with AVX2 and no AVX512-BF16")
+    compiler = [*(os.environ.get("CXX") or "c++").split(), "-DCENTRIFUGE_EMULATE"]
+    monkeypatch.setenv("CENTRIFUGE_CACHE", str(tmp_path))
+    flags = (*_native._FLAGS, "-O1")
+    library = ctypes.CDLL(str(_native.compile_library(compiler, flags, _native._SOURCES, "bof4.cpp")))
+    monkeypatch.setattr(_cpu, "library", lambda: library)
+    for isa in range(best + 1, 4):
+        check_instruction_set(isa, monkeypatch)
+
+
+@pytest.mark.parametrize("backend", [TRITON])
+@pytest.mark.parametrize("seed", range(6))
+def test_triton(backend, seed, poisoned_empty):
+    rows, columns, options = random_case(seed, 300) if seed else (5, 1100, {})
+    packed, dtypes = matrix(rows, columns, device_of(backend), **options), list(TOLERANCE)
+    check_quantizing(backend, (torch.randn(rows, columns) ** 3).to(device_of(backend), dtypes[seed % 3]), **options)
+    for dtype in dtypes if ON_GPU else [dtypes[1 - seed % 2]]:
+        got, want = (_bof4.dequantize(list(packed), columns, dtype, name) for name in (backend, "reference"))
+        assert torch.equal(got, want)
+        for count in (1, (3, 17, 33)[seed % 3]):
+            check_product(functools.partial(_bof4.fused_linear, backend=backend), packed, columns, count, dtype)
+
+
+def check_decode_kernel(product, device):
+    for seed in range(16):
+        rows, columns, options = random_case(seed, 1500)
+        for dtype in (torch.bfloat16, torch.float16):
+            check_product(product, matrix(rows, columns, device, **options), columns, seed + 1, dtype)
+
+
+@needs_nvcc
+def test_the_cuda_kernels_threads_on_the_host(tmp_path):
+    source, target = Path(__file__).with_name("bof4_on_host.cu"), tmp_path / "host.so"
+    flags = "-O1", "-std=c++17", "-shared", "-Xcompiler=-fPIC", "-arch=sm_80", f"-I{_bof4_cuda.SOURCES}"
+    subprocess.run(["nvcc", *flags, source, "-o", target], check=True)
+
+    def on_host(x, packed, bias):
+        x, packed = _bof4_cuda.aligned(x, packed)
+        problem, y = _bof4_cpu.describe_linear(x, packed, bias)
+        y.fill_(torch.nan)
+        ctypes.CDLL(str(target)).decode_on_host(ctypes.byref(problem))
+        return y
+
+    check_decode_kernel(on_host, "cpu")
+
+
+@needs_nvcc
+@pytest.mark.parametrize("capability", [(8, 0), (9, 0)])
+def test_the_cuda_kernel_compiles_with_its_table_in_registers(capability, tmp_path, monkeypatch):
+    triton = pytest.importorskip("triton")
+    monkeypatch.setenv("CENTRIFUGE_CACHE", str(tmp_path))
+    path = _bof4_cuda.build(capability)
+    usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", path], text=True)
+    assert f"sm_{capability[0]}0" in usage
+    assert usage.count("STACK:0 ") == usage.count("STACK:") == 4
+    assert ctypes.CDLL(str(path)).centrifuge_bof4_decode
+
+
+@pytest.mark.gpu
+def test_the_cuda_kernel():
+    check_decode_kernel(_bof4_cuda.linear, "cuda")
+
+
+@pytest.mark.parametrize("backend", KERNELS)
+def test_wild_outlier_indices_touch_nothing_outside(backend):
+    packed, x = matrix(3, 64, device_of(backend)), torch.randn(2, 64, device=device_of(backend))
+    packed.outlier_columns[::2], packed.outlier_columns[1::2] = 2**31 - 1, -(2**31)
+    packed.outlier_starts[0], packed.outlier_starts[3] = -(2**31), 2**31 - 1
+    none = packed._replace(outlier_starts=0 * packed.outlier_starts, outlier_columns=0 * packed.outlier_columns)
+    want = reference.dequantize(none, 64, torch.float32)
+    assert torch.equal(_bof4.dequantize(list(packed), 64, torch.float32, backend), want)
+    assert relative_error(_bof4.fused_linear(x, packed, None, backend), x @ want.T) < 1e-5
+
+
+def at_the_edge(x):
+    """A copy whose last byte is followed by a page that cannot be read."""
+    size = -(-x.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = torch.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), dtype=torch.uint8)
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.data_ptr() + size), mmap.PAGESIZE, 0) == 0
+    return memory[size - x.nbytes : size].view(x.dtype).view(x.shape).copy_(x)
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(1, 1), (17, 32), (18, 96), (33, 200)])
+def test_the_cpu_kernels_read_nothing_past_the_end(rows, columns):
+    packed = Packed(*map(at_the_edge, matrix(rows, columns, block_size=32)))
+    check_quantizing("cpu", at_the_edge(torch.randn(rows, columns)), block_size=32)
+    for dtype in TOLERANCE:
+        check_product(lambda x, *rest: _bof4_cpu.linear(at_the_edge(x), *rest), packed, columns, 3, dtype)
+        assert _bof4.dequantize(list(packed), columns, dtype, "cpu").isfinite().all()
+
+
+@pytest.mark.parametrize("backend", ["cpu", pytest.param("triton", marks=pytest.mark.gpu), CUDA])
+def test_codes_past_two_to_the_31_bytes(backend):
+    """Untouched pages of a mapping are zeros that take no memory."""
+    rows, columns, device = 2**18 + 16, 2**14, "cpu" if backend == "cpu" else "cuda"
+    last, shapes = matrix(16, columns, device, block_size=256), _bof4_format.shapes(rows, columns, 256, 1)
+    codes, scales = (
+        torch.frombuffer(mmap.mmap(-1, torch.Size(shape).numel(), mmap.MAP_PRIVATE), dtype=torch.uint8)
+        .view(shape)
+        .to(device)
+        for shape in shapes[:2]
+    )
+    codes[-16:], scales[-16:] = last.codes, last.scales
+    starts = torch.nn.functional.pad(last.outlier_starts, (rows - 16, 0))
+    x = torch.randn(1, columns, device=device).bfloat16()
+    got = _bof4.fused_linear(x, last._replace(codes=codes, scales=scales, outlier_starts=starts), None, backend)
+    assert not got[:, :-16].any()
+    assert relative_error(got[:, -16:], x.float() @ reference.dequantize(last, columns, torch.float32).T) < 1e-2

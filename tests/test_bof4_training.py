@@ -1,0 +1,109 @@
+"""QLoRA, alone and with the filtered backward."""
+
+import copy
+
+import pytest
+import torch
+from backends import relative_error
+from models import build, gradient_error, step_error, tokens
+from test_bof4_models import assert_same, dense_twin, load, logits, quantized_names
+
+import centrifuge
+from centrifuge.ops import _bof4
+
+peft = pytest.importorskip("peft")
+pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+
+
+def adapted(model, **options):
+    torch.manual_seed(1)
+    model = peft.get_peft_model(
+        model, peft.LoraConfig(r=4, target_modules="all-linear", task_type="CAUSAL_LM", **options)
+    )
+    for name, p in model.named_parameters():
+        if "lora_B" in name:
+            p.detach().normal_(0, 0.1)
+    return model.train()
+
+
+def qlora_pair(family="llama", **options):
+    """QLoRA, and the same adapters on the dequantized weights."""
+    stock = build(family)
+    model = centrifuge.quantize(copy.deepcopy(stock))
+    twin = dense_twin(model, stock)
+    return adapted(model, **options), adapted(twin, **options)
+
+
+@pytest.mark.parametrize(("family", "options"), [("llama", {}), ("gpt2", {}), ("qwen2", {"use_dora": True})])
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_gradients_are_those_on_the_dequantized_weights(family, options, checkpointing):
+    model, twin = qlora_pair(family, **options)
+    if checkpointing:
+        model.gradient_checkpointing_enable()
+    for each in (model, twin):
+        torch.manual_seed(2)
+        each(input_ids=tokens(), labels=tokens()).loss.backward()
+    assert gradient_error(model, twin) < 1e-4
+    assert step_error(centrifuge.patch(model), twin, tokens(), input_ids=tokens()) < 1e-4
+
+
+def test_the_filtered_backward_runs_on_kept_rows_and_repeats_no_product(spy):
+    model = centrifuge.patch(qlora_pair()[0])
+    loss = model(input_ids=tokens(), labels=tokens()).loss
+    products, gradients = spy(_bof4, "_LINEAR"), spy(_bof4, "_INPUT_GRADIENT")
+    loss.backward()
+    assert not products
+    kept = int(centrifuge.last_step(model).keep.sum())
+    assert [dy.shape[:-1].numel() for dy, *_ in gradients] == [kept] * 11  # the first q, k and v need none
+    assert kept < 40
+
+
+def test_quantizing_a_patched_model_whose_norms_and_biases_train():
+    stock = build("qwen2")
+    model = centrifuge.quantize(centrifuge.patch(copy.deepcopy(stock)))
+    twin = dense_twin(model, stock)
+    for name in quantized_names(model):
+        twin.get_submodule(name).weight.requires_grad_(False)
+    assert step_error(model, twin, tokens(), input_ids=tokens()) < 1e-4
+
+
+def test_preparing_for_kbit_training_changes_no_code():
+    model = centrifuge.quantize(build().bfloat16())
+    before = copy.deepcopy(model.model.layers[0].mlp)
+    model = adapted(peft.prepare_model_for_kbit_training(model))
+    assert_same(model.get_base_model().model.layers[0].mlp.up_proj.base_layer, before.up_proj)
+    model(input_ids=tokens(), labels=tokens()).loss.backward()
+    assert all(p.grad.isfinite().all() and p.grad.any() for p in model.parameters() if p.requires_grad)
+    with pytest.raises(NotImplementedError, match="base model first"):
+        centrifuge.quantize(adapted(build()))
+
+
+def test_the_trainer_trains_and_the_adapter_reloads(tmp_path):
+    from transformers import Trainer, TrainingArguments
+
+    base = centrifuge.quantize(build())
+    base.save_pretrained(tmp_path / "base")
+    model, data = adapted(load(tmp_path / "base")), [{"input_ids": x, "labels": x} for x in tokens(4)]
+    arguments = TrainingArguments(tmp_path, max_steps=12, learning_rate=1e-2, use_cpu=True, report_to=[], save_steps=12)
+    before = model(input_ids=tokens(4), labels=tokens(4)).loss
+    Trainer(centrifuge.patch(model), arguments, train_dataset=data).train()
+    assert model.eval()(input_ids=tokens(4), labels=tokens(4)).loss < 0.9 * before
+    adapter = tmp_path / "checkpoint-12"
+    for again in (peft.PeftModel.from_pretrained(base, adapter), load(adapter)):
+        torch.testing.assert_close(logits(again), logits(model))
+    with pytest.raises(ValueError, match="adapters"):
+        Trainer(load(tmp_path / "base"), arguments)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("safe", [False, True])
+def test_merging_quantizes_the_merged_weight_and_says_what_that_costs(family, safe, tmp_path):
+    model, twin = qlora_pair(family)
+    unmerged = logits(model)
+    exact = copy.deepcopy(model)
+    exact.dequantize()
+    assert relative_error(logits(exact.merge_and_unload(safe_merge=safe)), unmerged) < 1e-5
+    with pytest.warns(UserWarning, match=r"error of about 0\.\d+ times the change.*dequantize"):
+        merged = model.merge_and_unload(safe_merge=safe)
+    merged.save_pretrained(tmp_path)
+    assert relative_error(logits(load(tmp_path)), logits(centrifuge.quantize(twin.merge_and_unload()))) < 2e-2
