@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from centrifuge.cli import _bench, _cases, _measure
+from centrifuge.cli import _bench, _bof4_suites, _cases, _measure
 from centrifuge.cli._main import main
 from centrifuge.cli._results import Results
-from centrifuge.ops import _cpu, _quoka_cpu
+from centrifuge.ops import _bof4_cpu, _cpu, _quoka_cpu
 
 ROOT = Path(__file__).parent.parent
 SAMPLE = ROOT / "tests/samples/bench-v1.json"
@@ -134,6 +134,27 @@ def test_bench_writes_results_that_report_reads(tmp_path, capsys):
     assert main(["report", str(out), "--plot", str(tmp_path / "plot.png")]) == 0
     assert capsys.readouterr().out == printed
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_bof4_suites_compare_like_with_like(tmp_path, monkeypatch, capsys, spy):
+    pytest.importorskip("bitsandbytes")
+    monkeypatch.setattr(_bof4_suites, "SHAPE", (64, 128))
+    monkeypatch.setattr(_bench, "_LEAST_SECONDS", 0)
+    monkeypatch.setitem(_cases.SMOLLM2_360M, "intermediate_size", 64)
+    fused, out = spy(_bof4_cpu, "linear"), tmp_path / "bof4.json"
+    command = ["bench", "--device", "cpu", "--repeats", "1", "--out", str(out), "--suite"]
+    assert main([*command, "bof4"]) == 0
+    targets = {(r.settings["tokens"], r.baseline): r.target for r in Results.read(out).rows if r.target}
+    assert targets == {(1, "bitsandbytes NF4"): 0.9, (8, "bitsandbytes NF4"): 0.9, (256, "dense"): 1.1}
+    assert {len(x) for x, *_ in fused} == {1, 8, 32, 64, 128}
+    dense, peer, ours = (
+        _bof4_suites._copies(name, torch.device("cpu"), torch.bfloat16, (64, 128))[-1](torch.eye(128).bfloat16())
+        for name in ("dense", "bitsandbytes NF4", "BOF4")
+    )
+    assert 0 < (ours - dense).norm() < (peer - dense).norm() < 0.12 * 0.02 * (64 * 128) ** 0.5
+    assert main([*command, "generate", "quantize", "--layers", "1", "--tokens", "2"]) == 0
+    assert capsys.readouterr().out.count("tokens/s") == 4
+    assert main(["report", str(out), "--plot", str(tmp_path / "plot.png")]) == 0
 
 
 def test_version_1_results_open_whole(tmp_path, capsys):

@@ -92,6 +92,15 @@ def test_a_faulty_tensor_is_named_before_any_kernel_runs(name, change, tmp_path,
     assert_same(model, load(SAMPLE))
 
 
+@pytest.mark.parametrize(("lost", "named"), [(LAYER, f"{LAYER}.weight"), ("q_proj.bias", "q_proj.bias")])
+def test_a_lost_layer_or_bias_is_not_drawn_at_random(lost, named, tmp_path):
+    tensors = {key: x for key, x in load_file(SAMPLE / "model.safetensors").items() if lost not in key}
+    shutil.copy(SAMPLE / "config.json", tmp_path)
+    save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
+    with pytest.raises(ValueError, match=f"{named} is missing"):
+        load(tmp_path)
+
+
 def test_truncated_files_and_a_newer_format(tmp_path):
     shutil.copytree(SAMPLE, tmp_path, dirs_exist_ok=True)
     whole = (SAMPLE / "model.safetensors").read_bytes()

@@ -136,6 +136,15 @@ def test_compile_with_a_full_graph(compiler, spy):
     assert len(fused) == (8 if compiler == "aot_eager" else 4)
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_tracers_see_the_op():
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    ours, (x, other) = layer(bias=False), torch.randn(2, 3, 100)
+    for traced in (make_fx(ours)(x), torch.export.export(ours, (x,)).module()):
+        assert torch.equal(traced(other), ours(other))
+
+
 def test_opcheck():
     ours = layer()
     packed = list(ours._packed)
@@ -154,7 +163,7 @@ def test_bad_calls_never_reach_a_kernel(spy):
     with pytest.raises(RuntimeError, match=r"backend='cuda' cannot run.*not on a GPU"):
         layer(backend="cuda")(torch.randn(1, 100))
     ours.scales.data = ours.scales[:-1]
-    with pytest.raises(ValueError, match="scales must be contiguous"):
+    with pytest.raises(ValueError, match="scales must be torch\\.uint8"):
         ours(torch.randn(1, 100))
     assert not fused
 

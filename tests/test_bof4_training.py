@@ -67,6 +67,27 @@ def test_quantizing_a_patched_model_whose_norms_and_biases_train():
     assert step_error(model, twin, tokens(), input_ids=tokens()) < 1e-4
 
 
+def test_a_head_that_the_user_quantized():
+    model, twin = qlora_pair()
+    head = centrifuge.nn.BOF4Linear.from_linear(model.lm_head)
+    model.get_base_model().lm_head = head
+    twin.lm_head.weight.detach().copy_(head.dequantize())
+    assert step_error(centrifuge.patch(model), twin, tokens(), input_ids=tokens()) < 1e-4
+
+
+def test_trl_adds_the_adapters_and_trains(saved_model, tmp_path):
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+    options = {"max_steps": 2, "use_cpu": True, "bf16": False, "report_to": [], "save_strategy": "no"}
+    trainer = trl.SFTTrainer(
+        load(saved_model, quantization_config=centrifuge.BOF4Config()),
+        trl.SFTConfig(str(tmp_path), **options),
+        train_dataset=datasets.Dataset.from_dict({"text": ["Some text to train on."] * 8}),
+        peft_config=peft.LoraConfig(target_modules="all-linear"),
+    )
+    trainer.train()
+    assert [bool(p.any()) for name, p in trainer.model.named_parameters() if "lora_B" in name] == [True] * 8
+
+
 def test_preparing_for_kbit_training_changes_no_code():
     model = centrifuge.quantize(build().bfloat16())
     before = copy.deepcopy(model.model.layers[0].mlp)

@@ -54,7 +54,7 @@ def test_an_installed_copy_runs_the_demo(source, tmp_path, saved_model):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/training.md", "docs/selection.md", "docs/ops.md", "docs/prefill.md"]
+    "page", ["README.md", "docs/training.md", "docs/selection.md", "docs/ops.md", "docs/prefill.md", "docs/bof4.md"]
 )
 def test_examples_in_the_docs(page, saved_model):
     from models import build, tokens

@@ -1,4 +1,4 @@
-"""The study's stored results still open, and its report compares what it says."""
+"""The studies' stored results still open, and their reports compare what they say."""
 
 import json
 import shutil
@@ -34,3 +34,21 @@ def test_a_later_format_is_refused(tmp_path):
     result = report(tmp_path)
     assert result.returncode == 1
     assert "losses.jsonl is not in" in result.stderr
+
+
+def printed_by(script, *arguments):
+    return cells(
+        subprocess.check_output([sys.executable, ROOT / "benchmarks" / script, *arguments, "report"], text=True)
+    )
+
+
+def test_a_frozen_prefill_study(tmp_path):
+    shutil.copytree(ROOT / "tests/samples/prefill-study-v1", tmp_path, dirs_exist_ok=True)
+    lines = printed_by("prefill/study.py", "--folder", tmp_path)
+    assert ["135M", "4096", "512", "pooled", "0.075", "12.18", "5/5", "4/5", "1/5", "0/5"] in lines
+    assert ["end", "pooled", "2/2", "2/2", "1/2", "2/2", "2/2"] in lines
+
+
+def test_a_frozen_quality_study():
+    lines = printed_by("bof4/quality.py", "--results", ROOT / "tests/samples/bof4-quality-v1.jsonl")
+    assert lines[-1] == ["135M", "default", "4.35", "0.700 (<= 0.75: met)", "0.900 (<= 0.85: MISSED)", "0.180", "14.00"]

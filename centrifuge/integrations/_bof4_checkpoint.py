@@ -54,8 +54,8 @@ class Checkpoint(ExitStack):
         has_header = header in self.files and len(self.files[header].get_slice(header).get_shape()) == 1
         return has_header or any(f"{layer}.{name}" in self.files for name in Packed._fields)
 
-    def read(self, layer: str, rows: int, columns: int, has_bias: bool) -> Packed:
+    def read(self, layer: str, shape: Sequence[int], has_bias: bool) -> Packed:
         if has_bias and f"{layer}.bias" not in self.files:
             raise _bof4_format.damaged(f"{layer}.bias", "is missing")
         keys = [key for name in _bof4_format.NAMES if (key := f"{layer}.{name}") in self.files]
-        return _bof4_format.read({key: self.files[key].get_tensor(key) for key in keys}, f"{layer}.", rows, columns)
+        return _bof4_format.read({key: self.files[key].get_tensor(key) for key in keys}, f"{layer}.", *shape)

@@ -41,7 +41,7 @@ def _matches(name: str, pattern: str) -> bool:
     return fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*")
 
 
-def _always_kept(model: nn.Module) -> set[nn.Module]:
+def always_kept(model: nn.Module) -> set[nn.Module]:
     """Embeddings, heads, layers with a tied weight, and those that the model wants in fp32."""
     modules = dict(model.named_modules())
     owners = Counter(id(p) for m in modules.values() for p in m.parameters(recurse=False))
@@ -64,7 +64,7 @@ def _kept_by_transformers(model: Any) -> set[nn.Module]:
 
 def choose(model: nn.Module, skip: Sequence[str]) -> dict[str, nn.Module]:
     """The layers to quantize, by name. Warns of large weights that it has to leave."""
-    modules, kept = dict(model.named_modules()), _always_kept(model)
+    modules, kept = dict(model.named_modules()), always_kept(model)
     if any(hasattr(m, "adapter_layer_names") for m in modules.values()):
         raise NotImplementedError("This model has PEFT adapters. Quantize the base model first, and then add them.")
     if unused := [x for x in skip if not any(_matches(name, x) for name in modules)]:

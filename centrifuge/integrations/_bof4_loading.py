@@ -57,25 +57,21 @@ class BOF4Quantizer(HfQuantizer):
             self.waiting = set(_bof4_layers.choose(model, self.quantization_config.skip))
 
     def _expect_stored(self, model: Any, files: list[str] | None) -> None:
-        base, found = f"{model.base_model_prefix}.", False
+        base, kept = f"{model.base_model_prefix}.", _bof4_layers.always_kept(model)
+        headers, absent = set(), []
         with Checkpoint(files) as checkpoint:
-            for name, module in list(model.named_modules()):
-                names = (name, base + name, name.removeprefix(base)) if _bof4_layers.is_plain(module) else ()
+            for name, module in [(name, m) for name, m in model.named_modules() if _bof4_layers.is_plain(m)]:
+                names = name, base + name, name.removeprefix(base)
                 if stored := next(filter(checkpoint.holds, names), None):
-                    rows, columns = _bof4_layers.matrix(module).shape
-                    _stand_in(
-                        model,
-                        name,
-                        self.quantization_config,
-                        checkpoint.read(stored, rows, columns, module.bias is not None),
-                    )
-                    headers = [rf"^{re.escape(x)}\.{_bof4_format.HEADER}$" for x in names]
-                    model._keys_to_ignore_on_load_unexpected = {
-                        *(model._keys_to_ignore_on_load_unexpected or ()),
-                        *headers,
-                    }
-                    found = True
-        if not found:
+                    packed = checkpoint.read(stored, _bof4_layers.matrix(module).shape, module.bias is not None)
+                    _stand_in(model, name, self.quantization_config, packed)
+                    headers |= {rf"^{re.escape(x)}\.{_bof4_format.HEADER}$" for x in names}
+                elif module not in kept and not any(f"{x}.weight" in checkpoint.files for x in names):
+                    absent += [name] if re.search(r"\.\d+\.", name) else []  # outside the blocks, it may be a new head
+        model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *headers}
+        if headers and absent:
+            raise _bof4_format.damaged(f"{absent[0]}.weight", "is missing")
+        if not headers:
             raise ValueError(
                 f"The config says BOF4, but the checkpoint has no BOF4 weight for any layer of {type(model).__name__}. "
                 "Load it with the class that saved it. If its weights are dense, take quantization_config out of "
@@ -130,9 +126,7 @@ class BOF4Quantizer(HfQuantizer):
             if isinstance(module, BOF4Linear):
                 module._stores_header = True
             elif _bof4_layers.is_plain(module) and not module.weight.is_floating_point():
-                raise ValueError(
-                    f"{name}.weight has another name in this checkpoint; load it with the class that saved it"
-                )
+                raise ValueError(f"{name}.weight has another name there; load it with the class that saved it")
         return model
 
     def adopt(self, model: Any) -> None:
@@ -141,7 +135,7 @@ class BOF4Quantizer(HfQuantizer):
         self.postprocess_model(model)
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[None, dict[str, str]]:
-        model._weight_conversions = []  # the tensors keep the model's own names: those of a split weight cannot be joined
+        model._weight_conversions = []  # keeps the model's own names, as split BOF4 weights cannot be joined
         return None, {}
 
     def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:

@@ -30,6 +30,7 @@ class BOF4Linear(nn.Linear):
     quantizes again.
     """
 
+    codes: Tensor  # and the other fields of `Packed`
     _stores_header = True  # not while transformers loads it, which takes every stored tensor for a parameter
 
     def __init__(
@@ -104,7 +105,7 @@ class BOF4Linear(nn.Linear):
         if torch.compiler.is_compiling():
             return self.dequantize()
         like = torch.empty(self.out_features, self.in_features, dtype=self._dtype, device="meta")
-        return Weight(like, self.get_parameter("codes").device, self.dequantize, self._write)
+        return Weight(like, self.codes.device, self.dequantize, self._write)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":
@@ -131,21 +132,21 @@ class BOF4Linear(nn.Linear):
 
     def reset_parameters(self) -> None:
         fresh = BOF4Linear(
-            self.in_features, self.out_features, True, self.weight.device, self._dtype, config=self._recipe
+            self.in_features, self.out_features, True, self.codes.device, self._dtype, config=self._recipe
         )
         self._hold(fresh._packed)
         if self.bias is not None:
             self.bias.detach().copy_(fresh.bias.detach())
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> BOF4Linear:
-        if fn(torch.empty(0, dtype=torch.uint8, device=self.weight.device)).dtype != torch.uint8:
+        if fn(torch.empty(0, dtype=torch.uint8, device=self.codes.device)).dtype != torch.uint8:
             raise TypeError("Module.type() would cast the codes of a BOF4Linear; use .to(dtype)")
-        self._dtype = fn(torch.empty(0, dtype=self._dtype, device=self.weight.device)).dtype
+        self._dtype = fn(torch.empty(0, dtype=self._dtype, device=self.codes.device)).dtype
         return super()._apply(fn, recurse)
 
     @property
     def _block(self) -> int:
-        return 2 * self.get_parameter("codes").shape[2]
+        return 2 * self.codes.shape[2]
 
     def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
         if self._stores_header:

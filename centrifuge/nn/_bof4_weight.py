@@ -49,7 +49,7 @@ class Weight(Tensor):
             x.write(dense[id(x)])
         return pytree.tree_map_only(Tensor, lambda x: originals.get(id(x), x), out)
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         return self
 
@@ -58,7 +58,7 @@ class Weight(Tensor):
         if value is not self:  # `weight.data += delta` ends by assigning it to itself
             self.write(value)
 
-    @property  # type: ignore[override]
+    @property
     def requires_grad(self) -> bool:
         return False
 
@@ -66,7 +66,7 @@ class Weight(Tensor):
     def requires_grad(self, wanted: bool) -> None:
         self.requires_grad_(wanted)
 
-    def requires_grad_(self, requires_grad: bool = True) -> Tensor:  # type: ignore[override]
+    def requires_grad_(self, requires_grad: bool = True) -> Tensor:
         if requires_grad:
             raise NotImplementedError("BOF4 weights cannot be trained. Add LoRA adapters, or skip this layer.")
         return self

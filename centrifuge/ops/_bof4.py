@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.overrides import handle_torch_function, has_torch_function
 
 from centrifuge.ops import _backends, _bof4_cpu, _bof4_cuda
@@ -15,9 +16,9 @@ from centrifuge.ops._bof4_format import check_layout
 from centrifuge.reference import _bof4 as reference
 from centrifuge.reference._bof4 import Packed
 
-# The most rows of x for each fused kernel. More go through the dense GEMM. The CPU's is measured, and
-# Triton's is estimated: `centrifuge bench --suite bof4` times both ways around it.
-FUSED_ROWS = {"cpu": 48, "triton": 64, "cuda": 16}
+# The most rows of x for each fused kernel. More go through the dense GEMM. The CPU's is measured without AMX; AMX's and
+# Triton's are estimated. `centrifuge bench --suite bof4` times both ways around it.
+FUSED_ROWS = {"cpu": 16 if torch.cpu.get_capabilities().get("amx_bf16") else 64, "triton": 64, "cuda": 16}
 _CPU_SLICE = 2**21  # weights that are dequantized at a time, so that the GEMM finds them in cache
 
 
@@ -160,10 +161,23 @@ class Linear(torch.autograd.Function):
         return dx, dbias, None, None, *(None for _ in packed)
 
 
+def _is_unobserved(x: Tensor) -> bool:
+    """Whether x holds plain values, and nothing traces or transforms the ops on it."""
+    traced = (
+        torch._C._len_torch_dispatch_stack() or torch._C._is_tracing() or torch._C._are_functorch_transforms_active()
+    )
+    return type(x) is Tensor and not (
+        traced or x.is_meta or x.is_nested or x.is_neg() or forward_ad._current_level >= 0
+    )
+
+
 def linear(x: Tensor, packed: Packed, bias: Tensor | None, backend: str) -> Tensor:
     """x W^T + bias, in the dtype of x, which the bias shares. A filtered backward's tape sees this as one GEMM."""
-    if not torch.compiler.is_compiling() and has_torch_function((x,)):
+    eager = not torch.compiler.is_compiling()
+    if eager and has_torch_function((x,)):
         return handle_torch_function(linear, (x,), x, packed, bias, backend)
     if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
         return Linear.apply(x, bias, backend, [], *packed)
+    if eager and _is_unobserved(x):  # in a small layer, the dispatcher would take longer than the kernel
+        return _linear(x, list(packed), bias, backend)
     return _LINEAR(x, list(packed), bias, backend)

@@ -57,11 +57,9 @@ def describe_linear(x: Tensor, packed: Packed, bias: Tensor | None) -> tuple[_Li
 
 
 def linear(x: Tensor, packed: Packed, bias: Tensor | None) -> Tensor:
-    library, threads, (problem, y) = _cpu.library(), torch.get_num_threads(), describe_linear(x, packed, bias)
-    library.centrifuge_bof4_scratch.restype = ctypes.c_int64
-    scratch = x.new_empty(library.centrifuge_bof4_scratch(ctypes.byref(problem), threads), dtype=torch.float32)
-    problem.scratch = scratch.data_ptr()
-    library.centrifuge_bof4_linear(ctypes.byref(problem), _cpu.best_isa(x.dtype), threads)
+    problem, y = describe_linear(x, packed, bias)
+    if _cpu.library().centrifuge_bof4_linear(ctypes.byref(problem), _cpu.best_isa(x.dtype), torch.get_num_threads()):
+        raise MemoryError("no memory is left for the BOF4 kernel's copy of its input")
     return y
 
 

@@ -23,7 +23,7 @@ _PROVEN: frozenset[tuple[int, int]] = frozenset()
 
 
 def build(capability: tuple[int, int]) -> Path:
-    flags = "-O3", "-std=c++17", "-shared", "-Xcompiler=-fPIC", "-arch=sm_{}{}".format(*capability)
+    flags = "-O3", "-std=c++17", "-Xcompiler=-fPIC", "-arch=sm_{}{}".format(*capability)
     return _native.compile_library(shlex.split(os.environ.get("CUDACXX") or "nvcc"), flags, SOURCES, "*.cu")
 
 

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +17,7 @@ VERSION = 1
 HEADER = "weight"  # under the dense weight's name, so that a loader that knows no BOF4 fails on its shape
 NAMES = HEADER, *Packed._fields
 DTYPES = torch.uint8, torch.uint8, torch.int32, torch.int32, torch.int32, torch.uint8
+_KIND = operator.attrgetter("dtype", "shape", "device")
 
 
 def shapes(rows: int, columns: int, block: int, outliers: int) -> tuple[tuple[int, ...], ...]:
@@ -36,21 +40,25 @@ def damaged(name: str, fault: str) -> ValueError:
     return ValueError(f"{name} {fault}. The BOF4 weights are damaged: copy them again, or quantize the original anew.")
 
 
-def check_layout(packed: Packed, columns: int, device: torch.device, prefix: str = "a BOF4Linear's ") -> None:
-    """All that the kernels need so as to stay within bounds. It reads no values, and runs before every launch."""
-    shape, outliers = packed.codes.shape, packed.outlier_columns.numel()
+@functools.lru_cache(maxsize=2**16)
+def _check_kinds(kinds: tuple[tuple[Any, ...], ...], columns: int, device: torch.device, prefix: str) -> None:
+    shape, outliers = kinds[0][1], kinds[4][1].numel()
     rows, block = (shape[0], 2 * shape[2]) if len(shape) == 3 else (0, 0)
     if block not in BLOCK_SIZES:
         raise damaged(f"{prefix}codes", f"has the shape {list(shape)}")
-    for name, x, dtype, expected in zip(
-        Packed._fields, packed, DTYPES, shapes(rows, columns, block, outliers or 1), strict=True
-    ):
-        if x.dtype != dtype or x.shape != expected or not x.is_contiguous():
-            raise damaged(
-                prefix + name, f"must be contiguous {dtype} {list(expected)}, and is {x.dtype} {list(x.shape)}"
-            )
-        if x.device != device:
-            raise RuntimeError(f"{prefix}{name} is on {x.device}, and the input on {device}; move them to one device")
+    expected = zip(Packed._fields, DTYPES, shapes(rows, columns, block, outliers or 1), kinds, strict=True)
+    for name, dtype, shape, kind in expected:
+        if kind[:2] != (dtype, shape):
+            raise damaged(prefix + name, f"must be {dtype} {list(shape)}, and is {kind[0]} {list(kind[1])}")
+        if kind[2] != device:
+            raise RuntimeError(f"{prefix}{name} is on {kind[2]}, and the input on {device}; move them to one device")
+
+
+def check_layout(packed: Packed, columns: int, device: torch.device, prefix: str = "a BOF4Linear's ") -> None:
+    """All that the kernels need so as to stay within bounds. It reads no values, and runs before every launch."""
+    _check_kinds(tuple(map(_KIND, packed)), columns, device, prefix)
+    if not all(map(Tensor.is_contiguous, packed)):
+        raise damaged(f"{prefix}tensors", "must be contiguous")
 
 
 def read(tensors: Mapping[str, Tensor], prefix: str, rows: int, columns: int) -> Packed:

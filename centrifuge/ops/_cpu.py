@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import math
 
 import torch
@@ -30,6 +31,7 @@ def library() -> ctypes.CDLL:
     return found
 
 
+@functools.cache
 def best_isa(dtype: torch.dtype = torch.float32) -> int:
     """An index into ISAS, for a kernel that multiplies numbers of this dtype."""
     isa = int(library().centrifuge_best_isa())

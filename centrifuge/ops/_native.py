@@ -10,10 +10,11 @@ import platform
 import shlex
 import subprocess
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 _SOURCES = Path(__file__).parent.parent / "csrc" / "cpu"
-_FLAGS = ("-O3", "-std=c++17", "-shared", "-fPIC", "-fopenmp", "-ffp-contract=fast")
+_FLAGS = ("-O3", "-std=c++17", "-fPIC", "-fopenmp", "-ffp-contract=fast", "-Wno-ignored-attributes")
 
 
 def cache_dir() -> Path:
@@ -28,6 +29,10 @@ def build() -> Path:
 
 def compile_library(compiler: list[str], flags: tuple[str, ...], folder: Path, pattern: str) -> Path:
     """Returns the library's path. It appears by an atomic rename, so builds need no lock."""
+
+    def run(*arguments: str | Path) -> None:
+        subprocess.run([*compiler, *flags, *arguments], capture_output=True, check=True)
+
     version = subprocess.run([*compiler, "--version"], capture_output=True, check=True).stdout
     digest = hashlib.sha256(repr((compiler, version, flags, platform.machine(), platform.libc_ver())).encode())
     units = sorted(folder.glob(pattern))
@@ -38,7 +43,10 @@ def compile_library(compiler: list[str], flags: tuple[str, ...], folder: Path, p
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
             partial = Path(scratch) / target.name
-            subprocess.run([*compiler, *flags, *units, "-o", partial], capture_output=True, check=True)
+            objects = [Path(scratch) / f"{unit.stem}.o" for unit in units]
+            with ThreadPoolExecutor(os.cpu_count()) as pool:
+                list(pool.map(lambda unit, out: run("-c", unit, "-o", out), units, objects))
+            run("-shared", *objects, "-o", partial)
             partial.replace(target)
     return target
 

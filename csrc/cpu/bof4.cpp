@@ -1,8 +1,10 @@
 // BOF4 weights: quantizing, dequantizing, and products with a few rows. C ABI, loaded by ctypes.
 // centrifuge/reference/_bof4.py defines the results.
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstdint>
+#include <cstdlib>
 #include <cstring>
 
 #include <omp.h>
@@ -66,13 +68,13 @@ int64_t floats_of_thread(const Matrix& w) { return floats_of_scales(w) + whole(k
 
 extern "C" {
 
-int64_t centrifuge_bof4_scratch(const Linear* p, int threads) { return floats_of_x(*p) + threads * floats_of_thread(p->w); }
-
-// isa: as centrifuge_best_isa, or 3 for bf16 input where centrifuge_has_bf16.
-void centrifuge_bof4_linear(const Linear* problem, int isa, int threads) {
-  const Linear& p = *problem;
-  const auto arrange = isa == 3 ? avx512_bf16::arrange : isa == 2 ? avx512::arrange : isa ? avx2::arrange : portable::arrange;
-  const auto multiply = isa == 3 ? avx512_bf16::multiply : isa == 2 ? avx512::multiply : isa ? avx2::multiply : portable::multiply;
+// isa: as centrifuge_best_isa, or 3 for bf16 input where centrifuge_has_bf16. Returns 1 if memory ran out.
+int centrifuge_bof4_linear(const Linear* problem, int isa, int threads) {
+  Linear p = *problem;
+  p.scratch = static_cast<float*>(std::aligned_alloc(64, 4 * (floats_of_x(p) + threads * floats_of_thread(p.w))));
+  if (!p.scratch) return 1;
+  const auto arrange = std::array{portable::arrange, avx2::arrange, avx512::arrange, avx512_bf16::arrange}[isa];
+  const auto multiply = std::array{portable::multiply, avx2::multiply, avx512::multiply, avx512_bf16::multiply}[isa];
   const int64_t panels = (p.w.rows + kPanel - 1) / kPanel;
   if (p.count == 1) arrange(p, 0);  // which spares a barrier
 #pragma omp parallel num_threads(threads)
@@ -85,6 +87,8 @@ void centrifuge_bof4_linear(const Linear* problem, int isa, int threads) {
     float* own = p.scratch + floats_of_x(p) + thread * floats_of_thread(p.w);
     multiply(p, panels * thread / team * kPanel, std::min(panels * (thread + 1) / team * kPanel, p.w.rows), own);
   }
+  std::free(p.scratch);
+  return 0;
 }
 
 // out [last - first, columns] = those rows of the matrix.

@@ -88,6 +88,9 @@ struct alignas(64) Decoder {
   }
 
   __attribute__((always_inline)) TARGET void decode(V codes, V* steps) const {
+#if defined(NATIVE_512)
+    if constexpr (sizeof(V) == 64) asm("" : "+v"(codes));  // or each shift loads them again, across cache lines
+#endif
 #if defined(__x86_64__)
     if constexpr (sizeof(V) == 32) {
       const __m128i transpose = _mm_setr_epi8(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);

@@ -18,5 +18,5 @@ struct Linear {
   int64_t count, dtype;
   const void *x, *bias;  // bias may be null
   void* y;
-  float* scratch;  // [centrifuge_bof4_scratch], 64-byte aligned; for the CPU alone
+  float* scratch;  // the CPU kernel's own
 };
