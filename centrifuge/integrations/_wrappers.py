@@ -5,6 +5,7 @@ These are objects, not closures, so that a copied or unpickled model gets wrappe
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from contextlib import nullcontext
 from contextvars import ContextVar
@@ -48,7 +49,10 @@ class Wrapper:
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
-        return self.previous or getattr(type(self.module), self.method).__get__(self.module)
+        own = getattr(type(self.module), self.method)
+        if torch.compiler.is_compiling():  # torch 2.11 cannot trace the binding of a method
+            return self.previous or functools.partial(own, self.module)
+        return self.previous or own.__get__(self.module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.active and torch.is_grad_enabled() and self.applies():
