@@ -127,6 +127,15 @@ def test_the_largest_fp16_weights_stay_finite():
     assert reference.dequantize(rounded(weight)[1], 64, torch.float16).isfinite().all()
 
 
+def test_the_search_favours_small_columns_and_only_those():
+    weight = torch.randn(400, 256) * torch.logspace(-3, 3, 400)[:, None]
+    assert torch.equal(rounded(weight)[0][:9], rounded(weight[:9])[0])  # alike columns count alike
+    weight[:, ::64] *= 0.3
+    together, apart = rounded(weight)[0], torch.cat([rounded(rows)[0] for rows in weight.split(20)])
+    ours, plain = (((x - weight) / weight.std(1, keepdim=True))[:, ::64].square().sum() for x in (together, apart))
+    assert ours < 0.7 * plain
+
+
 def test_error_feedback_lowers_the_error_of_the_outputs():
     mix = torch.randn(150, 150) * torch.logspace(0, -2, 150)[:, None]
     seen, unseen, weight = torch.randn(2000, 150) @ mix, torch.randn(500, 150) @ mix, torch.randn(40, 150) ** 3

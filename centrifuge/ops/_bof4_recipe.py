@@ -59,6 +59,20 @@ def check_weight(weight: Tensor, name: str) -> None:
         raise ValueError(f"{name} has NaN or infinite values, so it cannot be quantized; repair or skip this layer")
 
 
+def _guess_importance(weight: Tensor, search: bool) -> Tensor:
+    """How much each column's errors count, where no inputs have been seen.
+
+    A trained layer meets its largest inputs with small weights. So a column that is smaller than the others, by
+    more than chance explains, counts for more. On SmolLM2-360M a higher power lowers KL further, but raises the MSE.
+    """
+    sizes = weight.new_zeros(weight.shape[1], dtype=torch.float32)
+    for rows in weight.split(1 + 2**20 // weight.shape[1]) if search else ():
+        rows = rows.abs().float()
+        sizes += reference.over(rows.new_ones(()), rows.mean(1)).nan_to_num_(0, 0) @ rows
+    sizes /= sizes.median()
+    return torch.where(sizes < 1 - 5 / len(weight) ** 0.5, sizes.pow(-3).clamp_(max=30), 1)
+
+
 def _blocks(weight: Tensor, importance: Tensor, method: Method, backend: str) -> tuple[Tensor, Tensor, Tensor]:
     # No kernel computes in bf16 here, so Triton's interpreter serves it too.
     backend = _backends.choose("triton" if backend == "cuda" else backend, weight.device, torch.float32, 0)
@@ -87,7 +101,7 @@ def quantize(weight: Tensor, recipe: Recipe, backend: str, name: str, moments: T
     limit = reference.largest(weight.dtype)
     with torch.autocast(weight.device.type, enabled=False):
         feedback = None if moments is None else _bof4_feedback.Feedback(moments, name)
-        importance = weight.new_ones(weight.shape[1], dtype=torch.float32) if feedback is None else feedback.importance
+        importance = _guess_importance(weight, recipe.search) if feedback is None else feedback.importance
         codes, scales, outliers = _blocks(weight, importance, method, backend)
         levels = importance.new_tensor(method.levels)
         if feedback is not None:
