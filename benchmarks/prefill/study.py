@@ -35,11 +35,11 @@ PLOTTED = "135M", 8192
 PLAN = {
     ("135M", 4096): ((512,), {"text": 6, "recall": 2}),
     ("135M", 8192): ((512, 1024, 2048), {"text": 2, "recall": 2}),
-    ("360M", 4096): ((512,), {"text": 2, "recall": 2}),
-    ("360M", 8192): ((1024,), {"text": 2, "recall": 1}),
+    ("360M", 4096): ((512,), {"text": 2, "recall": 1}),
+    ("360M", 8192): ((1024,), {"text": 1, "recall": 1}),
 }
 ABLATIONS = {
-    ("135M", 4096, "text"): ("paper, dense tail", "paper, all additions"),
+    ("135M", 4096, "text"): ("paper, dense tail", "paper, all additions", "pooled, 24 queries"),
     ("135M", 4096, "recall"): ("pooled, 128 queries",),
 }
 
@@ -59,9 +59,11 @@ def settings(size: str, tokens: int, task: str = "") -> list[tuple[str, int]]:
     return [("dense", 0), *((method, budget) for budget in PLAN[size, tokens][0] for method in methods)]
 
 
-def run_prompt(model: Any, tokenizer: Any, ids: torch.Tensor, job: Record) -> list[Record]:
+def run_prompt(
+    model: Any, tokenizer: Any, ids: torch.Tensor, job: Record, wanted: list[tuple[str, int]]
+) -> list[Record]:
     records, dense = [], None
-    for method, budget in settings(job["model"], job["tokens"], job["task"]):
+    for method, budget in dict.fromkeys([("dense", 0), *wanted]):
         tasks.use(model, method, budget)
         if job["task"] == "text":
             ours = tasks.log_probabilities(model, ids[:-1])
@@ -70,7 +72,7 @@ def run_prompt(model: Any, tokenizer: Any, ids: torch.Tensor, job: Record) -> li
         else:
             scores = tasks.recall(model, tokenizer, ids[:-1], job["prompt"] + job["tokens"])
         records.append(FORMAT | job | {"method": method, "budget": budget} | scores)
-    return records
+    return [record for record in records if (record["method"], record["budget"]) in wanted]
 
 
 def run(options: argparse.Namespace) -> None:
@@ -87,11 +89,12 @@ def run(options: argparse.Namespace) -> None:
             for prompt in range(count if each == size else 0)
         ]
         for job in sorted(jobs, key=lambda job: job["prompt"]):
-            if not any(job.items() <= record.items() for record in read(options.folder)):
+            done = [(r["method"], r["budget"]) for r in read(options.folder) if job.items() <= r.items()]
+            if wanted := [x for x in settings(size, job["tokens"], job["task"]) if x not in done]:
                 prompt = ids[job["prompt"] * 20000 :][: job["tokens"] + 1]
                 if len(prompt) <= job["tokens"]:
                     raise SystemExit(f"{options.file} is too short: it needs 105,000 tokens, and has {len(ids):,}")
-                lines = [json.dumps(record) + "\n" for record in run_prompt(model, tokenizer, prompt, job)]
+                lines = [json.dumps(record) + "\n" for record in run_prompt(model, tokenizer, prompt, job, wanted)]
                 with (options.folder / "scores.jsonl").open("a") as file:
                     file.write("".join(lines))
                 print(job, flush=True)
@@ -124,6 +127,10 @@ def summary(records: list[Record]) -> Record:
     found["kl"] = statistics.mean(r["kl"] for r in texts) if texts else math.nan
     found["perplexity"] = math.exp(statistics.mean(r["loss"] for r in texts)) if texts else math.nan
     return found
+
+
+def number(x: float, digits: int) -> str:
+    return "" if math.isnan(x) else f"{x:.{digits}f}"
 
 
 def fraction(hits: list[bool]) -> str:
@@ -161,7 +168,7 @@ def report(options: argparse.Namespace) -> None:
         groups[r["model"], r["tokens"], r["budget"], r["method"]].append(r)
     found = {key: summary(groups[key]) for key in sorted(groups)}
     lines = [
-        [*key, f"{x['kl']:.3f}", f"{x['perplexity']:.2f}", *(fraction(x[name]) for name in RECALL)]
+        [*key, number(x["kl"], 3), number(x["perplexity"], 2), *(fraction(x[name]) for name in RECALL)]
         for key, x in found.items()
     ]
     headers = ["model", "tokens", "budget", "method", "KL", "perplexity", *RECALL]

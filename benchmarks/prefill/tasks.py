@@ -27,6 +27,7 @@ KEYS = "apple", "river", "tiger", "copper", "violin", "meadow", "lantern", "waln
 def options(method: str, budget: int) -> dict[str, Any]:
     return {
         "pooled": {},
+        "pooled, 24 queries": {"queries": 24},
         "pooled, 128 queries": {"queries": 128},
         "paper": {"rule": "paper"},
         "paper, dense tail": {"rule": "paper", "dense_tail": TAIL},
