@@ -140,7 +140,7 @@ def test_the_bof4_suites_compare_like_with_like(tmp_path, monkeypatch, capsys, s
     pytest.importorskip("bitsandbytes")
     monkeypatch.setattr(_bof4_suites, "SHAPE", (64, 128))
     monkeypatch.setattr(_bench, "_LEAST_SECONDS", 0)
-    monkeypatch.setitem(_cases.SMOLLM2_360M, "intermediate_size", 64)
+    monkeypatch.setitem(_cases.SMOLLM2_360M, "intermediate_size", 128)
     fused, out = spy(_bof4_cpu, "linear"), tmp_path / "bof4.json"
     command = ["bench", "--device", "cpu", "--repeats", "1", "--out", str(out), "--suite"]
     assert main([*command, "bof4"]) == 0
