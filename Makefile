@@ -4,13 +4,13 @@ DEVELOPMENT := '.[test,lint]'
 OLDEST := 'torch==2.11.*' 'triton==3.6.*' 'transformers==5.17.*' 'numpy<2.4'
 PYTEST := -m pytest -n 2 --dist worksteal
 
-.PHONY: demo test test-oldest lint bench gpu-check
+.PHONY: demo test test-all test-oldest lint bench gpu-check
 
 # $(call install,folder,stamp,what): a fresh or existing virtual environment with this checkout in it.
 define install
 	test -x $(1)/bin/python || $(PYTHON) -m venv $(1)
 	$(1)/bin/python -m ensurepip >/dev/null
-	$(1)/bin/python -m pip install --quiet --editable $(3)
+	$(1)/bin/python -m pip install --quiet --no-compile --editable $(3)
 	touch $(1)/$(2)
 endef
 
@@ -26,7 +26,12 @@ $(VENV)/.dev: pyproject.toml setup.py
 demo: $(VENV)/.base
 	$(VENV)/bin/python -m centrifuge demo $(ARGS)
 
+# The library is built first, or each worker would build it.
 test: $(VENV)/.dev
+	$(VENV)/bin/python -c 'from centrifuge.ops import _native; _native.build()'
+	$(VENV)/bin/python $(PYTEST) -m 'not exhaustive' $(ARGS)
+
+test-all: $(VENV)/.dev
 	$(VENV)/bin/python $(PYTEST) $(ARGS)
 
 test-oldest: .venv-oldest/.dev

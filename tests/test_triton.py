@@ -19,9 +19,13 @@ from centrifuge.kernels.filtered import _attention, _rows
 
 ROOT = Path(__file__).parent.parent
 SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}  # sm_86 and sm_89 run the sm_80 tilings in 99 KiB
-TUNED = ["bfloat16:64", "bfloat16:128", "float16:64", "float16:128", "bfloat16:64:capped", "bfloat16:128:capped"]
-OTHERS = ["bfloat16:32", "float16:80", "bfloat16:256:capped", "float32:64", "float32:256"]
 interpreted = pytest.mark.skipif(ON_GPU, reason="looks inside the interpreter")
+
+
+def variants(usual, more):
+    """For both architectures. `make test` leaves out the second list, as a variant takes about ten seconds."""
+    lists = [pytest.param(usual, id="usual"), pytest.param(more, id="more", marks=pytest.mark.exhaustive)]
+    return lambda test: pytest.mark.parametrize("arch", [80, 90])(pytest.mark.parametrize("variants", lists)(test))
 
 
 def compile_kernels(arch, variants, each=6):
@@ -33,22 +37,21 @@ def compile_kernels(arch, variants, each=6):
     return kernels
 
 
-@pytest.mark.parametrize("arch", [80, 90])
-def test_head_sizes_64_and_128_use_tensor_cores_and_do_not_spill(arch):
-    for kernel in compile_kernels(arch, TUNED):
+@variants(["bfloat16:128", "bfloat16:64:capped"], ["bfloat16:64", "float16:64", "float16:128", "bfloat16:128:capped"])
+def test_head_sizes_64_and_128_use_tensor_cores_and_do_not_spill(arch, variants):
+    for kernel in compile_kernels(arch, variants):
         assert kernel["spilled"] == 0, kernel
         if kernel["kernel"].startswith("attention"):
             assert (kernel["wgmma"] > 0, kernel["mma"] > 0) == (arch == 90, arch == 80), kernel
 
 
-@pytest.mark.parametrize("arch", [80, 90])
-def test_other_variants_compile_and_fit(arch):
-    assert {kernel["variant"] for kernel in compile_kernels(arch, OTHERS)} == set(OTHERS)
+@variants(["float32:64"], ["bfloat16:32", "float16:80", "bfloat16:256:capped", "float32:256"])
+def test_other_variants_compile_and_fit(arch, variants):
+    assert {kernel["variant"] for kernel in compile_kernels(arch, variants)} == set(variants)
 
 
-@pytest.mark.parametrize("arch", [80, 90])
-def test_quoka_uses_tensor_cores_prefetches_and_does_not_spill(arch):
-    variants = ["bfloat16:128:quoka", "bfloat16:128:quoka:paper", "float16:64:quoka:paged", "bfloat16:128:quoka:paged"]
+@variants(["bfloat16:128:quoka:paged", "bfloat16:128:quoka:paper"], ["bfloat16:128:quoka", "float16:64:quoka:paged"])
+def test_quoka_uses_tensor_cores_prefetches_and_does_not_spill(arch, variants):
     for kernel in compile_kernels(arch, variants, each=4):
         assert kernel["spilled"] == 0, kernel
         if kernel["kernel"] in ("score_keys", "attend"):
@@ -56,17 +59,18 @@ def test_quoka_uses_tensor_cores_prefetches_and_does_not_spill(arch):
             assert kernel["prefetches"] > 0, kernel
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("arch", [80, 90])
 def test_other_quoka_variants_compile_and_fit(arch):
     variants = ["bfloat16:256:quoka:padded:capped:mqa", "float32:80:quoka:paper:paged:mha"]
     assert {kernel["variant"] for kernel in compile_kernels(arch, variants, each=4)} == set(variants)
 
 
-@pytest.mark.parametrize("arch", [80, 90])
-def test_bof4_compiles_without_spills_and_batches_use_tensor_cores(arch):
-    kernels = compile_kernels(arch, ["bfloat16:64:bof4", "float16:32:bof4:odd", "float32:256:bof4"], each=5)
+@variants(["bfloat16:64:bof4"], ["float16:32:bof4:odd", "float32:256:bof4"])
+def test_bof4_compiles_without_spills_and_batches_use_tensor_cores(arch, variants):
+    kernels = compile_kernels(arch, variants, each=5)
     assert [kernel for kernel in kernels if kernel["spilled"]] == []
-    assert [kernel["mma"] > 0 for kernel in kernels[:10]] == [False, True, True, False, False] * 2
+    assert [kernel["mma"] > 0 for kernel in kernels[:5]] == [False, True, True, False, False]
 
 
 @interpreted
