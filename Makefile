@@ -10,7 +10,7 @@ PYTEST := -m pytest -n 2 --dist worksteal
 define install
 	test -x $(1)/bin/python || $(PYTHON) -m venv $(1)
 	$(1)/bin/python -m ensurepip >/dev/null
-	$(1)/bin/python -m pip install --quiet --no-compile --editable $(3)
+	$(1)/bin/python -m pip install --quiet --editable $(3)
 	touch $(1)/$(2)
 endef
 
