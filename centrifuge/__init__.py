@@ -11,6 +11,7 @@ from centrifuge.training._graph import backward_filter
 from centrifuge.training._settings import DropSchedule
 
 if TYPE_CHECKING:
+    from centrifuge._degradation import degradation_test
     from centrifuge.integrations._bof4_config import BOF4Config
     from centrifuge.integrations._patch import last_step, patch, patch_prefill, unpatch
     from centrifuge.integrations._quantize import quantize
@@ -20,6 +21,7 @@ __all__ = [
     "BOF4Config",
     "DropSchedule",
     "backward_filter",
+    "degradation_test",
     "last_step",
     "nn",
     "ops",
@@ -29,14 +31,18 @@ __all__ = [
     "unpatch",
 ]
 
-_HOMES = {"BOF4Config": "_bof4_config", "quantize": "_quantize"}
+_HOMES = {
+    "BOF4Config": "integrations._bof4_config",
+    "degradation_test": "_degradation",
+    "quantize": "integrations._quantize",
+}
 _registration.register()
 
 
 def __getattr__(name: str) -> Any:
-    # transformers takes seconds to import, and the ops do not need it.
+    # transformers and SciPy take seconds to import, and the ops need neither.
     if name in __all__:
-        return getattr(importlib.import_module(f"centrifuge.integrations.{_HOMES.get(name, '_patch')}"), name)
+        return getattr(importlib.import_module(f"centrifuge.{_HOMES.get(name, 'integrations._patch')}"), name)
     raise AttributeError(f"module 'centrifuge' has no attribute {name!r}")
 
 
