@@ -12,7 +12,7 @@ from transformers import Cache, PreTrainedModel
 
 from centrifuge.integrations._engage import engaged, prefilling, takes_our_attention
 from centrifuge.integrations._masks import MaskRead
-from centrifuge.integrations._prefill_call import Call, unsupported
+from centrifuge.integrations._prefill_call import OLD_BATCHING, BatchedCall, Call, unsupported
 from centrifuge.integrations._wrappers import Wrapper
 from centrifuge.ops._quoka import refuse_gradient, tokens_to_come
 from centrifuge.ops._quoka_plan import keeps_all, tuned
@@ -80,7 +80,9 @@ class PrefillPatch(Wrapper):
         tokens = _first_tensor(kwargs.get("inputs_embeds"), kwargs.get("input_ids"), *args[:1])
         caches = [x for x in (*args, *kwargs.values()) if isinstance(x, Cache)]
         call = None
-        if tokens is not None and tokens.shape[1] > (1 if caches else self.rule.least):  # no graph break otherwise
+        if tokens is not None and "write_index" in kwargs:  # continuous batching
+            call = self._start_batched(tokens, kwargs)
+        elif tokens is not None and tokens.shape[1] > (1 if caches else self.rule.least):  # no graph break otherwise
             call = self._start(tokens, caches[0] if caches else None, prompt_length, set(kwargs))
         output = self.__wrapped__(*args, **kwargs) if call is None else self._sparse(call, args, kwargs)
         if torch.is_grad_enabled() and output[0].requires_grad:
@@ -97,6 +99,17 @@ class PrefillPatch(Wrapper):
         if keeps_all(rule, new, keys, to_come, padded=True):
             return None
         return Call(rule, self.backend, new, keys, to_come, given)
+
+    def _start_batched(self, tokens: Tensor, kwargs: dict[str, Any]) -> Call | None:
+        if "max_length_q" not in kwargs:
+            raise unsupported(OLD_BATCHING)
+        new, keys = kwargs["max_length_q"], kwargs["max_length_k"]
+        if new == 1:
+            return None
+        rule, keys = tuned(self.rule, self.backend, tokens.is_cpu), max(keys.values()) if type(keys) is dict else keys
+        if keeps_all(rule, new, keys, 0, padded=True):
+            return None
+        return BatchedCall(rule, self.backend, new, keys, 0, set(kwargs))
 
     @torch.compiler.disable
     def _sparse(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

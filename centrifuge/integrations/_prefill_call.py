@@ -12,13 +12,15 @@ from transformers.masking_utils import causal_mask_function, sdpa_mask
 from centrifuge.integrations._engage import NOT_FOR_ATTENTION, stock_attention, stock_mask
 from centrifuge.integrations._masks import ENTRIES_AT_ONCE, HIDDEN, Deferred
 from centrifuge.ops._attention_passes import autocast_inputs
-from centrifuge.ops._quoka import Prefill, check_inputs
+from centrifuge.ops._quoka import Prefill, check_inputs, choose_backend
+from centrifuge.ops._quoka_paged import PagedPrefill, check_contents
 from centrifuge.ops._quoka_plan import keeps_all
 from centrifuge.reference._quoka import Rule, Softmax
 
 _OTHER_MASK = (
     "its mask is more than a causal one with padding (packed sequences, tokens that look ahead, a bias or a BlockMask)"
 )
+OLD_BATCHING = "its continuous batching works as it did before transformers 5.27 (upgrade that, or use generate)"
 
 
 def unsupported(cause: str) -> NotImplementedError:
@@ -40,6 +42,21 @@ def _is_local(module: Any, mask: object, options: dict[str, Any], keys: int) -> 
     if isinstance(mask, Deferred):
         window = window or mask.arguments.get("local_size")
     return bool(window and window < max(keys, getattr(config, "max_position_embeddings", 0)))
+
+
+def _checked(module: Any, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    q, k, v = autocast_inputs(q, k, v)
+    check_inputs(q, k, v, lambda: f"{[list(x.shape) for x in (q, k, v)]} from {type(module).__name__}")
+    return q, k, v
+
+
+def _softmax(q: Tensor, options: dict[str, Any]) -> Softmax:
+    scale, sinks = options.get("scaling"), options.get("s_aux")
+    return Softmax(
+        q.shape[-1] ** -0.5 if scale is None else float(scale),
+        options.get("softcap") or None,
+        None if sinks is None else sinks.detach().to(q.device, torch.float32).reshape(q.shape[1]).contiguous(),
+    )
 
 
 class Call:
@@ -113,19 +130,23 @@ class Call:
             mask = self.stock_masks[id(mask)][1]
         return stock_attention(module, q, k, v, mask, **options)
 
+    def _is_causal(self, module: Any, stated: bool | None) -> bool:
+        return getattr(module, "is_causal", True) if stated is None else stated
+
     @torch.compiler.disable
     def __call__(self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: object, **options: Any) -> Any:
-        causal = options.get("is_causal")
-        causal = getattr(module, "is_causal", True) if causal is None else causal
-        if not causal or _is_local(module, mask, options, self.keys):
+        if not self._is_causal(module, options.get("is_causal")) or _is_local(module, mask, options, self.keys):
             return self._stock(module, q, k, v, mask, options)
         self.full_layers += 1
-        if options.get("cu_seq_lens_q") is not None:
-            raise unsupported("its sequences are packed into one row")
         if unknown := {name for name, x in options.items() if isinstance(x, Tensor)} - self.harmless:
             raise unsupported(f"its attention takes {', '.join(sorted(unknown))}, which the kernels lack")
         if options.get("dropout"):
             raise unsupported(f"{type(module).__name__} applies attention dropout, as in training mode")
+        return self._full(module, q, k, v, mask, options)
+
+    def _full(self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: object, options: dict[str, Any]) -> Any:
+        if options.get("cu_seq_lens_q") is not None:
+            raise unsupported("its sequences are packed into one row")
         if q.shape[2] != self.new or k.shape[2] < self.keys:
             raise unsupported(f"its cache reports {self.keys} tokens, and attention got {k.shape[2]}")
         if id(mask) not in self.prefills:
@@ -133,13 +154,32 @@ class Call:
         prefill = self.prefills[id(mask)][1]
         if prefill.key_mask is None and keeps_all(self.rule, self.new, self.keys, self.to_come):
             return self._stock(module, q, k, v, mask, options)
+        q, k, v = _checked(module, q, k[:, :, : self.keys], v[:, :, : self.keys])  # a static cache is longer
+        return prefill(q, k, v, _softmax(q, options)).transpose(1, 2).contiguous(), None
 
-        q, k, v = autocast_inputs(q, k[:, :, : self.keys], v[:, :, : self.keys])  # a static cache is longer
-        check_inputs(q, k, v, lambda: f"{[list(x.shape) for x in (q, k, v)]} from {type(module).__name__}")
-        scale, sinks = options.get("scaling"), options.get("s_aux")
-        softmax = Softmax(
-            q.shape[3] ** -0.5 if scale is None else float(scale),
-            options.get("softcap") or None,
-            None if sinks is None else sinks.detach().to(q.device, torch.float32).reshape(q.shape[1]).contiguous(),
-        )
-        return prefill(q, k, v, softmax).transpose(1, 2).contiguous(), None
+
+class BatchedCall(Call):
+    """A step of transformers' continuous batching, where `new` and `keys` are those of the longest request.
+
+    The requests lie end to end in one row, as do their keys: a paged cache with pages of one token. A step does not
+    say how much of a prompt is still to come, so each piece of a prompt ends in a dense tail.
+    """
+
+    paged: PagedPrefill | None = None
+
+    def _is_causal(self, module: Any, stated: bool | None) -> bool:
+        return super()._is_causal(module, None)  # a step states False wherever its mask does the job
+
+    def _full(self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: object, options: dict[str, Any]) -> Any:
+        if options.get("cache") is not None or not isinstance(options.get("cu_seq_lens_k"), Tensor):
+            raise unsupported(OLD_BATCHING)
+        q, k, v = (x[0].transpose(0, 1) for x in _checked(module, q, k, v))
+        k, v = k[:, None], v[:, None]
+        if self.paged is None:
+            starts, key_starts = options["cu_seq_lens_q"].long(), options["cu_seq_lens_k"].long()
+            table = key_starts[:-1, None] + torch.arange(self.keys, device=q.device)
+            check_contents(len(q), starts, key_starts.diff(), table, k, self.keys)
+            self.paged = PagedPrefill(self.rule, table, starts, key_starts.diff(), None, self.keys)
+        out = q.new_zeros(*q.shape[:2], v.shape[3])
+        self.paged(q, k, v, out, _softmax(q, options), choose_backend(self.backend, q, v))
+        return out[None], None

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
 from centrifuge.ops._attention import check_options
 from centrifuge.ops._quoka import check_inputs, choose_backend, launch, wants_gradient
-from centrifuge.ops._quoka_plan import MAX_KEYS, make_rule, plan_paged, tuned
+from centrifuge.ops._quoka_plan import MAX_KEYS, Plan, make_rule, plan_paged, tuned
 from centrifuge.reference import _quoka as reference
-from centrifuge.reference._quoka import Softmax
+from centrifuge.reference._quoka import Rule, Softmax
 
 
 def _indices(name: str, x: Tensor, shape: tuple[int, ...], like: Tensor) -> Tensor:
@@ -28,7 +30,7 @@ def _require(holds: Tensor, message: str) -> None:
         raise ValueError(message)
 
 
-def _check_contents(tokens: int, starts: Tensor, keys: Tensor, table: Tensor, cache: Tensor, longest: int) -> None:
+def check_contents(tokens: int, starts: Tensor, keys: Tensor, table: Tensor, cache: Tensor, longest: int) -> None:
     (blocks, page), queries = cache.shape[:2], starts.diff()
     _require((starts >= 0) & (starts <= tokens), f"query_starts must lie within the {tokens} rows of q")
     _require(
@@ -37,6 +39,34 @@ def _check_contents(tokens: int, starts: Tensor, keys: Tensor, table: Tensor, ca
     )
     unused = torch.arange(0, table.shape[1] * page, page, device=table.device) >= keys[:, None]
     _require(unused | ((table >= 0) & (table < blocks)), f"block_table must name blocks from 0 to {blocks - 1}")
+
+
+@dataclass
+class PagedPrefill:
+    """Attention for one ragged batch, whose indices are known to be sound. Layers may share it, and so its plan."""
+
+    rule: Rule
+    table: Tensor
+    starts: Tensor
+    keys: Tensor
+    prompts: Tensor | None
+    longest: int
+    plan: Plan | None = None
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, softmax: Softmax, backend: str) -> None:
+        rule, table, starts, keys, page = self.rule, self.table, self.starts, self.keys, k.shape[1]
+        if backend != "reference":
+            self.plan = self.plan or plan_paged(rule, len(q), starts, keys, self.prompts, table, page, self.longest)
+            q, k, v, out = (x.transpose(1, 2) for x in (q[None], k, v, out[None]))
+            launch(backend, q, k, v, out, self.plan, softmax)
+            return
+        with torch.autocast(q.device.type, enabled=False):
+            for i, length in enumerate(keys.tolist()):
+                rows, blocks = slice(*starts[i : i + 2].tolist()), table[i, : -(-length // page)]
+                own_k, own_v = (cache[blocks].flatten(0, 1)[:length].transpose(0, 1) for cache in (k, v))
+                to_come = 0 if self.prompts is None else int(self.prompts[i]) - length
+                inputs = q[rows].transpose(0, 1), own_k, own_v
+                out[rows] = reference.attention(*inputs, rule, softmax, to_come).transpose(0, 1)
 
 
 @torch.compiler.disable
@@ -104,19 +134,8 @@ def quoka_paged_attention(
     elif (out.shape, out.dtype, out.device) != (shape, q.dtype, q.device) or (out.numel() and 0 in out.stride()):
         raise ValueError(f"out must be {list(shape)} in {q.dtype} on {q.device}, with memory for each element")
     backend = choose_backend(backend, q, v)
-    _check_contents(len(q), starts, keys, table, k_cache, longest)
-    if not count or not len(q):
-        return out
-
-    softmax = Softmax(q.shape[2] ** -0.5 if scale is None else scale, softcap)
-    if backend != "reference":
-        plan = plan_paged(chosen, len(q), starts, keys, prompts, table, page, longest)
-        launch(backend, by_head, k, v, out.transpose(0, 1)[None], plan, softmax)
-        return out
-    with torch.autocast(q.device.type, enabled=False):
-        for i, length in enumerate(keys.tolist()):
-            rows, blocks = slice(*starts[i : i + 2].tolist()), table[i, : -(-length // page)]
-            k, v = (cache[blocks].flatten(0, 1)[:length].transpose(0, 1) for cache in (k_cache, v_cache))
-            to_come = 0 if prompts is None else int(prompts[i]) - length
-            out[rows] = reference.attention(q[rows].transpose(0, 1), k, v, chosen, softmax, to_come).transpose(0, 1)
+    check_contents(len(q), starts, keys, table, k_cache, longest)
+    if count and len(q):
+        softmax = Softmax(q.shape[2] ** -0.5 if scale is None else scale, softcap)
+        PagedPrefill(chosen, table, starts, keys, prompts, longest)(q, k_cache, v_cache, out, softmax, backend)
     return out
