@@ -63,3 +63,16 @@ def saved_model(tmp_path_factory):
     PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>").save_pretrained(folder)
     build("gpt2", vocab_size=260, attn_pdrop=0.1).save_pretrained(folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def saved_llama(tmp_path_factory):
+    """A tiny Llama that reads and writes the words w0 to w96, and never stops by itself."""
+    from models import VOCAB, build
+
+    from centrifuge.cli._cases import word_tokenizer
+
+    folder = tmp_path_factory.mktemp("llama")
+    word_tokenizer(VOCAB).save_pretrained(folder)
+    build(max_position_embeddings=2048, eos_token_id=None).save_pretrained(folder)
+    return folder

@@ -68,6 +68,11 @@ def tokens(batch=3, seq=24, seed=1):
     return torch.randint(3, VOCAB, (batch, seq), generator=torch.Generator().manual_seed(seed))
 
 
+def words(ids):
+    """As the tokenizer of the fixture `saved_llama` writes them."""
+    return " ".join(f"w{i}" for i in ids.tolist())
+
+
 def token_losses(logits, labels):
     targets = F.pad(labels[:, 1:], (0, 1), value=-100)
     return F.cross_entropy(logits.float().flatten(0, 1), targets.flatten(), reduction="none").view_as(labels)

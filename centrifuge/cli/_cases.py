@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from tokenizers import Tokenizer, models, pre_tokenizers
 from torch import nn
-from transformers import AutoModelForCausalLM, LlamaConfig
+from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
 
 TINYLLAMA: dict[str, Any] = {
     "hidden_size": 2048,
@@ -77,3 +78,11 @@ def twin(model: nn.Module) -> Any:
 
 def tokens(case: Case, model: Any) -> torch.Tensor:
     return torch.randint(model.config.vocab_size, (case.batch, case.tokens), device=case.device)
+
+
+def word_tokenizer(size: int) -> Any:
+    """For a model with random weights: token 7 is the word `w7`, and a chat is its messages' words."""
+    words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(size)}, unk_token="w0"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    template = "{% for message in messages %}{{ message.content }} {% endfor %}"
+    return PreTrainedTokenizerFast(tokenizer_object=words, chat_template=template)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from centrifuge.cli._errors import UsageError
 
 _JSON_LINES = (".jsonl", ".ndjson", ".json")
+_BAD_BYTE = re.compile("[\udc80-\udcff]")
 _MOST_BYTES = 2**26  # of a file that is held whole
 
 
@@ -26,15 +28,18 @@ def text_of(record: object) -> str:
     return text_of(list(record.values()))
 
 
+def is_json_lines(path: Path) -> bool:
+    return path.suffix.lower() in _JSON_LINES
+
+
 def _lines(path: Path) -> Iterator[str]:
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            for line in file:
-                if "\0" in line:
-                    raise UsageError(f"{path} has NUL bytes, so it is binary or UTF-16; save it as UTF-8 text")
-                yield line
-    except UnicodeDecodeError:
-        raise UsageError(f"{path} is not UTF-8; save it as UTF-8") from None
+    with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:  # so that a bad byte's line is known
+        for number, line in enumerate(file, 1):
+            if "\0" in line:
+                raise UsageError(f"{path} has NUL bytes in line {number}, so it is binary or UTF-16; save it as UTF-8")
+            if _BAD_BYTE.search(line):
+                raise UsageError(f"{path} is not UTF-8 in line {number}; save it as UTF-8")
+            yield line
 
 
 def _check_size(path: Path) -> None:
@@ -44,7 +49,7 @@ def _check_size(path: Path) -> None:
 
 def records(path: Path) -> Iterator[tuple[str, object]]:
     """Each record, after its place for messages. A text file is one record."""
-    if path.suffix.lower() not in _JSON_LINES:
+    if not is_json_lines(path):
         _check_size(path)
         yield str(path), "".join(_lines(path)).strip()
         return

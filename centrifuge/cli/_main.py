@@ -5,8 +5,10 @@ from __future__ import annotations
 import argparse
 import importlib
 import sys
+import traceback
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import centrifuge
 from centrifuge.cli._errors import UsageError
@@ -25,6 +27,7 @@ _SUITES = (
     "bof4",
     "generate",
     "quantize",
+    "serve",
 )
 _DTYPES = ("bfloat16", "float16", "float32")
 
@@ -42,6 +45,80 @@ def _share(text: str) -> float:
     except ValueError:
         pass
     raise argparse.ArgumentTypeError(f"expected a share, at least 0 and below 1, got {text!r}")
+
+
+def _port(text: str) -> int:
+    if not text.isdecimal() or int(text) > 65535:
+        raise argparse.ArgumentTypeError(f"expected a port from 0 to 65535, got {text!r}")
+    return int(text)
+
+
+def _add_methods(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--quoka", action="store_true", help="read long prompts with sparse attention")
+    command.add_argument("--budget", type=_count, help="the keys that a chunk keeps under --quoka (default: 1024)")
+    command.add_argument("--queries", type=_count, help="the probes for a chunk under --quoka (default: 16)")
+    command.add_argument("--bof4", action="store_true", help="quantize the weights to 4 bits as they load")
+
+
+def _add_serve(commands: Any) -> None:
+    serve = commands.add_parser(
+        "serve",
+        help="run transformers' OpenAI-compatible server, with sparse prefill or 4-bit weights",
+        epilog="Other options go to `transformers serve`, such as --continuous-batching and --max-model-len N.",
+        allow_abbrev=False,
+    )
+    serve.add_argument("model", help="a hub name or a folder")
+    _add_methods(serve)
+    serve.add_argument("--host", default="127.0.0.1", help="default: %(default)s, which only this machine can reach")
+    serve.add_argument("--port", type=_port, default=8000, help="0 takes any free one (default: %(default)s)")
+    serve.add_argument("--dtype", choices=_DTYPES, help="default: the model's own")
+    serve.add_argument("--device", help="cpu, cuda or cuda:N (default: all GPUs, or else the CPU)")
+
+
+def _add_compare(commands: Any) -> argparse.ArgumentParser:
+    compare = commands.add_parser(
+        "compare",
+        help="test whether a model got worse, on your data or from lm-evaluation-harness logs",
+        epilog="The exit status is 1 for a significant loss, 0 for none, and 2 for an error.",
+    )
+    compare.add_argument("baseline", metavar="MODEL", help="a hub name or a folder; without --data, a harness log")
+    compare.add_argument("candidate", metavar="OTHER", nargs="?", help="the same, to be judged (default: MODEL)")
+    compare.add_argument(
+        "--data",
+        type=Path,
+        nargs="+",
+        action="extend",
+        metavar="FILE",
+        help="UTF-8 text, or JSON Lines of texts or of prompts and answers; each file is a task",
+    )
+    _add_methods(compare)
+    compare.add_argument("--limit", type=_count, metavar="N", help="use the first N samples of each file")
+    compare.add_argument(
+        "--tokens", type=_count, help="the most tokens of a text that are read at once (default: 2048)"
+    )
+    compare.add_argument(
+        "--tolerance", type=_share, metavar="SHARE", help="the rise in a text's perplexity to accept (default: 0)"
+    )
+    compare.add_argument(
+        "--match",
+        choices=("start", "contains", "number"),
+        help="a right reply starts with the answer (the default), contains it, or has the same last number",
+    )
+    compare.add_argument("--new-tokens", type=_count, metavar="N", help="the longest reply (default: by the answers)")
+    compare.add_argument("--chat", action="store_true", help="put each prompt into the model's chat template")
+    compare.add_argument("--dtype", choices=_DTYPES, help="default: float32 on a CPU, the model's own on a GPU")
+    compare.add_argument(
+        "--metric",
+        nargs="+",
+        help="of the harness, where 1 is right; a task uses the first that it has (default: accuracy)",
+    )
+    compare.add_argument("--filter", nargs="+", help="of the harness, likewise (default: a task's first)")
+    compare.add_argument("--alpha", type=_share, default=0.05, help="the rate of false alarms (default: %(default)s)")
+    compare.add_argument(
+        "--combine", choices=("pooled", "fisher"), default="pooled", help="of several tasks (default: %(default)s)"
+    )
+    compare.add_argument("--out", type=Path, metavar="FILE", help="also write the results here, as JSON")
+    return compare
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -114,17 +191,22 @@ def _parser() -> argparse.ArgumentParser:
     quantize.add_argument("--tokens", type=_count, help="how many to calibrate on (default: 16384)")
     quantize.add_argument("--dtype", choices=_DTYPES, help="of what is not quantized (default: the model's own)")
 
-    for command in (demo, doctor, bench, score, quantize):
+    _add_serve(commands)
+    for command in (demo, doctor, bench, score, quantize, _add_compare(commands)):
         command.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
 
-    report = commands.add_parser("report", help="print the results that `bench --out` wrote")
+    report = commands.add_parser("report", help="print the results that `bench --out` or `compare --out` wrote")
     report.add_argument("file", type=Path)
     report.add_argument("--plot", type=Path, metavar="IMAGE", help="also draw them, as .png, .svg or .pdf")
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(argv)
+    parser = _parser()
+    options, others = parser.parse_known_args(argv)
+    options.others = others
+    if options.others and options.command != "serve":
+        parser.error(f"unrecognized arguments: {' '.join(options.others)}")
     try:
         return importlib.import_module(f"centrifuge.cli._{options.command}").run(options)
     except (UsageError, OSError, NotImplementedError) as error:
@@ -132,3 +214,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     except KeyboardInterrupt:
         return 130
+    except Exception:
+        if options.command != "compare":
+            raise
+        traceback.print_exc()  # Python's own status, 1, would read as a verdict
+        return 2

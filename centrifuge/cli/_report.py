@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tabulate import tabulate
 
-from centrifuge.cli import _files
+from centrifuge.cli import _comparison, _files, _results
 from centrifuge.cli._errors import UsageError
 from centrifuge.cli._measure import describe
 from centrifuge.cli._results import Results, Row
@@ -121,7 +121,13 @@ def _plot(results: Results, path: Path) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    results = Results.read(options.file)
+    with _results.opened(options.file, {x.FORMAT: x.VERSION for x in (_results, _comparison)}) as data:
+        if data["format"] == _comparison.FORMAT:
+            if options.plot:
+                raise UsageError("--plot draws the results of `centrifuge bench` alone")
+            print(_comparison.text(data))
+            return 0
+        results = Results.of(data)
     if options.plot:
         if options.plot.suffix.lower() not in _IMAGES:
             raise UsageError(f"--plot takes a name that ends in {', '.join(_IMAGES)}")

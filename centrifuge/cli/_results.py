@@ -5,6 +5,8 @@ from __future__ import annotations
 import dataclasses
 import json
 import statistics
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -49,15 +51,26 @@ class Results:
 
     @classmethod
     def read(cls, path: Path) -> Results:
-        try:
-            data = json.loads(path.read_bytes())
-            if data["format"] != FORMAT:
-                raise ValueError(f"its format is {data['format']!r}")
-            if data["version"] != VERSION:
-                raise UsageError(
-                    f"{path} has format version {data['version']}, and this release reads {VERSION}; upgrade Centrifuge"
-                )
-            rows = [Row(**{f.name: row[f.name] for f in dataclasses.fields(Row) if f.init}) for row in data["rows"]]
-            return cls(data["created"], data["hardware"], data["versions"], data["notes"], rows)
-        except (ValueError, KeyError, TypeError, ZeroDivisionError) as error:
-            raise UsageError(f"{path} is not a whole result file of `centrifuge bench` ({error!r})") from None
+        with opened(path, {FORMAT: VERSION}) as data:
+            return cls.of(data)
+
+    @classmethod
+    def of(cls, data: dict[str, Any]) -> Results:
+        rows = [Row(**{f.name: row[f.name] for f in dataclasses.fields(Row) if f.init}) for row in data["rows"]]
+        return cls(data["created"], data["hardware"], data["versions"], data["notes"], rows)
+
+
+@contextmanager
+def opened(path: Path, versions: dict[str, int]) -> Iterator[dict[str, Any]]:
+    """A result file in one of these formats. What the block finds amiss in it is reported as its fault."""
+    try:
+        data = json.loads(path.read_bytes())
+        if data["format"] not in versions:
+            raise ValueError(f"its format is {data['format']!r}")
+        if data["version"] != (known := versions[data["format"]]):
+            raise UsageError(
+                f"{path} has format version {data['version']}, and this release reads {known}; upgrade Centrifuge"
+            )
+        yield data
+    except (ValueError, LookupError, TypeError, AttributeError, ZeroDivisionError) as error:
+        raise UsageError(f"{path} is not a whole result file of `centrifuge bench` or `compare` ({error!r})") from None
