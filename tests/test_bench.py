@@ -4,12 +4,13 @@ import dataclasses
 import functools
 import json
 import re
+import subprocess
 from pathlib import Path
 
 import pytest
 import torch
 
-from centrifuge.cli import _bench, _bof4_suites, _cases, _measure
+from centrifuge.cli import _bench, _bof4_suites, _cases, _measure, _serve
 from centrifuge.cli._main import main
 from centrifuge.cli._results import Results
 from centrifuge.ops import _bof4_cpu, _cpu, _quoka_cpu
@@ -155,6 +156,35 @@ def test_the_bof4_suites_compare_like_with_like(tmp_path, monkeypatch, capsys, s
     assert main([*command, "generate", "quantize", "--layers", "1", "--tokens", "2"]) == 0
     assert capsys.readouterr().out.count("tokens/s") == 4
     assert main(["report", str(out), "--plot", str(tmp_path / "plot.png")]) == 0
+
+
+@pytest.mark.exhaustive
+@pytest.mark.skipif(bool(_serve.missing()), reason="the server cannot start")
+def test_the_serve_suite_starts_each_server_and_stops_it(tmp_path, monkeypatch):
+    started, popen = [], subprocess.Popen
+    monkeypatch.setattr(subprocess, "Popen", lambda *a, **k: started.append(popen(*a, **k)) or started[-1])
+    rows = bench(tmp_path, "serve", "--budget", "8").rows
+    assert [(r.settings["candidate"], r.metric, r.baseline) for r in rows] == [
+        (name, metric, "unpatched server")
+        for name in ("--quoka", "--bof4", "--quoka --bof4")
+        for metric in ("first token", "token")
+    ]
+    servers = [process for process in started if "serve" in process.args]
+    assert [" ".join(x.args[7:-2]) for x in servers] == [
+        "",
+        "--quoka --budget 8",
+        "--bof4",
+        "--quoka --budget 8 --bof4",
+    ]
+    assert None not in [x.returncode for x in servers]
+    assert not Path(servers[0].args[4]).exists()
+    assert main(["report", str(tmp_path / "results.json"), "--plot", str(tmp_path / "plot.png")]) == 0
+
+
+def test_the_serve_suite_says_what_it_lacks(monkeypatch, capsys):
+    monkeypatch.setattr(_serve, "missing", lambda: "it needs uvicorn")
+    assert main(["bench", "--suite", "serve"]) == 0
+    assert "serve: not measured, as it needs uvicorn" in capsys.readouterr().out
 
 
 def test_version_1_results_open_whole(tmp_path, capsys):

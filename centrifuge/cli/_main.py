@@ -150,7 +150,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     bench.add_argument("--budget", type=_count, help="the keys that a chunk keeps in a prefill (default: 1024)")
     bench.add_argument(
-        "--tokens", nargs="+", type=_count, help="default: 4096, 32768 for first-token; ops run at many. For bof4, rows"
+        "--tokens", nargs="+", type=_count, help="default: by the suite, 4096 for training. For bof4, rows"
     )
     bench.add_argument("--layers", type=_count, help="default: 4 on a CPU, 22 on a GPU; 30 for SmolLM2's shape")
     bench.add_argument("--batch", type=_count, help="default: 1, but 4 for training on a GPU")

@@ -22,6 +22,7 @@ _BY_LENGTH = {
     "bof4": "a 4-bit layer",
     "generate": "time for each new token",
     "quantize": "quantizing a model",
+    "serve": "a server's time",
 }
 
 
@@ -98,7 +99,7 @@ def _plot(results: Results, path: Path) -> None:
             if suite == "attention":
                 label, x = f"{drop:.0%} dropped", tokens
             elif suite in _BY_LENGTH:
-                label, x = _contest(row), tokens
+                label, x = f"{row.metric}: " * (suite == "serve") + _contest(row), tokens
             lines.setdefault(label, []).append((x, row))
         for label, points in lines.items():
             xs = [x for x, _ in points]

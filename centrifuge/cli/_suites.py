@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import centrifuge
-from centrifuge.cli import _bof4_suites, _prefill_suites
+from centrifuge.cli import _bof4_suites, _prefill_suites, _serve_suite
 from centrifuge.cli._cases import SMOLLM2, SMOLLM2_360M, TINYLLAMA, Candidate, Case, Skip, llama, tokens, twin
 from centrifuge.cli._measure import Peak, now, peak_memory, timed_step
 
@@ -238,4 +238,7 @@ SUITES = {
     "bof4": Suite(_bof4_suites.layer, (), (1, 8, 32, 64, 128, 256), None, (7, 7), gpu_lengths=(2, 4, 16), **_BOF4),
     "generate": Suite(_bof4_suites.generate, (), (32,), (SMOLLM2_360M["num_hidden_layers"],) * 2, (3, 3), **_BOF4),
     "quantize": Suite(_bof4_suites.quantize, (), (1,), (SMOLLM2_360M["num_hidden_layers"],) * 2, (2, 2), **_BOF4),
+    "serve": Suite(
+        _serve_suite.serve, (), (8192,), (SMOLLM2["num_hidden_layers"],) * 2, compiles=True, gpu_batch=1, budgeted=True
+    ),
 }
