@@ -70,9 +70,10 @@ class _Servers:
                 temperature=0,
                 stream=True,
             )
-            times = [time.perf_counter() for x in stream if x.choices and x.choices[0].delta.content]
+            pieces = [(time.perf_counter(), x.choices[0].delta.content) for x in stream if x.choices]
+            times = [when for when, text in pieces for _ in (text or "").split()]  # a piece may hold several tokens
             if len(times) != NEW_TOKENS:
-                raise UsageError(f"the {name} streamed {len(times)} pieces for {NEW_TOKENS} tokens")
+                raise UsageError(f"{name}: the server sent {len(times)} of {NEW_TOKENS} tokens")
             return {"first token": times[0] - start, "token": (times[-1] - times[0]) / (NEW_TOKENS - 1)}
 
         return Candidate(name, run, None, baselines)
