@@ -2,9 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 DEVELOPMENT := '.[test,lint]'
 OLDEST := 'torch==2.11.*' 'triton==3.6.*' 'transformers==5.17.*' 'numpy<2.4'
+VLLM := 'vllm==0.35.*'
 PYTEST := -m pytest -n 2 --dist worksteal
 
-.PHONY: demo test test-all test-oldest lint bench gpu-check
+.PHONY: demo test test-all test-oldest test-vllm lint bench gpu-check
 
 # $(call install,folder,stamp,what): a fresh or existing virtual environment with this checkout in it.
 define install
@@ -23,6 +24,9 @@ $(VENV)/.dev: pyproject.toml setup.py
 .venv-oldest/.dev: pyproject.toml setup.py
 	$(call install,.venv-oldest,.dev,'.[test]' $(OLDEST))
 
+.venv-vllm/.dev: pyproject.toml setup.py
+	$(call install,.venv-vllm,.dev,. pytest $(VLLM))
+
 demo: $(VENV)/.base
 	$(VENV)/bin/python -m centrifuge demo $(ARGS)
 
@@ -36,6 +40,9 @@ test-all: $(VENV)/.dev
 
 test-oldest: .venv-oldest/.dev
 	.venv-oldest/bin/python $(PYTEST) $(ARGS)
+
+test-vllm: .venv-vllm/.dev
+	.venv-vllm/bin/python -m pytest tests/test_vllm_*.py $(ARGS)
 
 lint: $(VENV)/.dev
 	$(VENV)/bin/ruff check .

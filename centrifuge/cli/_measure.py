@@ -20,6 +20,7 @@ import centrifuge
 from centrifuge.cli._errors import UsageError
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**62)}  # the same for a new process
 
 
 def pick_device(name: str | None) -> torch.device:

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import torch
 
-from centrifuge.cli import _serve
+from centrifuge.cli import _measure, _serve
 from centrifuge.cli._cases import SMOLLM2, Candidate, Case, Skip, llama, word_tokenizer
 from centrifuge.cli._errors import UsageError
 
@@ -41,7 +41,7 @@ class _Servers:
     def _start(self, options: list[str]) -> str:
         command = [sys.executable, "-m", "centrifuge", "serve", str(self.folder), "--port", "0", *options]
         log = self.cleanup.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
-        environment = os.environ | {"HF_HUB_OFFLINE": "1"}
+        environment = os.environ | {"HF_HUB_OFFLINE": "1"} | _measure.KEEP_FREED_MEMORY
         process = self.cleanup.enter_context(
             subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True, env=environment)
         )

@@ -239,6 +239,12 @@ SUITES = {
     "generate": Suite(_bof4_suites.generate, (), (32,), (SMOLLM2_360M["num_hidden_layers"],) * 2, (3, 3), **_BOF4),
     "quantize": Suite(_bof4_suites.quantize, (), (1,), (SMOLLM2_360M["num_hidden_layers"],) * 2, (2, 2), **_BOF4),
     "serve": Suite(
-        _serve_suite.serve, (), (8192,), (SMOLLM2["num_hidden_layers"],) * 2, compiles=True, gpu_batch=1, budgeted=True
+        _serve_suite.serve,
+        (),
+        (8192, 128),
+        (SMOLLM2["num_hidden_layers"],) * 2,
+        compiles=True,
+        gpu_batch=1,
+        budgeted=True,
     ),
 }

@@ -1,0 +1,132 @@
+"""The QUOKA back ends in vLLM's engine, against transformers with `patch_prefill`."""
+
+import pytest
+import torch
+from models import tokens
+from vllm_engine import ON_GPU, OPTIONS, engine, expected, generated, tiny
+
+import centrifuge
+from centrifuge import ops
+from centrifuge.ops import _quoka_cpu
+
+pytestmark = pytest.mark.skipif(ON_GPU, reason="compares in fp32; test_vllm_gpu.py covers a GPU")
+BACKENDS = pytest.mark.parametrize("backend", ["QUOKA", "QUOKA_TRITON"])
+
+
+def prompts(*lengths):
+    return [tokens(1, length, seed=length)[0] for length in lengths]
+
+
+def saved(folder, family="llama", quoka=OPTIONS, **overrides):
+    tiny(family, **overrides).save_pretrained(folder)
+    return tiny(family, **overrides), centrifuge.patch_prefill(tiny(family, **overrides), **quoka)
+
+
+@BACKENDS
+def test_long_prefills_alone_leave_vllms_kernels(tmp_path, spy, backend):
+    (dense, sparse), batch = saved(tmp_path), prompts(70, 9, 12, 90, 61, 5)
+    want = [expected(sparse, x) for x in batch]
+    with engine(tmp_path, backend) as llm:
+        op, kernel = spy(ops, "quoka_paged_attention"), spy(_quoka_cpu, "attention")
+        assert generated(llm, batch[1:3]) == want[1:3]
+        assert not op
+        got = generated(llm, batch)
+        assert sorted(length for call in op for length in call[4].diff().tolist()) == sorted([61, 70, 90] * 3)
+        assert len(kernel) == len(op)
+    assert got == want
+    assert [x == expected(dense, prompt) for x, prompt in zip(got, batch, strict=True)] == [len(x) < 16 for x in batch]
+
+
+@BACKENDS
+def test_a_prompt_in_pieces_beside_a_decoding_request(tmp_path, backend):
+    (_, sparse), (short, long) = saved(tmp_path), prompts(8, 150)
+    with engine(tmp_path, backend, max_num_batched_tokens=64) as llm:
+        assert generated(llm, [long]) == [expected(sparse, long, 64)]
+        assert generated(llm, [short, long]) == [expected(sparse, short), expected(sparse, long, [56, 63, 31])]
+
+
+def test_a_cached_prefix(tmp_path):
+    (_, sparse), (long,) = saved(tmp_path), prompts(150)
+    with engine(tmp_path, enable_prefix_caching=True) as llm:
+        generated(llm, [long[:64]])
+        assert generated(llm, [long]) == [expected(sparse, long, [64, 86])]
+
+
+@pytest.mark.parametrize("layout", ["LBHNC", "LBNHC", "BLHNC", "BLNHC"])
+def test_each_cache_layout(tmp_path, monkeypatch, spy, layout):
+    monkeypatch.setenv("VLLM_KV_CACHE_LAYOUT", layout)
+    (_, sparse), batch = saved(tmp_path), prompts(70, 9)
+    with engine(tmp_path) as llm:
+        op = spy(ops, "quoka_paged_attention")
+        assert generated(llm, batch) == [expected(sparse, x) for x in batch]
+    block, token, head, _ = op[0][1].stride()
+    assert (head > token, block > 16 * 2 * 64) == (layout[2] == "H", layout[0] == "B")
+
+
+@pytest.mark.parametrize(
+    ("backend", "family", "quoka"),
+    [
+        ("QUOKA", "gemma2", OPTIONS),
+        ("QUOKA_TRITON", "gemma3_text", OPTIONS),
+        ("QUOKA", "granite", OPTIONS | {"rule": "paper", "budget": 0.4}),
+        ("QUOKA", "gpt2", OPTIONS | {"backend": "triton"}),
+    ],
+)
+def test_windows_caps_scales_and_options(tmp_path, backend, family, quoka):
+    (dense, sparse), batch = saved(tmp_path, family, quoka | {"backend": "cpu"}), prompts(9, 100)
+    with engine(tmp_path, backend, quoka) as llm:
+        assert [expected(sparse, x) for x in batch] == generated(llm, batch) != [expected(dense, x) for x in batch]
+
+
+def test_sliding_windows_stay_exact(tmp_path, spy):
+    tiny("mistral").save_pretrained(tmp_path)
+    with engine(tmp_path) as llm:
+        op = spy(ops, "quoka_paged_attention")
+        assert generated(llm, prompts(100)) == [expected(tiny("mistral"), *prompts(100))]
+    assert not op
+
+
+@pytest.mark.parametrize(
+    ("quoka", "cause"), [({"buget": 8}, "takes a dict of budget"), (8, "takes a dict"), ({"budget": -1}, "budget")]
+)
+def test_bad_options_stop_the_start(tmp_path, quoka, cause):
+    tiny().save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=cause), engine(tmp_path, quoka=quoka):
+        pass
+
+
+def test_alibi_is_refused(tmp_path):
+    tiny("bloom").save_pretrained(tmp_path)
+    with pytest.raises(NotImplementedError, match="ALiBi"), engine(tmp_path):
+        pass
+
+
+@BACKENDS
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({}, None),
+        ({"head_size": 512}, "head_size"),
+        ({"kv_cache_dtype": "fp8"}, "kv_cache_dtype"),
+        ({"has_sink": True}, "sinks"),
+        ({"use_mla": True}, "MLA"),
+        ({"use_mm_prefix": True}, "multimodal"),
+        ({"use_batch_invariant": True}, "batch invariance"),
+        ({"use_dcp": True}, "DCP"),
+        ({"use_pcp": True}, "PCP"),
+        ({"device_capability": (7, 5)}, "compute capability"),
+    ],
+)
+def test_what_vllm_is_told_to_refuse(backend, change, cause):
+    """Its CUDA platform asks this of a chosen back end, and raises with the reasons."""
+    from vllm.platforms.interface import DeviceCapability
+    from vllm.plugins import load_general_plugins
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+    load_general_plugins()
+    usual = dict.fromkeys(["use_mla", "has_sink", "use_sparse", "use_mm_prefix", "use_per_head_quant_scales"], False)
+    usual |= {"head_size": 128, "dtype": torch.bfloat16, "kv_cache_dtype": "auto", "block_size": 16}
+    asked = usual | {"attn_type": "decoder", "device_capability": (9, 0)} | change
+    asked["device_capability"] = DeviceCapability(*asked["device_capability"])
+    reasons = AttentionBackendEnum[backend].get_class().validate_configuration(**asked)
+    assert cause in "; ".join(reasons) if cause else not reasons
