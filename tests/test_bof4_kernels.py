@@ -67,6 +67,9 @@ def check_instruction_set(isa, monkeypatch):
             assert torch.equal(got, want)
             for count in (1, 2 + seed % 7, 9 + seed):
                 check_product(_bof4_cpu.linear, packed, columns, count, dtype)
+    packed = matrix(17, 203)  # AVX512-BF16 rounds a weight once only in its tiles with scaled tables
+    weights = _bof4_cpu.linear(torch.eye(203, dtype=torch.bfloat16), packed, None).T
+    assert torch.equal(weights, reference.dequantize(packed, 203, torch.bfloat16))
 
 
 @pytest.mark.parametrize("isa", range(4), ids=_cpu.ISAS)

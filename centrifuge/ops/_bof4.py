@@ -16,10 +16,11 @@ from centrifuge.ops._bof4_format import check_layout
 from centrifuge.reference import _bof4 as reference
 from centrifuge.reference._bof4 import Packed
 
-# The most rows of x for each fused kernel. More go through the dense GEMM. The CPU's is measured without AMX; AMX's and
-# Triton's are estimated. `centrifuge bench --suite bof4` times both ways around it.
-FUSED_ROWS = {"cpu": 16 if torch.cpu.get_capabilities().get("amx_bf16") else 64, "triton": 64, "cuda": 16}
-_CPU_SLICE = 2**21  # weights that are dequantized at a time, so that the GEMM finds them in cache
+# The most rows of x for each fused kernel. More go through the dense GEMM. The CPU's are measured without AMX; AMX's
+# and Triton's are estimated. `centrifuge bench --suite bof4` times both ways around it.
+_HAS = torch.cpu.get_capabilities().get
+FUSED_ROWS = {"cpu": 16 if _HAS("amx_bf16") else 32 if _HAS("avx512_bf16") else 64, "triton": 64, "cuda": 16}
+_CPU_SLICE = 2**23  # bytes that are dequantized at a time, so that the GEMM finds them in cache
 
 
 def declines(backend: str, device: torch.device, dtype: torch.dtype) -> str | None:
@@ -44,7 +45,7 @@ def _slices(
     if backend == "reference":
         yield slice(rows), reference.dequantize(packed, columns, dtype)
         return
-    step = rows if whole or backend != "cpu" else max(512, _CPU_SLICE // columns // 64 * 64)
+    step = rows if whole or backend != "cpu" else max(512, _CPU_SLICE // dtype.itemsize // columns // 64 * 64)
     buffer = packed.codes.new_empty(min(step, rows), columns, dtype=dtype)
     for first in range(0, rows, step):
         part = buffer[: rows - first]

@@ -41,6 +41,29 @@ TARGET inline V lookup(const V* table, V index) {
   return out;
 }
 
+// With kPairs: for each half of a lane, entry index % 32 of a table of halves.
+template <typename V>
+TARGET inline V lookup_pairs(V table, V index) {
+#if defined(BF16_INSTRUCTION)
+  if constexpr (kPairs) return (V)_mm512_permutexvar_epi16((__m512i)index, (__m512i)table);
+#endif
+  V out{};
+  const auto half = [&](uint32_t i) TARGET { return table[i / 2 % kLanes] >> i % 2 * 16 & 0xffff; };
+  for (int lane = 0; lane < kLanes; ++lane) out[lane] = half(index[lane]) | half(index[lane] >> 16) << 16;
+  return out;
+}
+
+// Such a table, in bf16.
+template <typename V = Words>
+TARGET inline V table_of_halves(Vec first, Vec second) {
+#if defined(BF16_INSTRUCTION)
+  if constexpr (kPairs) return (V)_mm512_cvtne2ps_pbh((__m512)second, (__m512)first);
+#endif
+  uint16_t halves[2 * kLanes];
+  for (int i = 0; i < kLanes; ++i) halves[i] = to_bf16(first[i]), halves[kLanes + i] = to_bf16(second[i]);
+  return load<V>(halves);
+}
+
 // A byte in each lane.
 template <typename V = Words>
 TARGET inline V widen(const uint8_t* bytes) {
@@ -65,9 +88,7 @@ struct alignas(64) Decoder {
 
   TARGET explicit Decoder(const float* levels) {
     if constexpr (kPairs) {  // twice, as vpermw reads a fifth bit of the index
-      uint16_t halves[32];
-      for (int i = 0; i < 32; ++i) halves[i] = to_bf16(levels[i % 16]);
-      std::memcpy(table, halves, sizeof halves);
+      table[0] = table_of_halves<V>(load<Vec>(levels), load<Vec>(levels));
     } else if constexpr (sizeof(V) == 32) {  // a table for each byte of the levels, as vpshufb takes it
       uint8_t planes[4][32];
       for (int i = 0; i < 128; ++i) planes[i / 32][i % 32] = bits_as<uint32_t>(levels[i % 16]) >> i / 32 * 8;
@@ -75,16 +96,6 @@ struct alignas(64) Decoder {
     } else {
       std::memcpy(table, levels, 64);
     }
-  }
-
-  TARGET V pairs(V index) const {
-#if defined(BF16_INSTRUCTION)
-    if constexpr (kPairs) return (V)_mm512_permutexvar_epi16((__m512i)index, (__m512i)table[0]);
-#endif
-    V out{};
-    const auto half = [&](uint32_t i) TARGET { return table[0][i / 2 % kLanes] >> i % 2 * 16 & 0xffff; };
-    for (int lane = 0; lane < kLanes; ++lane) out[lane] = half(index[lane]) | half(index[lane] >> 16) << 16;
-    return out;
   }
 
   __attribute__((always_inline)) TARGET void decode(V codes, V* steps) const {
@@ -110,6 +121,8 @@ struct alignas(64) Decoder {
     }
 #endif
 #pragma GCC unroll 8
-    for (int i = 0; i < kSteps; ++i) steps[i] = kPairs ? pairs(codes >> 4 * i) : lookup(table, codes >> 4 * i);
+    for (int i = 0; i < kSteps; ++i) {
+      steps[i] = kPairs ? lookup_pairs(table[0], codes >> 4 * i) : lookup(table, codes >> 4 * i);
+    }
   }
 };
