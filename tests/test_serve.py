@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
@@ -19,6 +20,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import centrifuge
 from centrifuge.cli import _serve
 from centrifuge.cli._main import main
+from centrifuge.cli._methods import Methods
 
 openai = pytest.importorskip("openai")
 recent = pytest.mark.skipif(bool(_serve.missing()), reason=f"the server cannot start: {_serve.missing()}")
@@ -153,6 +155,17 @@ def test_refusals(saved_llama, checkpoint, tmp_path, capsys, arguments, cause):
     said = capsys.readouterr()
     assert cause.format(**names) in said.err
     assert "Serving" not in said.out
+
+
+@recent
+def test_the_model_loads_in_a_thread_that_ends(monkeypatch):
+    """Or that thread's OpenMP workers would stay, and slow down those of the thread that generates."""
+    from centrifuge.cli import _server
+
+    monkeypatch.setattr(_server.ModelLoader, "load_model_and_processor", lambda *_: (threading.current_thread(), None))
+    thread, _ = _server.Loader(_server.ModelLoader("cpu"), Methods(None, True)).load_model_and_processor("model")
+    thread.join(30)
+    assert not thread.is_alive()
 
 
 def test_an_old_transformers_is_named(saved_llama, monkeypatch, capsys):

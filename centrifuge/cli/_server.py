@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import socket
+from multiprocessing.pool import ThreadPool
 from typing import Any
 from unittest import mock
 
@@ -55,7 +56,10 @@ class Loader(ModelLoader):
         return centrifuge.BOF4Config() if self.methods.bof4 else super().get_quantization_config()
 
     def load_model_and_processor(self, model_id: str, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        model, processor = super().load_model_and_processor(model_id, *args, **kwargs)
+        """In a thread that ends, and its OpenMP workers with it. While two threads have workers, libgomp puts
+        them to sleep after every op, which slows decoding on a CPU."""
+        with ThreadPool(1) as pool:
+            model, processor = pool.apply(super().load_model_and_processor, (model_id, *args), kwargs)
         return self.methods.patch(model), processor
 
 
