@@ -1,7 +1,9 @@
 """`degradation_test` against exact arithmetic, and its error rates by simulation."""
 
 import math
+import runpy
 from fractions import Fraction
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -87,18 +89,9 @@ def test_a_result_cannot_be_mistaken_for_its_verdict():
         bool(degradation_test([1], [1]))
 
 
-def alarms(sizes, loss, combine, trials):
-    """Both models share each sample's difficulty, so their scores are correlated, as real ones are."""
-    random, count = np.random.default_rng(0), 0
-    for _ in range(trials):
-        ease = {str(i): random.beta(0.5, 0.5, size) for i, size in enumerate(sizes)}
-        before, after = ({name: random.random(len(x)) < x * keep for name, x in ease.items()} for keep in (1, 1 - loss))
-        count += degradation_test(before, after, combine=combine).significant
-    return count / trials
-
-
 @pytest.mark.parametrize(("sizes", "combine"), [([300], "pooled"), ([40, 300], "pooled"), ([40, 300], "fisher")])
 def test_false_alarms_stay_within_alpha_and_real_losses_are_found(sizes, combine):
+    alarms = runpy.run_path(str(Path(__file__).parent.parent / "benchmarks/false_alarms.py"))["alarms"]
     assert 0.01 < alarms(sizes, 0, combine, 600) <= 0.05
     assert alarms(sizes, 0.25, combine, 60) > 0.9
 

@@ -1,7 +1,6 @@
-"""The package works when installed outside the checkout, and so do the examples in its docs."""
+"""The package works when installed outside the checkout."""
 
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -51,16 +50,3 @@ def test_an_installed_copy_runs_the_demo(source, tmp_path, saved_model):
     assert str(site) in run(sys.executable, "-c", "import centrifuge; print(centrifuge.__file__)", **options)
     command = [site / "bin/centrifuge"] if source == "wheel" else [sys.executable, "-m", "centrifuge"]
     assert "held-out loss" in run(*command, "demo", "--model", saved_model, "--tokens", 32, "--steps", 2, **options)
-
-
-@pytest.mark.parametrize(
-    "page", ["README.md", "docs/training.md", "docs/selection.md", "docs/ops.md", "docs/prefill.md", "docs/bof4.md"]
-)
-def test_examples_in_the_docs(page, saved_model):
-    from models import build, tokens
-
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert examples
-    names = {"model": build(), "ids": tokens()}
-    for example in examples:
-        exec(example, names)

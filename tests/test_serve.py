@@ -26,6 +26,7 @@ openai = pytest.importorskip("openai")
 recent = pytest.mark.skipif(bool(_serve.missing()), reason=f"the server cannot start: {_serve.missing()}")
 
 BUDGET, LAYERS, NEW = 16, 2, 6
+MANUAL, MODEL = Path(__file__).parent.parent / "docs/serving.md", "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def load(folder, **options):
@@ -46,8 +47,10 @@ def checkpoint(saved_llama, tmp_path_factory):
 
 
 @contextlib.contextmanager
-def serving(folder, model, *options):
-    command = [sys.executable, Path(__file__).with_name("serve_spied.py"), "serve", model, "--port", 0, *options]
+def serving(folder, saved, *options):
+    (folder / MODEL).parent.mkdir()
+    (folder / MODEL).symlink_to(saved)
+    command = [sys.executable, Path(__file__).with_name("serve_spied.py"), "serve", MODEL, "--port", 0, *options]
     with subprocess.Popen([*map(str, command), "--device", "cpu"], cwd=folder, stdout=subprocess.PIPE) as process:
         try:
             said = next((line.decode() for line in process.stdout if line.startswith(b"Serving")), "")
@@ -55,8 +58,9 @@ def serving(folder, model, *options):
             with openai.OpenAI(base_url=url, api_key="unused", max_retries=0, timeout=120) as client:
                 yield SimpleNamespace(
                     said=said,
-                    complete=functools.partial(client.completions.create, model=str(model), temperature=0),
-                    chat=functools.partial(client.chat.completions.create, model=str(model), temperature=0),
+                    url=url,
+                    complete=functools.partial(client.completions.create, model=MODEL, temperature=0),
+                    chat=functools.partial(client.chat.completions.create, model=MODEL, temperature=0),
                     calls=lambda name: (folder / name).stat().st_size,
                 )
             process.send_signal(signal.SIGINT)
@@ -81,6 +85,12 @@ def chats_stream(server, want):
     pieces = [x.choices[0].delta.content for x in stream if x.choices and x.choices[0].delta.content]
     assert len(pieces) > 1
     assert "".join(pieces).strip() == want(ids)
+
+
+def the_manuals_client_runs(server, capsys):
+    (example,) = re.findall(r"```python\n(.*?)```", MANUAL.read_text(), re.DOTALL)
+    exec(example.replace("http://127.0.0.1:8000/v1", server.url), {})
+    assert re.fullmatch(r"( ?w\d+){16}\n", capsys.readouterr().out)
 
 
 def eight_requests_run_at_once(server, reply, want):
@@ -112,7 +122,7 @@ def a_long_prompt_is_refused(server, reply, want):
 
 @recent
 @pytest.mark.parametrize("batching", [False, True], ids=["quantized as it loads", "checkpoint, continuous batching"])
-def test_a_server(saved_llama, checkpoint, tmp_path, batching):
+def test_a_server(saved_llama, checkpoint, tmp_path, capsys, batching):
     """One test, as a server is slow to start. No batch is large enough to cut a prompt."""
     sparse = functools.partial(centrifuge.patch_prefill, budget=BUDGET)
     want = functools.partial(continuation, sparse(load(checkpoint)))
@@ -127,6 +137,7 @@ def test_a_server(saved_llama, checkpoint, tmp_path, batching):
         assert f"QuoKA (budget {BUDGET}, 16 queries)" in server.said
         the_kernels_run(server, reply, want, [load(checkpoint), sparse(load(saved_llama))])
         chats_stream(server, want)
+        the_manuals_client_runs(server, capsys)
         eight_requests_run_at_once(server, reply, want)
         a_dropped_connection_ends_its_request(server, reply, want)
         a_long_prompt_is_refused(server, reply, want)
