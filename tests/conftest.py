@@ -1,4 +1,7 @@
 import os
+import runpy
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -47,6 +50,21 @@ def spy(monkeypatch):
         return calls
 
     return watch
+
+
+@pytest.fixture
+def script(monkeypatch, capsys):
+    """script(name, *arguments) runs a file of benchmarks/ and returns what it printed. A new process takes seconds."""
+    monkeypatch.setattr("centrifuge.cli._measure.keep_freed_memory", lambda: False)
+
+    def run(name, *arguments):
+        path = Path(__file__).parent.parent / "benchmarks" / name
+        monkeypatch.setattr(sys, "path", [str(path.parent), *sys.path])
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        runpy.run_path(str(path), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
 
 
 @pytest.fixture(scope="session")

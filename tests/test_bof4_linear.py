@@ -125,7 +125,7 @@ def test_the_weight_reads_and_writes_as_a_dense_one():
     assert 0.09 < ours.weight.abs().max() < 0.12
 
 
-@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.exhaustive)])
 def test_compile_with_a_full_graph(compiler, spy):
     model, fused = nn.Sequential(layer(), nn.GELU(), layer(24, 8, bias=False)), spy(_bof4_cpu, "linear")
     compiled = torch.compile(lambda x: model(x.to(model[0].weight.dtype)), fullgraph=True, backend=compiler)

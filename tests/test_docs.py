@@ -5,10 +5,8 @@ The client in docs/serving.md needs a server, so test_serve.py runs it.
 
 import json
 import re
-import runpy
 import shlex
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
@@ -79,10 +77,8 @@ def test_the_readme_lists_every_page():
     assert [page for page in PAGES if f"]({page})" not in PAGES["README.md"]] == ["README.md"]
 
 
-def test_the_headline_figures_are_those_of_the_result_files(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", ["headline.py", "--plot", str(tmp_path / "plot.png")])
-    runpy.run_path(str(ROOT / "benchmarks/headline.py"), run_name="__main__")
-    table = capsys.readouterr().out
+def test_the_headline_figures_are_those_of_the_result_files(tmp_path, script):
+    table = script("headline.py", "--plot", tmp_path / "plot.png")
     assert table.count("\n") > 5
     assert table in PAGES["README.md"]
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")

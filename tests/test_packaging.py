@@ -15,7 +15,7 @@ def run(*command, **options):
     return subprocess.check_output([*map(str, command)], text=True, **options)
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.exhaustive)])
 def test_an_installed_copy_runs_the_demo(source, tmp_path, saved_model):
     checkout, site = tmp_path / "checkout", tmp_path / "site"
     ignored = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist")

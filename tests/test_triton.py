@@ -37,7 +37,7 @@ def compile_kernels(arch, variants, each=6):
     return kernels
 
 
-@variants(["bfloat16:128", "bfloat16:64:capped"], ["bfloat16:64", "float16:64", "float16:128", "bfloat16:128:capped"])
+@variants(["bfloat16:128"], ["bfloat16:64", "bfloat16:64:capped", "float16:64", "float16:128", "bfloat16:128:capped"])
 def test_head_sizes_64_and_128_use_tensor_cores_and_do_not_spill(arch, variants):
     for kernel in compile_kernels(arch, variants):
         assert kernel["spilled"] == 0, kernel
@@ -45,7 +45,7 @@ def test_head_sizes_64_and_128_use_tensor_cores_and_do_not_spill(arch, variants)
             assert (kernel["wgmma"] > 0, kernel["mma"] > 0) == (arch == 90, arch == 80), kernel
 
 
-@variants(["float32:64"], ["bfloat16:32", "float16:80", "bfloat16:256:capped", "float32:256"])
+@variants(["float32:64:capped"], ["float32:64", "bfloat16:32", "float16:80", "bfloat16:256:capped", "float32:256"])
 def test_other_variants_compile_and_fit(arch, variants):
     assert {kernel["variant"] for kernel in compile_kernels(arch, variants)} == set(variants)
 
