@@ -1,5 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
+DEVICE := cuda
+RESULTS ?= $(if $(filter cpu,$(DEVICE)),build/rehearsal,benchmarks/results/gpu)
 DEVELOPMENT := '.[test,lint]'
 OLDEST := 'torch==2.11.*' 'triton==3.6.*' 'transformers==5.17.*' 'numpy<2.4'
 VLLM := 'vllm==0.35.*'
@@ -21,6 +23,10 @@ $(VENV)/.base: pyproject.toml setup.py
 $(VENV)/.dev: pyproject.toml setup.py
 	$(call install,$(VENV),.dev,$(DEVELOPMENT))
 
+# The tests compile the kernels with this Triton too.
+$(VENV)/oldest-triton: | $(VENV)/.dev
+	$(VENV)/bin/python -m pip install --quiet --no-deps --target $@ 'triton==3.6.*; sys_platform == "linux"'
+
 .venv-oldest/.dev: pyproject.toml setup.py
 	$(call install,.venv-oldest,.dev,'.[test]' $(OLDEST))
 
@@ -31,11 +37,11 @@ demo: $(VENV)/.base
 	$(VENV)/bin/python -m centrifuge demo $(ARGS)
 
 # The library is built first, or each worker would build it.
-test: $(VENV)/.dev
+test: $(VENV)/.dev $(VENV)/oldest-triton
 	$(VENV)/bin/python -c 'from centrifuge.ops import _native; _native.build()'
 	$(VENV)/bin/python $(PYTEST) -m 'not exhaustive' $(ARGS)
 
-test-all: $(VENV)/.dev
+test-all: $(VENV)/.dev $(VENV)/oldest-triton
 	$(VENV)/bin/python $(PYTEST) $(ARGS)
 
 test-oldest: .venv-oldest/.dev
@@ -54,4 +60,4 @@ bench: $(VENV)/.base
 
 # Installs nothing and needs no network: it uses the Python that it finds.
 gpu-check:
-	$(PYTHON) benchmarks/gpu_check.py $(or $(RESULTS),benchmarks/results/gpu) $(STAGES)
+	$(PYTHON) benchmarks/gpu_check.py --device $(DEVICE) $(RESULTS) $(STAGES)

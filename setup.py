@@ -9,4 +9,4 @@ packages = find_packages(include=["centrifuge*"], exclude=[f"{name}*" for name i
 for name, folder in MAPPED.items():
     packages += [name, *(f"{name}.{child}" for child in find_namespace_packages(folder, exclude=["*__pycache__"]))]
 
-setup(packages=packages, package_dir=MAPPED, package_data={"": ["*.cpp", "*.cu", "*.h", "py.typed"]})
+setup(packages=packages, package_dir=MAPPED, package_data={"": ["*.cpp", "*.cu", "*.h", "*.json", "py.typed"]})

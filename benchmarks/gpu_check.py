@@ -1,69 +1,45 @@
 """Runs the GPU tests and benchmarks offline, most important first, in under eight minutes.
 
-Usage: python benchmarks/gpu_check.py FOLDER [STAGE ...]. Each stage writes its log and results there as it goes.
+Each stage writes its log and results to FOLDER as it goes. docs/benchmarks.md describes them.
 """
 
+import argparse
 import os
-import subprocess
 import sys
 import time
 from pathlib import Path
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).resolve().parent.parent
 BUDGET_SECONDS = 460
 
 
-def stages(folder: Path) -> list[tuple[str, int, list[str]]]:
-    """A name, the most seconds that the stage may take, and its arguments to Python."""
-    bench = ["-m", "centrifuge", "bench", "--device", "cuda", "--suite"]
-    return [
-        ("doctor", 90, ["-m", "centrifuge", "doctor", "--device", "cuda"]),
-        ("train", 100, [*bench, "train", "--out", str(folder / "train.json")]),
-        ("prefill", 90, [*bench, "prefill", "first-token", "--out", str(folder / "prefill.json")]),
-        ("bof4", 90, [*bench, "bof4", "--out", str(folder / "bof4.json")]),
-        ("tests", 400, ["-m", "pytest", "-m", "gpu", "-v", "--tb=short"]),
-        ("attention", 60, [*bench, "attention", "--out", str(folder / "attention.json")]),
-        ("generate", 90, [*bench, "generate", "quantize", "--out", str(folder / "generate.json")]),
-        ("peers", 300, [*bench, "peers", "--out", str(folder / "peers.json")]),
-        ("stacks", 100, [*bench, "checkpointing", "memory", "lora", "--out", str(folder / "stacks.json")]),
-    ]
+def main() -> int:
+    start = time.monotonic()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", metavar="FOLDER", type=Path)
+    parser.add_argument("stages", metavar="STAGE", nargs="*")
+    parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda", help="cpu rehearses, at tiny sizes")
+    options = parser.parse_args()
+    folder = options.folder.resolve()
+    os.chdir(ROOT)
+    sys.path.insert(1, str(ROOT))  # this checkout, whether or not it is installed
+    os.environ.pop("TRITON_INTERPRET", None)
+    os.environ.update(HF_HUB_OFFLINE="1", TQDM_DISABLE="1", KINETO_LOG_LEVEL="6")
+    if options.device == "cpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
+    import torch
 
-def main(folder: Path, wanted: list[str]) -> int:
-    chosen = [stage for stage in stages(folder) if not wanted or stage[0] in wanted]
-    if len(chosen) < len(set(wanted)):
-        print(f"The stages are {', '.join(name for name, *_ in stages(folder))}.", file=sys.stderr)
-        return 2
-    deadline = time.monotonic() + BUDGET_SECONDS
-    probe = subprocess.run([sys.executable, "-c", "import torch; exit(not torch.cuda.is_available())"], check=False)
-    if probe.returncode:
-        print(f"{sys.executable} sees no GPU. Set PYTHON to one with a CUDA build of torch.", file=sys.stderr)
-        return 2
-    folder.mkdir(parents=True, exist_ok=True)
-    environment = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1", "TQDM_DISABLE": "1"}
-    environment.pop("TRITON_INTERPRET", None)
-    failed = False
-    for name, limit, arguments in chosen:
-        log, start = folder / f"{name}.log", time.monotonic()
-        with log.open("w") as output:
-            try:
-                code = subprocess.run(
-                    [sys.executable, *arguments],
-                    cwd=ROOT,
-                    env=environment,
-                    stdout=output,
-                    stderr=subprocess.STDOUT,
-                    timeout=max(1, min(limit, deadline - start)),
-                    check=False,
-                ).returncode
-                verdict = "failed" if code else "passed"
-            except subprocess.TimeoutExpired:
-                verdict = f"ran out of time (run it alone with STAGES={name})"
-        failed |= verdict != "passed"
-        tail = log.read_text().splitlines()[-25:]
-        print(f"== {name} {verdict} after {time.monotonic() - start:.0f} s", *tail, sep="\n", flush=True)
-    return int(failed)
+    from gpu.run import Run
+    from gpu.stages import STAGES
+
+    if not set(options.stages) <= STAGES.keys():
+        parser.error(f"the stages are {', '.join(STAGES)}")
+    if options.device == "cuda" and not torch.cuda.is_available():
+        parser.error(f"{sys.executable} sees no GPU. Set PYTHON to a CUDA build of torch, or rehearse with DEVICE=cpu")
+    chosen = {name: stage for name, stage in STAGES.items() if name in (options.stages or STAGES)}
+    return int(not Run(folder, torch.device(options.device)).all(chosen, start + BUDGET_SECONDS))
 
 
 if __name__ == "__main__":
-    sys.exit(main(Path(sys.argv[1]).resolve(), sys.argv[2:]))
+    sys.exit(main())

@@ -1,3 +1,5 @@
+import dataclasses
+import importlib.util
 import os
 import runpy
 import sys
@@ -13,11 +15,30 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"
 
+from centrifuge.training.plan import _lessons  # which imports Triton, and that reads the environment
+
+
+def pytest_configure():
+    """Halves the time of Triton's interpreter.
+
+    It works out each sum's overflow for an assertion that is off, and sets its language up anew for each inner call.
+    """
+    if "TRITON_INTERPRET" not in os.environ or not importlib.util.find_spec("triton"):
+        return
+    from triton.runtime import interpreter
+
+    builder, run, set_up = interpreter.interpreter_builder, interpreter.InterpretedFunction.run, interpreter._patch_lang
+    if builder.options.sanitize_overflow:
+        builder.options, modules = dataclasses.replace(builder.options, sanitize_overflow=False), set()
+        interpreter.InterpretedFunction.run = lambda *args, **kwargs: modules.clear() or run(*args, **kwargs)
+        interpreter._patch_lang = lambda fn: fn.__module__ in modules or modules.add(fn.__module__) or set_up(fn)
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
     torch.manual_seed(0)
+    _lessons.known.clear()  # or what a test's first step does would depend on the tests before it
 
 
 @pytest.fixture
@@ -37,13 +58,23 @@ def threads():
 
 @pytest.fixture
 def spy(monkeypatch):
-    """spy(owner, name) returns a list that gets the arguments of each call."""
+    """spy(owner, name) returns a list that gets the arguments of each call, except while a plan is being learnt."""
+    learning, learn = [], _lessons.learn
+
+    def learn_unseen(run):
+        learning.append(run)
+        try:
+            return learn(run)
+        finally:
+            learning.pop()
+
+    monkeypatch.setattr(_lessons, "learn", learn_unseen)
 
     def watch(owner, name):
         calls, original = [], getattr(owner, name)
 
         def watched(*args, **kwargs):
-            calls.append(args)
+            calls.extend([] if learning else [args])
             return original(*args, **kwargs)
 
         monkeypatch.setattr(owner, name, watched)

@@ -21,7 +21,7 @@ def counted(kernel, name):
 
 
 _quoka_cpu.attention = counted(_quoka_cpu.attention, "quoka")
-_bof4_cpu.linear = counted(_bof4_cpu.linear, "bof4")
+_bof4_cpu.Product.__call__ = counted(_bof4_cpu.Product.__call__, "bof4")
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -142,12 +142,12 @@ def test_the_bof4_suites_compare_like_with_like(tmp_path, monkeypatch, capsys, s
     monkeypatch.setattr(_bof4_suites, "SHAPE", (64, 128))
     monkeypatch.setattr(_bench, "_LEAST_SECONDS", 0)
     monkeypatch.setitem(_cases.SMOLLM2_360M, "intermediate_size", 128)
-    fused, out = spy(_bof4_cpu, "linear"), tmp_path / "bof4.json"
+    fused, out = spy(_bof4_cpu.Product, "__call__"), tmp_path / "bof4.json"
     command = ["bench", "--device", "cpu", "--repeats", "1", "--out", str(out), "--suite"]
     assert main([*command, "bof4"]) == 0
     targets = {(r.settings["tokens"], r.baseline): r.target for r in Results.read(out).rows if r.target}
     assert targets == {(1, "bitsandbytes NF4"): 0.9, (8, "bitsandbytes NF4"): 0.9, (256, "dense"): 1.1}
-    assert {len(x) for x, *_ in fused} == {1, 8, 32, 64, 128}
+    assert {len(x) for _, x, *_ in fused} == {1, 8, 32, 64, 128}
     dense, peer, ours = (
         _bof4_suites._copies(name, torch.device("cpu"), torch.bfloat16, (64, 128))[-1](torch.eye(128).bfloat16())
         for name in ("dense", "bitsandbytes NF4", "BOF4")

@@ -13,7 +13,7 @@ import pytest
 import torch
 from backends import KERNELS, ON_GPU, TRITON, device_of, relative_error
 
-from centrifuge.ops import _bof4, _bof4_cpu, _bof4_cuda, _bof4_format, _bof4_recipe, _cpu, _native
+from centrifuge.ops import _bof4, _bof4_cuda, _bof4_format, _bof4_recipe, _cpu, _native
 from centrifuge.ops._bof4_recipe import Recipe
 from centrifuge.reference import _bof4 as reference
 from centrifuge.reference._bof4 import Packed
@@ -21,6 +21,7 @@ from centrifuge.reference._bof4 import Packed
 TOLERANCE = {torch.float32: 2e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3}
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc") and not os.environ.get("CI"), reason="needs nvcc")
+on_cpu, on_cuda = (functools.partial(_bof4.fused_linear, backend=name) for name in ("cpu", "cuda"))
 
 
 def matrix(rows, columns, device="cpu", **options):
@@ -66,9 +67,9 @@ def check_instruction_set(isa, monkeypatch):
             got, want = (_bof4.dequantize(list(packed), columns, dtype, name) for name in ("cpu", "reference"))
             assert torch.equal(got, want)
             for count in (1, 2 + seed % 7, 9 + seed):
-                check_product(_bof4_cpu.linear, packed, columns, count, dtype)
+                check_product(on_cpu, packed, columns, count, dtype)
     packed = matrix(17, 203)  # AVX512-BF16 rounds a weight once only in its tiles with scaled tables
-    weights = _bof4_cpu.linear(torch.eye(203, dtype=torch.bfloat16), packed, None).T
+    weights = on_cpu(torch.eye(203, dtype=torch.bfloat16), packed, None).T
     assert torch.equal(weights, reference.dequantize(packed, 203, torch.bfloat16))
 
 
@@ -113,36 +114,31 @@ def check_decode_kernel(product, device):
 
 
 @needs_nvcc
-def test_the_cuda_kernels_threads_on_the_host(tmp_path):
+def test_the_cuda_kernels_threads_on_the_host(tmp_path, monkeypatch, poisoned_empty):
     source, target = Path(__file__).with_name("bof4_on_host.cu"), tmp_path / "host.so"
     flags = "-O1", "-std=c++17", "-shared", "-Xcompiler=-fPIC", "-arch=sm_80", f"-I{_bof4_cuda.SOURCES}"
     subprocess.run(["nvcc", *flags, source, "-o", target], check=True)
 
-    def on_host(x, packed, bias):
-        x, packed = _bof4_cuda.aligned(x, packed)
-        problem, y = _bof4_cpu.describe_linear(x, packed, bias)
-        y.fill_(torch.nan)
-        ctypes.CDLL(str(target)).decode_on_host(ctypes.byref(problem))
-        return y
-
-    check_decode_kernel(on_host, "cpu")
+    library = ctypes.CDLL(str(target))
+    monkeypatch.setattr(_bof4_cuda.Product, "launch", lambda _, problem, x: library.decode_on_host(problem))
+    check_decode_kernel(on_cuda, "cpu")
 
 
 @needs_nvcc
 @pytest.mark.parametrize("capability", [(8, 0), (9, 0)])
-def test_the_cuda_kernel_compiles_with_its_table_in_registers(capability, tmp_path, monkeypatch):
+def test_the_cuda_kernel_compiles_without_spills(capability, tmp_path, monkeypatch):
     triton = pytest.importorskip("triton")
     monkeypatch.setenv("CENTRIFUGE_CACHE", str(tmp_path))
     path = _bof4_cuda.build(capability)
     usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", path], text=True)
     assert f"sm_{capability[0]}0" in usage
-    assert usage.count("STACK:0 ") == usage.count("STACK:") == 4
+    assert usage.count("STACK:0 ") == usage.count("STACK:") == 8
     assert ctypes.CDLL(str(path)).centrifuge_bof4_decode
 
 
 @pytest.mark.gpu
 def test_the_cuda_kernel():
-    check_decode_kernel(_bof4_cuda.linear, "cuda")
+    check_decode_kernel(on_cuda, "cuda")
 
 
 @pytest.mark.parametrize("backend", KERNELS)
@@ -169,7 +165,7 @@ def test_the_cpu_kernels_read_nothing_past_the_end(rows, columns):
     packed = Packed(*map(at_the_edge, matrix(rows, columns, block_size=32)))
     check_quantizing("cpu", at_the_edge(torch.randn(rows, columns)), block_size=32)
     for dtype in TOLERANCE:
-        check_product(lambda x, *rest: _bof4_cpu.linear(at_the_edge(x), *rest), packed, columns, 3, dtype)
+        check_product(lambda x, *rest: on_cpu(at_the_edge(x), *rest), packed, columns, 3, dtype)
         assert _bof4.dequantize(list(packed), columns, dtype, "cpu").isfinite().all()
 
 

@@ -42,7 +42,7 @@ def test_values_and_gradients_for_any_shape_and_strides(backend, shape):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_few_rows_are_fused_and_many_go_through_slices(dtype, spy, monkeypatch):
     monkeypatch.setattr(_bof4, "_CPU_SLICE", 1)
-    fused, slices, ours = spy(_bof4_cpu, "linear"), spy(_bof4_cpu, "dequantize"), layer(70, 1100)
+    fused, slices, ours = spy(_bof4_cpu.Product, "__call__"), spy(_bof4_cpu, "dequantize"), layer(70, 1100)
     weight, most = ours.dequantize().double(), _bof4.FUSED_ROWS["cpu"]
     for count, calls in ((most, (1, 0)), (most + 1, (0, 3))):
         del fused[:], slices[:]
@@ -127,7 +127,7 @@ def test_the_weight_reads_and_writes_as_a_dense_one():
 
 @pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.exhaustive)])
 def test_compile_with_a_full_graph(compiler, spy):
-    model, fused = nn.Sequential(layer(), nn.GELU(), layer(24, 8, bias=False)), spy(_bof4_cpu, "linear")
+    model, fused = nn.Sequential(layer(), nn.GELU(), layer(24, 8, bias=False)), spy(_bof4_cpu.Product, "__call__")
     compiled = torch.compile(lambda x: model(x.to(model[0].weight.dtype)), fullgraph=True, backend=compiler)
     for count in (3, 5, 70) if compiler == "aot_eager" else (3,):
         x = torch.randn(count, 100, requires_grad=True)
@@ -154,7 +154,7 @@ def test_opcheck():
 
 
 def test_bad_calls_never_reach_a_kernel(spy):
-    ours, fused = layer(), spy(_bof4_cpu, "linear")
+    ours, fused = layer(), spy(_bof4_cpu.Product, "__call__")
     for x in (torch.randn(2, 99), torch.ones(2, 100).long()):
         with pytest.raises(ValueError, match=r"floats \[\.\.\., 100\]"):
             ours(x)

@@ -45,7 +45,7 @@ def assert_same(a, b):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_families_in_memory_while_loading_and_from_a_sharded_save(family, tmp_path, spy):
-    stock, fused = build(family), spy(_bof4_cpu, "linear")
+    stock, fused = build(family), spy(_bof4_cpu.Product, "__call__")
     stock.save_pretrained(tmp_path / "dense")
     model = centrifuge.quantize(copy.deepcopy(stock))
     assert relative_error(logits(model), logits(dense_twin(model, stock))) < 1e-5

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from backends import relative_error
+from backends import Ops, relative_error
 from models import build, gradient_error, step_error, tokens
 from test_bof4_models import assert_same, dense_twin, load, logits, quantized_names
 
@@ -47,12 +47,13 @@ def test_gradients_are_those_on_the_dequantized_weights(family, options, checkpo
     assert step_error(centrifuge.patch(model), twin, tokens(), input_ids=tokens()) < 1e-4
 
 
-def test_the_filtered_backward_runs_on_kept_rows_and_repeats_no_product(spy):
+def test_the_filtered_backward_runs_on_kept_rows_and_repeats_no_product():
     model = centrifuge.patch(qlora_pair()[0])
     loss = model(input_ids=tokens(), labels=tokens()).loss
-    products, gradients = spy(_bof4, "_LINEAR"), spy(_bof4, "_INPUT_GRADIENT")
-    loss.backward()
-    assert not products
+    with Ops() as ops:
+        loss.backward()
+    assert not ops.calls[_bof4._LINEAR]
+    gradients = ops.calls[_bof4._INPUT_GRADIENT]
     kept = int(centrifuge.last_step(model).keep.sum())
     assert [dy.shape[:-1].numel() for dy, *_ in gradients] == [kept] * 11  # the first q, k and v need none
     assert kept < 40

@@ -108,8 +108,8 @@ def test_doctor_finds_a_wrong_prefill_kernel(capsys, monkeypatch):
 
 
 def test_doctor_finds_a_wrong_bof4_kernel(capsys, monkeypatch):
-    right = _bof4_cpu.linear
-    monkeypatch.setattr(_bof4_cpu, "linear", lambda x, packed, bias: right(x, packed, None) * 1.1)
+    right = _bof4_cpu.Product.__call__
+    monkeypatch.setattr(_bof4_cpu.Product, "__call__", lambda *args: right(*args) * 1.1)
     assert main(["doctor", "--device", "cpu"]) == 1
     assert len(re.findall("BOF4Linear.*WRONG", capsys.readouterr().out)) == 3
 

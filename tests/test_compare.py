@@ -143,7 +143,7 @@ def test_tasks_are_combined(compare, saved_llama, damaged, pairs, texts):
 def test_the_methods_run_and_pieces_change_nothing(compare, saved_llama, tmp_path, spy, prompt):
     ids = tokens(1, 1400 if not prompt else prompt + 30)
     record = {"prompt": words(ids[0, :prompt]), "answer": words(ids[0, prompt:])} if prompt else words(ids[0])
-    sparse, packed = spy(_quoka_cpu, "attention"), spy(_bof4_cpu, "linear")
+    sparse, packed = spy(_quoka_cpu, "attention"), spy(_bof4_cpu.Product, "__call__")
     arguments = "--quoka", "--budget", 64, "--bof4", *["--new-tokens", 1] * bool(prompt)
     result = compare(saved_llama, "--data", lines(tmp_path / "long.jsonl", [record]), *arguments)
     assert sparse

@@ -82,16 +82,17 @@ def test_checkpointing_saves_the_input_keys_and_values_alone():
         model = centrifuge.patch(build(num_hidden_layers=layers))
         model.gradient_checkpointing_enable()
         sizes.append(saved_bytes(model))
-    assert sizes[1] - sizes[0] == 4 * (72 * (64 + 32 + 32) + 64)  # and one row of zeros for the last GEMM
+    assert sizes[1] - sizes[0] == 4 * 72 * (64 + 32 + 32)
 
 
-def test_checkpointing_recomputes_the_kept_rows_alone_and_not_the_last_gemm():
+def test_checkpointing_recomputes_the_kept_rows_alone_and_not_keys_values_or_the_last_gemm():
     model, stock = pair()
     keep = (torch.arange(72) % 3 == 0).view(3, 24)
     for each in (model, stock):
         each.gradient_checkpointing_enable({"use_reentrant": False})
     dense = backward_flops(stock(tokens()).logits.square().sum())
-    assert 3 * backward_flops(model(tokens(), keep=keep).logits[keep].square().sum()) == dense
+    saved = sum(2 * 72 * p.numel() for name, p in stock.named_parameters() if "k_proj" in name or "v_proj" in name)
+    assert 3 * backward_flops(model(tokens(), keep=keep).logits[keep].square().sum()) == dense - saved
 
 
 def test_checkpoint_options_are_not_ignored(spy):
@@ -128,12 +129,13 @@ def test_lora_adds_its_narrow_results_alone_to_the_tape():
 
     # Rank 2 on seven projections. With an adapter after it, the last projection's result is needed,
     # and that of v_proj is no longer the very tensor that attention saves.
-    assert per_layer(with_lora) - per_layer(lambda model: model) == 4 * (72 * (7 * 2 + 64 + 32) - 64)
+    assert per_layer(with_lora) - per_layer(lambda model: model) == 4 * 72 * (7 * 2 + 64 + 32)
 
 
 def test_frozen_weights_cost_no_weight_gradient():
     stock, keep = with_lora(build()), tokens() % 2 == 0
-    again = sum(2 * p.numel() for name, p in stock.named_parameters() if "lora_B" in name)
+    read = ("o_proj.lora_B", "gate_proj.lora_B", "up_proj.lora_B")  # attention's inputs are saved
+    again = sum(2 * p.numel() for name, p in stock.named_parameters() if any(x in name for x in read))
     dense = backward_flops(stock(tokens()).logits.square().sum())
     assert dense < 0.6 * backward_flops(build()(tokens()).logits.square().sum())
     loss = centrifuge.backward_filter(centrifuge.patch(stock)(tokens()).logits[keep].square().sum(), keep)

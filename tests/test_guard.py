@@ -185,6 +185,7 @@ def test_an_adapter_switched_between_forward_and_backward(switch):
     config = LoraConfig(r=4, target_modules=["q_proj"], init_lora_weights=False)
     model = centrifuge.patch(get_peft_model(build(), config))
     model.add_adapter("other", config)
+    model.base_model.model.model.layers[1].mlp.register_forward_hook(lambda *_: None)  # so that it has no plan
     loss = model(tokens(), labels=tokens()).loss
     if switch == "another":
         model.set_adapter("other")

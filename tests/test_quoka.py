@@ -228,11 +228,11 @@ def test_the_host_and_the_plan_agree_on_what_is_exact():
     pick, answers = random.Random(0).choice, set()
     for _ in range(300):
         rule = make_rule(pick([8, 30, 0.3]), pick([4, 16]), 4, 1, 2, pick([0, 7]), "pooled")
-        rule = tuned(rule, "auto", on_cpu=pick([True, True, False]))
+        rule = tuned(rule, "auto", torch.device(pick(["cpu", "cpu", "meta"])))
         new, to_come = pick(range(1, 60)), pick([0, 0, 5, -3, 6100])
         keys = new + pick([0, 3, 20])
         real = pick([None, torch.rand(1, keys) < 0.8])
-        plan = plan_batch(rule, torch.empty(1, 1, new, 1), keys, real, to_come)
+        plan = plan_batch(rule, torch.empty(1, 1, new, 1), keys, real, to_come, "cpu")
         _, past, count, keep, _ = plan.chunks.T
         claimed, exact = keeps_all(rule, new, keys, to_come, real is not None), bool((keep == past).all())
         assert claimed == exact or (exact and real is not None)

@@ -100,7 +100,7 @@ def test_waves_and_spans(backend, rule, launches, monkeypatch, spy):
     got, want = (quoka_attention(*inputs, **SMALL, rule=rule, backend=name) for name in (backend, "reference"))
     assert relative_error(got, want) < 1e-5
     assert launches == [f"{rule}_probes", *KERNELS[2:]] * 4
-    assert [x.device for (x,) in selected] == [got.device]
+    assert {x.device for (x,) in selected} == {got.device}
 
 
 @pytest.mark.parametrize("backend", [TRITON])
@@ -140,7 +140,9 @@ def test_triton_needs_few_launches_little_memory_and_no_values_on_the_host(rule,
     launches.append("dry")
     q, k = (torch.empty(1, heads, tokens, 128, dtype=torch.float16, device="meta") for heads in (32, 8))
     chosen = _quoka_plan.make_rule(budget, 128, 16, None, None, None, rule)
-    plan = _quoka_plan.plan_batch(chosen, q, tokens, torch.empty(1, tokens, dtype=torch.bool, device="meta"), 0)
+    plan = _quoka_plan.plan_batch(
+        chosen, q, tokens, torch.empty(1, tokens, dtype=torch.bool, device="meta"), 0, "reference"
+    )
     waves = spy(_launch._Selection, "choose")
     _launch.attention(q, k, k, q, plan, reference.Softmax(0.1))
     held = [x for x in vars(waves[0][0]).values() if isinstance(x, torch.Tensor) and x is not q and x is not k]

@@ -1,10 +1,5 @@
-"""What only the Triton kernels need: compilation, skipped tiles and 64-bit offsets."""
+"""What only the Triton kernels need: skipped tiles and 64-bit offsets."""
 
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -17,60 +12,7 @@ pytest.importorskip("triton")
 
 from centrifuge.kernels.filtered import _attention, _rows
 
-ROOT = Path(__file__).parent.parent
-SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}  # sm_86 and sm_89 run the sm_80 tilings in 99 KiB
 interpreted = pytest.mark.skipif(ON_GPU, reason="looks inside the interpreter")
-
-
-def variants(usual, more):
-    """For both architectures. `make test` leaves out the second list, as a variant takes about ten seconds."""
-    lists = [pytest.param(usual, id="usual"), pytest.param(more, id="more", marks=pytest.mark.exhaustive)]
-    return lambda test: pytest.mark.parametrize("arch", [80, 90])(pytest.mark.parametrize("variants", lists)(test))
-
-
-def compile_kernels(arch, variants, each=6):
-    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": str(ROOT)}
-    command = [sys.executable, ROOT / "tests/compile_kernels.py", str(arch), *variants]
-    kernels = [json.loads(line) for line in subprocess.check_output(command, env=environment).splitlines()]
-    assert len(kernels) == each * len(variants)
-    assert [k for k in kernels if k["shared"] > SHARED_MEMORY[arch]] == []
-    return kernels
-
-
-@variants(["bfloat16:128"], ["bfloat16:64", "bfloat16:64:capped", "float16:64", "float16:128", "bfloat16:128:capped"])
-def test_head_sizes_64_and_128_use_tensor_cores_and_do_not_spill(arch, variants):
-    for kernel in compile_kernels(arch, variants):
-        assert kernel["spilled"] == 0, kernel
-        if kernel["kernel"].startswith("attention"):
-            assert (kernel["wgmma"] > 0, kernel["mma"] > 0) == (arch == 90, arch == 80), kernel
-
-
-@variants(["float32:64:capped"], ["float32:64", "bfloat16:32", "float16:80", "bfloat16:256:capped", "float32:256"])
-def test_other_variants_compile_and_fit(arch, variants):
-    assert {kernel["variant"] for kernel in compile_kernels(arch, variants)} == set(variants)
-
-
-@variants(["bfloat16:128:quoka:paged", "bfloat16:128:quoka:paper"], ["bfloat16:128:quoka", "float16:64:quoka:paged"])
-def test_quoka_uses_tensor_cores_prefetches_and_does_not_spill(arch, variants):
-    for kernel in compile_kernels(arch, variants, each=4):
-        assert kernel["spilled"] == 0, kernel
-        if kernel["kernel"] in ("score_keys", "attend"):
-            assert (kernel["wgmma"] > 0, kernel["mma"] > 0) == (arch == 90, arch == 80), kernel
-            assert kernel["prefetches"] > 0, kernel
-
-
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("arch", [80, 90])
-def test_other_quoka_variants_compile_and_fit(arch):
-    variants = ["bfloat16:256:quoka:padded:capped:mqa", "float32:80:quoka:paper:paged:mha"]
-    assert {kernel["variant"] for kernel in compile_kernels(arch, variants, each=4)} == set(variants)
-
-
-@variants(["bfloat16:64:bof4"], ["float16:32:bof4:odd", "float32:256:bof4"])
-def test_bof4_compiles_without_spills_and_batches_use_tensor_cores(arch, variants):
-    kernels = compile_kernels(arch, variants, each=5)
-    assert [kernel for kernel in kernels if kernel["spilled"]] == []
-    assert [kernel["mma"] > 0 for kernel in kernels[:5]] == [False, True, True, False, False]
 
 
 @interpreted
@@ -139,4 +81,4 @@ def test_launches_select_their_tensors_device(backend, spy):
     selected = spy(torch.cuda, "device_of")
     q = torch.randn(1, 1, 8, 16, device=device_of(backend))
     results(filtered_attention, [q, q, q], q, q[:, 0, :, 0] < 9, window=3, backend=backend)
-    assert [x.device for (x,) in selected] == [q.device] * 11  # the forward, the backward and nine gathers
+    assert [x.device for (x,) in selected] == [q.device] * 12  # the forward, dq, dk and dv, and nine gathers

@@ -15,15 +15,16 @@ import torch
 from tqdm import tqdm
 
 from centrifuge.cli import _files, _measure, _report
-from centrifuge.cli._cases import Candidate, Case, Skip
+from centrifuge.cli._cases import FILTERED, Candidate, Case, Skip
 from centrifuge.cli._errors import UsageError
+from centrifuge.cli._host_suite import CALL, LAUNCHES
 from centrifuge.cli._results import Results, Row
-from centrifuge.cli._suites import FILTERED, SUITES, TARGETS
+from centrifuge.cli._suites import ONE_SEQUENCE_TARGETS, SUITES, TARGETS
 
 _CPU_WARM_UP_TOKENS = 128  # a full-size round can take a CPU a quarter of an hour
 _LEAST_SECONDS, _MOST_ROUNDS = 3.0, 15  # quick cases get more rounds
 
-_TIMES = "backward", "step", "attention", "first token", "product", "token", "quantizing"
+_TIMES = "backward", "step", "attention", "first token", "product", "token", "quantizing", CALL
 
 Samples = dict[tuple[Candidate, str], list[float]]
 
@@ -40,7 +41,7 @@ def _standard(name: str, device: torch.device) -> Case:
     layers = suite.layers[on_gpu] if suite.layers else 0
     return Case(
         device,
-        suite.dtype or _usual_dtype(device),
+        suite.dtype or (None if on_gpu else suite.cpu_dtype) or _usual_dtype(device),
         suite.gpu_batch if on_gpu else 1,
         suite.lengths[0],
         layers,
@@ -80,21 +81,35 @@ def _rows(name: str, case: Case, samples: Samples) -> Iterator[Row]:
     usual = dataclasses.replace(_standard(name, case.device), drops=case.drops)
     if not case.drops:  # inference has targets at several lengths
         usual = dataclasses.replace(usual, tokens=case.tokens)
+    targets = TARGETS
+    if case.drops and case.batch == 1 < usual.batch:
+        usual, targets = dataclasses.replace(usual, batch=1), ONE_SEQUENCE_TARGETS
     standard = case in (usual, dataclasses.replace(usual, dtype=torch.bfloat16))
     size = {"dtype": str(case.dtype).removeprefix("torch."), "batch": case.batch, "tokens": case.tokens}
     size |= {"layers": case.layers} if case.layers else {}
     for (ours, metric), values in samples.items():
-        settings = size | ({"drop": ours.drop} if case.drops else {"budget": case.budget} if suite.budgeted else {})
+        settings = size | ({} if ours.drop is None else {"drop": ours.drop})
+        settings |= {"budget": case.budget} if suite.budgeted else {}
         settings |= {} if ours.name == FILTERED else {"candidate": ours.name}
-        unit = "seconds" if metric in _TIMES else "bytes"
+        unit = "seconds" if metric in _TIMES else "count" if metric == LAUNCHES else "bytes"
         for theirs in ours.baselines:
             key = case.device.type, name, ours.name, theirs.name, metric, ours.drop or 0
-            target = suite.target(name, case, ours.name, theirs.name) if suite.target else TARGETS.get(key)
+            target = suite.target(name, case, ours.name, theirs.name) if suite.target else targets.get(key)
             target = target if standard else None
             yield Row(name, settings, metric, unit, values[:], theirs.name, samples[theirs, metric][:], target)
 
 
-def run(options: argparse.Namespace) -> int:
+def cases(name: str, options: argparse.Namespace, device: torch.device) -> Iterator[Case]:
+    suite, standard = SUITES[name], _standard(name, device)
+    dtype = getattr(torch, options.dtype) if options.dtype else standard.dtype
+    layers = standard.layers and (options.layers or standard.layers)
+    drops = suite.drops and tuple(options.drop or suite.drops)
+    budget = (suite.budgeted and options.budget) or standard.budget
+    for tokens in options.tokens or suite.lengths + (() if device.type == "cpu" else suite.gpu_lengths):
+        yield Case(device, dtype, options.batch or standard.batch, tokens, layers, drops, budget)
+
+
+def measure(options: argparse.Namespace) -> Results:
     device = _measure.pick_device(options.device)
     if options.layers and not any(SUITES[name].layers for name in options.suite):
         raise UsageError(f"--layers does not apply to the {options.suite[0]} suite")
@@ -121,21 +136,17 @@ def run(options: argparse.Namespace) -> int:
             notes.append(note)
 
     for name in options.suite:
-        suite, standard = SUITES[name], _standard(name, device)
-        batch = options.batch or standard.batch
-        layers = standard.layers and (options.layers or standard.layers)
-        drops = suite.drops and tuple(options.drop or suite.drops)
-        budget = (suite.budgeted and options.budget) or standard.budget
-        for tokens in options.tokens or suite.lengths + (() if device.type == "cpu" else suite.gpu_lengths):
-            case, finished = (
-                Case(device, dtype or standard.dtype, batch, tokens, layers, drops, budget),
-                len(results.rows),
-            )
-            for samples in _rounds(name, case, options.repeats or suite.rounds[device.type != "cpu"], skip):
+        for case in cases(name, options, device):
+            finished = len(results.rows)
+            for samples in _rounds(name, case, options.repeats or SUITES[name].rounds[device.type != "cpu"], skip):
                 results.rows[finished:] = _rows(name, case, samples)
                 if options.out:
                     results.write(options.out)
             samples.clear()  # its keys hold the models
             gc.collect()
-    print(_report.text(results))
+    return results
+
+
+def run(options: argparse.Namespace) -> int:
+    print(_report.text(measure(options)))
     return 0

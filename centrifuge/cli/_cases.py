@@ -37,6 +37,8 @@ SMOLLM2_360M = SMOLLM2 | {
     "num_hidden_layers": 32,
 }
 
+FILTERED, STOCK = "filtered", "stock SDPA"
+
 Skip = Callable[[str], None]  # told what could not be measured, and why
 
 

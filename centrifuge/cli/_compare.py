@@ -78,7 +78,7 @@ def _prompt(sample: Sample) -> list[int]:
 def _check_sparsity(samples: list[Sample], pair: Pair, note: Note) -> None:
     if pair.methods.quoka is None:
         return
-    rule = tuned(pair.methods.quoka, "auto", pair.device.type == "cpu")
+    rule = tuned(pair.methods.quoka, "auto", pair.device)
     lengths = [len(_prompt(sample)) for sample in samples]
     if not (short := sum(keeps_all(rule, length, length, 0) for length in lengths)):
         return

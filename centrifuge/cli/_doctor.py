@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import argparse
+import copy
 import functools
+import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from tabulate import tabulate
 from torch import Tensor, nn
 
+import centrifuge
 from centrifuge import ops
 from centrifuge.cli import _measure
+from centrifuge.cli._cases import Case, llama, tokens
 from centrifuge.nn import BOF4Linear
-from centrifuge.ops import _backends, _bof4, _cpu, _dense_attention
+from centrifuge.ops import _backends, _bof4, _cpu
+from centrifuge.ops._attention import visibility_of
+from centrifuge.ops._attention_passes import Attention
 from centrifuge.ops._head import CrossEntropy
 from centrifuge.ops._quoka_plan import RULES
 from centrifuge.reference import _bof4 as reference_bof4
@@ -23,9 +28,29 @@ from centrifuge.reference import _filtered
 
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 _SEQ, _HEAD, _CLASSES = 150, 64, 2500
+_MODEL = {"hidden_size": 128, "intermediate_size": 192, "num_attention_heads": 2, "num_key_value_heads": 1}
+_COLUMNS = "{:<28}{:<10}{:<11}{:<20}{}"
 
 Op = Callable[..., Tensor]
-Check = tuple[str, torch.dtype, str, str, Callable[[], float]]  # the op, its dtype, its back end, why, and its error
+
+
+class Check(NamedTuple):
+    op: str
+    dtype: torch.dtype
+    backend: str
+    why: str
+    error: Callable[[], float]
+
+    def run(self) -> bool:
+        """Prints its line, and says whether it passed."""
+        try:
+            error = self.error()
+            verdict = f"{'ok' if error <= _TOLERANCE[self.dtype] else 'WRONG'}, error {error:.0e}"
+        except Exception as failure:  # a broken driver or compiler is a finding, not a crash
+            verdict = f"FAILED: {failure}; "
+        dtype = str(self.dtype).removeprefix("torch.")
+        print(_COLUMNS.format(self.op, dtype, self.backend, verdict, self.why), flush=True)
+        return verdict.startswith("ok")
 
 
 class _Head(torch.autograd.Function):
@@ -48,14 +73,16 @@ def _cases(device: torch.device) -> Iterator[tuple[str, Op, Op, list[Tensor], in
     linear = [torch.randn(shape, device=device) for shape in ((2, _SEQ, 48), (80, 48), (80,))]
     qkv = [torch.randn(2, heads, _SEQ, _HEAD, device=device) for heads in (4, 2, 2)]
     position = torch.arange(_SEQ, device=device).expand(2, -1)
+    padded = {"key_mask": (position >= 3) & (position < _SEQ - 5), "documents": position // 140}
     masks = {"window": 40, "softcap": 5.0, "key_mask": position >= 3, "documents": position // 90}
-    for name, inputs, head_size, options in (
-        ("filtered_linear", linear, None, {}),
-        ("filtered_attention", qkv, _HEAD, {}),
-        ("filtered_attention", qkv, _HEAD, masks),
+    for name, kind, inputs, head_size, options in (
+        ("filtered_linear", "", linear, None, {}),
+        ("filtered_attention", "", qkv, _HEAD, {}),
+        ("filtered_attention", ", padded", qkv, _HEAD, padded),
+        ("filtered_attention", ", masked", qkv, _HEAD, masks),
     ):
         op, definition = (functools.partial(getattr(home, name), keep=keep, **options) for home in (ops, _filtered))
-        yield f"{name}, masked" if options else name, op, definition, inputs, head_size
+        yield name + kind, op, definition, inputs, head_size
     targets = torch.randint(_CLASSES, (_SEQ,), device=device)
     yield (
         "fused head",
@@ -78,7 +105,7 @@ def _error(op: Op, definition: Op, inputs: list[Tensor]) -> float:
 
 
 def _explain(
-    device: torch.device, dtype: torch.dtype, inputs: list[Tensor], head_size: int | None, masked: bool
+    device: torch.device, dtype: torch.dtype, inputs: list[Tensor], head_size: int | None, op: Op
 ) -> tuple[str, str]:
     backend = _backends.native_to(device)
     if reason := _backends.declines(backend, device, dtype, head_size):
@@ -88,8 +115,9 @@ def _explain(
     ours = "Triton" if backend == "triton" else f"C++ ({_cpu.ISAS[_cpu.best_isa()]})"
     if not head_size:
         return backend, f"PyTorch's GEMMs; cross-entropy in {ours}"
-    q, k, v = inputs
-    forward = None if masked else _dense_attention.provider(q, k, v, head_size**-0.5)
+    assert isinstance(op, functools.partial)
+    visibility = visibility_of(op.keywords["keep"], *map(op.keywords.get, ("window", "key_mask", "documents")))
+    forward = Attention(visibility, head_size**-0.5, op.keywords.get("softcap"), backend).library(*inputs)
     return backend, f"forward: {forward or ours}; backward: {ours}"
 
 
@@ -97,9 +125,34 @@ def _training_checks(device: torch.device) -> Iterator[Check]:
     for name, op, definition, inputs, head_size in _cases(device):
         for dtype in _TOLERANCE:
             cast = [x.to(dtype) for x in inputs]
-            backend, why = _explain(device, dtype, cast, head_size, name.endswith("masked"))
+            backend, why = _explain(device, dtype, cast, head_size, op)
             error = functools.partial(_error, functools.partial(op, backend=backend), definition, cast)
-            yield name, dtype, backend, why, error
+            yield Check(name, dtype, backend, why, error)
+
+
+def _step_error(device: torch.device, dtype: torch.dtype, backend: str) -> float:
+    """Of the gradient with nothing dropped, against the stock model's in float64."""
+    case = Case(device, dtype, 2, 24, 1, ())
+    model = llama(case, _MODEL | {"num_hidden_layers": 1, "vocab_size": 128})
+    stock, ids = copy.deepcopy(model).double(), tokens(case, model)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Centrifuge")
+        for each in (stock, centrifuge.patch(model, 0, backend=backend)):
+            each(input_ids=ids, labels=ids, use_cache=False).loss.backward()
+    if reason := centrifuge.last_step(model)._step.layers[0][1]:
+        raise RuntimeError(f"a layer has no plan, as {reason}")
+    got, want = (torch.cat([p.grad.flatten() for p in each.parameters()]) for each in (model, stock))
+    return float((got - want).norm() / want.norm())
+
+
+def _step_checks(device: torch.device) -> Iterator[Check]:
+    for dtype in _TOLERANCE:
+        backend = _backends.native_to(device)
+        if why := _backends.declines(backend, device, dtype, _HEAD):
+            backend = "reference"
+        else:
+            why = f"each layer by a plan, with its small ops fused in {'Triton' if backend == 'triton' else 'C++'}"
+        yield Check("patch", dtype, backend, why, functools.partial(_step_error, device, dtype, backend))
 
 
 def _prefill_error(op: Op, backend: str) -> float:
@@ -125,7 +178,7 @@ def _prefill_checks(device: torch.device) -> Iterator[Check]:
         calls["quoka_paged_attention"] = functools.partial(ops.quoka_paged_attention, *paged)
         for name, call in calls.items():
             op = functools.partial(call, budget=64, dense_tail=16)
-            yield name, dtype, backend, why, functools.partial(_prefill_error, op, backend)
+            yield Check(name, dtype, backend, why, functools.partial(_prefill_error, op, backend))
 
 
 def _bof4_error(dense: nn.Linear, backend: str) -> float:
@@ -149,32 +202,25 @@ def _bof4_checks(device: torch.device) -> Iterator[Check]:
             backend = "reference"
         else:
             why = "Triton" if backend == "triton" else f"C++ ({_cpu.ISAS[_cpu.best_isa(dtype)]})"
-            why += f" up to {_bof4.FUSED_ROWS[backend]} rows, then PyTorch's GEMM"
-        yield "BOF4Linear", dtype, backend, why, functools.partial(_bof4_error, dense, backend)
+            why += f" up to {_bof4.fused_rows(backend, device)} rows, then PyTorch's GEMM"
+        yield Check("BOF4Linear", dtype, backend, why, functools.partial(_bof4_error, dense, backend))
         if _bof4.declines("cuda", device, dtype) is None:
             why = "up to 16 rows" if _bof4.choose("auto", device, dtype) == "cuda" else "only with backend='cuda'"
-            yield "BOF4Linear", dtype, "cuda", why, functools.partial(_bof4_error, dense, "cuda")
+            yield Check("BOF4Linear", dtype, "cuda", why, functools.partial(_bof4_error, dense, "cuda"))
+
+
+def checks(device: torch.device) -> Iterator[Check]:
+    torch.manual_seed(0)
+    for group in (_training_checks, _step_checks, _prefill_checks, _bof4_checks):
+        yield from group(device)
 
 
 def run(options: argparse.Namespace) -> int:
     device = _measure.pick_device(options.device)
     print(_measure.describe(_measure.hardware(device)))
     print(", ".join(f"{name} {version}" for name, version in _measure.versions().items()), end="\n\n")
-    torch.manual_seed(0)
-    lines, failures = [], 0
-    for name, dtype, backend, why, measure in (
-        *_training_checks(device),
-        *_prefill_checks(device),
-        *_bof4_checks(device),
-    ):
-        try:
-            error = measure()
-            verdict = f"{'ok' if error <= _TOLERANCE[dtype] else 'WRONG'}, error {error:.0e}"
-        except Exception as failure:  # a broken driver or compiler is a finding, not a crash
-            verdict = f"FAILED: {failure}"
-        failures += not verdict.startswith("ok")
-        lines.append([name, str(dtype).removeprefix("torch."), backend, why, verdict])
-    print(tabulate(lines, ["op", "dtype", "back end", "why", "check"], maxcolwidths=[None, None, None, 60, 40]))
+    print(_COLUMNS.format("op", "dtype", "back end", "check", "why"), flush=True)
+    failures = sum(not check.run() for check in checks(device))
     print()
     for backend in ("cpu", "triton", "cuda"):
         if reason := _bof4.declines(backend, device, torch.float16):

@@ -22,6 +22,7 @@ _SUITES = (
     "lora",
     "peers",
     "memory",
+    "host",
     "prefill",
     "first-token",
     "bof4",

@@ -17,7 +17,7 @@ from centrifuge.cli._measure import now
 from centrifuge.ops import _native
 from centrifuge.ops._quoka_plan import RULES
 
-_HEADS, _KV_HEADS, _HEAD_SIZE = 32, 8, 128
+HEADS = 32, 8, 128  # of queries, of keys, and their size
 _GPU_BASELINES = {"cuDNN SDPA": SDPBackend.CUDNN_ATTENTION, "flash SDPA": SDPBackend.FLASH_ATTENTION}
 
 # (device, suite, tokens): the least speed-up under each of RULES.
@@ -67,8 +67,8 @@ def _baselines(metric: str, case: Case, call: Callable[[], object], skip: Skip) 
 def attention(case: Case, skip: Skip) -> Iterator[Candidate]:
     """One attention op, with its selection."""
     q, k, v = (
-        torch.randn(case.batch, heads, case.tokens, _HEAD_SIZE, dtype=case.dtype, device=case.device)
-        for heads in (_HEADS, _KV_HEADS, _KV_HEADS)
+        torch.randn(case.batch, HEADS[i], case.tokens, HEADS[2], dtype=case.dtype, device=case.device)
+        for i in (0, 1, 1)
     )
     dense = functools.partial(F.scaled_dot_product_attention, q, k, v, is_causal=True, enable_gqa=True)
     yield from (baselines := tuple(_baselines("attention", case, dense, skip)))

@@ -7,9 +7,7 @@ import importlib.util
 import statistics
 from pathlib import Path
 
-from tabulate import tabulate
-
-from centrifuge.cli import _comparison, _files, _results
+from centrifuge.cli import _files, _results
 from centrifuge.cli._errors import UsageError
 from centrifuge.cli._measure import describe
 from centrifuge.cli._results import Results, Row
@@ -27,6 +25,8 @@ _BY_LENGTH = {
 
 
 def amount(value: float, unit: str) -> str:
+    if unit == "count":
+        return f"{value:g}"
     if unit == "bytes":
         return f"{value / 2**30:.2f} GiB"
     return f"{value:.2f} s" if value >= 1 else f"{value * 1e3:.2f} ms" if value >= 1e-4 else f"{value * 1e6:.1f} us"
@@ -42,7 +42,7 @@ def _setting(row: Row) -> str:
     return f"budget {row.settings['budget']}" if "budget" in row.settings else ""
 
 
-def _line(row: Row) -> list[object]:
+def line(row: Row) -> list[object]:
     ratio, verdict, medians = row.ratio, "", map(statistics.median, (row.baseline_samples, row.samples))
     if row.target is not None:
         digits = 2 if "drop" in row.settings else 3
@@ -68,6 +68,8 @@ def _in_order(rows: list[Row]) -> list[Row]:
 
 
 def text(results: Results) -> str:
+    from tabulate import tabulate  # `make gpu-check` imports this module, and must not need it
+
     setting = "drop" if all("drop" in row.settings for row in results.rows) else "setting"
     headers = [
         "suite",
@@ -81,7 +83,7 @@ def text(results: Results) -> str:
         "range (rounds)",
         "target",
     ]
-    table = tabulate(map(_line, _in_order(results.rows)), headers, disable_numparse=True)
+    table = tabulate(map(line, _in_order(results.rows)), headers, disable_numparse=True)
     versions = ", ".join(f"{name} {version}" for name, version in results.versions.items())
     return "\n".join([describe(results.hardware), versions, *results.notes, "", table])
 
@@ -122,6 +124,8 @@ def _plot(results: Results, path: Path) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    from centrifuge.cli import _comparison
+
     with _results.opened(options.file, {x.FORMAT: x.VERSION for x in (_results, _comparison)}) as data:
         if data["format"] == _comparison.FORMAT:
             if options.plot:

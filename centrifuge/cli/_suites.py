@@ -16,16 +16,28 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import centrifuge
-from centrifuge.cli import _bof4_suites, _prefill_suites, _serve_suite
-from centrifuge.cli._cases import SMOLLM2, SMOLLM2_360M, TINYLLAMA, Candidate, Case, Skip, llama, tokens, twin
+from centrifuge.cli import _bof4_suites, _host_suite, _prefill_suites, _serve_suite
+from centrifuge.cli._cases import (
+    FILTERED,
+    SMOLLM2,
+    SMOLLM2_360M,
+    STOCK,
+    TINYLLAMA,
+    Candidate,
+    Case,
+    Skip,
+    llama,
+    tokens,
+    twin,
+)
 from centrifuge.cli._measure import Peak, now, peak_memory, timed_step
 
-FILTERED, AHEAD, WITH_LIGER = "filtered", "filtered, mask ahead", "filtered, Liger's layers"
-STOCK, COMPILED, LIGER = "stock SDPA", "torch.compile", "Liger"
+AHEAD, WITH_LIGER = "filtered, mask ahead", "filtered, Liger's layers"
+COMPILED, LIGER = "torch.compile", "Liger"
 CHECKPOINTED, LORA = "stock checkpointing", "stock LoRA"
 SAVED, ABOVE = "saved activations", "peak above gradients"
 
-# (device, suite, candidate, baseline, metric, drop): the highest ratio, at 4,096 tokens and the default size.
+# (device, suite, candidate, baseline, metric, drop): the highest ratio, at the default size.
 TARGETS = {
     ("cpu", "train", FILTERED, STOCK, "backward", 0.5): 0.50,
     ("cpu", "train", FILTERED, STOCK, "step", 0.5): 0.67,
@@ -49,9 +61,13 @@ TARGETS = {
             ("checkpointing", FILTERED, CHECKPOINTED, SAVED, 0.5): 1.3,
             ("memory", FILTERED, STOCK, ABOVE, 0.5): 0.4,
             ("memory", AHEAD, FILTERED, ABOVE, 0.5): 0.65,
+            ("host", FILTERED, STOCK, "step", 0.5): 2.0,
+            ("host", FILTERED, STOCK, _host_suite.LAUNCHES, 0.5): 1.0,
+            ("host", _host_suite.BOF4, _host_suite.DENSE, _host_suite.CALL, 0): 2.0,
         }.items()
     },
 }
+ONE_SEQUENCE_TARGETS = {("cuda", "train", FILTERED, STOCK, "step", 0.5): 0.85}  # the same, with --batch 1
 
 
 def _saved_by_layers(model: Any, ids: Tensor) -> int:
@@ -210,6 +226,7 @@ class Suite:
     gpu_lengths: tuple[int, ...] = ()  # more, that would take a CPU too long
     budgeted: bool = False
     dtype: torch.dtype | None = None  # whatever the CPU
+    cpu_dtype: torch.dtype | None = None
     target: Callable[[str, Case, str, str], float | None] | None = None  # of an inference suite
 
 
@@ -223,6 +240,15 @@ SUITES = {
     "lora": Suite(_lora),
     "peers": Suite(_peers, compiles=True),
     "memory": Suite(_memory, layers=(SMOLLM2["num_hidden_layers"],) * 2, rounds=(1, 1)),
+    "host": Suite(
+        _host_suite.host,
+        lengths=(64,),
+        layers=(_host_suite.NARROW["num_hidden_layers"],) * 2,
+        rounds=(15, 15),
+        compiles=True,
+        gpu_batch=1,
+        cpu_dtype=torch.float32,  # in bf16, a CPU spends longer in each op, which would flatter us
+    ),
     "prefill": Suite(
         _prefill_suites.attention,
         drops=(),

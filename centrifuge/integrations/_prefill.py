@@ -95,7 +95,7 @@ class PrefillPatch(Wrapper):
         keys = new + (0 if cache is None else int(cache.get_seq_length()))
         if prompt_length is None and _generating.get()[0] is self.model:
             prompt_length = _generating.get()[1]
-        rule, to_come = tuned(self.rule, self.backend, tokens.is_cpu), tokens_to_come(prompt_length, keys)
+        rule, to_come = tuned(self.rule, self.backend, tokens.device), tokens_to_come(prompt_length, keys)
         if keeps_all(rule, new, keys, to_come, padded=True):
             return None
         return Call(rule, self.backend, new, keys, to_come, given)
@@ -106,7 +106,7 @@ class PrefillPatch(Wrapper):
         new, keys = kwargs["max_length_q"], kwargs["max_length_k"]
         if new == 1:
             return None
-        rule, keys = tuned(self.rule, self.backend, tokens.is_cpu), max(keys.values()) if type(keys) is dict else keys
+        rule, keys = tuned(self.rule, self.backend, tokens.device), max(keys.values()) if type(keys) is dict else keys
         if keeps_all(rule, new, keys, 0, padded=True):
             return None
         return BatchedCall(rule, self.backend, new, keys, 0, set(kwargs))

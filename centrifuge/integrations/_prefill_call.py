@@ -161,7 +161,7 @@ class Call:
 class BatchedCall(Call):
     """A step of transformers' continuous batching, where `new` and `keys` are those of the longest request.
 
-    The requests lie end to end in one row, as do their keys: a paged cache with pages of one token. A step does not
+    The requests lie end to end in one row, as do their keys: a paged cache with one page for each. A step does not
     say how much of a prompt is still to come, so each piece of a prompt ends in a dense tail.
     """
 
@@ -177,9 +177,9 @@ class BatchedCall(Call):
         k, v = k[:, None], v[:, None]
         if self.paged is None:
             starts, key_starts = options["cu_seq_lens_q"].long(), options["cu_seq_lens_k"].long()
-            table = key_starts[:-1, None] + torch.arange(self.keys, device=q.device)
-            check_contents(len(q), starts, key_starts.diff(), table, k, self.keys)
-            self.paged = PagedPrefill(self.rule, table, starts, key_starts.diff(), None, self.keys)
+            keys, first = key_starts.diff(), key_starts[:-1]
+            check_contents(len(q), starts, keys, torch.stack((first, first + keys - 1), 1), k, self.keys)
+            self.paged = PagedPrefill(self.rule, first[:, None], starts, keys, None, self.keys, end_to_end=True)
         out = q.new_zeros(*q.shape[:2], v.shape[3])
         self.paged(q, k, v, out, _softmax(q, options), choose_backend(self.backend, q, v))
         return out[None], None

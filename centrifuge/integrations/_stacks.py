@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointWrapper
 from torch.utils.checkpoint import checkpoint
 
+from centrifuge.training._modules import modules_of
 from centrifuge.training._replay import swapped
 from centrifuge.training._step import History
 
@@ -35,7 +36,7 @@ def callers(model: nn.Module) -> tuple[Any, Any]:
         name, home = frame.f_code.co_name, frame.f_globals.get("__name__")
         if name == "training_step" or (home == "peft.peft_model" and "forward" in name):
             caller = frame.f_locals.get("self")
-            if isinstance(caller, kinds[0]) and any(module is model for module in caller.model.modules()):
+            if isinstance(caller, kinds[0]) and any(module is model for module in modules_of(caller.model)):
                 found[0] = caller
             elif isinstance(caller, kinds[1]):
                 found[1] = caller
@@ -51,14 +52,17 @@ def _call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
-@contextmanager
-def without_checkpoints(module: nn.Module) -> Iterator[list[nn.Module]]:
-    """Turns off PyTorch's checkpoint wrappers in `module`, and yields them."""
-    wrappers: list[nn.Module] = [m for m in module.modules() if isinstance(m, CheckpointWrapper)]
-    with ExitStack() as stack:
-        for wrapper in wrappers:
-            stack.enter_context(swapped(vars(wrapper), "checkpoint_fn", _call))
-        yield wrappers
+def checkpoints_among(modules: list[nn.Module]) -> list[nn.Module]:
+    kinds = {kind for kind in set(map(type, modules)) if issubclass(kind, CheckpointWrapper)}  # its check is slow
+    return [m for m in modules if type(m) in kinds] if kinds else []
+
+
+def without_checkpoints(wrappers: list[nn.Module]) -> AbstractContextManager[Any]:
+    """Turns off these checkpoint wrappers of PyTorch's, from this call on."""
+    stack = ExitStack()
+    for wrapper in wrappers:
+        stack.enter_context(swapped(vars(wrapper), "checkpoint_fn", _call))
+    return stack
 
 
 def offloading(layer: Any, history: History) -> AbstractContextManager[Any]:
@@ -81,7 +85,7 @@ def check_parameters(model: nn.Module) -> None:
     # Seen from inside FSDP1's wrapper, a parameter is the flat one or a view of it.
     flat = any(hasattr(p, "_fsdp_flattened") for p in (first, getattr(first, "_base", None)))
     wrapper = _loaded("torch.distributed.fsdp", "FullyShardedDataParallel")
-    if flat or any(isinstance(m, wrapper) for m in model.modules()):
+    if flat or any(issubclass(kind, wrapper) for kind in set(map(type, modules_of(model)))):
         raise NotImplementedError(
             "Centrifuge does not support FSDP1, whose layers compute on views of one flat parameter. "
             "Use FSDP2: fully_shard, or fsdp_version 2."

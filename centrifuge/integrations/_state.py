@@ -12,6 +12,7 @@ from torch import nn
 from centrifuge.integrations import _stacks, _trainer
 from centrifuge.integrations._attention import Running, running
 from centrifuge.integrations._wrappers import Latest, LayerWrapper, Wrapper
+from centrifuge.training._modules import modules_of
 from centrifuge.training._replay import swapped
 from centrifuge.training._settings import Settings
 from centrifuge.training._step import Batch, History, Step
@@ -90,7 +91,8 @@ class Patch(Wrapper):
         step = Step(self.settings, self.settings.next_drop(progress), self.history, batch, virtual)
         with ExitStack() as stack:
             # The replay does the recomputing, on the kept rows.
-            checkpoints = stack.enter_context(_stacks.without_checkpoints(self.module))
+            checkpoints = _stacks.checkpoints_among(modules_of(self.module))
+            stack.enter_context(_stacks.without_checkpoints(checkpoints))
             recomputed = {m for checkpoint in checkpoints for m in checkpoint.modules()}
             for layer in self.layers:
                 if getattr(layer, "gradient_checkpointing", False) and layer.training:

@@ -20,7 +20,7 @@ from centrifuge.integrations._attention import running
 from centrifuge.integrations._deferred import DeferredLogits
 from centrifuge.ops._rows import backward_pass
 from centrifuge.training._graph import steps_behind
-from centrifuge.training._guard import has_backward_hooks
+from centrifuge.training._modules import has_backward_hooks, modules_of
 from centrifuge.training._replay import swapped, tensors_in
 from centrifuge.training._segment import Segment
 from centrifuge.training._step import Step
@@ -94,6 +94,9 @@ class LayerWrapper(Wrapper):
         around, collector = now.around_layer, _active_collector.get() or {}
         side_keys = [key for key in collector if "hidden_states" not in key]
 
+        modules = modules_of(self.module)
+        checkpoints = _stacks.checkpoints_among(modules)
+
         def forward(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
             side: dict[str, list[Tensor]] = {key: [] for key in side_keys}
             collecting, inside = _active_collector.set(side), inside_segment.set(True)
@@ -101,19 +104,18 @@ class LayerWrapper(Wrapper):
                 with (
                     around(),
                     swapped(vars(self.module), "gradient_checkpointing", False),
-                    _stacks.without_checkpoints(self.module),
+                    _stacks.without_checkpoints(checkpoints),
                 ):
                     return self.__wrapped__(*args, **kwargs), side
             finally:
                 inside_segment.reset(inside)
                 _active_collector.reset(collecting)
 
-        recompute = not now.recomputed.isdisjoint(self.module.modules())
+        recompute = not now.recomputed.isdisjoint(modules)
         inside = inside_segment.set(True)
         try:
-            now.step.enter(tensors_in((args, kwargs))[0])
             with _stacks.offloading(self.module, now.step.history) if recompute else nullcontext():
-                out, side = self.segment.run(self.module, forward, args, kwargs, now.step, recompute)
+                out, side = self.segment.run(modules, forward, args, kwargs, now.step, recompute)
         finally:
             inside_segment.reset(inside)
         for key, values in side.items():
@@ -152,7 +154,7 @@ class HeadWrapper(Wrapper):
         return self._project(step, *args, **kwargs)
 
     def _project(self, step: Step, /, *args: Any, **kwargs: Any) -> Any:
-        return self.segment.run(self.module, self._forward, args, kwargs, step)[0]
+        return self.segment.run(modules_of(self.module), self._forward, args, kwargs, step)[0]
 
     def _is_plain(self, hidden: Tensor) -> bool:
         """Whether a call is `F.linear` and nothing else, so that the weight may be read directly."""

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import dataclasses
+import operator
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +15,8 @@ from centrifuge.ops._attention_passes import autocast_inputs
 from centrifuge.ops._bof4_recipe import Recipe, quantize
 from centrifuge.ops._sharded import is_sharded
 from centrifuge.reference._bof4 import Packed
+
+_TENSORS = operator.itemgetter(*Packed._fields)
 
 
 def _recipe_of(config: Recipe | None) -> Recipe:
@@ -91,6 +94,10 @@ class BOF4Linear(nn.Linear):
         return packed
 
     def forward(self, input: Tensor) -> Tensor:
+        if not torch.compiler.is_compiling():
+            own = self._parameters
+            if (y := _bof4.again(input, _TENSORS(own), own["bias"], self.backend)) is not None:
+                return y
         if not input.is_floating_point() or input.shape[-1:] != (self.in_features,):
             raise ValueError(f"Expected floats [..., {self.in_features}]; got {input.dtype} {list(input.shape)}")
         x, bias = input if input.is_meta else autocast_inputs(input)[0], self._parameters["bias"]

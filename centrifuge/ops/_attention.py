@@ -34,13 +34,16 @@ class _FilteredAttention(torch.autograd.Function):
 
 
 def check_inputs(q: Tensor, k: Tensor, v: Tensor) -> None:
-    shapes = f"q {list(q.shape)}, k {list(k.shape)}, v {list(v.shape)}"
+    def wrong(rule: str) -> ValueError:
+        return ValueError(f"{rule}; got q {list(q.shape)}, k {list(k.shape)}, v {list(v.shape)}")
+
     if q.dim() != 4 or k.dim() != 4 or k.shape != v.shape:
-        raise ValueError(f"q, k and v must be [batch, heads, seq, dim], with k and v alike; got {shapes}")
-    if (q.shape[0], *q.shape[2:]) != (k.shape[0], *k.shape[2:]) or not q.shape[3]:
-        raise ValueError(f"q, k and v must share their batch, seq and a non-zero dim (self-attention); got {shapes}")
-    if not k.shape[1] or q.shape[1] % k.shape[1]:
-        raise ValueError(f"the heads of q must be a multiple of the heads of k and v; got {shapes}")
+        raise wrong("q, k and v must be [batch, heads, seq, dim], with k and v alike")
+    (batch, heads, seq, dim), kv_heads = q.shape, k.shape[1]
+    if k.shape != (batch, kv_heads, seq, dim) or not dim:
+        raise wrong("q, k and v must share their batch, seq and a non-zero dim (self-attention)")
+    if not kv_heads or heads % kv_heads:
+        raise wrong("the heads of q must be a multiple of the heads of k and v")
     if not q.is_floating_point() or not q.dtype == k.dtype == v.dtype:
         raise TypeError(f"q, k and v must share one floating dtype; got {q.dtype}, {k.dtype} and {v.dtype}")
     if not q.device == k.device == v.device:
@@ -59,7 +62,7 @@ def check_options(scale: float | None, window: int | None, softcap: float | None
         raise ValueError(f"softcap must be positive and finite, or None for no cap; got {softcap}")
 
 
-def _visibility(keep: Tensor, window: int | None, key_mask: Tensor | None, documents: Tensor | None) -> Visibility:
+def visibility_of(keep: Tensor, window: int | None, key_mask: Tensor | None, documents: Tensor | None) -> Visibility:
     first, (batch, seq) = None, keep.shape
     if key_mask is not None:
         key_mask = check_mask("key_mask", key_mask, keep.shape).to(keep.device, copy=True)
@@ -109,7 +112,7 @@ def filtered_attention(
     check_options(scale, window, softcap)
     keep = check_mask("keep", keep, (q.shape[0], q.shape[2])).to(q.device)
     attention = Attention(
-        _visibility(keep, window, key_mask, documents),
+        visibility_of(keep, window, key_mask, documents),
         q.shape[-1] ** -0.5 if scale is None else scale,
         softcap,
         _backends.choose(backend, q.device, q.dtype, q.shape[-1]),

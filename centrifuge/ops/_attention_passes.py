@@ -2,25 +2,32 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from centrifuge.ops import _backends, _cpu, _dense_attention
-from centrifuge.ops._rows import Rows, gather
+from centrifuge.ops._rows import Rows, gather, gather_or_zeros
 from centrifuge.ops._visibility import Visibility
 from centrifuge.reference import _spans
+
+_NOTHING = nullcontext()
 
 
 def autocast_inputs(*tensors: Tensor) -> list[Tensor]:
     """Casts as autocast does for SDPA."""
-    kind = tensors[0].device.type
-    if not torch.is_autocast_enabled(kind):
+    if not torch._C._is_any_autocast_enabled() or not torch.is_autocast_enabled(kind := tensors[0].device.type):
         return list(tensors)
     return [x if x.dtype == torch.float64 else x.to(torch.get_autocast_dtype(kind)) for x in tensors]
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    """Entering `torch.autocast` takes as long as a launch, so it is left alone where it is off."""
+    return torch.autocast(device.type, enabled=False) if torch._C._is_any_autocast_enabled() else _NOTHING
 
 
 class Saved(NamedTuple):
@@ -56,29 +63,46 @@ class Attention:
             return _attention
         return _cpu if self.backend == "cpu" else _spans
 
-    def _library_forward(self, q: Tensor, k: Tensor, v: Tensor) -> str | None:
-        native = _backends.native_to(q.device)
-        if self.backend == native and self.visibility.is_plain and self.softcap is None and self.scale > 0:
+    def library(self, q: Tensor, k: Tensor, v: Tensor) -> str | None:
+        """The library whose kernel does the forward, if any can."""
+        if self.backend != _backends.native_to(q.device) or self.softcap is not None or self.scale <= 0:
+            return None
+        if self.visibility.is_plain:
             return _dense_attention.provider(q, k, v, self.scale)
-        return None
+        varlen = _dense_attention.varlen_provider(q, k, v)
+        return varlen if varlen and self.visibility.runs(q.shape[0], q.shape[2], q.device) else None
+
+    def _forward_by_runs(self, library: str, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """q, k and v are [batch, seq, heads, dim]. A padded row sees other keys than its run, so it is done again."""
+        runs = self.visibility.runs(*q.shape[:2], q.device)
+        assert runs is not None
+        flat = [x.flatten(0, 1) for x in (q, k, v)]
+        out, lse = _dense_attention.varlen_forward(library, *flat, runs.boundaries, runs.longest, self.scale)
+        if len(runs.padding):
+            inputs = gather(q, runs.padding, self.backend), flat[1].contiguous(), flat[2].contiguous()
+            out[runs.padding], lse[runs.padding] = self._kernels().forward(*inputs, runs.spans, self.scale, None)
+        return out, lse
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None) -> Saved:
         """q, k and v in SDPA's layout. `sinks` [heads] are logits that only swell the softmax's sum."""
-        with torch.no_grad(), torch.autocast(q.device.type, enabled=False):
+        with torch.no_grad(), without_autocast(q.device):
             by_row = [x.detach().transpose(1, 2) for x in (q, k, v)]
             shape = by_row[0].shape
             if not q.numel():
                 out, lse = q.new_zeros(shape), q.new_zeros(shape[:3])
-            elif library := self._library_forward(q, k, v):
+            elif (library := self.library(q, k, v)) and self.visibility.is_plain:
                 out, lse = _dense_attention.forward(library, q, k, v, self.scale)
             else:
-                out, lse = self._own_forward(by_row[0].flatten(0, 1), by_row[1], by_row[2])
+                if library:
+                    out, lse = self._forward_by_runs(library, *by_row)
+                else:
+                    out, lse = self._own_forward(by_row[0].flatten(0, 1), by_row[1], by_row[2])
                 out, lse = out.view(shape), lse.view(shape[:3])
             return Saved(by_row[0], by_row[1], by_row[2], *_with_sinks(out, lse, sinks))
 
     def forward_on(self, rows: Rows, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Saved:
         """The forward of the kept rows alone: q [kept, heads, dim] against k and v [batch, seq, heads, dim]."""
-        with torch.no_grad(), torch.autocast(q.device.type, enabled=False):
+        with torch.no_grad(), without_autocast(q.device):
             q = q.detach().contiguous()
             return Saved(q, k, v, *_with_sinks(*self._own_forward(q, k, v, rows), sinks))
 
@@ -93,13 +117,15 @@ class Attention:
         if not dout.numel():
             dq, dk, dv = (x.new_zeros(rows.count, *x.shape[-2:]) for x in saved[:3])
             return dq, dk, dv
-        with torch.autocast(dout.device.type, enabled=False):
+        with without_autocast(dout.device):
             order, spans = self.visibility.backward_spans(rows)
             q, out, lse = saved.q, saved.out, saved.lse
             k, v = (gather(x, order, self.backend) for x in (saved.k, saved.v))
             dq, dk, dv = self._kernels().backward(dout.contiguous(), q, k, v, out, lse, spans, self.scale, self.softcap)
             if self.visibility.key_mask is not None:
-                # A masked row is not in the list of keys; any other is the last key that it sees.
-                real = rows.gather(self.visibility.key_mask.to(q.device))[:, None, None]
-                dk, dv = (torch.where(real, x[(spans[1] - 1).clamp(min=0)], 0) for x in (dk, dv))
+                if (places := rows.derived.get((self.visibility, "places"))) is None:
+                    # A masked row is not in the list of keys; any other is the last key that it sees.
+                    real = rows.gather(self.visibility.key_mask.to(q.device))
+                    places = rows.derived[self.visibility, "places"] = torch.where(real, spans[1].long() - 1, -1)
+                dk, dv = (gather_or_zeros(x, places, self.backend) for x in (dk, dv))
             return dq, dk, dv

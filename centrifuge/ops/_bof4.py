@@ -2,25 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import operator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import _C, Tensor
 from torch.autograd import forward_ad
-from torch.overrides import handle_torch_function, has_torch_function
+from torch.nn import Parameter
+from torch.overrides import handle_torch_function, has_torch_function, has_torch_function_unary
 
+from centrifuge.kernels import _tuning
 from centrifuge.ops import _backends, _bof4_cpu, _bof4_cuda
+from centrifuge.ops._attention_passes import without_autocast
 from centrifuge.ops._bof4_format import check_layout
 from centrifuge.reference import _bof4 as reference
 from centrifuge.reference._bof4 import Packed
 
 # The most rows of x for each fused kernel. More go through the dense GEMM. The CPU's are measured without AMX; AMX's
-# and Triton's are estimated. `centrifuge bench --suite bof4` times both ways around it.
+# and Triton's are estimated, until a GPU has a tuning table. `centrifuge bench --suite bof4` times both ways around it.
 _HAS = torch.cpu.get_capabilities().get
 FUSED_ROWS = {"cpu": 16 if _HAS("amx_bf16") else 32 if _HAS("avx512_bf16") else 64, "triton": 64, "cuda": 16}
 _CPU_SLICE = 2**23  # bytes that are dequantized at a time, so that the GEMM finds them in cache
+_MOST_CHECKED, _BYTES = 2**14, operator.attrgetter("nbytes")
+
+Product = Callable[[Tensor, Sequence[Tensor], Tensor | None], Tensor]  # of x, the matrix's tensors and the bias
+_checked: dict[Hashable, Product] = {}
 
 
 def declines(backend: str, device: torch.device, dtype: torch.dtype) -> str | None:
@@ -71,16 +79,35 @@ def dense_linear(x: Tensor, packed: Packed, bias: Tensor | None, backend: str) -
     return y
 
 
-def fused_linear(x: Tensor, packed: Packed, bias: Tensor | None, backend: str) -> Tensor:
-    x, bias = x.contiguous(), None if bias is None else bias.contiguous()
+def fused_rows(backend: str, device: torch.device) -> int:
+    most = FUSED_ROWS.get(backend, 0)
+    return _tuning.setting(device, "bof4.fused_rows", most) if backend == "triton" else most
+
+
+def product(packed: Packed, columns: int, dtype: torch.dtype, backend: str) -> Product:
     if backend == "triton":
         from centrifuge.kernels.bof4 import _launch
 
-        return _launch.linear(x, packed, bias)
-    return (_bof4_cpu if backend == "cpu" else _bof4_cuda).linear(x, packed, bias)
+        return _launch.Product(packed, columns, dtype)
+    return (_bof4_cpu if backend == "cpu" else _bof4_cuda).Product(packed, columns, dtype)
+
+
+def fused_linear(x: Tensor, packed: Packed, bias: Tensor | None, backend: str) -> Tensor:
+    return product(packed, x.shape[-1], x.dtype, backend)(
+        x.contiguous(), packed, None if bias is None else bias.contiguous()
+    )
+
+
+def _key(x: Tensor, tensors: Sequence[Tensor], bias: Tensor | None, backend: str) -> Hashable:
+    """Tensors at the same addresses and of the same sizes have the layout that was checked, whoever owns them."""
+    own = None if bias is None else (bias.data_ptr(), bias.shape, bias.dtype)
+    return x.shape, x.dtype, x.device, backend, own, *map(Tensor.data_ptr, tensors), *map(_BYTES, tensors)
 
 
 def _linear(x: Tensor, tensors: list[Tensor], bias: Tensor | None, backend: str) -> Tensor:
+    contiguous_bias = None if bias is None else bias.contiguous()
+    if checked := _checked.get(key := _key(x, tensors, contiguous_bias, backend)):
+        return checked(x.contiguous(), tensors, contiguous_bias)
     packed, columns, device = Packed(*tensors), x.shape[-1], x.device
     check_layout(packed, columns, device)
     if bias is not None and (bias.shape != packed.codes.shape[:1] or bias.device != device or bias.dtype != x.dtype):
@@ -88,10 +115,13 @@ def _linear(x: Tensor, tensors: list[Tensor], bias: Tensor | None, backend: str)
     backend, count = choose(backend, device, x.dtype), x.numel() // columns
     if backend == "cuda" and count > FUSED_ROWS["cuda"]:
         backend = choose("triton", device, x.dtype)
-    if 0 < count <= FUSED_ROWS.get(backend, 0):
-        return fused_linear(x, packed, bias, backend)
-    with torch.autocast(device.type, enabled=False):
-        return dense_linear(x, packed, bias, backend)
+    if not 0 < count <= fused_rows(backend, device):
+        with without_autocast(device):
+            return dense_linear(x, packed, bias, backend)
+    if len(_checked) >= _MOST_CHECKED:
+        _checked.clear()
+    checked = _checked[key] = product(packed, columns, x.dtype, backend)
+    return checked(x.contiguous(), packed, contiguous_bias)
 
 
 def _input_gradient(dy: Tensor, tensors: list[Tensor], columns: int, backend: str) -> Tensor:
@@ -100,7 +130,7 @@ def _input_gradient(dy: Tensor, tensors: list[Tensor], columns: int, backend: st
     backend = choose(backend, dy.device, dy.dtype)
     dtype = _bof4_cpu.gemm_dtype(dy.dtype) if backend == "cpu" else dy.dtype
     flat, dx = dy.reshape(-1, dy.shape[-1]), None
-    with torch.autocast(dy.device.type, enabled=False):
+    with without_autocast(dy.device):
         # A sum over slices in 16 bits would round many times.
         for rows, weight in _slices(packed, columns, dtype, backend, whole=dtype != torch.float32):
             dx = flat[:, rows].to(dtype) @ weight if dx is None else dx.addmm_(flat[:, rows].to(dtype), weight)
@@ -164,12 +194,21 @@ class Linear(torch.autograd.Function):
 
 def _is_unobserved(x: Tensor) -> bool:
     """Whether x holds plain values, and nothing traces or transforms the ops on it."""
-    traced = (
-        torch._C._len_torch_dispatch_stack() or torch._C._is_tracing() or torch._C._are_functorch_transforms_active()
-    )
+    traced = _C._len_torch_dispatch_stack() or _C._is_tracing() or _C._are_functorch_transforms_active()
     return type(x) is Tensor and not (
         traced or x.is_meta or x.is_nested or x.is_neg() or forward_ad._current_level >= 0
     )
+
+
+def again(x: Tensor, tensors: Sequence[Tensor], bias: Tensor | None, backend: str) -> Tensor | None:
+    """`linear`, if it has launched a fused kernel for just such a call before, and nothing else need see this one."""
+    if has_torch_function_unary(x) or not _is_unobserved(x) or _C._is_any_autocast_enabled() or not x.is_contiguous():
+        return None
+    if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
+        return None
+    plain = type(tensors[0]) is Parameter and (bias is None or type(bias) is Parameter)
+    checked = _checked.get(_key(x, tensors, bias, backend)) if plain else None
+    return None if checked is None else checked(x, tensors, bias)
 
 
 def linear(x: Tensor, packed: Packed, bias: Tensor | None, backend: str) -> Tensor:

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import struct
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from centrifuge.ops import _cpu
 from centrifuge.reference._bof4 import Method, Packed, largest
+
+_CALL = struct.Struct("qqPPPP").pack
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
@@ -20,10 +24,6 @@ class _Matrix(ctypes.Structure):
     _fields_ = _fields(ctypes.c_int64, "rows columns blocks block outliers") + _fields(
         ctypes.c_void_p, " ".join(Packed._fields)
     )
-
-
-class _Linear(ctypes.Structure):
-    _fields_ = (("w", _Matrix), *_fields(ctypes.c_int64, "count dtype"), *_fields(ctypes.c_void_p, "x bias y scratch"))
 
 
 class _Quantizing(ctypes.Structure):
@@ -47,20 +47,23 @@ def gemm_dtype(dtype: torch.dtype) -> torch.dtype:
     return dtype if native or features["architecture"] != "x86_64" else torch.float32
 
 
-def describe_linear(x: Tensor, packed: Packed, bias: Tensor | None) -> tuple[_Linear, Tensor]:
-    """The problem, which csrc/cuda takes too, and its output. x and bias are contiguous, and of one dtype."""
-    *leading, columns = x.shape
-    w = _matrix(packed, columns)
-    y = x.new_empty(*leading, w.rows)
-    pointers = x.data_ptr(), None if bias is None else bias.data_ptr(), y.data_ptr()
-    return _Linear(w, x.numel() // columns, _cpu.DTYPES.index(x.dtype), *pointers), y
+class Product:
+    """x W^T + bias for one matrix, in one dtype. It holds the matrix's addresses, and none of its memory."""
 
+    def __init__(self, packed: Packed, columns: int, dtype: torch.dtype) -> None:
+        self._matrix, self._rows, self._columns = bytes(_matrix(packed, columns)), len(packed.codes), columns
+        self._dtype = _cpu.DTYPES.index(dtype)
 
-def linear(x: Tensor, packed: Packed, bias: Tensor | None) -> Tensor:
-    problem, y = describe_linear(x, packed, bias)
-    if _cpu.library().centrifuge_bof4_linear(ctypes.byref(problem), _cpu.best_isa(x.dtype), torch.get_num_threads()):
-        raise MemoryError("no memory is left for the BOF4 kernel's copy of its input")
-    return y
+    def describe(self, x: Tensor, bias: Tensor | None) -> tuple[bytes, Tensor]:
+        """The `Linear` of csrc/cpu/bof4_problem.h, and its output. x and bias are contiguous."""
+        y, start = x.new_empty((*x.shape[:-1], self._rows)), 0 if bias is None else bias.data_ptr()
+        return self._matrix + _CALL(x.numel() // self._columns, self._dtype, x.data_ptr(), start, y.data_ptr(), 0), y
+
+    def __call__(self, x: Tensor, packed: Sequence[Tensor], bias: Tensor | None) -> Tensor:
+        problem, y = self.describe(x, bias)
+        if _cpu.library().centrifuge_bof4_linear(problem, _cpu.best_isa(x.dtype), torch.get_num_threads()):
+            raise MemoryError("no memory is left for the BOF4 kernel's copy of its input")
+        return y
 
 
 def dequantize(packed: Packed, first: int, out: Tensor) -> None:

@@ -7,19 +7,18 @@ import functools
 import os
 import shlex
 import subprocess
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from centrifuge.ops import _native
-from centrifuge.ops._bof4_cpu import describe_linear
+from centrifuge.kernels import _tuning
+from centrifuge.ops import _bof4_cpu, _native
 from centrifuge.reference._bof4 import Packed
 
 SOURCES = Path(__file__).parent.parent / "csrc" / "cuda"
-# The compute capabilities on which `make gpu-check` has shown this kernel to be right, and faster than Triton's.
-_PROVEN: frozenset[tuple[int, int]] = frozenset()
 
 
 def build(capability: tuple[int, int]) -> Path:
@@ -34,7 +33,9 @@ def _load(device: torch.device) -> ctypes.CDLL | str:
     if (capability := torch.cuda.get_device_capability(device)) < (8, 0):
         return "the kernels need compute capability 8.0 or later"
     try:
-        return ctypes.CDLL(str(build(capability)))
+        library = ctypes.CDLL(str(build(capability)))
+        library.centrifuge_bof4_decode.restype = ctypes.c_char_p
+        return library
     except subprocess.CalledProcessError as error:
         return f"the CUDA kernel did not compile ({error.stderr.decode(errors='replace')[-400:].strip()})"
     except OSError as error:
@@ -48,26 +49,32 @@ def declines(device: torch.device, dtype: torch.dtype) -> str | None:
 
 
 def is_preferred(device: torch.device, dtype: torch.dtype) -> bool:
-    proven = bool(_PROVEN) and device.type == "cuda" and torch.cuda.get_device_capability(device) in _PROVEN
-    return proven and declines(device, dtype) is None
+    """Only on a GPU whose tuning table has found this kernel to be right, and faster than Triton's."""
+    return _tuning.setting(device, "bof4.cuda", False) and declines(device, dtype) is None
 
 
-def aligned(x: Tensor, packed: Packed) -> tuple[Tensor, Packed]:
-    """For loads of 16 bytes: x is padded to whole blocks, and a view that starts elsewhere is copied."""
-    if padding := packed.codes.shape[1] * 2 * packed.codes.shape[2] - x.shape[-1]:
-        x = F.pad(x, (0, padding))
-    x, codes = (t.clone() if t.data_ptr() % 16 else t for t in (x, packed.codes))
-    return x, packed._replace(codes=codes)
+class Product(_bof4_cpu.Product):
+    """For 1 to 16 rows of x. It loads 16 bytes at a time, so x is padded to whole blocks, and aligned."""
 
+    def __init__(self, packed: Packed, columns: int, dtype: torch.dtype) -> None:
+        self._padding = packed.codes.shape[1] * 2 * packed.codes.shape[2] - columns
+        self._codes = packed.codes.clone() if packed.codes.data_ptr() % 16 else None
+        super().__init__(
+            packed if self._codes is None else packed._replace(codes=self._codes), columns + self._padding, dtype
+        )
 
-def linear(x: Tensor, packed: Packed, bias: Tensor | None) -> Tensor:
-    """For 1 to 16 rows of x, which is contiguous."""
-    library, (x, packed) = _load(x.device), aligned(x, packed)
-    assert not isinstance(library, str)
-    problem, y = describe_linear(x, packed, bias)
-    library.centrifuge_bof4_decode.restype = ctypes.c_char_p
-    with torch.cuda.device_of(x):
-        stream = ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
-        if error := library.centrifuge_bof4_decode(ctypes.byref(problem), stream):
-            raise RuntimeError(f"the CUDA kernel did not launch: {error.decode()}; use backend='triton'")
-    return y
+    def launch(self, problem: bytes, x: Tensor) -> None:
+        library = _load(x.device)
+        assert not isinstance(library, str)
+        with torch.cuda.device_of(x):
+            stream = ctypes.c_void_p(torch._C._cuda_getCurrentRawStream(x.get_device()))
+            if error := library.centrifuge_bof4_decode(problem, stream):
+                raise RuntimeError(f"the CUDA kernel did not launch: {error.decode()}; use backend='triton'")
+
+    def __call__(self, x: Tensor, packed: Sequence[Tensor], bias: Tensor | None) -> Tensor:
+        if self._codes is not None:
+            self._codes.copy_(packed[0])
+        x = F.pad(x, (0, self._padding)) if self._padding else x.clone() if x.data_ptr() % 16 else x
+        problem, y = self.describe(x, bias)
+        self.launch(problem, x)
+        return y

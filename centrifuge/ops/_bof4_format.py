@@ -55,7 +55,7 @@ def _check_kinds(kinds: tuple[tuple[Any, ...], ...], columns: int, device: torch
 
 
 def check_layout(packed: Packed, columns: int, device: torch.device, prefix: str = "a BOF4Linear's ") -> None:
-    """All that the kernels need so as to stay within bounds. It reads no values, and runs before every launch."""
+    """All that the kernels need so as to stay within bounds. It reads no values."""
     _check_kinds(tuple(map(_KIND, packed)), columns, device, prefix)
     if not all(map(Tensor.is_contiguous, packed)):
         raise damaged(f"{prefix}tensors", "must be contiguous")

@@ -1,4 +1,4 @@
-"""Plain causal attention with its log-sum-exp, from the fastest library at hand."""
+"""Causal attention with its log-sum-exp, over whole sequences or runs of any lengths, from the fastest library."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
+
+from centrifuge.kernels import _tuning
 
 aten = torch.ops.aten
 
@@ -23,7 +25,7 @@ def _flash_attn() -> Callable[..., Any] | None:
 
 def provider(q: Tensor, k: Tensor, v: Tensor, scale: float) -> str | None:
     """Follows SDPA's own choice, so `sdpa_kernel` applies. None where it has no kernel with an LSE."""
-    if q.device.type == "cpu":
+    if q.is_cpu:
         return "PyTorch CPU"
     choice = SDPBackend(torch._fused_sdp_choice(q, k, v, is_causal=True, scale=scale, enable_gqa=True))
     if choice == SDPBackend.CUDNN_ATTENTION:
@@ -41,9 +43,49 @@ def forward(name: str, q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[T
         out, lse, _ = flash(*inputs, softmax_scale=scale, causal=True, return_attn_probs=True)
         return out, lse.transpose(1, 2)
     if name == "cuDNN":
-        out, lse, *_ = aten._scaled_dot_product_cudnn_attention(q, k, v, None, True, 0.0, True, scale=scale)
+        out, lse, *_ = torch._scaled_dot_product_cudnn_attention(q, k, v, None, True, 0.0, True, scale=scale)
     elif name == "PyTorch flash":
-        out, lse, *_ = aten._scaled_dot_product_flash_attention(q, k, v, 0.0, True, scale=scale)
+        out, lse, *_ = torch._scaled_dot_product_flash_attention(q, k, v, 0.0, True, scale=scale)
     else:
-        out, lse = aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, True, scale=scale)
-    return out.transpose(1, 2).contiguous(), lse.reshape(q.shape[:3]).transpose(1, 2)
+        out, lse = torch._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, True, scale=scale)
+    return out.transpose(1, 2).contiguous(), (lse if lse.dim() == 3 else lse.reshape(q.shape[:3])).transpose(1, 2)
+
+
+@functools.cache
+def _cudnn_takes_runs(device: torch.device) -> bool:
+    """As `torch.nn.attention.varlen` has it, which in torch 2.11 takes no groups of heads, and never cuDNN."""
+    recent = torch.__version__ >= "2.14" and (torch.backends.cudnn.version() or 0) >= 91800
+    return recent and torch.cuda.get_device_capability(device)[0] in (9, 10)
+
+
+def varlen_provider(q: Tensor, k: Tensor, v: Tensor) -> str | None:
+    """For SDPA's layout. None on a CPU, where our own kernel is as fast, and on a GPU whose table says the same."""
+    if q.is_cpu or q.itemsize != 2 or q.shape[3] % 8 or not _tuning.setting(q.device, "attention.varlen", True):
+        return None
+    if torch.cuda.is_current_stream_capturing():  # finding the runs waits for the device
+        return None
+    cudnn = torch.backends.cuda.cudnn_sdp_enabled() and q.shape[1] == k.shape[1] and q.shape[3] <= 128
+    if cudnn and _cudnn_takes_runs(q.device):
+        return "cuDNN"
+    return (
+        "PyTorch flash"
+        if torch.backends.cuda.flash_sdp_enabled() and torch.backends.cuda.is_flash_attention_available()
+        else None
+    )
+
+
+def varlen_forward(
+    name: str, q: Tensor, k: Tensor, v: Tensor, boundaries: Tensor, longest: int, scale: float
+) -> tuple[Tensor, Tensor]:
+    """q, k, v and out are [rows, heads, dim], and lse is [rows, heads]."""
+    q, k, v = (x if _is_aligned(x) else x.clone(memory_format=torch.contiguous_format) for x in (q, k, v))
+    runs = boundaries, boundaries, longest, longest
+    if name == "cuDNN" and longest > 128:
+        out, lse, *_ = aten._cudnn_attention_forward(q, k, v, None, *runs, True, 0.0, True, False, scale=scale)
+    else:
+        out, lse, *_ = aten._flash_attention_forward(q, k, v, *runs, 0.0, True, False, scale=scale)
+    return out.contiguous(), lse.T
+
+
+def _is_aligned(x: Tensor) -> bool:
+    return x.stride(2) == 1 and not (x.stride(0) | x.stride(1) | x.storage_offset()) % 8

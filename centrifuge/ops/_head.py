@@ -6,6 +6,7 @@ of the weight's size is accumulated, and no sum is rounded to 16 bits twice.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from types import ModuleType
@@ -16,6 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from centrifuge.ops import _cpu_logits
+from centrifuge.ops._attention_passes import without_autocast
 from centrifuge.reference import _logits
 
 _CPU_TILE, _GPU_TILE = 2**22, 2**27  # elements: within a CPU's cache; few launches on a GPU
@@ -68,16 +70,18 @@ class CrossEntropy:
 
     def _tiles(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """Each slice of the vocabulary, with its weight and its output in the dtype of `x`."""
-        width = (_CPU_TILE if x.device.type == "cpu" else _GPU_TILE) // max(len(x), 1)
+        width = (_CPU_TILE if x.is_cpu else _GPU_TILE) // max(len(x), 1)
         width = max(width // _LEAST_COLUMNS, 1) * _LEAST_COLUMNS
-        for start in range(0, len(weight), width):
-            part = slice(start, start + width)
+        # On a GPU, a vocabulary's odd end is a slice of its own, so that the others are aligned at every length.
+        whole = len(weight) if x.is_cpu else len(weight) // 8 * 8
+        for start, stop in itertools.pairwise(sorted({*range(0, whole, width), whole, len(weight)})):
+            part = slice(start, stop)
             cast = weight[part].to(x.dtype)
             yield part, cast, F.linear(x, cast, None if bias is None else bias[part].to(x.dtype))
 
     def of_head(self, x: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Losses:
         """For z = F.linear(x, weight, bias), with x [rows, hidden]."""
-        with torch.autocast(x.device.type, enabled=False):
+        with without_autocast(x.device):
             return _combine([self._statistics(z, targets - part.start) for part, _, z in self._tiles(x, weight, bias)])
 
     def head_gradients(
@@ -93,7 +97,7 @@ class CrossEntropy:
         dx = torch.zeros_like(x, dtype=torch.promote_types(x.dtype, torch.float32)) if needed[0] else None
         dweight = torch.empty_like(weight) if needed[1] else None
         dbias = torch.empty_like(bias) if needed[2] and bias is not None else None
-        with torch.autocast(x.device.type, enabled=False):
+        with without_autocast(x.device):
             for part, cast, z in self._tiles(x, weight, bias):
                 dz = self.into_gradient(z, targets - part.start, lse, dloss)
                 if dx is not None:

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from centrifuge.ops import _backends
+from centrifuge.ops._attention_passes import without_autocast
 from centrifuge.ops._rows import check_mask, rows_in_backward
 
 
@@ -17,7 +18,7 @@ def linear_gradients(
     dy: Tensor, x: Tensor | None, weight: Tensor, needed: Sequence[bool]
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     """dx, dweight and dbias for 2-D `dy` and `x`, in the forward GEMM's dtype. No `x`: no dweight."""
-    with torch.autocast(dy.device.type, enabled=False):
+    with without_autocast(dy.device):
         dx = dy @ weight.to(dy.dtype) if needed[0] else None
         dweight = None
         if x is not None:  # in the weight's own layout, which spares a copy when it is accumulated

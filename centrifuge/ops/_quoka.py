@@ -112,7 +112,7 @@ class Prefill:
                     out[i, :, rows] = reference.attention(*inputs, self.rule, softmax, self.to_come)
             return out
         if (shape := (q.device, batch, queries, keys)) not in self.plans:
-            self.plans[shape] = plan_batch(self.rule, q, keys, real, self.to_come)
+            self.plans[shape] = plan_batch(self.rule, q, keys, real, self.to_come, backend)
         launch(backend, q, k, v, out, self.plans[shape], softmax)
         return out
 
@@ -164,7 +164,7 @@ def quoka_attention(
         prompt_length: the final `seq` of a prompt that comes in several calls, so that only its end is dense.
         backend: "auto", "cpu", "triton" or "reference".
     """
-    chosen = tuned(make_rule(budget, chunk, queries, sinks, window, dense_tail, rule), backend, q.is_cpu)
+    chosen = tuned(make_rule(budget, chunk, queries, sinks, window, dense_tail, rule), backend, q.device)
     q, k, v = autocast_inputs(q, k, v)
 
     def describe() -> str:

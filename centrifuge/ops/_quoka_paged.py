@@ -43,7 +43,10 @@ def check_contents(tokens: int, starts: Tensor, keys: Tensor, table: Tensor, cac
 
 @dataclass
 class PagedPrefill:
-    """Attention for one ragged batch, whose indices are known to be sound. Layers may share it, and so its plan."""
+    """Attention for one ragged batch, whose indices are known to be sound. Layers may share it, and so its plan.
+
+    With `end_to_end`, the cache is [tokens, 1, heads, dim], and the table has one column: where a sequence begins.
+    """
 
     rule: Rule
     table: Tensor
@@ -51,18 +54,26 @@ class PagedPrefill:
     keys: Tensor
     prompts: Tensor | None
     longest: int
+    end_to_end: bool = False
     plan: Plan | None = None
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, softmax: Softmax, backend: str) -> None:
         rule, table, starts, keys, page = self.rule, self.table, self.starts, self.keys, k.shape[1]
         if backend != "reference":
-            self.plan = self.plan or plan_paged(rule, len(q), starts, keys, self.prompts, table, page, self.longest)
+            if self.end_to_end:  # a page begins at every token, and is longer than any sequence
+                page, (k, v) = (
+                    MAX_KEYS,
+                    (x.as_strided(x.shape, (x.stride(0), x.stride(0), *x.stride()[2:])) for x in (k, v)),
+                )
+            lengths = starts, keys, self.prompts
+            self.plan = self.plan or plan_paged(rule, len(q), *lengths, table, page, self.longest, backend)
             q, k, v, out = (x.transpose(1, 2) for x in (q[None], k, v, out[None]))
             launch(backend, q, k, v, out, self.plan, softmax)
             return
         with torch.autocast(q.device.type, enabled=False):
             for i, length in enumerate(keys.tolist()):
                 rows, blocks = slice(*starts[i : i + 2].tolist()), table[i, : -(-length // page)]
+                blocks = blocks + torch.arange(length, device=q.device) if self.end_to_end and length else blocks
                 own_k, own_v = (cache[blocks].flatten(0, 1)[:length].transpose(0, 1) for cache in (k, v))
                 to_come = 0 if self.prompts is None else int(self.prompts[i]) - length
                 inputs = q[rows].transpose(0, 1), own_k, own_v
@@ -107,7 +118,7 @@ def quoka_paged_attention(
 
     The other arguments are those of `quoka_attention`.
     """
-    chosen = tuned(make_rule(budget, chunk, queries, sinks, window, dense_tail, rule), backend, q.is_cpu)
+    chosen = tuned(make_rule(budget, chunk, queries, sinks, window, dense_tail, rule), backend, q.device)
 
     def describe() -> str:
         return f"q {list(q.shape)}, k_cache {list(k_cache.shape)}, v_cache {list(v_cache.shape)}"

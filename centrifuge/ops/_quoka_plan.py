@@ -11,11 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from centrifuge.kernels import _tuning
+from centrifuge.ops import _backends
 from centrifuge.reference._quoka import Rule
 
 RULES = ("pooled", "paper")
 MAX_CHUNK, MAX_QUERIES, MAX_KEYS = 1024, 128, 2**30
-# Counted from the work and the launches of each side; not yet measured.
+# Counted from the work and the launches of each side, for a GPU that has no tuning table.
 _GPU_CROSSOVER = 6144
 
 
@@ -59,13 +61,16 @@ def make_rule(
 
 
 @functools.lru_cache(maxsize=64)
-def _with_crossover(rule: Rule, share: bool) -> Rule:  # `share` tells budget=1 from budget=1.0
-    return dataclasses.replace(rule, exact_up_to=_GPU_CROSSOVER)
+def _with_crossover(rule: Rule, tokens: int, share: bool) -> Rule:  # `share` tells budget=1 from budget=1.0
+    return dataclasses.replace(rule, exact_up_to=tokens)
 
 
-def tuned(rule: Rule, backend: str, on_cpu: bool) -> Rule:
+def tuned(rule: Rule, backend: str, device: torch.device) -> Rule:
     """On a GPU, `auto` leaves to dense attention the prompts that it would finish sooner."""
-    return rule if on_cpu or backend != "auto" else _with_crossover(rule, isinstance(rule.budget, float))
+    if backend != "auto" or _backends.native_to(device) == "cpu":
+        return rule
+    tokens = _tuning.setting(device, "quoka.crossover", _GPU_CROSSOVER)
+    return _with_crossover(rule, tokens, isinstance(rule.budget, float))
 
 
 def keeps_all(rule: Rule, queries: int, keys: int, to_come: int, padded: bool = False) -> bool:
@@ -98,8 +103,19 @@ class Plan:
     page: int = 0
 
 
-def _chunks(rule: Rule, rows: int, queries: Tensor, keys: Tensor, to_come: Tensor, shift: Tensor) -> Tensor:
-    """`Rule.sparse_queries` and `Rule.keys_for` for all sequences at once, on the device, with no synchronisation."""
+def _chunks(rule: Rule, rows: int, lengths: Tensor | tuple[int, ...], device: torch.device, backend: str) -> Tensor:
+    """`Rule.sparse_queries` and `Rule.keys_for` for all sequences at once, on the device, with no synchronisation.
+
+    `lengths` [4, sequences] has their queries, keys, tokens to come and shifts. For sequences that are all alike, it
+    may be their count, and then the first three of these.
+    """
+    if backend == "triton":
+        from centrifuge.kernels.quoka._chunks import chunks
+
+        return chunks(rule, rows, lengths, device)
+    if isinstance(lengths, tuple):
+        lengths = torch.tensor([*lengths[1:], lengths[1] - lengths[2]], device=device)[:, None].expand(4, lengths[0])
+    queries, keys, to_come, shift = lengths.unbind()
     sparse = (queries + to_come - rule.dense_tail).clamp(min=0).minimum(queries) * (queries > 1)
     prompt = keys + to_come
     keep = torch.full_like(keys, rule.least)
@@ -125,16 +141,15 @@ def _most_kept(rule: Rule, longest: int, prompt: int) -> int:
     return min(longest, dataclasses.replace(rule, exact_up_to=0).keys_for(prompt))
 
 
-def plan_batch(rule: Rule, q: Tensor, keys: int, key_mask: Tensor | None, to_come: int) -> Plan:
+def plan_batch(rule: Rule, q: Tensor, keys: int, key_mask: Tensor | None, to_come: int, backend: str) -> Plan:
     """For SDPA's layout."""
     batch, queries, table = q.shape[0], q.shape[2], None
-    full = functools.partial(torch.full, (batch,), device=q.device)
-    if key_mask is None:
-        lengths = full(queries), full(keys)
-    else:
-        lengths = key_mask[:, keys - queries :].sum(1), key_mask.sum(1)
+    lengths: Tensor | tuple[int, ...] = batch, queries, keys, to_come
+    if key_mask is not None:
+        same = (torch.full((batch,), x, device=q.device) for x in (to_come, queries - keys))
+        lengths = torch.stack((key_mask[:, keys - queries :].sum(1), key_mask.sum(1), *same))
         table = (~key_mask).to(torch.uint8).argsort(stable=True).int().contiguous()
-    chunks = _chunks(rule, batch * (queries // rule.chunk + 2), *lengths, full(to_come), full(queries - keys))
+    chunks = _chunks(rule, batch * (queries // rule.chunk + 2), lengths, q.device, backend)
     return Plan(rule, chunks, keys, _most_kept(rule, keys, keys + to_come), table)
 
 
@@ -147,9 +162,10 @@ def plan_paged(
     table: Tensor,
     page: int,
     longest: int,
+    backend: str,
 ) -> Plan:
     queries, rows = starts.diff(), min(tokens, tokens // rule.chunk + 2 * len(keys))
     to_come = torch.zeros_like(keys) if prompts is None else prompts - keys
-    chunks = _chunks(rule, rows, queries, keys, to_come, starts[1:] - keys)
+    chunks = _chunks(rule, rows, torch.stack((queries, keys, to_come, starts[1:] - keys)).long(), keys.device, backend)
     most_kept = _most_kept(rule, longest, longest if prompts is None else MAX_KEYS)
     return Plan(rule, chunks, longest, most_kept, table.int().contiguous(), page)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -32,6 +33,13 @@ def gather(x: Tensor, index: Tensor, backend: str) -> Tensor:
     return x[index // seq, index % seq].contiguous()
 
 
+def gather_or_zeros(x: Tensor, index: Tensor, backend: str) -> Tensor:
+    """The rows `index` of x [rows, heads, dim], and zeros where that is -1."""
+    if backend == "triton":
+        return gather(x[None], index, backend)
+    return x[index].masked_fill_((index < 0)[:, None, None], 0)
+
+
 class Rows:
     """Building one waits for the device, unless `count`, the number of kept rows, is given."""
 
@@ -50,8 +58,14 @@ class Rows:
         return self.derived[device]
 
     def gather(self, x: Tensor) -> Tensor:
-        """[batch, seq, ...] to [kept, ...]."""
+        """[batch or 1, seq, ...] to [kept, ...]."""
+        if x.shape[0] != self.keep.shape[0]:
+            x = x.expand(self.keep.shape[0], *x.shape[1:])
         return map_rows(x, 2, lambda part: gather(part, self.index, self.backend))
+
+    def whole(self, func: Callable[..., Any], *args: Any) -> Any:
+        """`func(self, *args)`, which a plan calls as one op. So it alone may see how large the batch is."""
+        return func(self, *args)
 
     def scatter(self, x: Tensor) -> Tensor:
         """[kept, ...] to [batch, seq, ...], with zeros in the dropped rows."""

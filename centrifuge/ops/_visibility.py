@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +17,15 @@ def document_starts(is_start: Tensor) -> Tensor:
     return (is_start * torch.arange(is_start.shape[1], device=is_start.device)).cummax(1).values
 
 
+class Runs(NamedTuple):
+    """The flattened batch, cut wherever a document or padding begins or ends. Real rows see just their own run."""
+
+    boundaries: Tensor  # int32
+    longest: int
+    padding: Tensor  # the padded rows
+    spans: Tensor  # of the keys that each of those sees
+
+
 @dataclass(eq=False)
 class Visibility:
     """Row t sees the keys `first[t] <= j <= t` for which `key_mask[j]` holds.
@@ -26,6 +36,7 @@ class Visibility:
     first: Tensor | None = None
     key_mask: Tensor | None = None
     _forward: dict[torch.device, tuple[Tensor | None, Tensor]] = field(default_factory=dict, repr=False)
+    _runs: dict[torch.device, Runs | None] = field(default_factory=dict, repr=False)
 
     @property
     def is_plain(self) -> bool:
@@ -48,6 +59,32 @@ class Visibility:
                 order = (~real).flatten().argsort(stable=True)
             self._forward[device] = order, self._spans(real, torch.arange(batch * seq, device=device))
         return self._forward[device]
+
+    def runs(self, batch: int, seq: int, device: torch.device) -> Runs | None:
+        """None with a window, or with padding amid a document. The first call waits for the device."""
+        if device not in self._runs:
+            self._runs[device] = self._find_runs(batch, seq, device)
+        return self._runs[device]
+
+    def _find_runs(self, batch: int, seq: int, device: torch.device) -> Runs | None:
+        row = torch.arange(batch * seq, device=device)
+        real = torch.ones_like(row, dtype=torch.bool) if self.key_mask is None else self.key_mask.to(device).flatten()
+        first = row - row % seq + (0 if self.first is None else self.first.to(device).flatten())
+        begins = (first == row) | (real != real.roll(1))
+        start = document_starts(begins[None])[0]
+        # Each row's keys are the real rows from `first` on. They must lie side by side, and for a real row be its run.
+        before = F.pad(real.cumsum(0), (1, 0))
+        stop = document_starts(real[None])[0] + real.cummax(0).values
+        seen = before[1:] - before[first]
+        fits = (seen == 0) | (seen <= stop - start[(stop - 1).clamp(min=0)])
+        fits &= ~real | (seen == row + 1 - start)
+        found = fits.all(), begins.sum(), (row - start).max() + 1, (~real).sum()
+        possible, count, longest, padded = torch.stack(found).tolist()
+        if not possible:
+            return None
+        boundaries = F.pad(torch.nonzero_static(begins, size=count)[:, 0], (0, 1), value=batch * seq).int()
+        padding = torch.nonzero_static(~real, size=padded)[:, 0].contiguous()
+        return Runs(boundaries, longest, padding, torch.stack((stop - seen, stop))[:, padding].int().contiguous())
 
     def backward_spans(self, rows: Rows) -> tuple[Tensor, Tensor]:
         """The order of the keys (kept, dropped, masked), and each kept row's kept and dropped spans."""

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from centrifuge.ops._rows import Rows
 from centrifuge.ops._sharded import local
+from centrifuge.training._modules import has_backward_hooks
 from centrifuge.training._player import Player
 from centrifuge.training._replay import Call
 from centrifuge.training._tape import Func, Gemm, Record, ReplayError
@@ -51,19 +52,26 @@ def _random_state(device: torch.device) -> list[Tensor]:
     return [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
 
 
-def _tolerance(call: Call, pairs: Pairs, device: torch.device) -> float:
+def some_rows(shape: tuple[int, ...], count: int, device: torch.device, backend: str) -> Rows:
+    """Scattered over the batch, and drawn without PyTorch's own generator."""
+    tokens = shape[0] * shape[1]
+    order = torch.randperm(tokens, generator=torch.Generator().manual_seed(tokens), device="cpu")
+    return Rows((order < count).view(shape).to(device), backend, count)
+
+
+def tolerance(call: Call, results: Sequence[Tensor], device: torch.device) -> float:
     _, autocast_dtype, autocast = call.autocast
-    dtypes = {x.dtype for _, x in pairs if x.is_floating_point()} | {autocast_dtype if autocast else torch.float32}
+    dtypes = {x.dtype for x in results if x.is_floating_point()} | {autocast_dtype if autocast else torch.float32}
     floor = 1e-4 if device.type == "cpu" else 4e-3  # a GPU may use TF32 at one size and not at another
     return max(floor, *(4 * torch.finfo(dtype).eps for dtype in dtypes))
 
 
-def _differs(pairs: Pairs, tolerance: float) -> bool:
+def _differs(pairs: Pairs, bound: float) -> bool:
     pairs = [(local(got), local(want)) for got, want in pairs]
     if any(got.numel() != want.numel() for got, want in pairs):
         return True
     floats = ((got.detach().float().flatten(), want.detach().float().flatten()) for got, want in pairs)
-    return bool(torch.stack([(got - want).norm() > tolerance * want.norm() for got, want in floats]).any())
+    return bool(torch.stack([(got - want).norm() > bound * want.norm() for got, want in floats]).any())
 
 
 def _leaks(outputs: list[Tensor], sources: list[Tensor], generator: torch.Generator) -> bool:
@@ -76,13 +84,6 @@ def _leaks(outputs: list[Tensor], sources: list[Tensor], generator: torch.Genera
     seeds = [seed.masked_fill(quiet[:, None], 0).view_as(y) for seed, y in zip(seeds, outputs, strict=True)]
     gradients = torch.autograd.grad(outputs, sources, seeds, materialize_grads=True)
     return any(bool((local(gradient)[quiet].abs() > 0).any()) for gradient in gradients)
-
-
-def has_backward_hooks(module: nn.Module) -> bool:
-    """Its own, or those registered for all modules."""
-    every = nn.modules.module
-    own = module._backward_hooks or module._backward_pre_hooks
-    return bool(own or every._global_backward_hooks or every._global_backward_pre_hooks)
 
 
 def refuse_backward_hooks(layer: nn.Module) -> None:
@@ -101,13 +102,9 @@ def check(
 ) -> None:
     """Replays a few scattered rows, and raises `ReplayError` unless they match the dense pass."""
     device, tokens = outputs[0].device, call.shape[0] * call.shape[1]
-    generator = torch.Generator().manual_seed(tokens)
-    count = min(_PROBE_ROWS, max(1, 2 * tokens // 3))
-    rows = Rows(
-        (torch.randperm(tokens, generator=generator, device="cpu") < count).view(call.shape).to(device), backend, count
-    )
-    per_token = [x.is_floating_point() and call.token_axis(x) == 1 for x in inputs]
-    probes = [x.detach().requires_grad_(i == per_token.index(True)) for i, x in enumerate(inputs)]
+    rows = some_rows(call.shape, min(_PROBE_ROWS, max(1, 2 * tokens // 3)), device, backend)
+    per_token = [x.is_floating_point() and axis == 1 for x, axis in zip(inputs, call.axes, strict=True)]
+    probes = call.leaves(inputs, [i == per_token.index(True) for i in range(len(inputs))])
     pairs: Pairs = []
     with (
         torch.random.fork_rng([device] if device.type == "cuda" else []),
@@ -123,9 +120,9 @@ def check(
         if not all(map(torch.equal, before, _random_state(device))):
             raise ReplayError("it draws random numbers in a way that cannot be recorded; use F.dropout")
         pairs.extend(zip(replayed, (rows.gather(call.output_rows(y.detach())) for y in outputs), strict=True))
-        if _differs(pairs, _tolerance(call, pairs, device)):
+        if _differs(pairs, tolerance(call, [x for _, x in pairs], device)):
             raise ReplayError(
                 f"some rows alone give other results: {_MIXES}, or takes positions from its input's length"
             )
-        if _leaks(replayed, sources, generator):
+        if _leaks(replayed, sources, torch.Generator().manual_seed(0)):
             raise ReplayError(_MIXES)

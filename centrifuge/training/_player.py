@@ -9,16 +9,28 @@ import torch
 from torch import Tensor
 
 from centrifuge.ops import _bof4
-from centrifuge.ops._attention_passes import Saved
+from centrifuge.ops._attention_passes import Attention, Saved
 from centrifuge.ops._rows import Rows
 from centrifuge.ops._sharded import map_rows
 from centrifuge.training._recorded import RecordedAttention, RecordedGroupedMM, RecordedLinear
 from centrifuge.training._tape import ALL_REDUCE, CHANGED, Func, Gemm, Pass, Record, ReplayError
+from centrifuge.training.plan._script import Script
+
+
+def _routed_rows(_: Rows, values: Tensor, routes: Tensor, wanted: Tensor) -> Tensor:
+    routes, order = routes.sort()
+    found = torch.searchsorted(routes, wanted).clamp(max=len(routes) - 1)
+    torch._assert_async((routes[found] == wanted).all(), "a token went to another expert in the replay")
+    return values.index_select(0, order[found])
+
+
+def _attend(rows: Rows, attention: Attention, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Any:
+    return attention.forward_on(rows, q, k, v, sinks)[3:]
 
 
 class Player(Pass):
     def __init__(self, rows: Rows, parameters: dict[int, int], records: dict[Hashable, Record]) -> None:
-        super().__init__((1, rows.count), parameters, records)
+        super().__init__((1, rows.count), parameters, records, Script((1, rows.count), {}))
         self.rows, self.unplayed = rows, {key for key, record in records.items() if not record.routed}
 
     def take(self, key: Hashable) -> Record:
@@ -43,8 +55,8 @@ class Player(Pass):
             (k, v), (q, out, lse) = record.tensors, record.kept
             saved = Saved(q, k, v, out, lse)
         else:
-            k, v = record.tensors
-            saved = record.attention.forward_on(self.rows, qkv[0][0].transpose(0, 1), k, v, sinks)
+            q, (k, v) = qkv[0].detach()[0].transpose(0, 1).contiguous(), record.tensors
+            saved = Saved(q, k, v, *self.rows.whole(_attend, record.attention, q, k, v, sinks))
         return RecordedAttention.apply(*qkv, sinks, record.attention, saved, self.rows)
 
     def known_output(self, record: Record, gemm: Gemm) -> Tensor | None:
@@ -53,10 +65,7 @@ class Player(Pass):
         if record.routed:
             if (tokens := self.routing.sources(gemm.x)) is None:
                 return None
-            (routes, order), wanted = tensors[1].sort(), self.routes(gemm, self.rows.index[tokens])
-            found = torch.searchsorted(routes, wanted).clamp(max=len(routes) - 1)
-            torch._assert_async((routes[found] == wanted).all(), "a token went to another expert in the replay")
-            return tensors[0].index_select(0, order[found])
+            return self.rows.whole(_routed_rows, *tensors[:2], self.routes(gemm, self.rows.index[tokens]))
         return None if self.by_token(gemm.x) is None else self._kept(record, (*gemm.x.shape[:-1], len(gemm.weight)))
 
     def collective(self, key: Hashable, name: str, args: tuple[Any, ...], compute: Func) -> Tensor:

@@ -41,6 +41,10 @@ class RecordedGroupedMM(TorchDispatchMode):
         return self.known if func is torch.ops.aten._grouped_mm.default else func(*args, **(kwargs or {}))
 
 
+def _attention_gradients(rows: Rows, attention: Attention, dout: Tensor, *saved: Tensor) -> tuple[Tensor, ...]:
+    return attention.backward(Saved(*saved), rows, dout)
+
+
 class RecordedAttention(torch.autograd.Function):
     """q, k and v are the kept rows, [1, heads, kept, dim]; their values are taken from `saved`.
 
@@ -68,7 +72,7 @@ class RecordedAttention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
         (sinks,), (attention, saved, rows) = ctx.saved_tensors, ctx.call
-        gradients = attention.backward(saved, rows, dout[0])
+        gradients = rows.whole(_attention_gradients, attention, dout[0].contiguous(), *saved)
         dsinks = None
         if ctx.needs_input_grad[3]:
             delta = (dout[0].to(saved.lse.dtype) * saved.out).sum(-1)

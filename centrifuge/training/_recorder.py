@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable
-from dataclasses import replace
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Hashable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -15,14 +15,7 @@ from centrifuge.ops._rows import Rows
 from centrifuge.ops._sharded import is_sharded, local, map_rows, splits_rows
 from centrifuge.training._recorded import RecordedAttention
 from centrifuge.training._tape import ALL_REDUCE, Func, Gemm, Pass, Record, ReplayError
-
-
-class _Moment(NamedTuple):
-    """How things stood when a record was made."""
-
-    versions: list[int]
-    saves: int
-    next_node: int
+from centrifuge.training.plan._script import Script
 
 
 class Recorder(Pass):
@@ -32,11 +25,18 @@ class Recorder(Pass):
     """
 
     def __init__(
-        self, shape: tuple[int, ...], parameters: dict[int, int], overwritten: set[Hashable], watch: bool
+        self,
+        shape: tuple[int, ...],
+        parameters: dict[int, int],
+        script: Script,
+        overwritten: set[Hashable],
+        watch: bool,
     ) -> None:
-        super().__init__(shape, parameters, {})
+        super().__init__(shape, parameters, {}, script)
+        self.weights = 0  # that each token is multiplied by
         self._overwritten, self._watch = overwritten, watch
-        self._moments: dict[Hashable, _Moment] = {}
+        # How things stood when each record was made: its versions, the count of saves, and the next node's number.
+        self._moments: dict[Hashable, tuple[list[int], int, int]] = {}
         self._originals: dict[Hashable, Tensor] = {}
         self._saves = 0
 
@@ -47,7 +47,7 @@ class Recorder(Pass):
     def _add(self, key: Hashable, record: Record) -> None:
         self.records[key] = record
         versions = [x._version for x in record.tensors]
-        self._moments[key] = _Moment(versions, self._saves, torch.autograd._get_sequence_nr())
+        self._moments[key] = versions, self._saves, torch.autograd._get_sequence_nr()
 
     def _add_result(self, key: Hashable, value: Tensor | None, *routes: Tensor, routed: bool = False) -> None:
         if value is not None and (self._watch or key in self._overwritten):
@@ -66,6 +66,7 @@ class Recorder(Pass):
 
     def gemm(self, key: Hashable, gemm: Gemm, compute: Func) -> Tensor:
         out = compute()
+        self.weights += gemm.x.numel() * out.shape[-1] // (self.shape[0] * self.shape[1])
         if not self.is_routed(gemm.x):
             rows = self.by_token(out.detach()) if gemm.offsets is None and not _is_low_rank(gemm) else None
             self._add_result(key, None if splits_rows(rows) else rows)
@@ -113,41 +114,45 @@ class Recorder(Pass):
                 if key in self._overwritten or not torch.equal(local(original), local(record.tensors[0])):
                     self._overwritten.add(key)
                 else:
-                    self.records[key] = replace(record, tensors=(original, *record.tensors[1:]))
-            elif self._moments[key].versions != [x._version for x in record.tensors]:
+                    self.records[key] = record._replace(tensors=(original, *record.tensors[1:]))
+            elif self._moments[key][0] != [x._version for x in record.tensors]:
                 if not record.computable:
                     raise ReplayError("it changes the inputs or the output of its attention in place")
-                self.records[key] = replace(record, tensors=())  # computed again this once, and copied from now on
+                self.records[key] = record._replace(tensors=())  # computed again this once, and copied from now on
                 self._overwritten.add(key)
 
-    def trimmed(self, nodes: Iterable[Any], recompute: bool, ahead: Rows | None) -> dict[Hashable, Record]:
-        """What to save. `nodes` is the pass's graph, and `ahead` the kept rows, if they are known."""
-        # Another library's Function may hold on to values without saving them.
-        last_foreign = max((node._sequence_nr() for node in nodes if _is_foreign(node)), default=-1)
+    def trimmed(self, last_foreign: int, recompute: bool, ahead: Rows | None) -> dict[Hashable, Record]:
+        """What to save. `ahead` is the kept rows, if they are known.
+
+        `last_foreign` numbers the last node of another library, which may hold on to values without saving them.
+        """
         records = {}
         for key, record in self.records.items():
             _, saves, next_node = self._moments[key]
             at_the_end = saves == self._saves and next_node > last_foreign and key not in self._overwritten
             if record.computable and not record.routed and at_the_end:
-                zeros = tuple(map_rows(x, 2, lambda part: torch.zeros_like(part[:1, :1])) for x in record.tensors)
-                records[key] = replace(record, tensors=zeros, unread=True)
+                zeros = tuple(
+                    map_rows(x, 2, lambda part: _zero_row(part.shape[2:], part.dtype, part.device))
+                    for x in record.tensors
+                )
+                records[key] = record._replace(tensors=zeros, unread=True)
             elif (recompute or ahead) and (record.attention or record.computable):
                 kept = _kept_part(record, ahead) if ahead and record.tensors and not recompute else ()
-                records[key] = replace(record, tensors=record.tensors[1:3] if record.attention else (), kept=kept)
+                records[key] = record._replace(tensors=record.tensors[1:3] if record.attention else (), kept=kept)
             else:
                 records[key] = record
         return records
+
+
+@functools.lru_cache(maxsize=64)
+def _zero_row(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.zeros(1, 1, *shape, dtype=dtype, device=device)
 
 
 def _is_low_rank(gemm: Gemm) -> bool:
     """As LoRA's second matrix, whose result is as large as the base layer's and costs little to compute again."""
     width, rank = gemm.weight.shape[:2]
     return not gemm.quantized and rank <= min(128, width // 8)
-
-
-def _is_foreign(node: Any) -> bool:
-    function = getattr(node, "_forward_cls", None)
-    return function is not None and not function.__module__.startswith(("torch.", "centrifuge."))
 
 
 def _kept_part(record: Record, rows: Rows) -> tuple[Tensor, ...]:

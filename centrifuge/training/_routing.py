@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-_INDEXING = {
+INDEXING = {
     Tensor.__getitem__,
     Tensor.index_select,
     torch.index_select,
@@ -21,9 +21,13 @@ _INDEXING = {
 
 
 def _tensors(values: Any) -> list[Tensor]:
-    if isinstance(values, tuple | list):
-        return [x for value in values for x in _tensors(value)]
-    return [values] if isinstance(values, Tensor) else []
+    found, pending = [], [values]
+    while pending:
+        if isinstance(x := pending.pop(), (tuple, list)):
+            pending += reversed(x)
+        elif isinstance(x, Tensor):
+            found.append(x)
+    return found
 
 
 class Routing:
@@ -34,16 +38,19 @@ class Routing:
 
     def __init__(self, tokens: int) -> None:
         self._tokens = tokens
-        self._sources = WeakIdKeyDictionary()
+        self._sources: Any = {}
+        self.has_begun = False
 
     def is_routed(self, x: Tensor) -> bool:
-        return x in self._sources
+        return self.has_begun and x in self._sources
 
     def sources(self, x: Tensor) -> Tensor | None:
-        return self._sources.get(x)
+        return self._sources.get(x) if self.has_begun else None
 
     def note(self, func: Callable[..., Any], args: tuple[Any, ...], out: Any) -> None:
-        if func in _INDEXING and any(index.dim() for index in _tensors(args[1:])):
+        if func in INDEXING and any(map(Tensor.dim, _tensors(args[1:]))):
+            if not self.has_begun:
+                self._sources, self.has_begun = WeakIdKeyDictionary(), True
             self._sources[out] = self._picked(func, args)
         elif self._sources and (outputs := _tensors(out)) and any(map(self.is_routed, inputs := _tensors(args))):
             sources = self.sources(inputs[0])

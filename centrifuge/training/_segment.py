@@ -1,27 +1,32 @@
-"""Makes a layer one autograd node, whose backward replays the layer on the kept rows."""
+"""A layer's dense pass, which makes it one autograd node, and what is learnt about the layer from call to call."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import dataclass, field, replace
-from itertools import islice
+from dataclasses import dataclass, field
 from typing import Any, NoReturn, cast
 
 import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from centrifuge.ops import _backends
+from centrifuge.ops import _bof4
 from centrifuge.ops._sharded import is_sharded, splits_rows
 from centrifuge.training import _guard
 from centrifuge.training._graph import walk
-from centrifuge.training._loss import refuse_second_derivative
+from centrifuge.training._modules import have_hooks
+from centrifuge.training._node import Filtered, Node
+from centrifuge.training._recorded import RecordedAttention
 from centrifuge.training._recorder import Recorder
-from centrifuge.training._replay import Call, Forward, tensors_in
+from centrifuge.training._replay import Arguments, Call, Forward, tensors_in
 from centrifuge.training._step import Step
-from centrifuge.training._tape import Record, ReplayError, refusals
+from centrifuge.training._tape import Records, ReplayError, refusals
+from centrifuge.training.plan import _lessons
+from centrifuge.training.plan._lessons import Learnt, Lesson, Run
 
 _RECHECK_FACTOR = 8
+_MOST_PLANS = 32  # that one layer may start, as a number in it may change with every step
+_PLAIN = {Tensor, nn.Parameter}
 
 
 @dataclass
@@ -35,6 +40,7 @@ class Segment:
     _next_check: int = 1
     _longest: int = 0
     _checked: set[Hashable] = field(default_factory=set)
+    _plans: int = 0
 
     def _refuse_inner_gradient(self, _: object) -> NoReturn:
         raise NotImplementedError(
@@ -42,139 +48,121 @@ class Segment:
             "Take the loss from the layer's output, or call centrifuge.unpatch(model)."
         )
 
-    def _traits(self, call: Call, inputs: list[Tensor]) -> Hashable:
-        return sum(p.requires_grad for p in call.parameters), *map(call.token_axis, inputs)
+    def _traits(self, call: Call) -> Hashable:
+        return sum([p.requires_grad for p in call.parameters]), *call.axes
 
-    def _is_due(self, call: Call, inputs: list[Tensor]) -> bool:
+    def _is_due(self, call: Call) -> bool:
         """On calls 1, 8, 64..., as a branch may start at zero; on new lengths, adapters and arguments."""
         self._calls += 1
-        unseen = call.shape[1] > self._longest or self._traits(call, inputs) not in self._checked
+        unseen = call.shape[1] > self._longest or self._traits(call) not in self._checked
         return unseen or self._calls >= self._next_check
 
-    def _guard(self, call: Call, inputs: list[Tensor], outputs: list[Tensor], tape: Recorder, step: Step) -> None:
-        backend = _backends.choose(step.settings.backend, outputs[0].device, torch.float32)
-        _guard.check(call, inputs, outputs, tape.records, backend)
+    def _guard(self, run: Run) -> None:
+        if run.is_guarded:
+            return
+        call = run.call
+        _guard.check(call, run.inputs, run.outputs, run.tape.records, run.backend)
+        run.is_guarded = True
         self._longest = max(self._longest, call.shape[1])
-        self._checked.add(self._traits(call, inputs))
+        self._checked.add(self._traits(call))
         while self._next_check <= self._calls:
             self._next_check *= _RECHECK_FACTOR
 
-    def run(
-        self, module: nn.Module, forward: Forward, args: Any, kwargs: Any, step: Step, recompute: bool = False
-    ) -> tuple[Any, Any]:
-        """The dense forward pass. With `recompute`, the backward gets only the input, keys and values."""
-        inputs = tensors_in((args, kwargs))
-        hidden, versions = inputs[0], [x._version for x in inputs]
-        call = Call(module, forward, (args, kwargs), hidden)
-        if not hidden.numel() or not any(x.requires_grad for x in (*inputs, *call.parameters)):
-            return forward(*args, **kwargs)
-        with refusals(self.name):
-            if splits_rows(hidden):
+    def _check_surroundings(self, call: Call, modules: list[nn.Module], inputs: list[Tensor], step: Step) -> str | None:
+        """Refuses what cannot be replayed. Returns why no plan can stand for the replay, if that shows already."""
+        obstacle = None
+        if self.is_head or call.shape[0] * call.shape[1] < _lessons.LEAST_TOKENS:
+            obstacle = "it has too few tokens to learn its backward from"
+        if not _PLAIN.issuperset(map(type, (*inputs, *call.parameters, *call.buffers))):
+            obstacle = "it has tensors of another class, such as DTensor"
+            if splits_rows(inputs[0]):
                 raise ReplayError("its tokens are split across ranks, as in sequence parallelism; turn that off")
-            _guard.refuse_backward_hooks(module)
             for p in filter(is_sharded, call.parameters):
                 step.share_rows_across(cast(Any, p).device_mesh)
-            due = self._is_due(call, inputs)
-            tape = Recorder(call.shape, call.numbering, self._overwritten, watch=due and not self.is_head)
+        if have_hooks(modules[1:]):
+            _guard.refuse_backward_hooks(modules[0])
+            obstacle = "a module in it has a forward hook"
+        return obstacle
+
+    def _plan(self, run: Run, lesson: Lesson, records: Records, step: Step) -> Learnt | str:
+        """The plan for this call, or why there is none. It learns only from a pass that the guard has checked."""
+        saving = run.backend, *[(len(r.tensors), len(r.kept), r.unread) for r in records.values()]
+        if saving not in lesson.plans and self._plans < _MOST_PLANS:
+            self._plans += 1
+            self._guard(run)
+            try:
+                lesson.plans[saving] = _lessons.learn(run)
+            except FloatingPointError:
+                return "its values are not finite"
+            except _lessons.WrongPlan as fault:
+                lesson.plans[saving] = str(fault)
+                step.history.warn_once(
+                    f"Centrifuge made a plan for the backward of {self.name}, and threw it away, as {fault}. "
+                    "Training is right without it, but costs the host more. Please report this."
+                )
+        return lesson.plans.get(saving, "its operations keep changing")
+
+    def run(
+        self, modules: list[nn.Module], forward: Forward, args: Any, kwargs: Any, step: Step, recompute: bool = False
+    ) -> tuple[Any, Any]:
+        """The dense forward pass. With `recompute`, the backward gets only the input, keys and values."""
+        arguments = Arguments.of(args, kwargs)
+        inputs, call = arguments.tensors, Call(modules, forward, arguments)
+        step.enter(inputs[0])
+        if not inputs[0].numel() or not any([x.requires_grad for x in (*inputs, *call.parameters)]):
+            return forward(*args, **kwargs)
+        device, versions = inputs[0].device, [x._version for x in inputs]
+        with refusals(self.name):
+            obstacle, due = self._check_surroundings(call, modules, inputs, step), self._is_due(call)
+            watch, first_node = due and not self.is_head, torch.autograd._get_sequence_nr()
+            tape = Recorder(call.shape, call.numbering, call.script(inputs), self._overwritten, watch)
             # Gradients stay enabled, as layers take other paths without them, but nothing is saved.
             with torch.autograd.graph.saved_tensors_hooks(tape.count_save, self._refuse_inner_gradient), tape:
                 result = forward(*args, **kwargs)
+            nodes = torch.autograd._get_sequence_nr() - first_node  # shows even a Function that calls nothing
             if versions != [x._version for x in inputs]:
                 raise ReplayError("it changes its input in place")
-            outputs = tensors_in(result)
-            nodes, call.trained = _graph_of(outputs, inputs, call.parameters)
-            call.constants = tape.constants
+            leaves, structure = pytree.tree_flatten(result)
+            outputs = [x for x in leaves if isinstance(x, Tensor)]
+            script = tape.script.closed(
+                [*[x for x in inputs if x.requires_grad], *outputs], nodes, call.autocast, device
+            )
+            obstacle, last_foreign = obstacle or tape.script.obstacle, -1
+            if obstacle or (lesson := _lessons.known.get(script)) is None:
+                graph, trained = _graph_of(outputs, inputs, call.parameters)
+                last_foreign = max((node._sequence_nr() for node in graph if _is_foreign(node)), default=-1)
+                obstacle = "it has an autograd Function of its own" if any(map(_is_custom, graph)) else obstacle
+                lesson = Lesson(trained) if obstacle else _lessons.remember(script, Lesson(trained))
+            call.trained, call.constants = [call.parameters[i] for i in lesson.trained], tape.script.floats
             tape.settle_overwrites()
+            ahead = None if self.is_head else step.rows_ahead(device)
+            run = Run(call, inputs, outputs, tape, step.row_backend(device), recompute, ahead is not None)
             if due:
-                self._guard(call, inputs, outputs, tape, step)
-        ahead = None if self.is_head else step.rows_ahead(hidden.device)
-        records = tape.trimmed(nodes, recompute, ahead)
+                self._guard(run)
+            records = tape.trimmed(last_foreign, recompute, ahead)
+            plan = obstacle or self._plan(run, lesson, records, step)
         tape.records.clear()  # the inner graph holds the tape, through its hook
-        node = _Node(self, call, step, len(inputs), len(tensors_in(result[0])))
-        fresh = iter(_Filtered.apply(node, records, outputs, *inputs, *call.trained))
-        return pytree.tree_map_only(Tensor, lambda _: next(fresh), result)
+        if not self.is_head:
+            step.layers.append((tape.weights, plan if isinstance(plan, str) else None))
+        own = 1 if isinstance(result[0], Tensor) else len(tensors_in(result[0]))
+        node = Node(self.name, self.is_head, call, step, own, None if isinstance(plan, str) else plan)
+        fresh = iter(Filtered.apply(node, records, outputs, *inputs, *call.trained))
+        return structure.unflatten([next(fresh) if isinstance(x, Tensor) else x for x in leaves])
 
 
-def _graph_of(outputs: list[Tensor], inputs: list[Tensor], parameters: list[Any]) -> tuple[set[Any], list[Tensor]]:
-    """The inner nodes, and the parameters that they reach: the others keep `grad=None`."""
+def _graph_of(outputs: list[Tensor], inputs: list[Tensor], parameters: list[Any]) -> tuple[set[Any], list[int]]:
+    """The inner nodes, and the numbers of the parameters that they reach: the others keep `grad=None`."""
     edges = {id(x): torch.autograd.graph.get_gradient_edge(x).node for x in (*inputs, *parameters) if x.requires_grad}
     known = set(edges.values())
     nodes = set(walk([y.grad_fn for y in outputs], known.__contains__))
     if any(hasattr(node, "variable") for node in nodes - known):
         raise ReplayError("it uses a trainable tensor that is neither its argument nor its own parameter")
-    return nodes - known, [p for p in parameters if edges.get(id(p)) in nodes]
+    return nodes - known, [i for i, p in enumerate(parameters) if edges.get(id(p)) in nodes]
 
 
-@dataclass
-class _Node:
-    segment: Segment
-    call: Call
-    step: Step
-    input_count: int
-    own_outputs: int  # the rest are side outputs
+def _is_custom(node: Any) -> bool:
+    return getattr(node, "_forward_cls", None) not in (None, RecordedAttention, _bof4.Linear)
 
 
-class _Filtered(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, node: _Node, records: dict[Hashable, Record], outputs: list[Tensor], *sources: Tensor
-    ) -> tuple[Tensor, ...]:
-        ctx.save_for_backward(
-            *sources[: node.input_count], *(x for r in records.values() for x in (*r.tensors, *r.kept))
-        )
-        ctx.layout = [(key, replace(r, tensors=(), kept=()), len(r.tensors), len(r.kept)) for key, r in records.items()]
-        ctx.node, ctx.centrifuge_step = node, node.step
-        ctx.set_materialize_grads(False)
-        fresh = tuple(y.detach() for y in outputs)
-        ctx.mark_non_differentiable(*(new for new, y in zip(fresh, outputs, strict=True) if not y.requires_grad))
-        return fresh
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        refuse_second_derivative()
-        node: _Node = ctx.node
-        saved, needed = iter(ctx.saved_tensors), ctx.needs_input_grad[3:]
-        inputs = [next(saved).detach().requires_grad_(need) for need in needed[: node.input_count]]
-        records = {
-            key: replace(r, tensors=tuple(islice(saved, m)), kept=tuple(islice(saved, n)))
-            for key, r, m, n in ctx.layout
-        }
-        with refusals(node.segment.name):
-            arrived = {i: node.call.output_rows(g) for i, g in enumerate(gradients) if g is not None}
-            found = _backward(node, inputs, records, arrived) if arrived else [None] * len(needed)
-        return None, None, None, *found
-
-
-def _backward(
-    node: _Node, inputs: list[Tensor], records: dict[Hashable, Record], arrived: dict[int, Tensor]
-) -> list[Tensor | None]:
-    call, step, segment = node.call, node.step, node.segment
-    settle = step.active_rows if segment.is_head else step.kept_rows
-    for i, gradient in arrived.items():
-        if i < node.own_outputs or i == min(arrived):
-            rows = settle(gradient, segment.name)
-    if not rows.count:
-        return [torch.zeros_like(x) if x.requires_grad else None for x in (*inputs, *call.trained)]
-
-    if any(record.kept for record in records.values()) and not step.saved_for(rows):
-        records = {key: replace(record, kept=()) for key, record in records.items()}
-    outputs, sources = call.replay(inputs, records, rows)
-    seeds = []
-    for i, gradient in arrived.items():
-        seed = rows.gather(gradient)
-        if i >= node.own_outputs and step.probability is not None:
-            # A loss on a side output covers all rows, so the kept ones stand in for the dropped.
-            seed = (seed.flatten(1) / rows.gather(step.probability.to(seed.device))[:, None]).to(seed.dtype)
-        seeds.append(seed.view_as(outputs[i]))
-    found = iter(call.gradients([outputs[i] for i in arrived], seeds, [x for x in sources if x.requires_grad]))
-
-    results: list[Tensor | None] = []
-    for x in inputs:
-        dx = next(found) if x.requires_grad else None
-        if dx is not None and call.token_axis(x) is not None:
-            dx = rows.scatter(dx)
-            dx = dx if dx.shape == x.shape else dx.sum_to_size(x.shape)
-            if x is inputs[0] and not segment.is_head:
-                step.vouch(dx, rows)
-        results.append(dx)
-    return [*results, *found]
+def _is_foreign(node: Any) -> bool:
+    return _is_custom(node) and not node._forward_cls.__module__.startswith(("torch.", "centrifuge."))

@@ -16,6 +16,7 @@ from centrifuge.ops._rows import Rows, backward_pass, check_mask
 from centrifuge.ops._visibility import Visibility, document_starts
 from centrifuge.training._select import Evidence, choose, draw, rate
 from centrifuge.training._settings import Settings
+from centrifuge.training._size import too_small
 
 
 def _row_peaks(gradient: Any) -> Tensor:
@@ -37,9 +38,9 @@ class History:
     real: int = 0
     warnings: set[str] = field(default_factory=set)
 
-    def warn_once(self, message: str) -> None:
-        if message not in self.warnings:
-            self.warnings.add(message)
+    def warn_once(self, message: str, topic: str | None = None) -> None:
+        if (topic or message) not in self.warnings:
+            self.warnings.add(topic or message)
             warnings.warn(message, stacklevel=1)
 
 
@@ -66,8 +67,10 @@ class Step:
         self.weight: Tensor | None = None
         self.probability: Tensor | None = None
         self.overridden = False
+        self.layers: list[tuple[int, str | None]] = []  # each one's weights for a token, and why it has no plan
         self._ahead: Rows | None = None
         self._mesh: Any = None
+        self._backends: dict[torch.device, str] = {}
         self._dense_weight: Tensor | None = None
         self._lottery: Tensor | None = None
         self._bound_in: int | None = None  # the backward pass for which `keep` is final
@@ -209,7 +212,12 @@ class Step:
         raise RuntimeError(f"Gradient reached {count} dropped rows at {where}, and would be lost. {way_out}")
 
     def _make_rows(self, keep: Tensor, count: int) -> Rows:
-        return Rows(keep, _backends.choose(self.settings.backend, keep.device, torch.float32), count)
+        return Rows(keep, self.row_backend(keep.device), count)
+
+    def row_backend(self, device: torch.device) -> str:
+        if device not in self._backends:
+            self._backends[device] = _backends.choose(self.settings.backend, device, torch.float32)
+        return self._backends[device]
 
     def vouch(self, gradient: Tensor, rows: Rows) -> None:
         """Notes that `gradient` is zero outside `rows`, so the next node need not wait to look."""
@@ -252,6 +260,10 @@ class Step:
                 "Centrifuge drops nothing: without labels it follows your loss, which has gradient on every token. "
                 "Pass labels and use the model's loss, or mask yours."
             )
+        elif (self.share < 1 or self._is_given) and (
+            message := too_small(keep.device, keep.numel(), count, self.layers)
+        ):
+            self.history.warn_once(message, "size")
         self.history.kept += count
         self.history.real += real
         self._rows = backward_pass(), ahead if ahead and not moved else self._make_rows(keep, count)

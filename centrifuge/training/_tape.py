@@ -6,21 +6,21 @@ computed again on the kept rows, which is slower and never wrong.
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+import functools
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function
 
 from centrifuge.ops import _bof4
 from centrifuge.ops._attention_passes import Attention, autocast_inputs
 from centrifuge.reference._bof4 import Packed
-from centrifuge.training._routing import Routing
+from centrifuge.training._routing import INDEXING, Routing
+from centrifuge.training.plan._script import Script
 
 Func = Callable[..., Any]
 
@@ -31,6 +31,13 @@ _FILLS = {Tensor.uniform_, Tensor.normal_, Tensor.bernoulli_, Tensor.exponential
 _DRAWS = {torch.rand, torch.randn, torch.rand_like, torch.randn_like, torch.bernoulli, Tensor.bernoulli, *_FILLS}
 ALL_REDUCE, ALL_GATHER = "_c10d_functional::all_reduce", "_c10d_functional::all_gather_into_tensor"
 _DEALING = ("all_to_all", "reduce_scatter")  # collectives that give each rank other tokens
+_SPECIAL, _LOOK = "special", "look"
+# These read no values, and nothing that a script leaves out.
+_LOOKS = {
+    *(getattr(Tensor, x).__get__ for x in "shape dtype device ndim requires_grad is_cuda is_cpu is_meta".split()),  # noqa: SIM905
+    *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.stride, Tensor.__len__, Tensor.is_contiguous),
+    *(Tensor.is_floating_point, torch.is_floating_point, Tensor.element_size, torch.promote_types, torch.result_type),
+}
 
 CHANGED = (
     "it ran other operations than in its forward pass. If an adapter or a setting was switched "
@@ -42,15 +49,21 @@ class ReplayError(Exception):
     """Why a layer cannot be replayed. `refusals` adds the layer's name."""
 
 
-@contextmanager
-def refusals(name: str) -> Iterator[None]:
-    try:
-        yield
-    except ReplayError as reason:
-        raise NotImplementedError(
-            f"Centrifuge cannot replay {name} on the kept rows: {reason}. "
-            "centrifuge.unpatch(model) restores the stock backward."
-        ) from reason.__cause__
+class refusals:
+    """A context in which a `ReplayError` becomes the refusal of this layer."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, reason: BaseException | None, __: object) -> None:
+        if isinstance(reason, ReplayError):
+            raise NotImplementedError(
+                f"Centrifuge cannot replay {self.name} on the kept rows: {reason}. "
+                "centrifuge.unpatch(model) restores the stock backward."
+            ) from reason.__cause__
 
 
 class Gemm(NamedTuple):
@@ -61,8 +74,7 @@ class Gemm(NamedTuple):
     quantized: tuple[Packed, str] | None = None  # and its back end; `weight` is then the codes
 
 
-@dataclass(frozen=True)
-class Record:
+class Record(NamedTuple):
     """One op's result. With neither `tensors` nor `kept`, the replay must compute it."""
 
     tensors: tuple[Tensor, ...] = ()  # of all rows
@@ -71,6 +83,9 @@ class Record:
     computable: bool = False  # the replay could do without it
     routed: bool = False
     unread: bool = False  # the backward does not depend on its value; `tensors` has at most one row, of zeros
+
+
+Records = dict[Hashable, Record]
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, describe: Callable[[], Attention]) -> Tensor | None:
@@ -86,7 +101,9 @@ def as_gemm(func: Func, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Gemm |
         return Gemm(x, packed.codes, bias, None, (packed, backend))
     if func not in _GEMMS:
         return None
-    if func is F.linear:
+    if func is F.linear and not kwargs:
+        gemm = Gemm(*args)
+    elif func is F.linear:
         given = dict(zip(("input", "weight", "bias"), args, strict=False)) | kwargs
         gemm = Gemm(given["input"], given["weight"], given.get("bias"))
     elif func is torch._grouped_mm and len(args) == 2 and args[1].dim() == 3 and kwargs.get("offs") is not None:
@@ -101,18 +118,40 @@ def as_gemm(func: Func, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Gemm |
     return gemm if gemm.weight.dim() == 2 and gemm.x.is_floating_point() and plain_bias else None
 
 
+@functools.lru_cache(maxsize=4096)
+def _kind_of(func: Func) -> str:
+    collective = getattr(func, "_qualified_op_name", "") in (ALL_REDUCE, ALL_GATHER)
+    listed = func in (attend, _bof4.linear, F.dropout) or func in _GEMMS or func in _DRAWS or func in _TOPK
+    if listed or collective or getattr(func, "__name__", "").startswith(_DEALING):
+        return _SPECIAL
+    return _LOOK if func in _LOOKS else "plain"
+
+
 class Pass(TorchFunctionMode):
-    def __init__(self, shape: tuple[int, ...], parameters: dict[int, int], records: dict[Hashable, Record]) -> None:
+    def __init__(
+        self, shape: tuple[int, ...], parameters: dict[int, int], records: dict[Hashable, Record], script: Script
+    ) -> None:
         """`parameters` numbers the layer's parameters by their ids, alike in both passes."""
         super().__init__()
-        self.shape, self.parameters, self.records = shape, parameters, records
-        self.calls: Counter[Hashable] = Counter()
-        self.constants: set[float] = set()  # such as an adapter's scale, which must not change between passes
+        self.shape, self.parameters, self.records, self.script = shape, parameters, records, script
+        self.calls: dict[Hashable, int] = {}
         self.routing = Routing(shape[0] * shape[1])
 
     def __torch_function__(self, func: Func, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        self.constants.update(x for x in args if type(x) is float and x == x)
+        if is_dynamo_compiling():
+            self.script.obstacle, kind = "part of it is compiled", _SPECIAL
+            self.script.floats.update(x for x in args if type(x) is float and x == x)
+        elif (kind := _kind_of(func)) is _LOOK:
+            return func(*args, **kwargs)
+        out = self._record(func, args, kwargs) if kind is _SPECIAL else func(*args, **kwargs)
+        if not is_dynamo_compiling():
+            self.script.note(func, args[:-1] if func is attend else args, kwargs, out)
+        if func is not attend and (self.routing.has_begun or func in INDEXING):
+            self.routing.note(func, args, out)
+        return out
+
+    def _record(self, func: Func, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if func is attend:
             *qkv, sinks, describe = args
             return self.attention(self.key("attention"), autocast_inputs(*qkv), sinks, describe)
@@ -132,17 +171,18 @@ class Pass(TorchFunctionMode):
             raise ReplayError("it deals tokens out across ranks, as sequence and expert parallelism do")
         else:
             out = func(*args, **kwargs)
-        self.routing.note(func, args, out)
         return out
 
     def key(self, kind: Hashable) -> Hashable:
-        self.calls[kind] += 1
-        return kind, self.calls[kind]
+        count = self.calls[kind] = self.calls.get(kind, 0) + 1
+        return kind, count
 
     def _gemm_key(self, gemm: Gemm) -> Hashable:
         """Names a GEMM by its weight, as the replay skips the experts that no kept row chose."""
-        owner = gemm.weight if gemm.weight._base is None or id(gemm.weight) in self.parameters else gemm.weight._base
-        if id(owner) in self.parameters:
+        if id(gemm.weight) in self.parameters:
+            return self.key((self.parameters[id(gemm.weight)], 0))
+        owner = gemm.weight._base
+        if owner is not None and id(owner) in self.parameters:
             return self.key((self.parameters[id(owner)], gemm.weight.storage_offset() - owner.storage_offset()))
         return None if self.is_routed(gemm.x) else self.key("computed weight")
 
@@ -151,9 +191,10 @@ class Pass(TorchFunctionMode):
 
     def by_token(self, x: Tensor) -> Tensor | None:
         """x as [batch, seq, ...], if it has one row for each token in their order."""
-        if x.dim() > 2 and x.shape[:2] == self.shape:
+        shape = x.shape
+        if len(shape) > 2 and (shape[0], shape[1]) == self.shape:
             return x
-        if x.dim() > 1 and len(x) == self.shape[0] * self.shape[1] and not self.routing.is_routed(x):
+        if len(shape) > 1 and shape[0] == self.shape[0] * self.shape[1] and not self.routing.is_routed(x):
             return x.unflatten(0, self.shape)
         return None
 

@@ -72,7 +72,8 @@ void centrifuge_attention_backward(const Problem* problem, int isa, int threads)
   const Problem& p = *problem;
   const auto run = isa == 2 ? avx512::backward : isa == 1 ? avx2::backward : portable::backward;
   const int64_t tiles = tile_count(p);
-#pragma omp parallel for schedule(dynamic) num_threads(threads)
+  const bool worth_waking_threads = p.queries * p.keys * p.kv_heads * p.group * p.dim > 1 << 19;
+#pragma omp parallel for schedule(dynamic) num_threads(threads) if (worth_waking_threads)
   for (int64_t task = 0; task < p.splits * p.kv_heads; ++task) {
     [[maybe_unused]] FlushDenormals flush;
     const int64_t offset = task * p.queries * p.dim;

@@ -77,7 +77,7 @@ int centrifuge_bof4_linear(const Linear* problem, int isa, int threads) {
   const auto multiply = std::array{portable::multiply, avx2::multiply, avx512::multiply, avx512_bf16::multiply}[isa];
   const int64_t panels = (p.w.rows + kPanel - 1) / kPanel;
   if (p.count == 1) arrange(p, 0);  // which spares a barrier
-#pragma omp parallel num_threads(threads)
+#pragma omp parallel num_threads(threads) if (p.count * p.w.rows * p.w.columns > 1 << 14)
   {
     if (p.count > 1) {
 #pragma omp for

@@ -4,6 +4,7 @@
 // (g, t) = (lane / 4, lane % 4) reads 16 bytes of codes from each of rows g and g + 8: columns 32 t to 32 t + 31,
 // which share a scale. They become the A operands of eight m16n8k16 products. The same lane holds B's part for row g
 // of x, so it reads those very columns of x: the order of a sum is free, and nothing is repacked or shuffled.
+// A byte of codes is looked up whole, as a pair of levels, in a table of which each lane has a copy in its own bank.
 #include <cstdint>
 #include <cstring>
 
@@ -14,7 +15,7 @@
 
 #define BOTH __host__ __device__ __forceinline__
 
-constexpr int kRows = 16, kStep = 128, kWarps = 4, kThreads = 32 * kWarps, kMostCount = 16;
+constexpr int kRows = 16, kStep = 128, kMostCount = 16, kTableWords = 256 * 32;
 
 template <typename To, typename From>
 BOTH To bits_as(From x) {
@@ -25,23 +26,11 @@ BOTH To bits_as(From x) {
 
 BOTH float from_bf16(uint16_t bits) { return bits_as<float>(uint32_t{bits} << 16); }
 
-// Byte i of the result is the byte of (high, low) that nibble i of the selector names. No nibble is above 7.
-BOTH uint32_t permute(uint32_t low, uint32_t high, uint32_t selector) {
-#if defined(__CUDA_ARCH__)
-  uint32_t out;
-  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(out) : "r"(low), "r"(high), "r"(selector));
-  return out;
-#else
-  uint32_t out = 0;
-  for (int i = 0; i < 4; ++i) out |= ((uint64_t{high} << 32 | low) >> 8 * (selector >> 4 * i & 15) & 255) << 8 * i;
-  return out;
-#endif
-}
-
 // Pair is __nv_bfloat162 or __half2.
-template <typename Pair>
+template <typename Pair, int kWarps>
 struct Thread {
   using Half = decltype(Pair::x);
+  static constexpr int kThreads = 32 * kWarps;
 
   // Rows g and g + 8 of one step.
   struct Codes {
@@ -51,76 +40,79 @@ struct Thread {
 
   const Linear& p;
   const int64_t first_row;
-  const int g, t;
-  uint32_t table[2][4] = {};  // the low and the high bytes of the 16 levels
+  const int lane, g, t;
 
-  BOTH Thread(const Linear& p, int64_t block, int lane) : p(p), first_row(block * kRows), g(lane / 4), t(lane % 4) {
+  BOTH Thread(const Linear& p, int64_t block, int lane)
+      : p(p), first_row(block * kRows), lane(lane), g(lane / 4), t(lane % 4) {}
+
+  // Word 32 b + lane of the table holds the levels of byte b.
+  BOTH void fill(int thread, uint32_t* table) const {
 #pragma unroll
-    for (int i = 0; i < 16; ++i) {
-      const uint32_t bits = bits_as<uint16_t>(Half(p.w.levels[i]));
-      table[0][i / 4] |= (bits & 255) << i % 4 * 8, table[1][i / 4] |= bits >> 8 << i % 4 * 8;
+    for (int i = thread; i < kTableWords / 4; i += kThreads) {
+      const uint32_t pair = bits_as<uint32_t>(Pair(Half(p.w.levels[i / 8 % 16]), Half(p.w.levels[i / 128])));
+      reinterpret_cast<uint4*>(table)[i] = {pair, pair, pair, pair};
     }
   }
 
-  // x is padded to whole blocks, so `columns` is a multiple of 32. Past it, scales and x are zero.
-  BOTH Codes load_codes(int step) const {
-    Codes codes = {};
-    const int column = step * kStep + 32 * t;
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const int64_t row = first_row + g + 8 * i;
-      if (row >= p.w.rows || column >= p.w.columns) continue;
-      codes.words[i] = *reinterpret_cast<const uint4*>(p.w.codes + row * (p.w.columns / 2) + column / 2);
-      codes.scales[i] = p.w.scales[row * p.w.blocks + static_cast<uint32_t>(column) / static_cast<uint32_t>(p.w.block)];
-    }
-    return codes;
+  BOTH uint32_t weights(const uint32_t* table, uint32_t word, int byte, Pair scale) const {
+    const uint32_t offset = ((byte ? word >> (8 * byte - 7) : word << 7) & 255 << 7) | 4 * lane;
+    const uint32_t levels = *reinterpret_cast<const uint32_t*>(reinterpret_cast<const char*>(table) + offset);
+    return bits_as<uint32_t>(__hmul2(bits_as<Pair>(levels), scale));
   }
 
-  // The B operands of two products, for word `word` of the step and rows [8 tile, 8 tile + 8) of x.
-  BOTH uint4 load_x(int step, int word, int tile) const {
-    const int column = step * kStep + 32 * t + 8 * word, m = g + 8 * tile;
-    if (m >= p.count || column >= p.w.columns) return {};
-    return *reinterpret_cast<const uint4*>(static_cast<const Half*>(p.x) + m * p.w.columns + column);
-  }
-
-  // The A operand of product `product`, from 0 to 7, of a step.
-  BOTH uint4 weights(const Codes& codes, int product) const {
-    uint32_t a[4];
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const uint32_t words[] = {codes.words[i].x, codes.words[i].y, codes.words[i].z, codes.words[i].w};
-      const uint32_t word = words[product / 2], shift = product % 2 * 16;
-      const uint32_t within = (word & 0x77777777) >> shift, half = ((word >> 1 & 0x44444444) | 0x32103210) >> shift;
-      uint32_t bytes[2];
-#pragma unroll
-      for (int b = 0; b < 2; ++b) {
-        bytes[b] = permute(permute(table[b][0], table[b][1], within), permute(table[b][2], table[b][3], within), half);
-      }
-      const Half scale = Half(from_bf16(codes.scales[i]));
-      a[i] = bits_as<uint32_t>(__hmul2(bits_as<Pair>(permute(bytes[0], bytes[1], 0x5140)), Pair(scale, scale)));
-      a[i + 2] = bits_as<uint32_t>(__hmul2(bits_as<Pair>(permute(bytes[0], bytes[1], 0x7362)), Pair(scale, scale)));
-    }
-    return {a[0], a[1], a[2], a[3]};
-  }
-
-  // A warp's share of the products. `multiply(sums, a, b0, b1)` is the warp's mma. The next step's codes are on
-  // their way while this one's are decoded.
+  // A warp's share of the products. `ready()` waits for the table, and `multiply(sums, a, b0, b1)` is the warp's mma.
+  // The next step's codes are on their way while this one's are decoded. x is padded to whole blocks, so `columns` is
+  // a multiple of 32; past it, scales and x are zero. Rows past the last repeat it.
 #pragma nv_exec_check_disable
-  template <int kTiles, typename Multiply>
-  BOTH void run(int warp, float (*out)[kMostCount], Multiply multiply) const {
+  template <int kTiles, typename Ready, typename Multiply>
+  BOTH void run(int warp, const uint32_t* table, float (*out)[kMostCount], Ready ready, Multiply multiply) const {
+    const int columns = p.w.columns, shift = p.w.block == 32 ? 5 : p.w.block == 64 ? 6 : p.w.block == 128 ? 7 : 8;
+    const uint8_t* code_rows[2];
+    const uint16_t* scale_rows[2];
+    const Half* x_rows[2];
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int64_t row = first_row + g + 8 * i < p.w.rows ? first_row + g + 8 * i : p.w.rows - 1;
+      code_rows[i] = p.w.codes + row * (columns / 2), scale_rows[i] = p.w.scales + row * p.w.blocks;
+      x_rows[i] = static_cast<const Half*>(p.x) + (g + 8 * i < p.count ? g + 8 * i : p.count - 1) * columns;
+    }
+    const auto load_codes = [&](uint32_t column) {
+      Codes codes = {};
+      if (column < columns) {
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+          codes.words[i] = *reinterpret_cast<const uint4*>(code_rows[i] + column / 2);
+          codes.scales[i] = scale_rows[i][column >> shift];
+        }
+      }
+      return codes;
+    };
+
     float sums[kTiles][4] = {};
-    Codes next = load_codes(warp);
-    for (int step = warp; step < (p.w.columns + kStep - 1) / kStep; step += kWarps) {
+    Codes next = load_codes(warp * kStep + 32 * t);
+    ready();
+    for (int start = warp * kStep; start < columns; start += kWarps * kStep) {
+      const uint32_t column = start + 32 * t;
       const Codes codes = next;
-      next = load_codes(step + kWarps);
+      next = load_codes(column + kWarps * kStep);
+      const Half upper = Half(from_bf16(codes.scales[0])), lower = Half(from_bf16(codes.scales[1]));
+      const uint32_t words[2][4] = {{codes.words[0].x, codes.words[0].y, codes.words[0].z, codes.words[0].w},
+                                    {codes.words[1].x, codes.words[1].y, codes.words[1].z, codes.words[1].w}};
 #pragma unroll
       for (int word = 0; word < 4; ++word) {
-        const uint4 first = weights(codes, 2 * word), second = weights(codes, 2 * word + 1);
+        uint4 a[2];
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+          a[i] = {weights(table, words[0][word], 2 * i, Pair(upper, upper)),
+                  weights(table, words[1][word], 2 * i, Pair(lower, lower)),
+                  weights(table, words[0][word], 2 * i + 1, Pair(upper, upper)),
+                  weights(table, words[1][word], 2 * i + 1, Pair(lower, lower))};
+        }
 #pragma unroll
         for (int tile = 0; tile < kTiles; ++tile) {
-          const uint4 x = load_x(step, word, tile);
-          multiply(sums[tile], first, x.x, x.y);
-          multiply(sums[tile], second, x.z, x.w);
+          const uint4 x = column < columns ? reinterpret_cast<const uint4*>(x_rows[tile] + column)[word] : uint4{};
+          multiply(sums[tile], a[0], x.x, x.y);
+          multiply(sums[tile], a[1], x.z, x.w);
         }
       }
     }

@@ -1,6 +1,6 @@
 """Device functions that read a BOF4 matrix.
 
-Codes come as int32 words of eight, and scales and outliers' values as the int16 bits of bf16. `outliers` is
+Codes are read as int32 words of eight, and scales and outliers' values as the int16 bits of bf16. `outliers` is
 (Starts, Columns, Values, the length of the last two).
 """
 
@@ -8,6 +8,22 @@ import triton
 import triton.language as tl
 
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+# Eight weights from a word of codes ($8), their scale twice ($9), and the levels' low ($10-13) and high bytes ($14-17).
+# Four codes at a time select four bytes, among eight levels and among the other eight. From there on, weights stay in
+# pairs, as the tensor cores take them.
+_FOUR = """
+prmt.b32 a, $10, $11, within; prmt.b32 b, $12, $13, within; prmt.b32 low, a, b, half;
+prmt.b32 a, $14, $15, within; prmt.b32 b, $16, $17, within; prmt.b32 high, a, b, half;
+prmt.b32 a, low, high, 0x5140; fma.rn.TYPEx2 a, a, $9, zero; mov.b32 {{${0}, ${1}}}, a;
+prmt.b32 b, low, high, 0x7362; fma.rn.TYPEx2 b, b, $9, zero; mov.b32 {{${2}, ${3}}}, b;
+"""
+LOOK_UP = (
+    "{ .reg .b32 within, half, a, b, low, high, zero; mov.b32 zero, 0x80008000;"
+    "and.b32 within, $8, 0x77777777; shr.u32 half, $8, 1; lop3.b32 half, half, 0x44444444, 0x32103210, 0xea;"
+    f"{_FOUR.format(0, 1, 2, 3)} shr.u32 within, within, 16; shr.u32 half, half, 16; {_FOUR.format(4, 5, 6, 7)} }}"
+)
+_BF16, _FP16 = (tl.constexpr(LOOK_UP.replace("TYPE", name)) for name in ("bf16", "f16"))
+_OPERANDS, _RESULTS = tl.constexpr(",".join(["=h"] * 8 + ["r"] * 10)), tl.constexpr((tl.int16,) * 8)
 
 
 @triton.jit
@@ -23,22 +39,6 @@ def bf16_bits(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _permute(low: tl.tensor, high: tl.tensor, selector: tl.tensor) -> tl.tensor:
-    """PTX's prmt: byte i of the result is the byte of (high, low) that nibble i of the selector names."""
-    if _INTERPRETED:
-        out = selector * 0
-        for i in tl.static_range(4):
-            pick = (selector >> (4 * i)) & 15
-            byte = (tl.where((pick & 4) == 0, low, high) >> (8 * (pick & 3))) & 255
-            out |= tl.where(pick < 8, byte, (byte >> 7) * 255) << (8 * i)
-        return out
-    else:
-        return tl.inline_asm_elementwise(
-            "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, selector], dtype=tl.int32, is_pure=True, pack=1
-        )
-
-
-@triton.jit
 def _four_levels(Levels: tl.tensor, dtype: tl.constexpr) -> tuple:
     """Their low bytes in one word, and their high bytes in another."""
     low, high = 0, 0
@@ -51,50 +51,38 @@ def _four_levels(Levels: tl.tensor, dtype: tl.constexpr) -> tuple:
 @triton.jit
 def load_table(Levels: tl.tensor, dtype: tl.constexpr) -> tuple:
     """16-bit levels fit in eight registers. Those in fp32 stay in memory, for L1 to serve."""
-    if dtype == tl.float32:
-        return (Levels,)
+    levels = Levels.to(tl.pointer_type(tl.float32))
+    if dtype == tl.float32 or _INTERPRETED:
+        return (levels,)
     else:
-        a, b = _four_levels(Levels, dtype), _four_levels(Levels + 4, dtype)
-        return a, b, _four_levels(Levels + 8, dtype), _four_levels(Levels + 12, dtype)
+        a, b = _four_levels(levels, dtype), _four_levels(levels + 4, dtype)
+        c, d = _four_levels(levels + 8, dtype), _four_levels(levels + 12, dtype)
+        return a[0], b[0], c[0], d[0], a[1], b[1], c[1], d[1]
 
 
 @triton.jit
-def _look_up(table: tl.tuple, codes: tl.tensor, dtype: tl.constexpr) -> tuple:
-    """The levels of the low four codes: eight byte permutations, and no access to memory."""
-    within, half, zero = codes & 0x7777, ((codes >> 1) & 0x4444) | 0x3210, tl.zeros_like(codes)
-    a, b, c, d = table
-    low = _permute(_permute(a[0] + zero, b[0] + zero, within), _permute(c[0] + zero, d[0] + zero, within), half)
-    high = _permute(_permute(a[1] + zero, b[1] + zero, within), _permute(c[1] + zero, d[1] + zero, within), half)
-    first, second = _permute(low, high, zero + 0x5140), _permute(low, high, zero + 0x7362)
-    return _half(first, dtype), _half(first >> 16, dtype), _half(second, dtype), _half(second >> 16, dtype)
-
-
-@triton.jit
-def _half(bits: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    return bits.to(tl.int16).to(dtype, bitcast=True)
-
-
-@triton.jit
-def decode(table: tl.tuple, words: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """[rows, n] words to [rows, n, 8] levels."""
-    if dtype == tl.float32:
-        return tl.load(table[0] + ((words[:, :, None] >> (4 * tl.arange(0, 8))[None, None, :]) & 15))
+def decode(table: tl.tuple, words: tl.tensor, scales: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Each word's eight weights, along three more axes of size 2. `scales` are the bits of bf16."""
+    scale = from_bf16(scales).to(dtype)
+    if dtype == tl.float32 or _INTERPRETED:  # which runs no PTX
+        w = ()
+        for i in tl.static_range(8):
+            w += (tl.load(table[0] + ((words >> (4 * i)) & 15)).to(dtype) * scale,)
     else:
-        a, b = _look_up(table, words, dtype), _look_up(table, words >> 16, dtype)
-        even = tl.join(tl.join(a[0], b[0]), tl.join(a[2], b[2]))
-        odd = tl.join(tl.join(a[1], b[1]), tl.join(a[3], b[3]))
-        return tl.reshape(tl.join(even, odd), [words.shape[0], words.shape[1], 8])
+        bits = scales if dtype == tl.bfloat16 else scale.to(tl.int16, bitcast=True)
+        operands = (words, (bits.to(tl.int32) & 0xFFFF) * 0x10001) + table  # noqa: RUF005
+        ptx: tl.constexpr = _BF16 if dtype == tl.bfloat16 else _FP16
+        w = tl.inline_asm_elementwise(ptx, _OPERANDS, operands, _RESULTS, is_pure=True, pack=1)
+    even, odd = tl.join(tl.join(w[0], w[4]), tl.join(w[2], w[6])), tl.join(tl.join(w[1], w[5]), tl.join(w[3], w[7]))
+    return tl.join(even, odd).to(dtype, bitcast=True)
 
 
 @triton.jit
-def load_words(
-    Codes: tl.tensor, Scales: tl.tensor, row: tl.tensor, word: tl.tensor, BLOCKS: tl.constexpr, BLOCK: tl.constexpr
-) -> tuple:
-    """[rows, words] of codes, and the scale of each, which is 0 past the end. The rows must exist, and be int64."""
-    real = (word < BLOCKS * (BLOCK // 8))[None, :]
-    words = tl.load(Codes + row[:, None] * (BLOCKS * (BLOCK // 8)) + word[None, :], mask=real, other=0)
-    scales = tl.load(Scales + row[:, None] * BLOCKS + (word // (BLOCK // 8))[None, :], mask=real, other=0)
-    return words, from_bf16(scales)
+def load_if(pointers: tl.tensor, mask: tl.tensor, ALWAYS: tl.constexpr) -> tl.tensor:
+    if ALWAYS:
+        return tl.load(pointers)
+    else:
+        return tl.load(pointers, mask=mask, other=0)
 
 
 @triton.jit
@@ -107,5 +95,5 @@ def outlier_range(outliers: tl.tuple, row: tl.tensor) -> tuple:
 def load_outliers(outliers: tl.tuple, entry: tl.tensor, end: tl.tensor, COLUMNS: tl.constexpr) -> tuple:
     """Their columns, their values, and which of them exist."""
     column = tl.load(outliers[1] + entry, mask=entry < end, other=-1)
-    value = from_bf16(tl.load(outliers[2] + entry, mask=entry < end, other=0))
+    value = from_bf16(tl.load(outliers[2].to(tl.pointer_type(tl.int16)) + entry, mask=entry < end, other=0))
     return column, value, (column >= 0) & (column < COLUMNS)

@@ -2,46 +2,59 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 import triton
 from torch import Tensor
 
+from centrifuge.kernels import _tuning
+from centrifuge.kernels._launcher import Launcher, ceil_div, dot_precision, launcher, power_of_2
 from centrifuge.kernels.bof4 import _multiply, _quantize
 from centrifuge.reference._bof4 import Method, Packed, largest
 
-
-def _matrix(packed: Packed, columns: int) -> tuple[tuple[Any, ...], dict[str, int]]:
-    outliers = packed.outlier_starts, packed.outlier_columns, packed.outlier_values.view(torch.int16)
-    tensors = packed.codes.view(torch.int32), packed.scales.view(torch.int16), packed.levels.view(torch.float32)
-    sizes = {"COLUMNS": columns, "BLOCKS": packed.codes.shape[1], "BLOCK": 2 * packed.codes.shape[2]}
-    return (*tensors, (*outliers, len(packed.outlier_columns))), sizes
+_MANY_ROWS = 8192  # with four warps for every 16, they give each multiprocessor of an H100 some 16 warps
 
 
-def _tiling(count: int, dtype: torch.dtype) -> dict[str, int]:
-    """Few rows of weights a program, so that a layer of 4,096 rows fills the GPU."""
-    if count == 1:
-        return {"COUNT": 1, "ROWS": 4, "WORDS": 128, "num_warps": 4, "num_stages": 1}
-    if dtype == torch.float32:
-        return {"COUNT": 16, "ROWS": 16, "WORDS": 4, "num_warps": 4, "num_stages": 1}
-    return {"COUNT": 16 if count <= 16 else 32, "ROWS": 32, "WORDS": 32, "num_warps": 4, "num_stages": 3}
+def _sizes(packed: Packed, columns: int) -> dict[str, int]:
+    """The kernels read the bytes of the first two as wider numbers."""
+    if packed.codes.data_ptr() % 4 or (packed.scales.data_ptr() | packed.outlier_values.data_ptr()) % 2:
+        raise ValueError("The BOF4 tensors begin at odd addresses in a shared buffer; clone them.")
+    return {"COLUMNS": columns, "BLOCKS": packed.codes.shape[1], "BLOCK": 2 * packed.codes.shape[2]}
 
 
-def linear(x: Tensor, packed: Packed, bias: Tensor | None) -> Tensor:
-    """x and bias are contiguous, and of one dtype."""
-    rows, count, (matrix, sizes) = len(packed.codes), x.numel() // x.shape[-1], _matrix(packed, x.shape[-1])
-    y, tiling = x.new_empty(*x.shape[:-1], rows), _tiling(count, x.dtype)
-    programs = triton.cdiv(rows, tiling["ROWS"]) * triton.cdiv(count, tiling["COUNT"])
-    with torch.cuda.device_of(x):
-        _multiply.multiply[(programs,)](x, y, bias, *matrix, rows, count, **sizes, **tiling)
-    return y
+def parts(count: int, rows: int, device: torch.device) -> int:
+    """The warps that share 16 rows of weights, for `count` rows of input at a time."""
+    few = rows < _MANY_ROWS
+    return _tuning.setting(device, f"bof4.{count}.{'few' if few else 'many'}", 8 if few else 4)
+
+
+class Product:
+    """x W^T + bias for one matrix, in one dtype. x and bias are contiguous."""
+
+    def __init__(self, packed: Packed, columns: int, dtype: torch.dtype) -> None:
+        self._rows, self._columns, self._outliers = len(packed.codes), columns, len(packed.outlier_columns)
+        self._wide = dtype == torch.float32
+        self._sizes, self._launchers = _sizes(packed, columns), dict[tuple[int, bool], Launcher]()
+
+    def _launcher(self, x: Tensor, together: int, biased: bool) -> Launcher:
+        warps = min(parts(together, self._rows, x.device), power_of_2(ceil_div(self._columns, 256), 4))
+        options = {"COUNT": together, "PARTS": warps, "BIASED": biased, "PRECISION": dot_precision(x.dtype)}
+        return launcher(_multiply.multiply, x.dtype, **self._sizes, **options, num_warps=warps, num_stages=1)
+
+    def __call__(self, x: Tensor, packed: Sequence[Tensor], bias: Tensor | None) -> Tensor:
+        count, y = x.numel() // self._columns, x.new_empty((*x.shape[:-1], self._rows))
+        together = 8 if count <= 8 or self._wide else 16 if count <= 16 else 32
+        if (launch := self._launchers.get(key := (together, bias is not None))) is None:
+            launch = self._launchers[key] = self._launcher(x, *key)
+        programs = ceil_div(self._rows, 16) * ceil_div(count, together)
+        launch(programs, (x, y, y if bias is None else bias, *packed), self._outliers, self._rows, count)
+        return y
 
 
 def dequantize(packed: Packed, out: Tensor) -> None:
-    matrix, sizes = _matrix(packed, out.shape[1])
-    with torch.cuda.device_of(out):
-        _multiply.dequantize[(len(out),)](out, *matrix, **sizes, WORDS=256)
+    launch = launcher(_multiply.dequantize, out.dtype, **_sizes(packed, out.shape[1]), WORDS=256)
+    launch(out.shape[0], (out, *packed), packed.outlier_columns.shape[0])
 
 
 def quantize(weight: Tensor, importance: Tensor, method: Method, out: tuple[Tensor, Tensor, Tensor]) -> None:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-import triton
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
+from centrifuge.kernels import _tuning
+from centrifuge.kernels._launcher import Launcher, ceil_div, dot_precision, is_hopper, launcher, power_of_2
 from centrifuge.kernels.filtered._attention_backward import attention_dkdv, attention_dq
 from centrifuge.kernels.filtered._attention_forward import attention_forward
 
@@ -21,8 +23,8 @@ class _Tiling(NamedTuple):
     num_stages: int
 
 
-# The forward, dq and dkdv tilings of 16-bit inputs, by padded head size. They are fixed, not
-# autotuned, as the number of kept rows changes with every step. wgmma needs 64 rows for every four
+# The forward, dq and dkdv tilings of 16-bit inputs, by padded head size. They come from a table, not
+# an autotuner, as the number of kept rows changes with every step. wgmma needs 64 rows for every four
 # warps. The other table fits the 99 KiB of shared memory of sm_86 and sm_89.
 _HOPPER = {
     64: (_Tiling(128, 64, 8, 3), _Tiling(128, 64, 8, 3), _Tiling(128, 64, 8, 3)),
@@ -36,33 +38,36 @@ _OTHERS = {
 }
 
 
-def _options(q: Tensor, k: Tensor, softcap: float | None) -> list[dict[str, Any]]:
-    """The constants of the forward, dq and dkdv kernels, for the current device."""
-    padded = max(16, triton.next_power_of_2(q.shape[2]))
-    hopper = triton.knobs.runtime.interpret or triton.runtime.driver.active.get_current_target().arch == 90
-    tilings = (_HOPPER if hopper else _OTHERS)[max(64, padded)]
-    if q.dtype == torch.float32:
-        tilings = (_Tiling(32 if padded <= 64 else 16, 16, 8, 1),) * 3
-    shared = {
-        "HEADS": q.shape[1],
-        "KV_HEADS": k.shape[1],
-        "DIM": q.shape[2],
-        "PADDED": padded,
-        "CAPPED": softcap is not None,
-        "PRECISION": "ieee",  # plain TF32 would cost fp32 inputs 13 bits; 16-bit inputs ignore this
-    }
-    return [shared | tiling._asdict() for tiling in tilings]
+_KERNELS = {"forward": attention_forward, "dq": attention_dq, "dkdv": attention_dkdv}
+_seen_by = WeakIdKeyDictionary()  # of the spans, which a step's layers share
+
+
+def tiling(name: str, padded: int, device: torch.device) -> _Tiling:
+    """Of 16-bit inputs."""
+    default = (_HOPPER if is_hopper(device) else _OTHERS)[max(64, padded)][list(_KERNELS).index(name)]
+    return _tuning.setting(device, f"attention.{name}.{padded}", default)
+
+
+def _launcher(name: str, q: Tensor, k: Tensor, softcap: float | None) -> Launcher:
+    (_, heads, dim), precision = q.shape, dot_precision(q.dtype)
+    padded = power_of_2(dim, 16)
+    if q.dtype != torch.float32:
+        tiles = tiling(name, padded, q.device)
+    elif precision == "tf32" and padded <= 128:
+        tiles = _Tiling(64, 32 if padded <= 64 else 16, 4 if padded <= 64 else 8, 2)
+    else:
+        tiles = _Tiling(32 if padded <= 64 else 16, 16, 8, 1)
+    shape = {"HEADS": heads, "KV_HEADS": k.shape[1], "DIM": dim, "PADDED": padded, "CAPPED": softcap is not None}
+    return launcher(_KERNELS[name], q.dtype, **shape, PRECISION=precision, **tiles._asdict())
 
 
 def forward(
     q: Tensor, k: Tensor, v: Tensor, spans: Tensor, scale: float, softcap: float | None
 ) -> tuple[Tensor, Tensor]:
-    queries, heads, _ = q.shape
+    (queries, heads, _), launch = q.shape, _launcher("forward", q, k, softcap)
     out, lse = torch.empty_like(q), q.new_empty(queries, heads, dtype=torch.float32)
-    with torch.cuda.device_of(q):
-        options = _options(q, k, softcap)[0]
-        grid = (triton.cdiv(queries, options["ROWS"]) * heads,)
-        attention_forward[grid](q, k, v, out, lse, spans, queries, float(scale), float(softcap or 0), **options)
+    programs = ceil_div(queries, launch.options["ROWS"]) * heads
+    launch(programs, (q, k, v, out, lse, spans), queries, float(scale), float(softcap or 0))
     return out, lse
 
 
@@ -85,20 +90,23 @@ def backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     (queries, heads, dim), kv_heads = q.shape, k.shape[1]
     scalars = queries, float(scale), float(softcap or 0)
-    lse = lse.T.contiguous()
-    dq, delta = torch.empty_like(q), torch.empty_like(lse)
-    with torch.cuda.device_of(q):
-        _, dq_options, dkdv_options = _options(q, k, softcap)
-        grid = (triton.cdiv(queries, dq_options["ROWS"]) * heads,)
-        attention_dq[grid](q, k, v, out, dout, lse, delta, dq, spans, *scalars, **dq_options)
+    dq, statistics = torch.empty_like(q), lse.new_empty(heads, 2, 16 * ceil_div(queries, 16))
+    launch = _launcher("dq", q, k, softcap)
+    launch(
+        ceil_div(queries, launch.options["ROWS"]) * heads, (q, k, v, out, dout, lse, statistics, dq, spans), *scalars
+    )
 
+    if (seen_by := _seen_by.get(spans)) is None:
         # A key is seen from the first query whose span ends after it, to the last whose span starts by it.
         key = torch.arange(queries, dtype=torch.int32, device=q.device).repeat(2, 1)
-        seen_by = torch.searchsorted(spans[:2].flip(0), key, right=True, out_int32=True)
-        tiles = triton.cdiv(queries, dkdv_options["ROWS"])
-        parts = _parts(tiles, heads, kv_heads)
-        dk, dv = dkdv = q.new_empty(2, queries, parts, dim, dtype=q.dtype if parts == kv_heads else torch.float32)
-        attention_dkdv[(tiles * parts,)](q, k, v, dout, lse, delta, dk, dv, seen_by, *scalars, parts, **dkdv_options)
+        seen_by = _seen_by[spans] = torch.searchsorted(spans[:2].flip(0), key, right=True, out_int32=True)
+    launch = _launcher("dkdv", q, k, softcap)
+    tiles = ceil_div(queries, launch.options["ROWS"])
+    parts = _parts(tiles, heads, kv_heads)
+    # Whether a group is split depends on the length, and the kernel's variant must not.
+    dkdv = q.new_empty(2, queries, parts, dim, dtype=torch.float32 if heads > kv_heads else q.dtype)
+    launch(tiles * parts, (q, k, v, dout, statistics, dkdv, seen_by), *scalars, parts)
     if parts > kv_heads:
-        dk, dv = dkdv.unflatten(2, (kv_heads, -1)).sum(3).to(q.dtype)
+        dkdv = dkdv.view(2, queries, kv_heads, -1, dim).sum(3)
+    dk, dv = dkdv.to(q.dtype).unbind()
     return dq, dk, dv

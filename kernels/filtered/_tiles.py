@@ -34,10 +34,10 @@ def load_rows(
 
 @triton.jit
 def store_rows(
-    base: tl.tensor, values: tl.tensor, start: tl.tensor, stop: tl.tensor, STRIDE: tl.constexpr, DIM: tl.constexpr
+    base: tl.tensor, values: tl.tensor, start: tl.tensor, stop: tl.tensor, stride: tl.tensor, DIM: tl.constexpr
 ) -> None:
     row, column = tl.arange(0, values.shape[0]), tl.arange(0, values.shape[1])
-    pointers = base + tl.cast(start, tl.int64) * STRIDE + (row[:, None] * STRIDE + column[None, :])
+    pointers = base + tl.cast(start, tl.int64) * stride + (row[:, None] * stride + column[None, :])
     tl.store(pointers, values.to(base.dtype.element_ty), mask=(row < stop - start)[:, None] & (column < DIM)[None, :])
 
 

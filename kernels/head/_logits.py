@@ -9,6 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from centrifuge.kernels._launcher import Launcher, launcher
+
 _BLOCK, _WARPS = 2048, 8
 
 
@@ -23,20 +25,24 @@ def _transformed(z: tl.tensor, scale: float, cap: float, CAPPED: tl.constexpr) -
         return x, scale
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "vectors"])
 def logits_statistics(
     Z: tl.tensor,
     Targets: tl.tensor,
     Found: tl.tensor,
     rows: int,
-    columns: int,
+    vectors: int,
     scale: float,
     cap: float,
     CAPPED: tl.constexpr,
+    VECTOR: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Found [3, rows] = log sum exp(x), x[target] and sum softmax(x) x of Z [rows, columns], by online softmax."""
-    row = tl.program_id(0).to(tl.int64)
+    """Found [3, rows] = log sum exp(x), x[target] and sum softmax(x) x of Z [rows, columns], by online softmax.
+
+    A row has `vectors` times VECTOR columns, which tells the compiler that it may load as many at once.
+    """
+    row, columns = tl.program_id(0).to(tl.int64), vectors * VECTOR
     z, target = Z + row * columns, tl.load(Targets + row)
     peak = tl.full([], -1e30, tl.float32)  # finite, so that a row of -inf makes no NaN
     mass = tl.zeros([BLOCK], tl.float32)
@@ -59,20 +65,21 @@ def logits_statistics(
     tl.store(Found + row + rows + rows, tl.sum(moment, 0) / divisor)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["vectors"])
 def logits_gradient(
     Z: tl.tensor,
     Targets: tl.tensor,
     Lse: tl.tensor,
     Weight: tl.tensor,
-    columns: int,
+    vectors: int,
     scale: float,
     cap: float,
     CAPPED: tl.constexpr,
+    VECTOR: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """Z [rows, columns] = weight (exp(x - lse) - onehot(target)) dx/dz, in place."""
-    row = tl.program_id(0).to(tl.int64)
+    row, columns = tl.program_id(0).to(tl.int64), vectors * VECTOR
     z, target, lse, weight = Z + row * columns, tl.load(Targets + row), tl.load(Lse + row), tl.load(Weight + row)
     for start in range(0, columns, BLOCK):
         column = start + tl.arange(0, BLOCK)
@@ -82,26 +89,19 @@ def logits_gradient(
         tl.store(z + column, dz.to(Z.dtype.element_ty), mask=column < columns)
 
 
+def _launcher(kernel: triton.JITFunction, z: Tensor, cap: float | None) -> tuple[Launcher, int]:
+    vector = 1 if z.shape[1] % 8 else 8
+    launch = launcher(kernel, z.dtype, CAPPED=cap is not None, VECTOR=vector, BLOCK=_BLOCK, num_warps=_WARPS)
+    return launch, z.shape[1] // vector
+
+
 def statistics(z: Tensor, targets: Tensor, scale: float, cap: float | None) -> Tensor:
-    found = z.new_empty(3, len(z), dtype=torch.float32)
-    with torch.cuda.device_of(z):
-        logits_statistics[(len(z),)](
-            z, targets, found, *z.shape, float(scale), float(cap or 0), cap is not None, _BLOCK, num_warps=_WARPS
-        )
+    (launch, vectors), rows = _launcher(logits_statistics, z, cap), z.shape[0]
+    found = z.new_empty(3, rows, dtype=torch.float32)
+    launch(rows, (z, targets, found), rows, vectors, float(scale), float(cap or 0))
     return found
 
 
 def gradient(z: Tensor, targets: Tensor, lse: Tensor, weight: Tensor, scale: float, cap: float | None) -> None:
-    with torch.cuda.device_of(z):
-        logits_gradient[(len(z),)](
-            z,
-            targets,
-            lse,
-            weight,
-            z.shape[1],
-            float(scale),
-            float(cap or 0),
-            cap is not None,
-            _BLOCK,
-            num_warps=_WARPS,
-        )
+    launch, vectors = _launcher(logits_gradient, z, cap)
+    launch(z.shape[0], (z, targets, lse, weight), vectors, float(scale), float(cap or 0))

@@ -33,6 +33,7 @@ def attend(
     VALUE_DIM: tl.constexpr,
     VALUE_PADDED: tl.constexpr,
     PAGE: tl.constexpr,
+    PRECISION: tl.constexpr,
     CAPPED: tl.constexpr,
     TILES: tl.constexpr,
     ROWS: tl.constexpr,
@@ -62,7 +63,7 @@ def attend(
     # Key i of the chunk is a kept one below `keep`, and from there on one of its own.
     diagonal = keep // STEP * STEP
     end = keep + tl.minimum((start + ROWS - 1) // GROUP + 1, count)
-    for masked in tl.static_range(2):
+    for masked in tl.static_range(1, -1, -1):  # in the other order, Triton 3.6 waits for each wgmma in turn
         for key in range(diagonal if masked else 0, end if masked else diagonal, STEP):
             i = key + tl.arange(0, STEP)
             present = i < end if masked else tl.full([STEP], True, tl.int1)
@@ -70,14 +71,14 @@ def attend(
             position = tl.where(picked, tl.load(chosen + i, mask=picked, other=0), past - keep + i)
             keys = key_rows(layout, sequence, position, present, PAGE)
             k = load_rows(K, k_strides, keys, kv_head, present, DIM, PADDED)
-            s, _ = scores(tl.dot(q, tl.trans(k), input_precision="ieee"), scale, softcap, CAPPED)
+            s, _ = scores(tl.dot(q, tl.trans(k), input_precision=PRECISION), scale, softcap, CAPPED)
             if masked:
                 s = tl.where(i[None, :] <= (keep + query)[:, None], s, float("-inf"))
             top = tl.maximum(peak, tl.max(s, 1))
             p, decay = tl.exp2(s - top[:, None]), tl.exp2(peak - top)
             peak, mass = top, mass * decay + tl.sum(p, 1)
             v = load_rows(V, v_strides, keys, kv_head, present, VALUE_DIM, VALUE_PADDED)
-            out = tl.dot(p.to(v.dtype), v, out * decay[:, None], input_precision="ieee")
+            out = tl.dot(p.to(v.dtype), v, out * decay[:, None], input_precision=PRECISION)
 
     column = tl.arange(0, VALUE_PADDED)
     result = (out / mass[:, None]).to(Out.dtype.element_ty)

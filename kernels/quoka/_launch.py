@@ -6,9 +6,10 @@ import math
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
-import triton
 from torch import Tensor
 
+from centrifuge.kernels import _tuning
+from centrifuge.kernels._launcher import dot_precision, is_hopper, power_of_2
 from centrifuge.kernels.quoka._attend import attend
 from centrifuge.kernels.quoka._choose import choose_keys
 from centrifuge.kernels.quoka._probes import paper_probes, pooled_probes
@@ -45,14 +46,19 @@ _OTHERS = {
 
 
 def _padded(n: int, least: int = 16) -> int:
-    return max(least, 1 << (n - 1).bit_length())
+    return power_of_2(n, least)
 
 
-def _tilings(dtype: torch.dtype, padded: int) -> tuple[_Tiling, _Tiling]:
+def tilings(dtype: torch.dtype, device: torch.device, padded: int) -> tuple[_Tiling, _Tiling]:
+    if dot_precision(dtype) == "tf32" and padded <= 128:
+        return (_Tiling(64, 32, 4 if padded <= 64 else 8, 2),) * 2
     if dtype == torch.float32:
         return (_Tiling(32 if padded <= 64 else 16, 16, 8, 1),) * 2
-    hopper = triton.knobs.runtime.interpret or triton.runtime.driver.active.get_current_target().arch == 90
-    return (_HOPPER if hopper else _OTHERS)[max(64, padded)]
+    scoring, attending = (_HOPPER if is_hopper(device) else _OTHERS)[max(64, padded)]
+    return (
+        _tuning.setting(device, f"quoka.score.{padded}", scoring),
+        _tuning.setting(device, f"quoka.attend.{padded}", attending),
+    )
 
 
 class _Selection:
@@ -61,12 +67,13 @@ class _Selection:
     def __init__(self, q: Tensor, k: Tensor, plan: Plan, scale: float, tiling: _Tiling) -> None:
         rule, kv_heads, dim = plan.rule, k.shape[1], q.shape[3]
         self.q, self.k, self.plan, self.scale, self.tiling = q, k, plan, scale, tiling
+        self.precision = dot_precision(q.dtype)
         self.group, self.slots = q.shape[1] // kv_heads, _padded(rule.queries, 1)
         self.count = self.slots if rule.paper else self.slots * _padded(self.group, 1)
         self.sets = min(_padded(2 * plan.most_kept, 128), _MOST_SETS)
         page = 0 if plan.table is None else plan.page or -1
         self.shape = {"KV_HEADS": kv_heads, "DIM": dim, "PADDED": _padded(dim), "PAGE": page}
-        self.layout = (plan.chunks, 0) if plan.table is None else (plan.table, plan.table.shape[1])
+        self.layout = (plan.chunks, 0) if plan.table is None else (plan.table, 16 * plan.table.shape[1])
         self.width, self.most_kept = (16 * math.ceil(n / 16) for n in (plan.longest, plan.most_kept))
         words = self.width + self.most_kept + 2 * self.sets + self.count * (_padded(dim) + 1)
         self.wave = min(len(plan.chunks), max(1, _WAVE_BYTES // (4 * kv_heads * words)))
@@ -87,7 +94,17 @@ class _Selection:
         else:
             heads = self.count // self.slots
             pooled_probes[(rows * heads,)](
-                q, q.stride(), k, k.stride(), *shared, self.scale, HEADS=heads, STEP=32, num_stages=1, **constants
+                q,
+                q.stride(),
+                k,
+                k.stride(),
+                *shared,
+                self.scale,
+                HEADS=heads,
+                STEP=32,
+                num_stages=1,
+                PRECISION=self.precision,
+                **constants,
             )
 
     def _score(self, first: int, chunks: int) -> None:
@@ -98,7 +115,7 @@ class _Selection:
             *(self.k, self.k.stride(), self.plan.chunks, self.layout, self.probes, self.offsets, self.ranks),
             *(self.width, first, chunks, rule.sinks, rule.window, 1.0 if rule.paper else self.scale),
             **{"PAPER": rule.paper, "PROBES": self.count, "TOGETHER": together, "PART": part, "SPAN": _SPAN},
-            **{"STEP": step, "num_warps": warps, "num_stages": stages} | self.shape,
+            **{"STEP": step, "num_warps": warps, "num_stages": stages, "PRECISION": self.precision} | self.shape,
         )
 
     def choose(self, first: int, chunks: int) -> None:
@@ -116,11 +133,12 @@ class _Selection:
 def attention(q: Tensor, k: Tensor, v: Tensor, out: Tensor, plan: Plan, softmax: Softmax) -> None:
     """Fills the rows of `out` that the plan names. All tensors are [outer, heads, rows, dim], with any strides."""
     with torch.cuda.device_of(q):
-        scoring, tiling = _tilings(q.dtype, _padded(max(q.shape[3], v.shape[3])))
+        scoring, tiling = tilings(q.dtype, q.device, _padded(max(q.shape[3], v.shape[3])))
         selection = _Selection(q, k, plan, float(softmax.scale), scoring)
         tiles = math.ceil(plan.rule.chunk * selection.group / tiling.ROWS)
         constants = {"GROUP": selection.group, "VALUE_DIM": v.shape[3], "VALUE_PADDED": _padded(v.shape[3])}
-        constants |= {"CAPPED": softmax.softcap is not None, "TILES": tiles} | selection.shape | tiling._asdict()
+        constants |= {"CAPPED": softmax.softcap is not None, "TILES": tiles, "PRECISION": selection.precision}
+        constants |= selection.shape | tiling._asdict()
         for first in range(0, len(plan.chunks), selection.wave):
             chunks = min(selection.wave, len(plan.chunks) - first)
             if plan.longest > plan.rule.least:

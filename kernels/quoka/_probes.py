@@ -89,6 +89,7 @@ def pooled_probes(
     DIM: tl.constexpr,
     PADDED: tl.constexpr,
     PAGE: tl.constexpr,
+    PRECISION: tl.constexpr,
     QUERIES: tl.constexpr,
     SLOTS: tl.constexpr,
     HEADS: tl.constexpr,
@@ -124,7 +125,7 @@ def pooled_probes(
         position = (start + tl.arange(0, STEP)).to(tl.int64) * past // _SAMPLED_KEYS
         every = tl.full([STEP], True, tl.int1)
         k = load_rows(K, k_strides, key_rows(layout, sequence, position, every, PAGE), kv_head, every, DIM, PADDED)
-        s = scale * tl.dot(probes, tl.trans(k), input_precision="ieee")
+        s = scale * tl.dot(probes, tl.trans(k), input_precision=PRECISION)
         top = tl.maximum(peak, tl.max(s, 1))
         peak, mass = top, mass * tl.exp(peak - top) + tl.sum(tl.exp(s - top[:, None]), 1)
     _store(Probes, Offsets, probes, peak + tl.log(mass), filled)

@@ -25,6 +25,7 @@ def score_keys(
     DIM: tl.constexpr,
     PADDED: tl.constexpr,
     PAGE: tl.constexpr,
+    PRECISION: tl.constexpr,
     PAPER: tl.constexpr,
     PROBES: tl.constexpr,
     TOGETHER: tl.constexpr,
@@ -65,7 +66,7 @@ def score_keys(
                 j = key + tl.arange(0, STEP)
                 rows = key_rows(layout, sequence.to(tl.int64), sinks + j, j < end, PAGE)
                 k = load_rows(K, k_strides, rows, head, j < end, DIM, PADDED)
-                s = tl.dot(k, tl.trans(probes), input_precision="ieee") * scale - offsets[None, :]
+                s = tl.dot(k, tl.trans(probes), input_precision=PRECISION) * scale - offsets[None, :]
                 best = tl.max(tl.reshape(s, [STEP, TOGETHER, PART]), 2)
                 if PAPER:
                     best /= tl.maximum(tl.sqrt(tl.sum(k.to(tl.float32) * k.to(tl.float32), 1)), 1e-12)[:, None]

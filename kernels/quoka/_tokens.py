@@ -1,7 +1,8 @@
 """Device functions that find a chunk's tokens. `Plan` in centrifuge/ops/_quoka_plan.py says where they lie.
 
-A `layout` is (Table, its width). PAGE is 0 with no table, -1 with a table of real tokens, and else
-the page size. Strides are those of [outer, heads, rows, dim], and offsets are 64-bit.
+A `layout` is (Table, its width times 16, as Triton would else compile anew for some widths). PAGE is 0 with no
+table, -1 with a table of real tokens, and else the page size. Strides are those of [outer, heads, rows, dim], and
+offsets are 64-bit.
 """
 
 import triton
@@ -23,9 +24,9 @@ def key_rows(layout: tl.tuple, sequence: tl.tensor, position: tl.tensor, real: t
     if PAGE == 0:
         return sequence, position.to(tl.int64)
     elif PAGE < 0:
-        return sequence, tl.load(layout[0] + sequence * layout[1] + position, mask=real, other=0).to(tl.int64)
+        return sequence, tl.load(layout[0] + sequence * (layout[1] // 16) + position, mask=real, other=0).to(tl.int64)
     else:
-        page = tl.load(layout[0] + sequence * layout[1] + position // PAGE, mask=real, other=0)
+        page = tl.load(layout[0] + sequence * (layout[1] // 16) + position // PAGE, mask=real, other=0)
         return page.to(tl.int64), (position % PAGE).to(tl.int64)
 
 

@@ -66,7 +66,7 @@ class _Builder:
     def __init__(self, spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
         super().__init__(spec, layer_names, vllm_config, device)  # type: ignore[call-arg]
         options, rule = _settings(vllm_config)
-        self.rule = tuned(rule, options["backend"], device.type == "cpu")
+        self.rule = tuned(rule, options["backend"], device)
         layers = vllm_config.compilation_config.static_forward_context
         selecting = {name for name, layer in layers.items() if getattr(getattr(layer, "impl", 0), "selects", False)}
         self.selects = not selecting.isdisjoint(layer_names)

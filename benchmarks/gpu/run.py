@@ -1,0 +1,120 @@
+"""One run of `make gpu-check`: its clock, its workers and its files."""
+
+import functools
+import importlib
+import os
+import tarfile
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from tqdm import tqdm
+
+from centrifuge.cli import _bench, _bof4_suites, _cases, _files, _measure, _prefill_suites
+from gpu.pool import PASSED, Job, Outcome, Pool
+
+ARCHIVE = "all.tar.gz"
+_WORKER_BYTES = 4 * 2**30  # of a GPU's memory, so that idle workers leave the benchmarks room
+
+
+class Stage(NamedTuple):
+    seconds: int  # its share of the budget, to which comes what the stages before it have left
+    run: Callable[["Run"], None]
+
+
+def _prepare(rehearsal: bool) -> None:
+    tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a worker that is killed would leave behind
+    importlib.import_module("gpu.stages")
+    importlib.import_module("transformers.models.llama.modeling_llama")
+    if rehearsal:
+        tiny = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
+        for shape in (_cases.TINYLLAMA, _cases.SMOLLM2, _cases.SMOLLM2_360M):
+            shape.update(tiny, vocab_size=64 * shape["num_hidden_layers"])
+        _bof4_suites.SHAPE, _prefill_suites.HEADS, _bench._LEAST_SECONDS = (32, 64), (2, 1, 16), 0
+
+
+class Run:
+    """On a CPU it is a rehearsal, with Triton's kernels in the interpreter."""
+
+    def __init__(self, folder: Path, device: torch.device) -> None:
+        self.folder, self.device, self.is_rehearsal = folder, device, device.type == "cpu"
+        self.table: Path | None = None  # that the stage `tune` wrote
+        self._pools: dict[str, Pool] = {}
+        self._stage, self._deadline, self._verdicts = "", 0.0, Counter[str]()
+
+    def _pool(self, kind: str) -> Pool:
+        """Timings have a worker of their own, which no test has touched. In a rehearsal the compiler has one."""
+        if self.is_rehearsal:
+            kind = "compile" if kind == "compile" else "crowd"
+            size, environment = 1 + (kind == "crowd"), {"TRITON_INTERPRET": str(int(kind == "crowd"))}
+            environment["TORCH_COMPILE_DISABLE"] = "1"
+        else:
+            kind, room = "alone" if kind == "alone" else "crowd", torch.cuda.get_device_properties().total_memory
+            size, environment = 1 if kind == "alone" else min(len(os.sched_getaffinity(0)), room // _WORKER_BYTES), {}
+        if kind not in self._pools:
+            self._pools[kind] = Pool(max(1, size), environment, functools.partial(_prepare, self.is_rehearsal))
+        return self._pools[kind]
+
+    def say(self, text: str, aloud: bool = True) -> None:
+        with (self.folder / f"{self._stage}.log").open("a", encoding="utf-8") as log:
+            print(text, file=log)
+        if aloud:
+            print(text, flush=True)
+
+    def jobs(self, jobs: Iterable[Job], kind: str = "crowd", aloud: bool = True, share: float = 1) -> Iterator[Outcome]:
+        """Yields those that passed. With the kind "alone" they run one by one. They get `share` of the time left."""
+        deadline = time.monotonic() + share * (self._deadline - time.monotonic())
+        batches = [[job] for job in jobs] if kind == "alone" else [jobs]
+        for outcome in (each for batch in batches for each in self._pool(kind).run(batch, deadline)):
+            self._verdicts[outcome.verdict] += 1
+            passed, lines = outcome.verdict == PASSED, outcome.output.splitlines()
+            self.say(f"-- {outcome.job.name} {outcome.verdict} ({outcome.seconds:.1f} s)", bool(lines) and not passed)
+            if lines:
+                self.say("\n".join(lines), aloud and passed)
+            if passed:
+                yield outcome
+            elif lines:
+                print(*lines[-12:], sep="\n", flush=True)
+
+    def _archive(self) -> None:
+        files = sorted(path for path in self.folder.rglob("*") if path.is_file() and path.name != ARCHIVE)
+        with _files.replacing(self.folder / ARCHIVE) as partial, tarfile.open(partial, "w:gz") as archive:
+            for path in files:
+                archive.add(path, path.relative_to(self.folder))
+
+    def all(self, stages: dict[str, Stage], end: float) -> bool:
+        """Whether every case passed."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        versions = ", ".join(f"{name} {version}" for name, version in _measure.versions().items())
+        summary, passed = [_measure.describe(_measure.hardware(self.device)), versions], True
+        summary += ["This is a rehearsal at tiny sizes. Its figures mean nothing."] * self.is_rehearsal
+        print(*summary, sep="\n", flush=True)
+        try:
+            for kind in ("crowd", "alone", "compile"):  # all start side by side
+                self._pool(kind)
+            self._deadline = time.monotonic()
+            stretch = (end - self._deadline) / sum(stage.seconds for stage in stages.values())
+            for self._stage, stage in stages.items():
+                self._deadline += stage.seconds * stretch * (10 if self.is_rehearsal else 1)
+                for suffix in ("log", "json"):  # or an earlier run's results would pass for this one's
+                    (self.folder / f"{self._stage}.{suffix}").unlink(missing_ok=True)
+                self._verdicts.clear()
+                start = time.monotonic()
+                stage.run(self)
+                counts = ", ".join(f"{count} {verdict}" for verdict, count in self._verdicts.items())
+                summary.append(f"== {self._stage}: {counts}, in {time.monotonic() - start:.0f} s")
+                self.say(summary[-1])
+                passed &= self._verdicts.keys() == {PASSED}
+                (self.folder / "summary.log").write_text("\n".join(summary) + "\n", encoding="utf-8")
+                self._archive()
+        finally:
+            for pool in self._pools.values():
+                pool.close()
+        print("", *summary, f"All results are in {self.folder / ARCHIVE}.", sep="\n")
+        if not passed:
+            print("A stage that is named alone, as in STAGES=tests, has all of the time.")
+        return passed

@@ -1,0 +1,142 @@
+"""The kernels' variants that the benchmarks launch: the real launchers at the real sizes, on the meta device."""
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import centrifuge
+from centrifuge.cli import _bench, _bof4_suites, _prefill_suites
+from centrifuge.cli._cases import SMOLLM2, SMOLLM2_360M, TINYLLAMA, llama, tokens
+from centrifuge.cli._host_suite import NARROW
+from centrifuge.ops import _bof4, _bof4_format, _quoka, _quoka_plan
+from centrifuge.ops._attention_passes import Attention, Saved
+from centrifuge.ops._bof4_recipe import Recipe
+from centrifuge.ops._head import CrossEntropy
+from centrifuge.ops._rows import Rows
+from centrifuge.ops._visibility import Visibility
+from centrifuge.reference._bof4 import Packed
+from centrifuge.reference._quoka import Softmax
+from centrifuge.training.plan import _lessons
+from centrifuge.training.plan._fuse import fuse
+from centrifuge.training.plan._kernel import Kernel
+
+META, BF16 = torch.device("meta"), torch.bfloat16
+Heads = tuple[int, int, int]  # of queries, of keys, and their size
+
+
+def _empty(*shape: int, dtype: torch.dtype = BF16) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device=META)
+
+
+def heads_of(shape: dict[str, Any]) -> Heads:
+    heads = shape["num_attention_heads"]
+    return heads, shape["num_key_value_heads"], shape["hidden_size"] // heads
+
+
+def _half_of_the_rows() -> Rows:
+    case = _bench._standard("train", META)
+    return Rows(_empty(case.batch, case.tokens, dtype=torch.bool), "triton", case.batch * case.tokens // 2)
+
+
+def attention(heads: Heads, forward: bool = False, dtype: torch.dtype = BF16, softcap: float | None = None) -> None:
+    """With its gathers. Our forward runs where a layer is computed again, or no library knows its mask."""
+    rows, op = _half_of_the_rows(), Attention(Visibility(), 0.1, softcap, "triton")
+    q, k = (_empty(*rows.keep.shape, count, heads[2], dtype=dtype) for count in heads[:2])
+    saved = Saved(q, k, k, q, _empty(*q.shape[:3], dtype=torch.float32).mT.contiguous().mT).on(rows)
+    if forward:
+        op.forward_on(rows, saved.q, k, k, None)
+    else:
+        op.backward(saved, rows, saved.out)
+
+
+def head(shape: dict[str, Any], dtype: torch.dtype = BF16, softcap: float | None = None) -> None:
+    rows, op = _half_of_the_rows(), CrossEntropy("triton", 1.0, softcap)
+    x = rows.gather(_empty(*rows.keep.shape, shape["hidden_size"], dtype=dtype))
+    weight = _empty(shape["vocab_size"], shape["hidden_size"], dtype=dtype)
+    lse = op.of_head(x, weight, None, rows.index).lse
+    rows.scatter(op.head_gradients(x, weight, None, rows.index, lse, lse, (True, True, False))[0])
+
+
+class _WideProducts(TorchDispatchMode):
+    """Without AVX-512, a CPU would take minutes for a wide layer's products in bf16."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten.mm.default and args[0].is_cpu:
+            return func(*(x.float() for x in args)).to(args[0].dtype)
+        return func(*args, **(kwargs or {}))
+
+
+def fused(shape: dict[str, Any], family: Callable[..., Any] = llama) -> None:
+    """A plan is learnt from values, so one layer first runs on a few tokens."""
+    from centrifuge.training.plan._on_triton import OnTriton
+
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    case = dataclasses.replace(_bench._standard("train", META), device=device, batch=1, tokens=24, layers=1)
+    model, rows = family(case, shape | {"vocab_size": 64 * shape["num_hidden_layers"]}), _half_of_the_rows()
+    _lessons.known.clear()
+    with _WideProducts(), warnings.catch_warnings(action="error", category=UserWarning):
+        centrifuge.patch(model, backend="reference")(tokens(case, model), use_cache=False)
+    ((learnt,),) = (lesson.plans.values() for lesson in _lessons.known.values())
+    for kernel in fuse(learnt.plan.program):
+        if isinstance(kernel, Kernel):
+            accesses = [node.detail for node in kernel.nodes.values() if node.op in ("load", "store")]
+            dtypes = {(x.kind, x.number): x.dtype for x in accesses}
+            counts = {"result": kernel.results, "stored": kernel.loads, "gathered": kernel.gathers}
+            tensors = [_empty(1, dtype=dtypes[kind, i]) for kind, each in counts.items() for i in range(len(each))]
+            OnTriton(kernel)(rows.count, rows.index, tensors, *[rows.keep.numel()] * len(kernel.gathers))
+
+
+def prefill(heads: Heads, rule: str, length: int = 32768, paged: bool = False) -> None:
+    q, k = (_empty(1, count, length, heads[2]) for count in heads[:2])
+    chosen = _quoka_plan.make_rule(1024, 128, 16, None, None, None, rule)
+    if paged:
+        starts, table = _empty(2, dtype=torch.int64), _empty(1, length // 16, dtype=torch.int32)
+        plan = _quoka_plan.plan_paged(chosen, length, starts, starts[1:], None, table, 16, length, "triton")
+    else:
+        plan = _quoka_plan.plan_batch(chosen, q, length, None, 0, "triton")
+    _quoka.launch("triton", q, k, k, q, plan, Softmax(0.1))
+
+
+def _packed(shape: tuple[int, int], block: int) -> Packed:
+    sizes = zip(_bof4_format.shapes(*shape, block, 5), _bof4_format.DTYPES, strict=True)
+    return Packed(*(_empty(*size, dtype=dtype) for size, dtype in sizes))
+
+
+def product(shape: tuple[int, int], count: int, biased: bool, dtype: torch.dtype = BF16, block: int = 64) -> None:
+    x, bias = _empty(count, shape[1], dtype=dtype), _empty(shape[0], dtype=dtype) if biased else None
+    _bof4.fused_linear(x, _packed(shape, block), bias, "triton")
+
+
+def codes(shape: tuple[int, int], dtype: torch.dtype = BF16, block: int = 64) -> None:
+    """Quantizing, and its reverse."""
+    from centrifuge.kernels.bof4 import _launch
+
+    packed, weight = _packed(shape, block), _empty(*shape, dtype=dtype)
+    _launch.dequantize(packed, weight)
+    _launch.quantize(weight, weight[0].float(), Recipe(block_size=block).method(), (*packed[:2], weight.bool()))
+
+
+def of_the_benchmarks() -> dict[str, Callable[[], None]]:
+    """By name: the suite, and then the part."""
+    part, found = functools.partial, {}
+    for suite, shape in {"train": TINYLLAMA, "memory": SMOLLM2, "host": NARROW}.items():
+        found[f"{suite}: attention"] = part(attention, heads_of(shape))
+        found[f"{suite}: fused ops"] = part(fused, shape)
+        found[f"{suite}: head"] = part(head, shape)
+    found["checkpointing: attention"] = part(attention, heads_of(TINYLLAMA), forward=True)
+    for rule in _quoka_plan.RULES:
+        found[f"prefill: {rule}"] = part(prefill, _prefill_suites.HEADS, rule)
+        found[f"first-token: {rule}"] = part(prefill, heads_of(SMOLLM2), rule)
+    for count in (1, 16, 32):
+        found[f"bof4: {count} rows"] = part(product, _bof4_suites.SHAPE, count, True)
+    found["bof4: codes"] = part(codes, _bof4_suites.SHAPE)
+    hidden, wide = SMOLLM2_360M["hidden_size"], SMOLLM2_360M["intermediate_size"]
+    for shape in ((wide, hidden), (hidden, wide)):
+        found |= {f"generate: {count} rows of {shape[1]}": part(product, shape, count, False) for count in (1, 16)}
+    return found

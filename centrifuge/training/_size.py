@@ -1,0 +1,43 @@
+"""The size below which a step does not gain from dropping rows, as the host's share of it is too large."""
+
+from __future__ import annotations
+
+import statistics
+
+import torch
+
+from centrifuge.kernels import _tuning
+
+# Tokens times a layer's weights at which a step with half of its rows dropped takes as long as the stock one. The
+# CPU's is measured. A GPU's is estimated from the host's time for a layer, at 3 TFLOP/s for each multiprocessor of
+# an H100, until `make gpu-check` has measured it.
+_CPU_WORK, _WORK_PER_MULTIPROCESSOR = 4e7, 1e9
+_REPLAY_COST = 3  # to the host, over a plan's
+
+
+def least_work(device: torch.device) -> float:
+    if device.type != "cuda":
+        return _CPU_WORK
+    gpu = torch.cuda.get_device_properties(device)
+    estimate = _WORK_PER_MULTIPROCESSOR * gpu.multi_processor_count / (1 if gpu.major in (9, 10) else 2.5)
+    return _tuning.setting(device, "training.least_work", estimate)
+
+
+def too_small(device: torch.device, tokens: int, kept: int, layers: list[tuple[int, str | None]]) -> str | None:
+    """`layers` has each one's weights for a token, and why it has no plan."""
+    if kept == tokens or not any(weights for weights, _ in layers):
+        return None
+    reasons = [reason for _, reason in layers if reason]
+    cost = 1 + (_REPLAY_COST - 1) * len(reasons) / len(layers)
+    least = least_work(device) * cost / statistics.fmean(weights for weights, _ in layers)
+    if device.type == "cpu":  # there the host's time adds to the kernels', and does not hide behind it
+        least *= 0.5 / (1 - kept / tokens)
+    if tokens >= least:
+        return None
+    least = max(int(float(f"{least:.2g}")), tokens + 1)
+    message = (
+        f"Centrifuge expects no gain from a step this small: at {tokens:,} tokens, the host spends more time than "
+        f"dropping rows saves. This model should gain from about {least:,} tokens "
+        "in a forward pass, so use a larger batch, or train it unpatched."
+    )
+    return f"{message} A layer costs more than usual, as {reasons[0]}." if reasons else message

@@ -1,0 +1,77 @@
+"""Tile sizes and crossovers that were measured on a GPU. docs/benchmarks.md describes the file."""
+
+from __future__ import annotations
+
+import functools
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+FORMAT, VERSION = "centrifuge-tuning", 1
+VARIABLE = "CENTRIFUGE_TUNING"
+SHIPPED = Path(__file__).parent / "tuned"
+
+T = TypeVar("T")
+
+
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+
+
+def shipped_path(name: str) -> Path:
+    return SHIPPED / f"{re.sub('[^a-z0-9]+', '-', name.lower())}.json"
+
+
+def read(path: Path) -> tuple[str, dict[str, Any]]:
+    """The device that a table was measured on, and its settings."""
+    try:
+        data = json.loads(path.read_bytes())
+        if (data["format"], data["version"]) != (FORMAT, VERSION):
+            raise ValueError(f"it is {data['format']} version {data['version']}, and this release reads {VERSION}")
+        return data["device"], dict(data["settings"])
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise ValueError(
+            f"Centrifuge cannot read the tuning table {path} ({error!r}). Write it again with "
+            f"`make gpu-check STAGES=tune`, or unset {VARIABLE}."
+        ) from None
+
+
+@functools.cache
+def table(device: torch.device) -> dict[str, Any]:
+    return _table(device_name(device), device.type == "cuda")
+
+
+@functools.cache
+def _table(name: str, is_gpu: bool) -> dict[str, Any]:
+    path = Path(os.environ.get(VARIABLE) or shipped_path(name))
+    if not os.environ.get(VARIABLE) and not path.exists():
+        return {}
+    measured_on, settings = read(path)
+    if measured_on != name and is_gpu:
+        raise ValueError(f"{path} was measured on {measured_on}, and this GPU is {name}; tune it, or unset {VARIABLE}.")
+    return settings if measured_on == name else {}
+
+
+def setting(device: torch.device, name: str, default: T) -> T:
+    """A default that is a named tuple takes a list of as many numbers."""
+    if (value := table(device).get(name)) is None:
+        return default
+    return type(default)(*value) if isinstance(default, tuple) else value
+
+
+@contextmanager
+def trying(device: torch.device, settings: dict[str, Any]) -> Iterator[None]:
+    current = table(device)
+    before = dict(current)
+    current.update(settings)
+    try:
+        yield
+    finally:
+        current.clear()
+        current.update(before)
