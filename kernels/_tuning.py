@@ -16,6 +16,13 @@ import torch
 FORMAT, VERSION = "centrifuge-tuning", 1
 VARIABLE = "CENTRIFUGE_TUNING"
 SHIPPED = Path(__file__).parent / "tuned"
+_TILE = "(16|32|64|128|256)"
+_FORMS = {  # of each setting's name, and of its value in JSON
+    rf"(attention\.(forward|dq|dkdv)|quoka\.(score|attend))\.{_TILE}": rf"\[{_TILE}, {_TILE}, (4|8|16), [1-6]\]",
+    r"bof4\.(8|16|32)\.(few|many)": "4|8|16",
+    r"attention\.varlen|bof4\.cuda": "true|false",
+    r"quoka\.crossover|bof4\.fused_rows|training\.least_work": r"\d+",
+}
 
 T = TypeVar("T")
 
@@ -34,8 +41,13 @@ def read(path: Path) -> tuple[str, dict[str, Any]]:
         data = json.loads(path.read_bytes())
         if (data["format"], data["version"]) != (FORMAT, VERSION):
             raise ValueError(f"it is {data['format']} version {data['version']}, and this release reads {VERSION}")
-        return data["device"], dict(data["settings"])
-    except (OSError, ValueError, LookupError, TypeError) as error:
+        for name, value in data["settings"].items():
+            if not any(
+                re.fullmatch(key, name) and re.fullmatch(form, json.dumps(value)) for key, form in _FORMS.items()
+            ):
+                raise ValueError(f"there is no setting {name} = {value}")
+        return data["device"], data["settings"]
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise ValueError(
             f"Centrifuge cannot read the tuning table {path} ({error!r}). Write it again with "
             f"`make gpu-check STAGES=tune`, or unset {VARIABLE}."

@@ -10,9 +10,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from centrifuge.cli import _bench, _bof4_suites, _cases, _measure, _serve
+from centrifuge.cli import _bench, _bof4_suites, _cases, _host_suite, _measure, _serve
 from centrifuge.cli._main import main
 from centrifuge.cli._results import Results
+from centrifuge.kernels import _tuning
 from centrifuge.ops import _bof4_cpu, _cpu, _quoka_cpu
 
 ROOT = Path(__file__).parent.parent
@@ -67,6 +68,7 @@ def test_an_absent_peer_is_noted_and_only_the_baseline_is_compiled(tmp_path, mon
 
 @pytest.mark.gpu
 def test_liger_runs_for_its_own_candidates_alone(tmp_path, spy, monkeypatch):
+    pytest.importorskip("tabulate")
     rope = spy(pytest.importorskip("liger_kernel.ops.rope"), "rope_backward")
     monkeypatch.setattr(torch, "compile", lambda model, **_: model)
     assert {row.baseline for row in bench(tmp_path, "peers", device="cuda").rows} == {"torch.compile", "Liger"}
@@ -86,6 +88,26 @@ def test_the_prefill_suites_time_the_kernel_under_each_rule(tmp_path, spy, capsy
     assert main(["report", str(tmp_path / "results.json"), "--plot", str(tmp_path / "plot.png")]) == 0
     assert capsys.readouterr().out == printed
     assert printed.count("budget 200") == 4
+
+
+def test_the_host_suite(tmp_path, monkeypatch, spy):
+    monkeypatch.setattr(_host_suite, "_CALLS", 2)
+    products, rows = spy(_bof4_cpu.Product, "__call__"), bench(tmp_path, "host").rows
+    assert [(row.metric, row.unit, row.baseline) for row in rows] == [
+        ("step", "seconds", "stock SDPA"),
+        ("launches in a layer's backward", "count", "stock SDPA"),
+        ("call", "seconds", "nn.Linear"),
+    ]
+    assert 14 + 8 < rows[1].samples[0] <= rows[1].baseline_samples[0]  # its GEMMs, and our kernels
+    assert len(products) == 2 * 2
+    assert main(["report", str(tmp_path / "results.json"), "--plot", str(tmp_path / "plot.png")]) == 0
+
+
+def test_a_gpus_step_has_a_target_for_one_sequence():
+    case, stock = _bench._standard("train", torch.device("cuda")), _cases.Candidate("stock SDPA", dict)
+    samples = {(stock, "step"): [2.0], (_cases.Candidate("filtered", dict, 0.5, (stock,)), "step"): [1.0]}
+    for batch, want in ((4, 0.7), (1, 0.85), (2, None)):
+        assert [row.target for row in _bench._rows("train", dataclasses.replace(case, batch=batch), samples)] == [want]
 
 
 def test_prefill_targets():
@@ -198,7 +220,7 @@ def test_version_1_results_open_whole(tmp_path, capsys):
 
 @pytest.mark.parametrize("path", sorted((ROOT / "benchmarks/results").rglob("*.json")), ids=lambda path: path.name)
 def test_committed_results_open(path):
-    assert Results.read(path).rows
+    assert _tuning.read(path) if path.parent.name == "tuned" else Results.read(path).rows
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import functools
 import mmap
 import os
 import random
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -104,6 +105,48 @@ def test_triton(backend, seed, poisoned_empty):
         assert torch.equal(got, want)
         for count in (1, (3, 17, 33)[seed % 3]):
             check_product(functools.partial(_bof4.fused_linear, backend=backend), packed, columns, count, dtype)
+
+
+def run_ptx(text, operands):
+    """The few instructions that the kernel's look-up has, as PTX's manual defines them, for one thread."""
+    held = {f"${i}": x for i, x in enumerate(operands, 8)}
+    for op, target, sources in re.findall(r"(\w+\.[\w.]+) ({[^}]*}|\w+), ([^;]*);", text):
+        a, *rest = (held[x] if x in held else int(x, 0) for x in sources.split(", "))
+        match op.split(".")[0], rest:
+            case "mov", [] if "{" in target:
+                held |= dict(zip(target.strip("{}").split(", "), (a & 0xFFFF, a >> 16), strict=True))
+            case "mov", []:
+                held[target] = a
+            case "and", [b]:
+                held[target] = a & b
+            case "shr", [b]:
+                held[target] = a >> b
+            case "lop3", [b, c, table]:
+                bits = ((a >> i & 1) << 2 | (b >> i & 1) << 1 | c >> i & 1 for i in range(32))
+                held[target] = sum((table >> at & 1) << i for i, at in enumerate(bits))
+            case "prmt", [b, selector]:
+                assert not selector & 0x8888, "that would copy a byte's sign"
+                held[target] = sum(((b << 32 | a) >> 8 * (selector >> 4 * i & 7) & 255) << 8 * i for i in range(4))
+            case "fma", [b, c]:
+                dtype = torch.bfloat16 if "bf16" in op else torch.float16
+                x, y, z = torch.tensor([[a], [b], [c]], dtype=torch.uint32).view(dtype).double()
+                held[target] = (x * y + z).to(dtype).view(torch.uint32).item()
+            case _:
+                raise AssertionError(op)
+    return [held[f"${i}"] for i in range(8)]
+
+
+@pytest.mark.parametrize(("dtype", "name"), [(torch.bfloat16, "bf16"), (torch.float16, "f16")])
+def test_the_ptx_that_the_interpreter_cannot_run(dtype, name):
+    pytest.importorskip("triton")
+    from centrifuge.kernels.bof4._codes import LOOK_UP
+
+    levels = torch.tensor(Recipe().method().levels).to(dtype)
+    table = levels.view(torch.uint8).view(16, 2).T.contiguous().view(torch.uint32).flatten().tolist()
+    for codes, scale in zip(torch.randint(16, (40, 8)), torch.randn(40).to(dtype), strict=True):
+        word, twice = int((codes << 4 * torch.arange(8)).sum()), scale.repeat(2).view(torch.uint32).item()
+        got = run_ptx(LOOK_UP.replace("TYPE", name), [word, twice, *table])
+        assert got == (levels[codes] * scale).view(torch.uint16).tolist()
 
 
 def check_decode_kernel(product, device):

@@ -88,7 +88,7 @@ def test_bad_data_files(tmp_path, monkeypatch, name, content, message):
 def test_doctor(capsys):
     assert main(["doctor", "--device", "cpu"]) == 0
     printed = capsys.readouterr().out
-    assert printed.count("ok, error") == 24
+    assert printed.count("ok, error") == 30
     assert f"backward: C++ ({_cpu.ISAS[_cpu.best_isa()]})" in printed
 
 
@@ -97,7 +97,22 @@ def test_doctor_finds_a_wrong_kernel(capsys, monkeypatch, factor):
     right = _cpu.backward
     monkeypatch.setattr(_cpu, "backward", lambda *args: tuple(factor * x for x in right(*args)))
     assert main(["doctor", "--device", "cpu"]) == 1
-    assert capsys.readouterr().out.count("WRONG") == 6
+    assert len(re.findall("(attention|patch).*(WRONG|FAILED)", capsys.readouterr().out)) == 12
+
+
+def test_doctor_prints_as_it_goes(capsys, monkeypatch):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(_cpu, "backward", interrupted)
+    assert main(["doctor", "--device", "cpu"]) == 130
+    assert capsys.readouterr().out.count("ok, error") == 3
+
+
+def test_doctor_finds_a_wrong_fused_kernel(capsys, monkeypatch):
+    monkeypatch.setattr("centrifuge.training.plan._on_cpu.OnCPU.__call__", lambda *_: None)
+    assert main(["doctor", "--device", "cpu"]) == 1
+    assert len(re.findall("patch.*FAILED.*threw it away", capsys.readouterr().out)) == 3
 
 
 def test_doctor_finds_a_wrong_prefill_kernel(capsys, monkeypatch):

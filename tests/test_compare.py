@@ -11,6 +11,9 @@ import torch
 from models import tokens, words
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaForCausalLM
 
+pytest.importorskip("scipy")
+pytest.importorskip("tabulate")
+
 import centrifuge
 from centrifuge.cli import _compare, _compare_data, _compare_models
 from centrifuge.cli._cases import word_tokenizer

@@ -8,9 +8,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from scipy import stats
 
-from centrifuge import _degradation, degradation_test
+stats = pytest.importorskip("scipy.stats")
+
+from centrifuge import _degradation, degradation_test  # noqa: E402
 
 
 def scores(worse, better, right=0, wrong=0):

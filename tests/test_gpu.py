@@ -15,14 +15,14 @@ from centrifuge.reference import _filtered
 pytestmark = pytest.mark.gpu
 
 
-def check_attention(device, seq=1500, dim=64):
+def check_attention(device, kv_heads=2, **masks):
     with torch.device(device):
-        *inputs, dout = (torch.randn(2, heads, seq, dim).bfloat16() for heads in (8, 2, 2, 8))
-        keep = torch.rand(2, seq) < 0.5
-    got = results(filtered_attention, inputs, dout, keep)
-    want = results(_filtered.filtered_attention, [x.double() for x in inputs], dout, keep)
+        *inputs, dout = (torch.randn(2, heads, 1500, 64).bfloat16() for heads in (8, kv_heads, kv_heads, 8))
+        keep = torch.rand(2, 1500) < 0.5
+    got = results(filtered_attention, inputs, dout, keep, **masks)
+    want = results(_filtered.filtered_attention, [x.double() for x in inputs], dout, keep, **masks)
     assert max(map(relative_error, got, want)) < 1e-2
-    assert all(map(torch.equal, got[1:], results(filtered_attention, inputs, dout, keep)[1:]))  # no race
+    assert all(map(torch.equal, got[1:], results(filtered_attention, inputs, dout, keep, **masks)[1:]))  # no race
 
 
 @pytest.mark.parametrize("name", ["cuDNN", "PyTorch flash", "flash-attn", None])
@@ -40,6 +40,35 @@ def test_each_forward_feeds_the_triton_backward(name, spy, monkeypatch):
         check_attention("cuda")
     assert [call[0] for call in library] == ([name] * 2 if name else [])
     assert len(backward) == 2
+
+
+@pytest.mark.parametrize("kv_heads", [2, 8])
+def test_padding_and_documents_keep_the_librarys_forward(kv_heads, spy):
+    position, library = torch.arange(1500, device="cuda").expand(2, -1), spy(_dense_attention, "varlen_forward")
+    check_attention("cuda", kv_heads, key_mask=(position > 2) & (position < 1400), documents=position // 600)
+    assert [len(call[1]) for call in library][-2:] == [3000] * 2
+
+
+def test_fp32_attention_follows_pytorchs_tf32_setting(monkeypatch):
+    q, keep = torch.randn(1, 2, 300, 64, device="cuda"), torch.rand(1, 300, device="cuda") < 0.5
+    want, errors = results(_filtered.filtered_attention, [q.double()] * 3, q, keep), []
+    for precision in ("ieee", "tf32"):
+        monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", precision)
+        errors.append(max(map(relative_error, results(filtered_attention, [q] * 3, q, keep), want)))
+    assert errors[0] < 3e-5 < errors[1] < 2e-2
+
+
+def test_steps_of_new_lengths_compile_nothing(monkeypatch):
+    import triton
+
+    model, compiled = pair(head_dim=64)[0].cuda().bfloat16(), []
+    for seq in (100, 256, 17, 128, 33, 64, 255, 129, 16, 200, 48):
+        ids = tokens(2, seq).cuda()
+        real = torch.arange(seq, device="cuda") < torch.tensor([[seq], [seq - 3]], device="cuda")
+        model(ids, attention_mask=real, labels=ids.masked_fill(~real, -100)).loss.backward()
+        monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **what: compiled.append(what["repr"]))
+    assert compiled == []
+    assert {reason for _, reason in centrifuge.last_step(model)._step.layers} == {None}
 
 
 def test_a_side_stream():

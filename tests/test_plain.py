@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -74,6 +75,13 @@ def test_the_models_own_loss_is_thinned(phases, mask, spy):
     model = pickle.loads(pickle.dumps(centrifuge.patch(copy.deepcopy(stock), layers=Block)))
     assert error_of(model, stock) < 1e-4
     assert [35 <= len(call[0]) <= 37 or len(call[0]) for call in backward] == [True, True]
+
+
+def test_a_version_1_pickle_of_a_model_that_has_trained():
+    model, stock = torch.load(Path(__file__).parent / "samples/patched-v1.pt", weights_only=False), Net()
+    stock.load_state_dict(model.state_dict())
+    stock.phases = model.phases
+    assert error_of(model, stock) < 1e-4
 
 
 def test_every_gemm_covers_the_rows_of_a_masked_loss():

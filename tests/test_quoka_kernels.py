@@ -1,7 +1,9 @@
 """What only one kind of QuoKA kernel has: instruction sets, threads, waves, tiles and memory."""
 
 import ctypes
+import dataclasses
 import os
+import random
 import shutil
 
 import pytest
@@ -128,6 +130,19 @@ def test_the_control_scores_nothing_and_a_short_prompt_chooses_nothing(backend, 
     assert relative_error(got, want) < 1e-5
     assert relative_error(quoka_attention(*inputs, backend=backend), dense(*inputs)) < 1e-5
     assert launches == ["choose_keys", "attend", "attend"]
+
+
+@pytest.mark.parametrize("backend", [TRITON])
+def test_one_launch_makes_the_table_of_chunks(backend):
+    pick, device = random.Random(0).choice, torch.device(device_of(backend))
+    for _ in range(40):
+        rule = _quoka_plan.make_rule(pick([8, 30, 0.3]), pick([1, 4, 16]), 4, 1, 2, pick([0, 7]), "pooled")
+        rule = dataclasses.replace(rule, exact_up_to=pick([0, 0, 50]))
+        new = torch.randint(0, 60, (3,))
+        lengths = torch.stack((new, new + torch.randint(0, 30, (3,)), torch.randint(-3, 9, (3,)), -new))
+        lengths = pick([lengths.to(device), (3, *lengths[:3, 0].tolist())])
+        got, want = (_quoka_plan._chunks(rule, 186 // rule.chunk + 6, lengths, device, x) for x in (backend, "cpu"))
+        assert torch.equal(got, want)
 
 
 @needs_triton

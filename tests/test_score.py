@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from datasets import Dataset
 from models import build, token_losses, tokens
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 
@@ -16,6 +15,7 @@ from centrifuge.cli import _score
 from centrifuge.cli._main import main
 from centrifuge.ops import _cpu
 
+Dataset = pytest.importorskip("datasets").Dataset
 ROOT = Path(__file__).parent.parent
 SAMPLE = ROOT / "tests/samples/scores-v1.jsonl"
 

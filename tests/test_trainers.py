@@ -4,13 +4,13 @@ import copy
 
 import pytest
 import torch
-from datasets import Dataset
 from models import build, gradient_error, oracle_forward, token_losses, tokens
 from transformers import AutoTokenizer, Trainer, TrainerCallback, TrainingArguments
 
 import centrifuge
 from centrifuge.ops import _cpu
 
+Dataset = pytest.importorskip("datasets").Dataset
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 QUIET = {"use_cpu": True, "report_to": [], "logging_steps": 1, "disable_tqdm": True, "bf16": False}
 ONE_STEP = QUIET | {"max_steps": 1, "save_strategy": "no", "max_grad_norm": 0}

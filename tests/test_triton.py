@@ -1,6 +1,5 @@
 """What only the Triton kernels need: skipped tiles and 64-bit offsets."""
 
-
 import pytest
 import torch
 from backends import ON_GPU, TRITON, device_of, results

@@ -17,7 +17,7 @@ from multiprocessing.connection import Connection, wait
 from typing import Any
 from unittest import mock
 
-PASSED, FAILED, HUNG, LEFT_OUT = "passed", "failed", "out of time", "not started"
+PASSED, SKIPPED, FAILED, HUNG, LEFT_OUT = "passed", "skipped", "failed", "out of time", "not started"
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,10 @@ class Failure(Exception):
     """Of a case that has printed all there is to say."""
 
 
+class Skipped(Exception):
+    """By a case that has printed why it cannot run here."""
+
+
 def _work(pipe: Connection, log: str, prepare: Callable[[], object]) -> None:
     os.setsid()  # so that its compilers end with it
     output = os.open(log, os.O_WRONLY | os.O_APPEND)
@@ -56,6 +60,8 @@ def _work(pipe: Connection, log: str, prepare: Callable[[], object]) -> None:
             call = pipe.recv()
             try:
                 answer = PASSED, call()
+            except Skipped:
+                answer = SKIPPED, None
             except BaseException as error:
                 answer = FAILED, None
                 if not isinstance(error, Failure):
@@ -137,6 +143,6 @@ class Pool:
                 # A worker that cannot start takes a case with it, so that the cause is told and the run ends.
                 if verdict and (job := worker.job or (waiting and not worker.is_ready and waiting.popleft())):
                     yield worker.finish(job, verdict, value)
-                if verdict not in (None, PASSED):  # a kernel's fault spoils all that its process does later
+                if verdict not in (None, PASSED, SKIPPED):  # a kernel's fault spoils all that its process does later
                     worker.stop()
                     self._workers[i] = _Worker(*self._start)

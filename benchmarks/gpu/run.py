@@ -6,6 +6,7 @@ import os
 import tarfile
 import threading
 import time
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -15,7 +16,7 @@ import torch
 from tqdm import tqdm
 
 from centrifuge.cli import _bench, _bof4_suites, _cases, _files, _measure, _prefill_suites
-from gpu.pool import PASSED, Job, Outcome, Pool
+from gpu.pool import FAILED, HUNG, PASSED, SKIPPED, Job, Outcome, Pool
 
 ARCHIVE = "all.tar.gz"
 _WORKER_BYTES = 4 * 2**30  # of a GPU's memory, so that idle workers leave the benchmarks room
@@ -31,6 +32,7 @@ def _prepare(rehearsal: bool) -> None:
     importlib.import_module("gpu.stages")
     importlib.import_module("transformers.models.llama.modeling_llama")
     if rehearsal:
+        warnings.filterwarnings("ignore", "Centrifuge expects no gain")
         tiny = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
         for shape in (_cases.TINYLLAMA, _cases.SMOLLM2, _cases.SMOLLM2_360M):
             shape.update(tiny, vocab_size=64 * shape["num_hidden_layers"])
@@ -72,12 +74,13 @@ class Run:
         for outcome in (each for batch in batches for each in self._pool(kind).run(batch, deadline)):
             self._verdicts[outcome.verdict] += 1
             passed, lines = outcome.verdict == PASSED, outcome.output.splitlines()
-            self.say(f"-- {outcome.job.name} {outcome.verdict} ({outcome.seconds:.1f} s)", bool(lines) and not passed)
+            went_wrong = outcome.verdict in (FAILED, HUNG)
+            self.say(f"-- {outcome.job.name}: {outcome.verdict} ({outcome.seconds:.1f} s)", went_wrong)
             if lines:
                 self.say("\n".join(lines), aloud and passed)
             if passed:
                 yield outcome
-            elif lines:
+            elif went_wrong:
                 print(*lines[-12:], sep="\n", flush=True)
 
     def _archive(self) -> None:
@@ -108,7 +111,7 @@ class Run:
                 counts = ", ".join(f"{count} {verdict}" for verdict, count in self._verdicts.items())
                 summary.append(f"== {self._stage}: {counts}, in {time.monotonic() - start:.0f} s")
                 self.say(summary[-1])
-                passed &= self._verdicts.keys() == {PASSED}
+                passed &= self._verdicts.keys() - {SKIPPED} == {PASSED}
                 (self.folder / "summary.log").write_text("\n".join(summary) + "\n", encoding="utf-8")
                 self._archive()
         finally:

@@ -18,7 +18,7 @@ from centrifuge.cli._suites import COMPILED, SUITES
 from centrifuge.kernels import _tuning
 from centrifuge.ops import _bof4, _bof4_cuda, _native
 from gpu import assembly, profile, tune, variants
-from gpu.pool import Failure, Job
+from gpu.pool import Failure, Job, Skipped
 from gpu.run import Run, Stage
 
 HEADLINE = "train --drop 0.5", "prefill --tokens 32768", "bof4 --tokens 1", "train --drop 0.5 --batch 1"
@@ -63,21 +63,29 @@ def _check(run: Run) -> None:
         list(run.jobs(jobs[::6] if run.is_rehearsal else jobs))
 
 
-class _Collected(list[str]):
-    def pytest_collection_finish(self, session: pytest.Session) -> None:
-        self.extend(item.nodeid for item in session.items)
+class _Watcher:
+    """A plugin of pytest."""
 
-    __hash__ = object.__hash__
+    def __init__(self) -> None:
+        self.tests, self.skipped = list[str](), False
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        self.tests += [item.nodeid for item in session.items]
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self.skipped |= report.skipped
 
 
 def _collect_job(*selection: str) -> tuple[list[str], bool]:
-    status = pytest.main([*_PYTEST, "-qq", "--collect-only", *selection], plugins=[tests := _Collected()])
-    return list(tests), not status
+    status = pytest.main([*_PYTEST, "-qq", "--collect-only", *selection], plugins=[watcher := _Watcher()])
+    return watcher.tests, not status
 
 
 def _test_job(*selection: str) -> None:
-    if pytest.main([*_PYTEST, "-rs", *selection]) not in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
+    if pytest.main([*_PYTEST, "-rs", *selection], plugins=[watcher := _Watcher()]):
         raise Failure
+    if watcher.skipped:
+        raise Skipped
 
 
 def _case(device: torch.device, arguments: str) -> Any:
@@ -87,7 +95,7 @@ def _case(device: torch.device, arguments: str) -> Any:
         suite = SUITES[words[4]]
         words += ["--repeats", "1"] + ["--layers", "1"] * bool(suite.layers) + ["--budget", "8"] * suite.budgeted
         words += {"quantize": [], "bof4": ["--tokens", "1"], "generate": ["--tokens", "2"]}.get(
-            words[4], ["--tokens", "200" if suite.budgeted else "32"]
+            words[4], ["--tokens", "400" if suite.budgeted else "32"]
         )
     return _parser().parse_args(words)
 
@@ -99,10 +107,10 @@ def _peer_job(device: torch.device) -> None:
 
 
 def _tests(run: Run) -> None:
-    selection = ("-k", "top_k_is_a_stable_sort and 500 or side_stream") if run.is_rehearsal else ("-m", "gpu")
+    selection = ("-k", "top_k_is_a_stable_sort and 3-40 or test_a_side_stream") if run.is_rehearsal else ("-m", "gpu")
     for listing in list(run.jobs([Job("collecting", partial(_collect_job, *selection), 60)], aloud=False)):
         tests, whole = listing.value
-        jobs = [] if whole else [Job("collecting all files", partial(_test_job, "--collect-only", "-qq"), 60)]
+        jobs = [] if whole else [Job("collecting all files", partial(_test_job, "--collect-only", *selection), 60)]
         jobs += [] if run.is_rehearsal else [Job("compiling the peer", partial(_peer_job, run.device), 200)]
         # Every file's first test, then every file's second, and so on, in case that time runs out.
         files = [test.partition("::")[0] for test in tests]
@@ -183,18 +191,18 @@ def _tune(run: Run) -> None:
 
 STAGES = dict(
     [
-        ("compile", Stage(45, _compile)),
+        ("compile", Stage(60, _compile)),
         ("doctor", Stage(30, _check)),
         _benchmarks("headline", 40, *HEADLINE),
         ("profile", Stage(20, _profile)),
-        ("tests", Stage(105, _tests)),
-        ("tune", Stage(70, _tune)),
+        ("tests", Stage(100, _tests)),
+        ("tune", Stage(65, _tune)),
         _benchmarks("train", 25, "train", "train --drop 0.5 --batch 1"),
         _benchmarks("prefill", 30, "prefill --tokens 131072", "first-token", *list(_lengths("prefill"))[:-1]),
         _benchmarks("bof4", 15, *_lengths("bof4")),
         _benchmarks("host", 10, "host"),
         _benchmarks("attention", 5, *_lengths("attention")),
-        _benchmarks("peers", 25, "peers"),
+        _benchmarks("peers", 20, "peers"),
         _benchmarks("generate", 15, "generate", "quantize"),
         _benchmarks("stacks", 25, "checkpointing", "memory", "lora"),
     ]

@@ -134,6 +134,7 @@ def _sparse_over_dense(device: torch.device, _: Knob, length: int) -> float:
 
 def _products(shape: tuple[int, int], count: int, way: Any, backend: str, device: torch.device) -> Work:
     """Of several copies of the weights, so that each is cold in cache."""
+    torch.manual_seed(0)  # so that two ways get the same input
     x = _randn(device, count, shape[1])
     layers = _bof4_suites._copies("BOF4", device, x.dtype, shape)[: 8 if device.type == "cuda" else 1]
     return lambda: [way(x, layer._packed, layer.bias, backend) for layer in layers][-1]

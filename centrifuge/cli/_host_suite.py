@@ -59,7 +59,7 @@ def launches_in_a_layer(case: Case, drop: float | None) -> int:
 
 
 def _steps(name: str, stock: nn.Module, ids: Tensor, case: Case, drop: float | None, *others: Candidate) -> Candidate:
-    model, launches = stock if drop is None else centrifuge.patch(twin(stock), drop), []
+    model, launches = stock if drop is None else centrifuge.patch(twin(stock), drop), list[int]()
 
     def run() -> dict[str, float]:
         with warnings.catch_warnings():

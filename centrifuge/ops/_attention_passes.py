@@ -74,9 +74,9 @@ class Attention:
 
     def _forward_by_runs(self, library: str, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """q, k and v are [batch, seq, heads, dim]. A padded row sees other keys than its run, so it is done again."""
-        runs = self.visibility.runs(*q.shape[:2], q.device)
+        runs = self.visibility.runs(q.shape[0], q.shape[1], q.device)
         assert runs is not None
-        flat = [x.flatten(0, 1) for x in (q, k, v)]
+        flat = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
         out, lse = _dense_attention.varlen_forward(library, *flat, runs.boundaries, runs.longest, self.scale)
         if len(runs.padding):
             inputs = gather(q, runs.padding, self.backend), flat[1].contiguous(), flat[2].contiguous()

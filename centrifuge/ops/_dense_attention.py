@@ -53,9 +53,17 @@ def forward(name: str, q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[T
 
 @functools.cache
 def _cudnn_takes_runs(device: torch.device) -> bool:
-    """As `torch.nn.attention.varlen` has it, which in torch 2.11 takes no groups of heads, and never cuDNN."""
+    """As `torch.nn.attention.varlen` has it, which in torch 2.11 takes no groups of heads, and never cuDNN.
+
+    No interface promises how its log-sum-exp is laid out, so it must first agree with flash's.
+    """
     recent = torch.__version__ >= "2.14" and (torch.backends.cudnn.version() or 0) >= 91800
-    return recent and torch.cuda.get_device_capability(device)[0] in (9, 10)
+    if not recent or torch.cuda.get_device_capability(device)[0] not in (9, 10):
+        return False
+    x = torch.arange(160 * 2 * 64, device=device).cos().half().view(160, 2, 64)
+    runs = torch.tensor([0, 140, 160], dtype=torch.int32, device=device), 140
+    got, want = (varlen_forward(name, x, x, x, *runs, 0.125)[1] for name in ("cuDNN", "PyTorch flash"))
+    return got.shape == want.shape and torch.allclose(got, want, atol=1e-2)
 
 
 def varlen_provider(q: Tensor, k: Tensor, v: Tensor) -> str | None:
@@ -84,7 +92,7 @@ def varlen_forward(
         out, lse, *_ = aten._cudnn_attention_forward(q, k, v, None, *runs, True, 0.0, True, False, scale=scale)
     else:
         out, lse, *_ = aten._flash_attention_forward(q, k, v, *runs, 0.0, True, False, scale=scale)
-    return out.contiguous(), lse.T
+    return out.contiguous(), lse.transpose(0, 1)
 
 
 def _is_aligned(x: Tensor) -> bool:

@@ -65,7 +65,7 @@ def decode(table: tl.tuple, words: tl.tensor, scales: tl.tensor, dtype: tl.const
     """Each word's eight weights, along three more axes of size 2. `scales` are the bits of bf16."""
     scale = from_bf16(scales).to(dtype)
     if dtype == tl.float32 or _INTERPRETED:  # which runs no PTX
-        w = ()
+        w = ()  # type: tuple
         for i in tl.static_range(8):
             w += (tl.load(table[0] + ((words >> (4 * i)) & 15)).to(dtype) * scale,)
     else:

@@ -136,7 +136,11 @@ def attention(q: Tensor, k: Tensor, v: Tensor, out: Tensor, plan: Plan, softmax:
         scoring, tiling = tilings(q.dtype, q.device, _padded(max(q.shape[3], v.shape[3])))
         selection = _Selection(q, k, plan, float(softmax.scale), scoring)
         tiles = math.ceil(plan.rule.chunk * selection.group / tiling.ROWS)
-        constants = {"GROUP": selection.group, "VALUE_DIM": v.shape[3], "VALUE_PADDED": _padded(v.shape[3])}
+        constants: dict[str, object] = {
+            "GROUP": selection.group,
+            "VALUE_DIM": v.shape[3],
+            "VALUE_PADDED": _padded(v.shape[3]),
+        }
         constants |= {"CAPPED": softmax.softcap is not None, "TILES": tiles, "PRECISION": selection.precision}
         constants |= selection.shape | tiling._asdict()
         for first in range(0, len(plan.chunks), selection.wave):

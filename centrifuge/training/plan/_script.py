@@ -53,7 +53,8 @@ class Script:
 
     def note(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> None:
         """Runs for every op of a forward pass, so the usual cases come first and call nothing."""
-        names, lines, line = self._names, self.lines, [func]
+        names, lines = self._names, self.lines
+        line: list[Hashable] = [func]
         for x in args:
             line.append((isinstance(x, Tensor) and names.get(id(x))) or self.name(x))
         if kwargs:

@@ -64,9 +64,9 @@ class _Tracer(TorchDispatchMode):
                 Op(torch.zeros, (nothing.shape,), {"dtype": x.dtype, "device": x.device}, (nothing,), False)
             )
             return nothing
-        start, stop = x.storage_offset(), x.storage_offset() + _extent(x)
+        start, stop = int(x.storage_offset()), x.storage_offset() + _extent(x)
         found = [
-            (buffer, start - home.storage_offset())
+            (buffer, start - int(home.storage_offset()))
             for buffer, home in self.storages.get(id(x.untyped_storage()), ())
             if home.dtype == x.dtype and home.storage_offset() <= start < stop <= home.storage_offset() + home.numel()
         ]
