@@ -229,7 +229,7 @@ def test_a_step_too_small_to_gain_says_so_once_with_the_size_from_which_it_would
         return [str(each.message) for each in recwarn if "no gain" in str(each.message)]
 
     weights = 64 * (2 * 64 + 2 * 32 + 3 * 96)
-    monkeypatch.setattr(_size, "_CPU_WORK", 100 * weights)
+    monkeypatch.setattr(_size, "_WORK_PER_THREAD", 100 * weights / torch.get_num_threads())
     (message,) = said(40)
     assert "at 40 tokens" in message
     assert 95 <= int(re.search(r"from about (\d+) tokens", message)[1]) <= 110

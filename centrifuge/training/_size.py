@@ -8,16 +8,16 @@ import torch
 
 from centrifuge.kernels import _tuning
 
-# Tokens times a layer's weights at which a step with half of its rows dropped takes as long as the stock one. The
-# CPU's is measured. A GPU's is estimated from the host's time for a layer, at 3 TFLOP/s for each multiprocessor of
-# an H100, until `make gpu-check` has measured it.
-_CPU_WORK, _WORK_PER_MULTIPROCESSOR = 4e7, 1e9
+# Tokens times a layer's weights at which a step with half of its rows dropped takes as long as the stock one. A CPU
+# thread's is measured, in fp32. A GPU's is estimated, until it has a tuning table: on an H100, a stock layer does this
+# much work in the 2 ms that the host needs for a patched one.
+_WORK_PER_THREAD, _WORK_PER_MULTIPROCESSOR = 8e7, 1e9
 _REPLAY_COST = 3  # to the host, over a plan's
 
 
 def least_work(device: torch.device) -> float:
     if device.type != "cuda":
-        return _CPU_WORK
+        return _WORK_PER_THREAD * torch.get_num_threads()
     gpu = torch.cuda.get_device_properties(device)
     estimate = _WORK_PER_MULTIPROCESSOR * gpu.multi_processor_count / (1 if gpu.major in (9, 10) else 2.5)
     return _tuning.setting(device, "training.least_work", estimate)
