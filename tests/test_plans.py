@@ -147,6 +147,14 @@ def test_a_layer_that_changes_gets_another_plan(monkeypatch):
         assert len(plans()) == count
 
 
+def test_a_change_after_the_forward_pass_does_not_reach_its_backward(monkeypatch):
+    model, stock = twins(Settable())
+    losses = [each(tokens()).square().sum() for each in (model, stock)]
+    monkeypatch.setattr(Settable, "power", 3)
+    torch.autograd.backward(losses)
+    assert gradient_error(model, stock) < 1e-4
+
+
 def test_a_number_that_never_settles_ends_in_the_replay(monkeypatch):
     monkeypatch.setattr(_segment, "_MOST_PLANS", 2)
     model, stock = twins(lambda x: x * scale)

@@ -1,13 +1,15 @@
 """The launchers follow a tuning table, and a table that cannot be used is refused."""
 
+import itertools
 import json
 from pathlib import Path
 
 import pytest
 import torch
+from backends import TRITON, device_of, relative_error, results
 
 from centrifuge.kernels import _tuning
-from centrifuge.ops import _bof4, _quoka_plan
+from centrifuge.ops import _bof4, _quoka_plan, filtered_attention, quoka_attention
 
 SAMPLE, CPU = Path(__file__).parent / "samples/tuning-v1.json", torch.device("cpu")
 
@@ -49,6 +51,26 @@ def test_a_gpu_reads_the_table_that_ships_for_it_under_any_of_its_names(use, tmp
         assert _tuning.setting(torch.device("cuda:0"), "bof4.cuda", False)
     assert _tuning.setting(torch.device("cuda:0"), "bof4.fused_rows", 64) == 32
     assert not _tuning.table(CPU)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("backend", [TRITON])
+def test_every_tile_size_that_tuning_tries_is_right(backend):
+    from gpu import tune
+
+    device = torch.device(device_of(backend))
+    q, k = (torch.randn(1, heads, 300, 16, device=device).half() for heads in (2, 1))
+    keep = torch.rand(1, 300, device=device) < 0.7
+
+    def both(backend):
+        sparse = quoka_attention(q, k, k, 140, chunk=64, dense_tail=0, backend=backend)
+        return sparse, *results(filtered_attention, [q, k, k], q, keep, window=250, backend=backend)
+
+    want = both("reference")
+    for tiling, scoring in zip(tune._TILINGS, itertools.cycle(tune._SCORING)):
+        names = "attention.forward", "attention.dq", "attention.dkdv", "quoka.attend"
+        with _tuning.trying(device, {f"{name}.16": tiling for name in names} | {"quoka.score.16": scoring}):
+            assert max(map(relative_error, both(backend), want)) < 3e-3
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -1,5 +1,6 @@
 """The stages of `make gpu-check`, and their cases. A function whose name ends in `_job` runs in a worker."""
 
+import contextlib
 import json
 import shutil
 from collections.abc import Callable, Iterator
@@ -10,6 +11,7 @@ from typing import Any
 import pytest
 import torch
 import triton
+from triton.runtime.errors import OutOfResources
 
 from centrifuge.cli import _bench, _doctor, _files, _report
 from centrifuge.cli._main import _parser
@@ -33,7 +35,8 @@ def compile_job(device: torch.device, launch: Callable[[], object], settings: di
         launch()
     for kernel in kernels:
         if device.type == "cuda":
-            kernel[1, 1, 1]  # loads it, for which Triton may compile a launcher in C
+            with contextlib.suppress(*[OutOfResources] * (settings is not None)):  # tuning rules that value out
+                kernel[1, 1, 1]  # loads it, for which Triton may compile a launcher in C
         if settings is None:
             print(json.dumps(assembly.describe(kernel)))
 

@@ -32,7 +32,6 @@ _TOLERANCE = 2e-2
 # (ROWS, STEP, warps, stages)
 _TILINGS = (128, 64, 8, 3), (128, 128, 8, 2), (128, 32, 8, 3), (64, 64, 4, 3), (64, 128, 4, 2), (64, 32, 4, 4)
 _SCORING = (128, 128, 8, 3), (128, 64, 8, 4), (128, 32, 4, 4), (64, 128, 4, 3)
-_LAYERS = 4
 
 Work = Callable[[], Tensor]
 Ratios = dict[Any, float]
@@ -154,7 +153,9 @@ def _cuda_over_triton(device: torch.device, _: Knob, count: int) -> float:
 
 
 def _patched_over_stock(device: torch.device, _: Knob, length: int) -> float:
-    case = dataclasses.replace(_bench._standard("train", device), batch=1, tokens=length, layers=_LAYERS)
+    case = dataclasses.replace(
+        _bench._standard("train", device), batch=1, tokens=length, layers=11 if device.type == "cuda" else 1
+    )
     stock = llama(case)
     steps = [partial(timed_step, model, tokens(case, stock)) for model in (centrifuge.patch(twin(stock)), stock)]
     with warnings.catch_warnings():

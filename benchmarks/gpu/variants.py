@@ -72,15 +72,16 @@ class _WideProducts(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def fused(shape: dict[str, Any], family: Callable[..., Any] = llama) -> None:
+def fused(shape: dict[str, Any]) -> None:
     """A plan is learnt from values, so one layer first runs on a few tokens."""
     from centrifuge.training.plan._on_triton import OnTriton
 
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     case = dataclasses.replace(_bench._standard("train", META), device=device, batch=1, tokens=24, layers=1)
-    model, rows = family(case, shape | {"vocab_size": 64 * shape["num_hidden_layers"]}), _half_of_the_rows()
+    model, rows = llama(case, shape | {"vocab_size": 64 * shape["num_hidden_layers"]}), _half_of_the_rows()
     _lessons.known.clear()
-    with _WideProducts(), warnings.catch_warnings(action="error", category=UserWarning):
+    with _WideProducts(), warnings.catch_warnings():
+        warnings.filterwarnings("error", "Centrifuge")
         centrifuge.patch(model, backend="reference")(tokens(case, model), use_cache=False)
     ((learnt,),) = (lesson.plans.values() for lesson in _lessons.known.values())
     for kernel in fuse(learnt.plan.program):

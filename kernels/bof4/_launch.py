@@ -35,17 +35,18 @@ class Product:
     def __init__(self, packed: Packed, columns: int, dtype: torch.dtype) -> None:
         self._rows, self._columns, self._outliers = len(packed.codes), columns, len(packed.outlier_columns)
         self._wide = dtype == torch.float32
-        self._sizes, self._launchers = _sizes(packed, columns), dict[tuple[int, bool], Launcher]()
+        self._sizes, self._launchers = _sizes(packed, columns), dict[tuple[int, bool, str], Launcher]()
 
-    def _launcher(self, x: Tensor, together: int, biased: bool) -> Launcher:
+    def _launcher(self, x: Tensor, together: int, biased: bool, precision: str) -> Launcher:
         warps = min(parts(together, self._rows, x.device), power_of_2(ceil_div(self._columns, 256), 4))
-        options = {"COUNT": together, "PARTS": warps, "BIASED": biased, "PRECISION": dot_precision(x.dtype)}
+        options = {"COUNT": together, "PARTS": warps, "BIASED": biased, "PRECISION": precision}
         return launcher(_multiply.multiply, x.dtype, **self._sizes, **options, num_warps=warps, num_stages=1)
 
     def __call__(self, x: Tensor, packed: Sequence[Tensor], bias: Tensor | None) -> Tensor:
         count, y = x.numel() // self._columns, x.new_empty((*x.shape[:-1], self._rows))
         together = 8 if count <= 8 or self._wide else 16 if count <= 16 else 32
-        if (launch := self._launchers.get(key := (together, bias is not None))) is None:
+        key = together, bias is not None, dot_precision(x.dtype) if self._wide else "ieee"
+        if (launch := self._launchers.get(key)) is None:
             launch = self._launchers[key] = self._launcher(x, *key)
         programs = ceil_div(self._rows, 16) * ceil_div(count, together)
         launch(programs, (x, y, y if bias is None else bias, *packed), self._outliers, self._rows, count)
