@@ -23,7 +23,7 @@ def training(dim, dtype, softcap=None, precision="ieee"):
     torch.backends.cuda.matmul.fp32_precision = precision
     for forward in (True, False):
         variants.attention((32, 8, dim), forward, dtype, softcap)
-    variants.head(TINYLLAMA | {"vocab_size": 50257}, dtype, softcap)
+    variants.head(TINYLLAMA | {"vocab_size": 32000 if dim in (64, 128) else 50257}, dtype, softcap)
     torch.backends.cuda.matmul.fp32_precision = "ieee"
 
 

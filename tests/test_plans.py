@@ -169,6 +169,12 @@ def test_a_size_that_looks_like_the_length_stays_what_it_is():
         assert exact_error(model, stock, tokens(2, seq)) < 1e-4
 
 
+def test_layers_whose_numbers_each_look_like_their_length_share_no_plan():
+    for number in (12, 14):
+        model, stock = twins(lambda x, number=number: (x * number).sin() / 9)
+        assert exact_error(model, stock, tokens(2, number)) < 1e-4
+
+
 class Doubled(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):

@@ -31,7 +31,7 @@ _MARGIN = 0.97  # a smaller gain may be noise
 _TOLERANCE = 2e-2
 # (ROWS, STEP, warps, stages)
 _TILINGS = (128, 64, 8, 3), (128, 128, 8, 2), (128, 32, 8, 3), (64, 64, 4, 3), (64, 128, 4, 2), (64, 32, 4, 4)
-_SCORING = (128, 128, 8, 3), (128, 64, 8, 4), (128, 32, 4, 4), (64, 128, 4, 3)
+_SCORING = (128, 128, 8, 3), (128, 64, 8, 4), (64, 128, 4, 3)
 
 Work = Callable[[], Tensor]
 Ratios = dict[Any, float]

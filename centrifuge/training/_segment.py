@@ -29,7 +29,7 @@ _MOST_PLANS = 32  # that one layer may start, as a number in it may change with 
 _PLAIN = {Tensor, nn.Parameter}
 
 
-@dataclass
+@dataclass(eq=False)
 class Segment:
     """A decoder layer or the head, and what has been learnt about it."""
 
@@ -128,11 +128,11 @@ class Segment:
                 [*[x for x in inputs if x.requires_grad], *outputs], nodes, call.autocast, device
             )
             obstacle, last_foreign = obstacle or tape.script.obstacle, -1
-            if obstacle or (lesson := _lessons.known.get(script)) is None:
+            if obstacle or (lesson := _lessons.recall(self, script, call.shape)) is None:
                 graph, trained = _graph_of(outputs, inputs, call.parameters)
                 last_foreign = max((node._sequence_nr() for node in graph if _is_foreign(node)), default=-1)
                 obstacle = "it has an autograd Function of its own" if any(map(_is_custom, graph)) else obstacle
-                lesson = Lesson(trained) if obstacle else _lessons.remember(script, Lesson(trained))
+                lesson = Lesson(trained) if obstacle else _lessons.remember(self, script, call.shape, Lesson(trained))
             call.trained, call.constants = [call.parameters[i] for i in lesson.trained], tape.script.floats
             tape.settle_overwrites()
             ahead = None if self.is_head else step.rows_ahead(device)

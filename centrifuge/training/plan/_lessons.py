@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -70,13 +71,27 @@ class Lesson:
     plans: dict[Hashable, Learnt | str] = field(default_factory=dict)  # by what is saved; or why there is none
 
 
-known: dict[Hashable, Lesson] = {}  # holds no tensor, so layers and models share it
+# A number in a script may only look like the batch's size. That is harmless in one layer, whose numbers stay as they
+# are. So a layer keeps its lessons for all sizes, and takes another's only for the size at which that was learnt.
+known: dict[Hashable, Lesson] = {}  # by script and size. None holds a tensor
+_taken = WeakKeyDictionary[object, dict[Hashable, Lesson]]()  # by layer and script
 
 
-def remember(script: Hashable, lesson: Lesson) -> Lesson:
-    if len(known) >= _MOST_LESSONS:
-        known.clear()
-    return known.setdefault(script, lesson)
+def _put(lessons: dict[Hashable, Lesson], key: Hashable, lesson: Lesson) -> Lesson:
+    if len(lessons) >= _MOST_LESSONS:
+        lessons.clear()
+    return lessons.setdefault(key, lesson)
+
+
+def recall(layer: object, script: Hashable, shape: tuple[int, ...]) -> Lesson | None:
+    own = _taken.setdefault(layer, {})
+    if (lesson := own.get(script)) is None and (lesson := known.get((script, shape))):
+        _put(own, script, lesson)
+    return lesson
+
+
+def remember(layer: object, script: Hashable, shape: tuple[int, ...], lesson: Lesson) -> Lesson:
+    return _put(_taken.setdefault(layer, {}), script, _put(known, (script, shape), lesson))
 
 
 class _Rehearsal:
