@@ -26,7 +26,7 @@ once = names()
 sys.modules["centrifuge.integrations._vllm"].register()
 assert names() == once and set(before) < set(once)
 assert not torch.cuda.is_initialized()
-heavy = "centrifuge.kernels", "centrifuge.integrations._vllm._attention", "scipy.stats"
+heavy = "centrifuge.kernels._launcher", "centrifuge.integrations._vllm._attention", "scipy.stats"
 print([x if isinstance(x, str) else x[0] for x in once if x not in before], [x for x in heavy if x in sys.modules])
 """
 

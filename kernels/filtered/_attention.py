@@ -54,11 +54,13 @@ def _launcher(name: str, q: Tensor, k: Tensor, softcap: float | None) -> Launche
     if q.dtype != torch.float32:
         tiles = tiling(name, padded, q.device)
     elif precision == "tf32" and padded <= 128:
-        tiles = _Tiling(64, 32 if padded <= 64 else 16, 4 if padded <= 64 else 8, 2)
+        tiles = _Tiling(64, 32, 4, 2) if padded <= 64 and is_hopper(q.device) else _Tiling(64, 16, 8, 2)
     else:
         tiles = _Tiling(32 if padded <= 64 else 16, 16, 8, 1)
     shape = {"HEADS": heads, "KV_HEADS": k.shape[1], "DIM": dim, "PADDED": padded, "CAPPED": softcap is not None}
-    return launcher(_KERNELS[name], q.dtype, **shape, PRECISION=precision, **tiles._asdict())
+    # Left to itself, the assembler may spill dK and dV's kernel to fit more programs on a multiprocessor.
+    registers = {"maxnreg": min(255, 2048 // tiles.num_warps)} if name == "dkdv" else {}
+    return launcher(_KERNELS[name], q.dtype, **shape, PRECISION=precision, **tiles._asdict(), **registers)
 
 
 def forward(

@@ -4,8 +4,7 @@ With P = exp(S - lse) from the forward's lse, and delta = dO . O:
     dS = P (dO V^T - delta),  dQ = scale dS K,  dK = scale dS^T Q,  dV = P^T dO
 Q, Out, dOut and dQ are the kept rows, [queries, HEADS, DIM]. K and V are [keys, KV_HEADS, DIM], with
 the kept keys first. Lse is [queries, HEADS]. Statistics is [HEADS, 2, queries rounded up to 16]: lse in base 2, and
-delta. The spans come from the rows' original
-positions, so a tile that no row sees is never loaded.
+delta. The spans come from the rows' original positions, so a tile that no row sees is never loaded.
 """
 
 import triton

@@ -39,7 +39,7 @@ _HOPPER = {
     256: (_Tiling(64, 64, 4, 3), _Tiling(128, 32, 8, 3)),
 }
 _OTHERS = {
-    64: (_Tiling(128, 64, 4, 3), _Tiling(128, 64, 8, 3)),
+    64: (_Tiling(128, 32, 8, 3), _Tiling(128, 64, 8, 3)),
     128: (_Tiling(128, 32, 8, 3), _Tiling(64, 32, 4, 3)),
     256: (_Tiling(64, 32, 8, 3), _Tiling(64, 32, 8, 2)),
 }
@@ -127,6 +127,7 @@ class _Selection:
             *(self.plan.chunks, self.ranks, self.spare, self.chosen, self.width, self.most_kept),
             *(first, rule.sinks, rule.window),
             **{"KV_HEADS": kv_heads, "SETS": self.sets, "num_warps": 4 if self.sets < 2048 else 8},
+            maxnreg=128,  # or the assembler may spill to stay within 64
         )
 
 
