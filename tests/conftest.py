@@ -34,6 +34,11 @@ def pytest_configure():
         interpreter._patch_lang = lambda fn: fn.__module__ in modules or modules.add(fn.__module__) or set_up(fn)
 
 
+def pytest_collection_modifyitems(items):
+    """One launch serves all tests on two ranks. At the head of a worker's queue, no other worker steals some."""
+    items.sort(key=lambda item: item.path.name != "test_distributed.py")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
