@@ -23,13 +23,15 @@ class Script:
         batch, seq = shape
         sizes = {batch: "batch", batch * seq: "tokens", seq: "seq"}
         self._sizes, self._names = {n: name for n, name in sizes.items() if n >= _LEAST_SIZE}, names
+        self._tokens = batch * seq
         self.lines: list[Hashable] = []
         self.floats: set[float] = set()  # such as an adapter's scale
         self.obstacle: str | None = None  # what the lines leave out
 
     def name(self, x: Any) -> Hashable:
         if (kind := type(x)) is int:
-            return self._sizes.get(x, x)
+            is_multiple = x > self._tokens >= _LEAST_SIZE and not x % self._tokens  # as the rows for experts are
+            return ("tokens", x // self._tokens) if is_multiple else self._sizes.get(x, x)
         if kind in _CONSTANTS:
             return x
         if kind is slice:
