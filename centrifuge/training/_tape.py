@@ -140,12 +140,13 @@ class Pass(TorchFunctionMode):
     def __torch_function__(self, func: Func, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if is_dynamo_compiling():
-            self.script.obstacle, kind = "part of it is compiled", _SPECIAL
+            self.script.obstacle = "part of it is compiled"
             self.script.floats.update(x for x in args if type(x) is float and x == x)
+            out = self._record(func, args, kwargs)
         elif (kind := _kind_of(func)) is _LOOK:
             return func(*args, **kwargs)
-        out = self._record(func, args, kwargs) if kind is _SPECIAL else func(*args, **kwargs)
-        if not is_dynamo_compiling():
+        else:
+            out = self._record(func, args, kwargs) if kind is _SPECIAL else func(*args, **kwargs)
             self.script.note(func, args[:-1] if func is attend else args, kwargs, out)
         if func is not attend and (self.routing.has_begun or func in INDEXING):
             self.routing.note(func, args, out)

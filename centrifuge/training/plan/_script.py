@@ -11,7 +11,7 @@ from torch import Tensor
 
 _CONSTANTS = {str, bool, NoneType, EllipsisType, torch.dtype, torch.device, torch.memory_format, torch.layout}
 _WITHOUT_RESULT = {Tensor.__setitem__, torch._C._set_grad_enabled, torch._assert_async}
-_SEQUENCES = tuple, list
+_SEQUENCES, _TENSORS = (tuple, list), {Tensor, torch.nn.Parameter}
 _LEAST_SIZE = 8  # a smaller number may be an axis or a power, and so stands for itself
 
 
@@ -58,9 +58,13 @@ class Script:
         names, lines = self._names, self.lines
         line: list[Hashable] = [func]
         for x in args:
-            line.append((isinstance(x, Tensor) and names.get(id(x))) or self.name(x))
+            line.append((type(x) in _TENSORS and names.get(id(x))) or self.name(x))
         if kwargs:
             line += *kwargs, *map(self.name, kwargs.values())
+        if type(out) is Tensor:
+            names[id(out)] = "result", len(lines), len(line)
+            lines.append((*line, out.dtype, out.requires_grad))
+            return
         for x in (out,) if not isinstance(out, _SEQUENCES) else out:
             if isinstance(x, Tensor):
                 names[id(x)] = "result", len(lines), len(line)
