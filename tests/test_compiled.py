@@ -14,8 +14,8 @@ ROOT = Path(__file__).parent.parent
 OLDEST = Path(sys.prefix) / "oldest-triton"
 SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}  # sm_86 and sm_89 run the sm_80 tilings in 99 KiB
 PRODUCTS = "attention_forward", "attention_dq", "attention_dkdv", "score_keys", "attend"
-HEADLINE = "train", "checkpointing", "prefill: pooled", "bof4: 1 rows"
-THE_REST = "memory", "host", "prefill", "first-token", "bof4", "generate", "wide", "tf32", "fast"
+HEADLINE = "train", "prefill: pooled", "bof4: 1 rows"
+THE_REST = "checkpointing", "memory", "host", "prefill", "first-token", "bof4", "generate", "wide", "tf32", "fast"
 
 
 def environment(triton):
@@ -62,9 +62,9 @@ def exhaustive(*values):
 @pytest.mark.parametrize(
     ("triton", "arch", "names"),
     [
-        ("installed", 90, (*HEADLINE, "tf32")),
+        ("installed", 90, HEADLINE),
         ("oldest", 90, HEADLINE),
-        ("installed", 80, ("train: attention", "prefill: pooled", "bof4: 1 rows")),
+        ("installed", 80, ("train: attention", "bof4: 1 rows")),
         *(exhaustive(triton, arch, THE_REST) for triton in ("installed", "oldest") for arch in (80, 90)),
         *(exhaustive(triton, 80, HEADLINE) for triton in ("installed", "oldest")),
     ],
