@@ -38,7 +38,7 @@ demo: $(VENV)/.base
 
 # The library is built first, or each worker would build it.
 test: $(VENV)/.dev $(VENV)/oldest-triton
-	$(VENV)/bin/python -c 'from centrifuge.ops import _native; _native.build()'
+	$(VENV)/bin/python -c 'from centrifuge._runtime import native; native.build()'
 	$(VENV)/bin/python $(PYTEST) -m 'not exhaustive' $(ARGS)
 
 test-all: $(VENV)/.dev $(VENV)/oldest-triton

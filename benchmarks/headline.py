@@ -8,7 +8,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from centrifuge.cli._results import Results, Row
+from centrifuge.cli._bench.results import Results, Row
 
 RESULTS = Path(__file__).with_name("results")
 COLOURS = {"training": "#1f77b4", "prefill": "#2ca02c", "4-bit": "#ff7f0e"}

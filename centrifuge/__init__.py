@@ -1,20 +1,21 @@
 """Centrifuge: a token-filtered backward pass, sparse prefill and 4-bit weights for language models."""
 
-from __future__ import annotations
-
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from centrifuge import nn, ops
-from centrifuge.integrations import _registration
-from centrifuge.training._graph import backward_filter
-from centrifuge.training._settings import DropSchedule
+from centrifuge import _legacy
+from centrifuge._runtime.imports import import_after
 
 if TYPE_CHECKING:
-    from centrifuge._degradation import degradation_test
-    from centrifuge.integrations._bof4_config import BOF4Config
-    from centrifuge.integrations._patch import last_step, patch, patch_prefill, unpatch
-    from centrifuge.integrations._quantize import quantize
+    from centrifuge import nn, ops
+    from centrifuge._bof4.hf.config import BOF4Config
+    from centrifuge._bof4.hf.quantize import quantize
+    from centrifuge._degradation.mcnemar import degradation_test
+    from centrifuge._hf.wrapper import unpatch
+    from centrifuge._quoka.hf.patch import patch_prefill
+    from centrifuge._training.hf.patch import last_step, patch
+    from centrifuge._training.selection.graph import backward_filter
+    from centrifuge._training.selection.settings import DropSchedule
 
 __version__ = "0.1.0"
 __all__ = [
@@ -31,20 +32,31 @@ __all__ = [
     "unpatch",
 ]
 
+# torch, transformers and SciPy take seconds to import, so each name is imported when it is first used.
 _HOMES = {
-    "BOF4Config": "integrations._bof4_config",
-    "degradation_test": "_degradation",
-    "quantize": "integrations._quantize",
+    "BOF4Config": "_bof4.hf.config",
+    "DropSchedule": "_training.selection.settings",
+    "backward_filter": "_training.selection.graph",
+    "degradation_test": "_degradation.mcnemar",
+    "last_step": "_training.hf.patch",
+    "patch": "_training.hf.patch",
+    "patch_prefill": "_quoka.hf.patch",
+    "quantize": "_bof4.hf.quantize",
+    "unpatch": "_hf.wrapper",
 }
-_registration.register()
 
 
 def __getattr__(name: str) -> Any:
-    # transformers and SciPy take seconds to import, and the ops need neither.
-    if name in __all__:
-        return getattr(importlib.import_module(f"centrifuge.{_HOMES.get(name, 'integrations._patch')}"), name)
-    raise AttributeError(f"module 'centrifuge' has no attribute {name!r}")
+    if name not in __all__:
+        raise AttributeError(f"module 'centrifuge' has no attribute {name!r}")
+    module = importlib.import_module(f"centrifuge.{_HOMES.get(name, name)}")
+    return globals().setdefault(name, getattr(module, name) if name in _HOMES else module)
 
 
 def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
+
+
+_legacy.install()
+import_after("transformers.quantizers.auto", "centrifuge._bof4.hf.loading")  # which registers the method
+import_after("torch.export.pt2_archive", "centrifuge.nn")  # whose ops a stored program may call

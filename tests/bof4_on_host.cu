@@ -1,7 +1,7 @@
 // Runs the CUDA decode kernel's threads one after another, with mma.m16n8k16 written out from PTX's fragment layouts.
 #include <vector>
 
-#include "bof4_thread.h"
+#include "decode_thread.h"
 
 struct Operands {
   uint32_t a[4], b[2];

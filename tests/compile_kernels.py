@@ -11,11 +11,13 @@ from pathlib import Path
 import torch
 import triton
 
+from centrifuge._quoka.options import make_rule
+
 sys.path.insert(1, str(Path(__file__).parent.parent / "benchmarks"))
 
-from centrifuge.cli._cases import TINYLLAMA
-from centrifuge.ops import _quoka, _quoka_plan
-from centrifuge.reference._quoka import Softmax
+from centrifuge._quoka import op, planning
+from centrifuge._quoka.reference import Softmax
+from centrifuge.cli._bench.cases import TINYLLAMA
 from gpu import assembly, variants
 
 
@@ -29,9 +31,9 @@ def training(dim, dtype, softcap=None, precision="ieee"):
 
 def padded_prefill(dtype, heads, dim, rule):
     q, k = (torch.empty(1, count, 4096, dim, dtype=dtype, device="meta") for count in heads)
-    chosen, real = _quoka_plan.make_rule(0.5, 128, 16, None, None, None, rule), q[:, 0, :, 0].bool()
-    plan = _quoka_plan.plan_batch(chosen, q, 4096, real, 0, "triton")
-    _quoka.launch("triton", q, k, k, q, plan, Softmax(0.1, 30.0, q[0, :, 0, 0].float()))
+    chosen, real = make_rule(0.5, rule=rule), q[:, 0, :, 0].bool()
+    plan = planning.plan_batch(chosen, q, 4096, real, 0, "triton")
+    op.launch("triton", q, k, k, q, plan, Softmax(0.1, 30.0, q[0, :, 0, 0].float()))
 
 
 def bof4(dtype, columns, block):

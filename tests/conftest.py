@@ -15,7 +15,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"
 
-from centrifuge.training.plan import _lessons  # which imports Triton, and that reads the environment
+from centrifuge._training.replay.plan import lessons
 
 
 def pytest_configure():
@@ -43,7 +43,7 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
     torch.manual_seed(0)
-    _lessons.known.clear()  # or what a test's first step does would depend on the tests before it
+    lessons.known.clear()  # or what a test's first step does would depend on the tests before it
 
 
 @pytest.fixture
@@ -64,7 +64,7 @@ def threads():
 @pytest.fixture
 def spy(monkeypatch):
     """spy(owner, name) returns a list that gets the arguments of each call, except while a plan is being learnt."""
-    learning, learn = [], _lessons.learn
+    learning, learn = [], lessons.learn
 
     def learn_unseen(run):
         learning.append(run)
@@ -73,7 +73,7 @@ def spy(monkeypatch):
         finally:
             learning.pop()
 
-    monkeypatch.setattr(_lessons, "learn", learn_unseen)
+    monkeypatch.setattr(lessons, "learn", learn_unseen)
 
     def watch(owner, name):
         calls, original = [], getattr(owner, name)
@@ -91,7 +91,7 @@ def spy(monkeypatch):
 @pytest.fixture
 def script(monkeypatch, capsys):
     """script(name, *arguments) runs a file of benchmarks/ and returns what it printed. A new process takes seconds."""
-    monkeypatch.setattr("centrifuge.cli._measure.keep_freed_memory", lambda: False)
+    monkeypatch.setattr("centrifuge.cli._shared.machine.keep_freed_memory", lambda: False)
 
     def run(name, *arguments):
         path = Path(__file__).parent.parent / "benchmarks" / name
@@ -124,7 +124,7 @@ def saved_llama(tmp_path_factory):
     """A tiny Llama that reads and writes the words w0 to w96, and never stops by itself."""
     from models import VOCAB, build
 
-    from centrifuge.cli._cases import word_tokenizer
+    from centrifuge.cli._bench.cases import word_tokenizer
 
     folder = tmp_path_factory.mktemp("llama")
     word_tokenizer(VOCAB).save_pretrained(folder)

@@ -9,8 +9,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.driver import CudaDriver
 
-from centrifuge.kernels.filtered import _rows
-from centrifuge.kernels.head import _logits
+from centrifuge.kernels.training import _logits, _rows
 
 stub = ctypes.CDLL(sys.argv[1], ctypes.RTLD_GLOBAL)
 sizes, noted = (ctypes.c_int * 16).in_dll(stub, "sizes"), (ctypes.c_int64 * 24).in_dll(stub, "noted")

@@ -6,7 +6,8 @@ from contextlib import contextmanager
 import torch
 from torch.nn.attention import SDPBackend
 
-from centrifuge.ops import _backends, _dense_attention
+from centrifuge._runtime import backends
+from centrifuge._training.ops import libraries
 
 
 def _causal(q, k, v, scale):
@@ -54,8 +55,8 @@ def pretending(monkeypatch, choice=SDPBackend.FLASH_ATTENTION):
     for owner, name, value in (
         (torch.Tensor, "is_cuda", property(lambda _: True)),
         (torch.Tensor, "is_cpu", property(lambda _: False)),
-        (_backends, "native_to", lambda _: "triton"),
-        (_dense_attention, "_flash_attn", lambda: None),
+        (backends, "native_to", lambda _: "triton"),
+        (libraries, "_flash_attn", lambda: None),
         (torch, "_fused_sdp_choice", lambda *_, **__: choice.value),
         (torch.backends.cuda, "is_flash_attention_available", lambda: True),
         (torch.backends.cudnn, "version", lambda: 92000),

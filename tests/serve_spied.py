@@ -6,8 +6,9 @@ The server spawns the model's process, which imports this script again, and so i
 import os
 import sys
 
+from centrifuge._bof4 import on_cpu
+from centrifuge._quoka import on_cpu as quoka_on_cpu
 from centrifuge.cli._main import main
-from centrifuge.ops import _bof4_cpu, _quoka_cpu
 
 
 def counted(kernel, name):
@@ -20,8 +21,8 @@ def counted(kernel, name):
     return call
 
 
-_quoka_cpu.attention = counted(_quoka_cpu.attention, "quoka")
-_bof4_cpu.Product.__call__ = counted(_bof4_cpu.Product.__call__, "bof4")
+quoka_on_cpu.attention = counted(quoka_on_cpu.attention, "quoka")
+on_cpu.Product.__call__ = counted(on_cpu.Product.__call__, "bof4")
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -5,9 +5,10 @@ import torch
 import torch.nn.functional as F
 from backends import ALL, KERNELS, ON_GPU, device_of, relative_error, results
 
+from centrifuge._runtime import native
+from centrifuge._training.ops import libraries, reference, spans_cpu, spans_reference
 from centrifuge.nn import FilteredAttention
-from centrifuge.ops import _cpu, _dense_attention, filtered_attention
-from centrifuge.reference import _filtered, _spans
+from centrifuge.ops import filtered_attention
 
 pytestmark = pytest.mark.usefixtures("poisoned_empty")
 
@@ -19,7 +20,7 @@ def problem(backend="cpu", batch=2, seq=70, dim=32, heads=4, kv_heads=2, dtype=t
 
 
 def exact(inputs, dout, keep, **options):
-    return results(_filtered.filtered_attention, [x.double() for x in inputs], dout, keep, **options)
+    return results(reference.filtered_attention, [x.double() for x in inputs], dout, keep, **options)
 
 
 def check(backend, inputs, dout, keep, **options):
@@ -92,7 +93,7 @@ def test_16_bit_error_is_at_most_twice_plain_pytorchs(backend, dtype, dim):
         pytest.skip("the interpreter's bf16 is wrong")
     inputs, dout, keep = problem(backend, batch=1, seq=420, dim=dim, heads=2, kv_heads=1, dtype=dtype)
     got = results(filtered_attention, inputs, dout, keep, backend=backend, window=400)
-    plain = results(_filtered.filtered_attention, inputs, dout, keep, window=400)
+    plain = results(reference.filtered_attention, inputs, dout, keep, window=400)
     for a, b, want in zip(got, plain, exact(inputs, dout, keep, window=400), strict=True):
         assert a.dtype == dtype
         assert relative_error(a, want) <= 2 * relative_error(b, want)
@@ -139,19 +140,19 @@ def test_nan_is_not_hidden(backend):
     assert dq[0, 0, 5].isnan().all()
 
 
-@pytest.mark.parametrize("isa", range(3), ids=_cpu.ISAS[:3])
+@pytest.mark.parametrize("isa", range(3), ids=native.ISAS[:3])
 @pytest.mark.parametrize("count", [1, 2, 5])
 def test_each_instruction_set_and_thread_count(isa, count, threads, monkeypatch):
-    if isa > _cpu.best_isa():
+    if isa > native.best_isa():
         pytest.skip("this CPU lacks it")
-    monkeypatch.setattr(_cpu, "best_isa", lambda: isa)
+    monkeypatch.setattr(native, "best_isa", lambda: isa)
     threads(count)
     inputs, dout, keep = problem(seq=130, dim=112)
     check("cpu", inputs, dout, keep, **masks("together", keep))
 
 
 def test_auto_runs_the_native_kernel_after_pytorchs_forward(spy):
-    native, library, plain = spy(_cpu, "_launch"), spy(_dense_attention, "forward"), spy(_spans, "backward")
+    native, library, plain = spy(spans_cpu, "_launch"), spy(libraries, "forward"), spy(spans_reference, "backward")
     check("auto", *problem())
     assert ([call[0] for call in native], len(library), plain) == (["backward"], 1, [])
     check("auto", *problem(), window=5)
@@ -161,7 +162,7 @@ def test_auto_runs_the_native_kernel_after_pytorchs_forward(spy):
 @pytest.mark.parametrize("name", ["cuDNN", "PyTorch flash"])
 def test_gpu_library_forwards_have_the_layout_we_expect(name):
     q, k = (torch.empty(2, heads, 70, 64, device="meta", dtype=torch.bfloat16) for heads in (4, 2))
-    out, lse = _dense_attention.forward(name, q, k, k, 0.1)
+    out, lse = libraries.forward(name, q, k, k, 0.1)
     assert (out.shape, lse.shape, lse.dtype) == ((2, 70, 4, 64), (2, 70, 4), torch.float32)
 
 

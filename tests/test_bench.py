@@ -10,11 +10,16 @@ from pathlib import Path
 import pytest
 import torch
 
-from centrifuge.cli import _bench, _bof4_suites, _cases, _host_suite, _measure, _serve
+from centrifuge._bof4 import on_cpu
+from centrifuge._quoka import on_cpu as quoka_on_cpu
+from centrifuge._training.ops import spans_cpu
+from centrifuge.cli._bench import bof4_suites, cases, host_suite
+from centrifuge.cli._bench import command as bench_command
+from centrifuge.cli._bench.results import Results
 from centrifuge.cli._main import main
-from centrifuge.cli._results import Results
+from centrifuge.cli._serve import command as serve_command
+from centrifuge.cli._shared import machine
 from centrifuge.kernels import _tuning
-from centrifuge.ops import _bof4_cpu, _cpu, _quoka_cpu
 
 ROOT = Path(__file__).parent.parent
 SAMPLE = ROOT / "tests/samples/bench-v1.json"
@@ -23,15 +28,15 @@ TINY = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "n
 
 @pytest.fixture(autouse=True)
 def _tiny(monkeypatch):
-    monkeypatch.setattr(_measure, "keep_freed_memory", lambda: False)
-    monkeypatch.setattr(_bench, "_LEAST_SECONDS", 0)
+    monkeypatch.setattr(machine, "keep_freed_memory", lambda: False)
+    monkeypatch.setattr(bench_command, "_LEAST_SECONDS", 0)
     for name, value in TINY.items():
-        for shape in (_cases.TINYLLAMA, _cases.SMOLLM2):
+        for shape in (cases.TINYLLAMA, cases.SMOLLM2):
             monkeypatch.setitem(shape, name, value)
 
 
 def test_peak_memory_counts_what_is_held_at_once():
-    with _measure.peak_memory(torch.device("cpu")) as peak:
+    with machine.peak_memory(torch.device("cpu")) as peak:
         for _ in range(3):
             held = [torch.empty(2**20), torch.empty(2**19)]
             held.clear()
@@ -45,7 +50,7 @@ def bench(folder, *arguments, device="cpu"):
 
 
 def test_each_suite_skips_rows_and_names_its_baseline(tmp_path, spy):
-    backward = spy(_cpu, "backward")
+    backward = spy(spans_cpu, "backward")
     found = {(r.suite, r.baseline, r.metric): r for r in bench(tmp_path, "checkpointing", "lora", "memory").rows}
     assert len(backward) == 4 * 2 * 2  # candidates, layers, and the warm-up
     assert all(15 <= len(call[0]) <= 17 for call in backward)
@@ -76,7 +81,7 @@ def test_liger_runs_for_its_own_candidates_alone(tmp_path, spy, monkeypatch):
 
 
 def test_the_prefill_suites_time_the_kernel_under_each_rule(tmp_path, spy, capsys):
-    kernel = spy(_quoka_cpu, "attention")
+    kernel = spy(quoka_on_cpu, "attention")
     rows = bench(tmp_path, "prefill", "first-token", "--tokens", "1100", "--budget", "200").rows
     assert [(r.suite, r.settings["candidate"], r.settings["budget"], r.unit, r.target) for r in rows] == [
         (suite, rule, 200, "seconds", None) for suite in ("prefill", "first-token") for rule in ("pooled", "paper")
@@ -91,8 +96,8 @@ def test_the_prefill_suites_time_the_kernel_under_each_rule(tmp_path, spy, capsy
 
 
 def test_the_host_suite(tmp_path, monkeypatch, spy):
-    monkeypatch.setattr(_host_suite, "_CALLS", 2)
-    products, rows = spy(_bof4_cpu.Product, "__call__"), bench(tmp_path, "host").rows
+    monkeypatch.setattr(host_suite, "_CALLS", 2)
+    products, rows = spy(on_cpu.Product, "__call__"), bench(tmp_path, "host").rows
     assert [(row.metric, row.unit, row.baseline) for row in rows] == [
         ("step", "seconds", "stock SDPA"),
         ("launches in a layer's backward", "count", "stock SDPA"),
@@ -104,18 +109,22 @@ def test_the_host_suite(tmp_path, monkeypatch, spy):
 
 
 def test_a_gpus_step_has_a_target_for_one_sequence():
-    case, stock = _bench._standard("train", torch.device("cuda")), _cases.Candidate("stock SDPA", dict)
-    samples = {(stock, "step"): [2.0], (_cases.Candidate("filtered", dict, 0.5, (stock,)), "step"): [1.0]}
+    case, stock = bench_command._standard("train", torch.device("cuda")), cases.Candidate("stock SDPA", dict)
+    samples = {(stock, "step"): [2.0], (cases.Candidate("filtered", dict, 0.5, (stock,)), "step"): [1.0]}
     for batch, want in ((4, 0.7), (1, 0.85), (2, None)):
-        assert [row.target for row in _bench._rows("train", dataclasses.replace(case, batch=batch), samples)] == [want]
+        assert [
+            row.target for row in bench_command._rows("train", dataclasses.replace(case, batch=batch), samples)
+        ] == [want]
 
 
 def test_prefill_targets():
-    case, stock = _bench._standard("prefill", torch.device("cpu")), _cases.Candidate("stock SDPA", dict)
-    samples = {(_cases.Candidate(rule, dict, None, (stock,)), "attention"): [1.0] for rule in ("pooled", "paper")}
+    case, stock = bench_command._standard("prefill", torch.device("cpu")), cases.Candidate("stock SDPA", dict)
+    samples = {(cases.Candidate(rule, dict, None, (stock,)), "attention"): [1.0] for rule in ("pooled", "paper")}
     samples[stock, "attention"] = [2.0]
     for change, want in (({}, [1 / 6, 1 / 8]), ({"tokens": 200}, [1 / 0.95] * 2), ({"budget": 512}, [None] * 2)):
-        assert [row.target for row in _bench._rows("prefill", dataclasses.replace(case, **change), samples)] == want
+        assert [
+            row.target for row in bench_command._rows("prefill", dataclasses.replace(case, **change), samples)
+        ] == want
 
 
 @pytest.mark.parametrize("arguments", ["prefill --drop 0.5", "prefill --layers 2", "train --budget 64"])
@@ -125,10 +134,10 @@ def test_an_option_that_no_suite_reads_is_refused(arguments, capsys):
 
 
 def test_targets_hold_for_the_standard_case_alone():
-    case, stock = _bench._standard("lora", torch.device("cpu")), _cases.Candidate("stock LoRA", dict)
-    samples = {(stock, "step"): [2.0], (_cases.Candidate("filtered", dict, 0.5, (stock,)), "step"): [1.0]}
-    assert [row.target for row in _bench._rows("lora", case, samples)] == [0.75]
-    assert [row.target for row in _bench._rows("lora", dataclasses.replace(case, layers=1), samples)] == [None]
+    case, stock = bench_command._standard("lora", torch.device("cpu")), cases.Candidate("stock LoRA", dict)
+    samples = {(stock, "step"): [2.0], (cases.Candidate("filtered", dict, 0.5, (stock,)), "step"): [1.0]}
+    assert [row.target for row in bench_command._rows("lora", case, samples)] == [0.75]
+    assert [row.target for row in bench_command._rows("lora", dataclasses.replace(case, layers=1), samples)] == [None]
 
 
 @pytest.mark.parametrize(
@@ -161,17 +170,17 @@ def test_bench_writes_results_that_report_reads(tmp_path, capsys):
 
 def test_the_bof4_suites_compare_like_with_like(tmp_path, monkeypatch, capsys, spy):
     pytest.importorskip("bitsandbytes")
-    monkeypatch.setattr(_bof4_suites, "SHAPE", (64, 128))
-    monkeypatch.setattr(_bench, "_LEAST_SECONDS", 0)
-    monkeypatch.setitem(_cases.SMOLLM2_360M, "intermediate_size", 128)
-    fused, out = spy(_bof4_cpu.Product, "__call__"), tmp_path / "bof4.json"
+    monkeypatch.setattr(bof4_suites, "SHAPE", (64, 128))
+    monkeypatch.setattr(bench_command, "_LEAST_SECONDS", 0)
+    monkeypatch.setitem(cases.SMOLLM2_360M, "intermediate_size", 128)
+    fused, out = spy(on_cpu.Product, "__call__"), tmp_path / "bof4.json"
     command = ["bench", "--device", "cpu", "--repeats", "1", "--out", str(out), "--suite"]
     assert main([*command, "bof4"]) == 0
     targets = {(r.settings["tokens"], r.baseline): r.target for r in Results.read(out).rows if r.target}
     assert targets == {(1, "bitsandbytes NF4"): 0.9, (8, "bitsandbytes NF4"): 0.9, (256, "dense"): 1.1}
     assert {len(x) for _, x, *_ in fused} == {1, 8, 32, 64, 128}
     dense, peer, ours = (
-        _bof4_suites._copies(name, torch.device("cpu"), torch.bfloat16, (64, 128))[-1](torch.eye(128).bfloat16())
+        bof4_suites._copies(name, torch.device("cpu"), torch.bfloat16, (64, 128))[-1](torch.eye(128).bfloat16())
         for name in ("dense", "bitsandbytes NF4", "BOF4")
     )
     assert 0 < (ours - dense).norm() < (peer - dense).norm() < 0.12 * 0.02 * (64 * 128) ** 0.5
@@ -181,7 +190,7 @@ def test_the_bof4_suites_compare_like_with_like(tmp_path, monkeypatch, capsys, s
 
 
 @pytest.mark.exhaustive
-@pytest.mark.skipif(bool(_serve.missing()), reason="the server cannot start")
+@pytest.mark.skipif(bool(serve_command.missing()), reason="the server cannot start")
 def test_the_serve_suite_starts_each_server_and_stops_it(tmp_path, monkeypatch):
     started, popen = [], subprocess.Popen
     monkeypatch.setattr(subprocess, "Popen", lambda *a, **k: started.append(popen(*a, **k)) or started[-1])
@@ -204,7 +213,7 @@ def test_the_serve_suite_starts_each_server_and_stops_it(tmp_path, monkeypatch):
 
 
 def test_the_serve_suite_says_what_it_lacks(monkeypatch, capsys):
-    monkeypatch.setattr(_serve, "missing", lambda: "it needs uvicorn")
+    monkeypatch.setattr(serve_command, "missing", lambda: "it needs uvicorn")
     assert main(["bench", "--suite", "serve"]) == 0
     assert "serve: not measured, as it needs uvicorn" in capsys.readouterr().out
 

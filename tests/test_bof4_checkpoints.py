@@ -13,8 +13,8 @@ from test_bof4_models import assert_same, load, logits
 from transformers import AutoTokenizer, PreTrainedModel
 
 import centrifuge
+from centrifuge._bof4 import on_cpu
 from centrifuge.cli._main import main
-from centrifuge.ops import _bof4_cpu
 
 SAMPLE = Path(__file__).parent / "samples/bof4-v1"
 LAYER = "model.layers.0.mlp.down_proj"
@@ -79,7 +79,7 @@ FAULTS = [
 
 @pytest.mark.parametrize(("name", "change"), FAULTS)
 def test_a_faulty_tensor_is_named_before_any_kernel_runs(name, change, tmp_path, spy):
-    tensors, key, launched = load_file(SAMPLE / "model.safetensors"), f"{LAYER}.{name}", spy(_bof4_cpu, "_matrix")
+    tensors, key, launched = load_file(SAMPLE / "model.safetensors"), f"{LAYER}.{name}", spy(on_cpu, "_matrix")
     old = tensors.pop(key)
     tensors |= {key: change(old).contiguous()} if change else {}
     shutil.copy(SAMPLE / "config.json", tmp_path)

@@ -14,20 +14,22 @@ import pytest
 import torch
 from backends import KERNELS, ON_GPU, TRITON, device_of, relative_error
 
-from centrifuge.ops import _bof4, _bof4_cuda, _bof4_format, _bof4_recipe, _cpu, _native
-from centrifuge.ops._bof4_recipe import Recipe
-from centrifuge.reference import _bof4 as reference
-from centrifuge.reference._bof4 import Packed
+from centrifuge._bof4 import on_cuda as bof4_on_cuda
+from centrifuge._bof4 import products, quantizer, reference, storage
+from centrifuge._bof4.options import Recipe
+from centrifuge._bof4.quantizer import method_of
+from centrifuge._bof4.reference import Packed
+from centrifuge._runtime import native
 
 TOLERANCE = {torch.float32: 2e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3}
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc") and not os.environ.get("CI"), reason="needs nvcc")
-on_cpu, on_cuda = (functools.partial(_bof4.fused_linear, backend=name) for name in ("cpu", "cuda"))
+on_cpu, on_cuda = (functools.partial(products.fused_linear, backend=name) for name in ("cpu", "cuda"))
 
 
 def matrix(rows, columns, device="cpu", **options):
     """With about one outlier in fifty weights."""
-    packed = _bof4_recipe.quantize(torch.randn(rows, columns) ** 3, Recipe(**options), "cpu", "w")
+    packed = quantizer.quantize(torch.randn(rows, columns) ** 3, Recipe(**options), "cpu", "w")
     return Packed(*(x.to(device) for x in packed))
 
 
@@ -41,8 +43,8 @@ def check_product(product, packed, columns, count, dtype):
 
 
 def check_quantizing(backend, weight, **options):
-    method, importance = Recipe(**options).method(), torch.rand(weight.shape[1], device=weight.device) + 0.1
-    got, want = (_bof4_recipe._blocks(weight, importance, method, name) for name in (backend, "reference"))
+    method, importance = method_of(Recipe(**options)), torch.rand(weight.shape[1], device=weight.device) + 0.1
+    got, want = (quantizer._blocks(weight, importance, method, name) for name in (backend, "reference"))
     assert torch.equal(got[2], want[2])
     differ = (got[0] != want[0]).any(-1) | (got[1] != want[1]).any(-1)
     assert differ.sum() <= (1 + differ.numel() // 50 if method.factors else 0)  # near ties between scales
@@ -59,13 +61,13 @@ def random_case(seed, most=600):
 
 
 def check_instruction_set(isa, monkeypatch):
-    monkeypatch.setattr(_cpu, "best_isa", lambda dtype=None: isa if dtype == torch.bfloat16 else min(isa, 2))
+    monkeypatch.setattr(native, "best_isa", lambda dtype=None: isa if dtype == torch.bfloat16 else min(isa, 2))
     for seed in range(25):
         rows, columns, options = random_case(seed, 9000 if seed < 6 else 600)
         packed = matrix(rows, columns, **options)
         for dtype in TOLERANCE:
             check_quantizing("cpu", (torch.randn(rows, columns) ** 3).to(dtype), **options)
-            got, want = (_bof4.dequantize(list(packed), columns, dtype, name) for name in ("cpu", "reference"))
+            got, want = (products.dequantize(list(packed), columns, dtype, name) for name in ("cpu", "reference"))
             assert torch.equal(got, want)
             for count in (1, 2 + seed % 7, 9 + seed):
                 check_product(on_cpu, packed, columns, count, dtype)
@@ -74,22 +76,22 @@ def check_instruction_set(isa, monkeypatch):
     assert torch.equal(weights, reference.dequantize(packed, 203, torch.bfloat16))
 
 
-@pytest.mark.parametrize("isa", range(4), ids=_cpu.ISAS)
+@pytest.mark.parametrize("isa", range(4), ids=native.ISAS)
 def test_each_instruction_set_that_this_cpu_has(isa, monkeypatch, threads, poisoned_empty):
-    if isa > _cpu.best_isa(torch.bfloat16):
+    if isa > native.best_isa(torch.bfloat16):
         pytest.skip("this CPU lacks it")
     threads(2 if isa % 2 else 1)
     check_instruction_set(isa, monkeypatch)
 
 
 def test_the_instruction_sets_that_it_lacks_in_emulation(monkeypatch, tmp_path):
-    if (best := _cpu.best_isa(torch.bfloat16)) not in (1, 2):
+    if (best := native.best_isa(torch.bfloat16)) not in (1, 2):
         pytest.skip("for CPUs with AVX2 and no AVX512-BF16")
     compiler = [*(os.environ.get("CXX") or "c++").split(), "-DCENTRIFUGE_EMULATE"]
     monkeypatch.setenv("CENTRIFUGE_CACHE", str(tmp_path))
-    flags = (*_native._FLAGS, "-O1")
-    library = ctypes.CDLL(str(_native.compile_library(compiler, flags, _native._SOURCES, "bof4.cpp")))
-    monkeypatch.setattr(_cpu, "library", lambda: library)
+    flags = (*native._FLAGS, "-O1")
+    library = ctypes.CDLL(str(native.compile_library(compiler, flags, native._SOURCES, "bof4.cpp")))
+    monkeypatch.setattr(native, "library", lambda: library)
     for isa in range(best + 1, 4):
         check_instruction_set(isa, monkeypatch)
 
@@ -101,10 +103,10 @@ def test_triton(backend, seed, poisoned_empty):
     packed, dtypes = matrix(rows, columns, device_of(backend), **options), list(TOLERANCE)
     check_quantizing(backend, (torch.randn(rows, columns) ** 3).to(device_of(backend), dtypes[seed % 3]), **options)
     for dtype in dtypes if ON_GPU else [dtypes[1 - seed % 2]]:
-        got, want = (_bof4.dequantize(list(packed), columns, dtype, name) for name in (backend, "reference"))
+        got, want = (products.dequantize(list(packed), columns, dtype, name) for name in (backend, "reference"))
         assert torch.equal(got, want)
         for count in (1, (3, 17, 33)[seed % 3]):
-            check_product(functools.partial(_bof4.fused_linear, backend=backend), packed, columns, count, dtype)
+            check_product(functools.partial(products.fused_linear, backend=backend), packed, columns, count, dtype)
 
 
 def run_ptx(text, operands):
@@ -141,7 +143,7 @@ def test_the_ptx_that_the_interpreter_cannot_run(dtype, name):
     pytest.importorskip("triton")
     from centrifuge.kernels.bof4._codes import LOOK_UP
 
-    levels = torch.tensor(Recipe().method().levels).to(dtype)
+    levels = torch.tensor(method_of(Recipe()).levels).to(dtype)
     table = levels.view(torch.uint8).view(16, 2).T.contiguous().view(torch.uint32).flatten().tolist()
     for codes, scale in zip(torch.randint(16, (40, 8)), torch.randn(40).to(dtype), strict=True):
         word, twice = int((codes << 4 * torch.arange(8)).sum()), scale.repeat(2).view(torch.uint32).item()
@@ -159,11 +161,11 @@ def check_decode_kernel(product, device):
 @needs_nvcc
 def test_the_cuda_kernels_threads_on_the_host(tmp_path, monkeypatch, poisoned_empty):
     source, target = Path(__file__).with_name("bof4_on_host.cu"), tmp_path / "host.so"
-    flags = "-O1", "-std=c++17", "-shared", "-Xcompiler=-fPIC", "-arch=sm_80", f"-I{_bof4_cuda.SOURCES}"
+    flags = "-O1", "-std=c++17", "-shared", "-Xcompiler=-fPIC", "-arch=sm_80", f"-I{native.SOURCES / 'bof4'}"
     subprocess.run(["nvcc", *flags, source, "-o", target], check=True)
 
     library = ctypes.CDLL(str(target))
-    monkeypatch.setattr(_bof4_cuda.Product, "launch", lambda _, problem, x: library.decode_on_host(problem))
+    monkeypatch.setattr(bof4_on_cuda.Product, "launch", lambda _, problem, x: library.decode_on_host(problem))
     check_decode_kernel(on_cuda, "cpu")
 
 
@@ -172,7 +174,7 @@ def test_the_cuda_kernels_threads_on_the_host(tmp_path, monkeypatch, poisoned_em
 def test_the_cuda_kernel_compiles_without_spills(capability, tmp_path, monkeypatch):
     triton = pytest.importorskip("triton")
     monkeypatch.setenv("CENTRIFUGE_CACHE", str(tmp_path))
-    path = _bof4_cuda.build(capability)
+    path = bof4_on_cuda.build(capability)
     usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", path], text=True)
     assert f"sm_{capability[0]}0" in usage
     assert usage.count("STACK:0 ") == usage.count("STACK:") == 8
@@ -191,8 +193,8 @@ def test_wild_outlier_indices_touch_nothing_outside(backend):
     packed.outlier_starts[0], packed.outlier_starts[3] = -(2**31), 2**31 - 1
     none = packed._replace(outlier_starts=0 * packed.outlier_starts, outlier_columns=0 * packed.outlier_columns)
     want = reference.dequantize(none, 64, torch.float32)
-    assert torch.equal(_bof4.dequantize(list(packed), 64, torch.float32, backend), want)
-    assert relative_error(_bof4.fused_linear(x, packed, None, backend), x @ want.T) < 1e-5
+    assert torch.equal(products.dequantize(list(packed), 64, torch.float32, backend), want)
+    assert relative_error(products.fused_linear(x, packed, None, backend), x @ want.T) < 1e-5
 
 
 def at_the_edge(x):
@@ -209,14 +211,14 @@ def test_the_cpu_kernels_read_nothing_past_the_end(rows, columns):
     check_quantizing("cpu", at_the_edge(torch.randn(rows, columns)), block_size=32)
     for dtype in TOLERANCE:
         check_product(lambda x, *rest: on_cpu(at_the_edge(x), *rest), packed, columns, 3, dtype)
-        assert _bof4.dequantize(list(packed), columns, dtype, "cpu").isfinite().all()
+        assert products.dequantize(list(packed), columns, dtype, "cpu").isfinite().all()
 
 
 @pytest.mark.parametrize("backend", ["cpu", pytest.param("triton", marks=pytest.mark.gpu), CUDA])
 def test_codes_past_two_to_the_31_bytes(backend):
     """Untouched pages of a mapping are zeros that take no memory."""
     rows, columns, device = 2**18 + 16, 2**14, "cpu" if backend == "cpu" else "cuda"
-    last, shapes = matrix(16, columns, device, block_size=256), _bof4_format.shapes(rows, columns, 256, 1)
+    last, shapes = matrix(16, columns, device, block_size=256), storage.shapes(rows, columns, 256, 1)
     codes, scales = (
         torch.frombuffer(mmap.mmap(-1, torch.Size(shape).numel(), mmap.MAP_PRIVATE), dtype=torch.uint8)
         .view(shape)
@@ -226,6 +228,6 @@ def test_codes_past_two_to_the_31_bytes(backend):
     codes[-16:], scales[-16:] = last.codes, last.scales
     starts = torch.nn.functional.pad(last.outlier_starts, (rows - 16, 0))
     x = torch.randn(1, columns, device=device).bfloat16()
-    got = _bof4.fused_linear(x, last._replace(codes=codes, scales=scales, outlier_starts=starts), None, backend)
+    got = products.fused_linear(x, last._replace(codes=codes, scales=scales, outlier_starts=starts), None, backend)
     assert not got[:, :-16].any()
     assert relative_error(got[:, -16:], x.float() @ reference.dequantize(last, columns, torch.float32).T) < 1e-2

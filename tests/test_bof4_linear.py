@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from backends import ALL, device_of, relative_error
 from torch import nn
 
+from centrifuge._bof4 import on_cpu, products
+from centrifuge._bof4.options import Recipe
 from centrifuge.nn import BOF4Linear
-from centrifuge.ops import _bof4, _bof4_cpu
-from centrifuge.ops._bof4_recipe import Recipe
 
 
 def layer(columns=100, rows=24, backend="auto", dtype=torch.float32, bias=True, **options):
@@ -41,9 +41,9 @@ def test_values_and_gradients_for_any_shape_and_strides(backend, shape):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_few_rows_are_fused_and_many_go_through_slices(dtype, spy, monkeypatch):
-    monkeypatch.setattr(_bof4, "_CPU_SLICE", 1)
-    fused, slices, ours = spy(_bof4_cpu.Product, "__call__"), spy(_bof4_cpu, "dequantize"), layer(70, 1100)
-    weight, most = ours.dequantize().double(), _bof4.FUSED_ROWS["cpu"]
+    monkeypatch.setattr(products, "_CPU_SLICE", 1)
+    fused, slices, ours = spy(on_cpu.Product, "__call__"), spy(on_cpu, "dequantize"), layer(70, 1100)
+    weight, most = ours.dequantize().double(), products.FUSED_ROWS["cpu"]
     for count, calls in ((most, (1, 0)), (most + 1, (0, 3))):
         del fused[:], slices[:]
         x = torch.randn(count, 70).to(dtype).requires_grad_()
@@ -127,7 +127,7 @@ def test_the_weight_reads_and_writes_as_a_dense_one():
 
 @pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.exhaustive)])
 def test_compile_with_a_full_graph(compiler, spy):
-    model, fused = nn.Sequential(layer(), nn.GELU(), layer(24, 8, bias=False)), spy(_bof4_cpu.Product, "__call__")
+    model, fused = nn.Sequential(layer(), nn.GELU(), layer(24, 8, bias=False)), spy(on_cpu.Product, "__call__")
     compiled = torch.compile(lambda x: model(x.to(model[0].weight.dtype)), fullgraph=True, backend=compiler)
     for count in (3, 5, 70) if compiler == "aot_eager" else (3,):
         x = torch.randn(count, 100, requires_grad=True)
@@ -148,13 +148,13 @@ def test_tracers_see_the_op():
 def test_opcheck():
     ours = layer()
     packed = list(ours._packed)
-    torch.library.opcheck(_bof4._LINEAR, (torch.randn(2, 3, 100), packed, ours.bias.detach(), "auto"))
-    torch.library.opcheck(_bof4._INPUT_GRADIENT, (torch.randn(2, 3, 24), packed, 100, "auto"))
-    torch.library.opcheck(_bof4.dequantize, (packed, 100, torch.float16, "auto"))
+    torch.library.opcheck(products._LINEAR, (torch.randn(2, 3, 100), packed, ours.bias.detach(), "auto"))
+    torch.library.opcheck(products._INPUT_GRADIENT, (torch.randn(2, 3, 24), packed, 100, "auto"))
+    torch.library.opcheck(products.dequantize, (packed, 100, torch.float16, "auto"))
 
 
 def test_bad_calls_never_reach_a_kernel(spy):
-    ours, fused = layer(), spy(_bof4_cpu.Product, "__call__")
+    ours, fused = layer(), spy(on_cpu.Product, "__call__")
     for x in (torch.randn(2, 99), torch.ones(2, 100).long()):
         with pytest.raises(ValueError, match=r"floats \[\.\.\., 100\]"):
             ours(x)

@@ -7,10 +7,10 @@ import torch
 from backends import ALL, device_of
 from torch import nn
 
-from centrifuge.ops import _bof4_recipe
-from centrifuge.ops._bof4_recipe import Recipe
-from centrifuge.reference import _bof4 as reference
-from centrifuge.reference import _bof4_levels, _bof4_solver
+from centrifuge._bof4 import levels as bof4_levels
+from centrifuge._bof4 import quantizer, reference, solver
+from centrifuge._bof4.options import Recipe
+from centrifuge._bof4.quantizer import method_of
 
 PLAIN = {"search": False, "outlier_quantile": None}
 # Blumenberg, Graave and Fingscheidt, arXiv 2505.06653, appendix C.
@@ -47,7 +47,7 @@ PUBLISHED = {
 
 
 def rounded(weight, backend="cpu", moments=None, **options):
-    packed = _bof4_recipe.quantize(weight.to(device_of(backend)), Recipe(**options), backend, "w", moments)
+    packed = quantizer.quantize(weight.to(device_of(backend)), Recipe(**options), backend, "w", moments)
     return reference.dequantize(packed, weight.shape[1], torch.float32).cpu(), packed
 
 
@@ -56,18 +56,18 @@ def error(weight, power=2, **options):
 
 
 def test_the_table_is_the_solvers_and_matches_the_paper():
-    assert set(_bof4_levels.BOF4) == set(itertools.product(("bof4", "bof4-s"), ("mse", "mae"), (32, 64, 128, 256)))
-    for key, levels in _bof4_levels.BOF4.items():
-        assert _bof4_solver.solve(*key) == pytest.approx(levels, abs=2e-6)
+    assert set(bof4_levels.BOF4) == set(itertools.product(("bof4", "bof4-s"), ("mse", "mae"), (32, 64, 128, 256)))
+    for key, levels in bof4_levels.BOF4.items():
+        assert solver.solve(*key) == pytest.approx(levels, abs=2e-6)
     for key, levels in PUBLISHED.items():
-        assert _bof4_levels.BOF4[key] == pytest.approx(levels, abs=5e-4)
+        assert bof4_levels.BOF4[key] == pytest.approx(levels, abs=5e-4)
 
 
 def test_gaussian_errors_and_the_threshold_are_the_known_ones():
     weight = torch.randn(1024, 2048)
     for variant, expected in {"nf4": 0.008458, "bof4": 0.007986, "bof4-s": 0.007346}.items():
         assert error(weight, variant=variant, **PLAIN) == pytest.approx(expected, rel=4e-3)
-    assert Recipe().method().threshold(64) == pytest.approx(3.352402)
+    assert method_of(Recipe()).threshold(64) == pytest.approx(3.352402)
     assert error(weight) < 0.78 * 0.008458
 
 

@@ -14,9 +14,9 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceCl
 
 import centrifuge
 from centrifuge import BOF4Config
-from centrifuge.integrations import _bof4_calibration, _bof4_layers
+from centrifuge._bof4 import on_cpu as bof4_on_cpu
+from centrifuge._bof4.hf import calibrate, replacing
 from centrifuge.nn import BOF4Linear
-from centrifuge.ops import _bof4_cpu
 
 pytestmark = pytest.mark.filterwarnings("ignore:BOF4 skipped")
 load = AutoModelForCausalLM.from_pretrained
@@ -30,7 +30,7 @@ def dense_twin(model, stock):
     """`stock` with the dequantized weights of `model`."""
     twin = copy.deepcopy(stock)
     for name in quantized_names(model):
-        _bof4_layers.matrix(twin.get_submodule(name)).detach().copy_(model.get_submodule(name).dequantize())
+        replacing.matrix(twin.get_submodule(name)).detach().copy_(model.get_submodule(name).dequantize())
     return twin
 
 
@@ -45,7 +45,7 @@ def assert_same(a, b):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_families_in_memory_while_loading_and_from_a_sharded_save(family, tmp_path, spy):
-    stock, fused = build(family), spy(_bof4_cpu.Product, "__call__")
+    stock, fused = build(family), spy(bof4_on_cpu.Product, "__call__")
     stock.save_pretrained(tmp_path / "dense")
     model = centrifuge.quantize(copy.deepcopy(stock))
     assert relative_error(logits(model), logits(dense_twin(model, stock))) < 1e-5
@@ -70,11 +70,11 @@ def test_loading_never_holds_two_dense_layers(tmp_path):
         assert not any(earlier() is not None for earlier in seen[:-1]), name
         seen.append(weakref.ref(weight))
 
-    token = _bof4_layers.observer.set(watch)
+    token = replacing.observer.set(watch)
     try:
         load(tmp_path, quantization_config=BOF4Config())
     finally:
-        _bof4_layers.observer.reset(token)
+        replacing.observer.reset(token)
     assert len(seen) == 14
 
 
@@ -119,9 +119,9 @@ def test_other_dtypes_classes_and_dequantizing(tmp_path):
 
 
 def test_generate_with_sparse_prefill_and_a_compiled_model(spy):
-    from centrifuge.ops import _quoka_cpu
+    from centrifuge._quoka import on_cpu
 
-    stock, sparse = build().eval(), spy(_quoka_cpu, "attention")
+    stock, sparse = build().eval(), spy(on_cpu, "attention")
     model = centrifuge.quantize(copy.deepcopy(stock))
     with torch.no_grad():
         compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
@@ -172,7 +172,7 @@ def test_calibration_brings_the_model_closer_in_one_pass_or_many(monkeypatch):
     assert fitted.training
     errors = [relative_error(logits(model, held_out), logits(stock, held_out)) for model in (plain, fitted)]
     assert errors[1] < 0.7 * errors[0]
-    monkeypatch.setattr(_bof4_calibration, "_MOMENT_BYTES", 100_000)
+    monkeypatch.setattr(calibrate, "_MOMENT_BYTES", 100_000)
     assert_same(centrifuge.quantize(copy.deepcopy(stock), calibration=list(sample)), fitted)
 
 

@@ -5,21 +5,19 @@ import random
 import pytest
 import torch
 
-from centrifuge.ops import _bof4_format, _bof4_recipe, _bof4_shards
-from centrifuge.ops._bof4_recipe import Recipe
-from centrifuge.reference._bof4 import dequantize
+from centrifuge._bof4 import quantizer, shards, storage
+from centrifuge._bof4.options import Recipe
+from centrifuge._bof4.reference import dequantize
 
 
 def matrix(rows, columns, **options):
-    return _bof4_recipe.quantize(torch.randn(rows, columns) ** 3, Recipe(**options), "cpu", "w")
+    return quantizer.quantize(torch.randn(rows, columns) ** 3, Recipe(**options), "cpu", "w")
 
 
 def dense(packed, columns):
     """After all the checks that a checkpoint gets."""
-    rows, header = len(packed.codes), _bof4_format.header(len(packed.codes), columns, 2 * packed.codes.shape[2])
-    return dequantize(
-        _bof4_format.read({"weight": header, **packed._asdict()}, "", rows, columns), columns, torch.float32
-    )
+    rows, header = len(packed.codes), storage.header(len(packed.codes), columns, 2 * packed.codes.shape[2])
+    return dequantize(storage.read({"weight": header, **packed._asdict()}, "", rows, columns), columns, torch.float32)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -29,20 +27,20 @@ def test_shards_keep_every_weight(seed):
     parts = [
         matrix(draw.randint(1, 9), width, block_size=block, outlier_quantile=draw.choice([None, 0.5])) for _ in range(3)
     ]
-    assert _bof4_shards.can_stack(parts)
-    whole = _bof4_shards.stack(parts)
+    assert shards.can_stack(parts)
+    whole = shards.stack(parts)
     want = torch.cat([dense(part, width) for part in parts])
     assert torch.equal(dense(whole, width), want)
 
     chosen = torch.randint(len(want), (draw.randint(1, 20),))
-    assert torch.equal(dense(_bof4_shards.rows(whole, chosen), width), want[chosen])
+    assert torch.equal(dense(shards.rows(whole, chosen), width), want[chosen])
 
     start, stop = sorted(draw.sample(range(width + 1), 2))
-    shard, lead = _bof4_shards.columns(whole, start, stop)
+    shard, lead = shards.columns(whole, start, stop)
     assert lead == start % block
     assert torch.equal(dense(shard, lead + stop - start)[:, lead:], want[:, start:stop])
 
 
 @pytest.mark.parametrize("options", [{"block_size": 32}, {"variant": "nf4"}])
 def test_other_levels_or_blocks_do_not_stack(options):
-    assert not _bof4_shards.can_stack([matrix(2, 64), matrix(2, 64, **options)])
+    assert not shards.can_stack([matrix(2, 64), matrix(2, 64, **options)])

@@ -9,7 +9,7 @@ from models import build, gradient_error, step_error, tokens
 from test_bof4_models import assert_same, dense_twin, load, logits, quantized_names
 
 import centrifuge
-from centrifuge.ops import _bof4
+from centrifuge._bof4 import products
 
 peft = pytest.importorskip("peft")
 pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out")
@@ -52,8 +52,8 @@ def test_the_filtered_backward_runs_on_kept_rows_and_repeats_no_product():
     loss = model(input_ids=tokens(), labels=tokens()).loss
     with Ops() as ops:
         loss.backward()
-    assert not ops.calls[_bof4._LINEAR]
-    gradients = ops.calls[_bof4._INPUT_GRADIENT]
+    assert not ops.calls[products._LINEAR]
+    gradients = ops.calls[products._INPUT_GRADIENT]
     kept = int(centrifuge.last_step(model).keep.sum())
     assert [dy.shape[:-1].numel() for dy, *_ in gradients] == [kept] * 11  # the first q, k and v need none
     assert kept < 40

@@ -4,21 +4,24 @@ from pathlib import Path
 import pytest
 import torch
 
-from centrifuge.cli import _data, _measure
-from centrifuge.cli._errors import UsageError
+from centrifuge._bof4 import on_cpu
+from centrifuge._quoka import on_cpu as quoka_on_cpu
+from centrifuge._runtime import native
+from centrifuge._training.ops import logits_cpu, spans_cpu
 from centrifuge.cli._main import main
-from centrifuge.ops import _bof4_cpu, _cpu, _cpu_logits, _quoka_cpu
+from centrifuge.cli._shared import machine, reading
+from centrifuge.cli._shared.errors import UsageError
 
 ROOT = Path(__file__).parent.parent
 
 
 @pytest.fixture(autouse=True)
 def _leave_malloc_alone(monkeypatch):
-    monkeypatch.setattr(_measure, "keep_freed_memory", lambda: False)
+    monkeypatch.setattr(machine, "keep_freed_memory", lambda: False)
 
 
 def test_demo(saved_model, capsys, spy):
-    backward = spy(_cpu, "backward")
+    backward = spy(spans_cpu, "backward")
     assert main(["demo", "--model", str(saved_model), "--tokens", "64", "--steps", "6", "--device", "cpu"]) == 0
     printed = capsys.readouterr().out
     for name in ("backward time", "step time", "peak memory"):
@@ -62,9 +65,9 @@ def test_data_files_as_editors_save_them(tmp_path, bom, newline):
         "  ",
     ]
     (tmp_path / "a.JSONL").write_bytes((bom + newline.join(lines)).encode())
-    assert _data.documents(tmp_path / "a.JSONL") == ["caf\u00e9\u2028au lait", "Why?\nSo.", "Hi\nHello"]
+    assert reading.documents(tmp_path / "a.JSONL") == ["caf\u00e9\u2028au lait", "Why?\nSo.", "Hi\nHello"]
     (tmp_path / "a.txt").write_bytes(f"{bom}one{newline}two{newline}".encode())
-    assert _data.documents(tmp_path / "a.txt") == ["one\ntwo"]
+    assert reading.documents(tmp_path / "a.txt") == ["one\ntwo"]
 
 
 @pytest.mark.parametrize(
@@ -79,23 +82,23 @@ def test_data_files_as_editors_save_them(tmp_path, bom, newline):
     ],
 )
 def test_bad_data_files(tmp_path, monkeypatch, name, content, message):
-    monkeypatch.setattr(_data, "_MOST_BYTES", 100)
+    monkeypatch.setattr(reading, "_MOST_BYTES", 100)
     (tmp_path / name).write_bytes(content)
     with pytest.raises(UsageError, match=message):
-        _data.documents(tmp_path / name)
+        reading.documents(tmp_path / name)
 
 
 def test_doctor(capsys):
     assert main(["doctor", "--device", "cpu"]) == 0
     printed = capsys.readouterr().out
     assert printed.count("ok, error") == 30
-    assert f"backward: C++ ({_cpu.ISAS[_cpu.best_isa()]})" in printed
+    assert f"backward: C++ ({native.ISAS[native.best_isa()]})" in printed
 
 
 @pytest.mark.parametrize("factor", [1.2, torch.nan])
 def test_doctor_finds_a_wrong_kernel(capsys, monkeypatch, factor):
-    right = _cpu.backward
-    monkeypatch.setattr(_cpu, "backward", lambda *args: tuple(factor * x for x in right(*args)))
+    right = spans_cpu.backward
+    monkeypatch.setattr(spans_cpu, "backward", lambda *args: tuple(factor * x for x in right(*args)))
     assert main(["doctor", "--device", "cpu"]) == 1
     assert len(re.findall("(attention|patch).*(WRONG|FAILED)", capsys.readouterr().out)) == 12
 
@@ -104,32 +107,32 @@ def test_doctor_prints_as_it_goes(capsys, monkeypatch):
     def interrupted(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(_cpu, "backward", interrupted)
+    monkeypatch.setattr(spans_cpu, "backward", interrupted)
     assert main(["doctor", "--device", "cpu"]) == 130
     assert capsys.readouterr().out.count("ok, error") == 3
 
 
 def test_doctor_finds_a_wrong_fused_kernel(capsys, monkeypatch):
-    monkeypatch.setattr("centrifuge.training.plan._on_cpu.OnCPU.__call__", lambda *_: None)
+    monkeypatch.setattr("centrifuge._training.replay.plan.on_cpu.OnCPU.__call__", lambda *_: None)
     assert main(["doctor", "--device", "cpu"]) == 1
     assert len(re.findall("patch.*FAILED.*threw it away", capsys.readouterr().out)) == 3
 
 
 def test_doctor_finds_a_wrong_prefill_kernel(capsys, monkeypatch):
-    right = _quoka_cpu.attention
-    monkeypatch.setattr(_quoka_cpu, "attention", lambda q, *rest: right(q.flip(1), *rest))
+    right = quoka_on_cpu.attention
+    monkeypatch.setattr(quoka_on_cpu, "attention", lambda q, *rest: right(q.flip(1), *rest))
     assert main(["doctor", "--device", "cpu"]) == 1
     assert len(re.findall("quoka_.*WRONG", capsys.readouterr().out)) == 9
 
 
 def test_doctor_finds_a_wrong_bof4_kernel(capsys, monkeypatch):
-    right = _bof4_cpu.Product.__call__
-    monkeypatch.setattr(_bof4_cpu.Product, "__call__", lambda *args: right(*args) * 1.1)
+    right = on_cpu.Product.__call__
+    monkeypatch.setattr(on_cpu.Product, "__call__", lambda *args: right(*args) * 1.1)
     assert main(["doctor", "--device", "cpu"]) == 1
     assert len(re.findall("BOF4Linear.*WRONG", capsys.readouterr().out)) == 3
 
 
 def test_doctor_finds_a_wrong_head_kernel(capsys, monkeypatch):
-    monkeypatch.setattr(_cpu_logits, "gradient", lambda z, *_: None)
+    monkeypatch.setattr(logits_cpu, "gradient", lambda z, *_: None)
     assert main(["doctor", "--device", "cpu"]) == 1
     assert len(re.findall("fused head.*WRONG", capsys.readouterr().out)) == 3

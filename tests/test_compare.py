@@ -15,10 +15,12 @@ pytest.importorskip("scipy")
 pytest.importorskip("tabulate")
 
 import centrifuge
-from centrifuge.cli import _compare, _compare_data, _compare_models
-from centrifuge.cli._cases import word_tokenizer
+from centrifuge._bof4 import on_cpu
+from centrifuge._quoka import on_cpu as quoka_on_cpu
+from centrifuge.cli._bench.cases import word_tokenizer
+from centrifuge.cli._compare import command as compare_command
+from centrifuge.cli._compare import models, samples
 from centrifuge.cli._main import main
-from centrifuge.ops import _bof4_cpu, _quoka_cpu
 
 SAMPLE = Path(__file__).parent / "samples/compare-v1.json"
 
@@ -38,7 +40,7 @@ def greedy(model, ids, new):
 
 @pytest.fixture
 def compare(tmp_path, monkeypatch):
-    monkeypatch.setattr(_compare_models, "_PROBE_TOKENS", 3)
+    monkeypatch.setattr(models, "_PROBE_TOKENS", 3)
 
     def run(*arguments, status=None):
         code = main(["compare", *map(str, arguments), "--device", "cpu", "--out", str(tmp_path / "out.json")])
@@ -146,7 +148,7 @@ def test_tasks_are_combined(compare, saved_llama, damaged, pairs, texts):
 def test_the_methods_run_and_pieces_change_nothing(compare, saved_llama, tmp_path, spy, prompt):
     ids = tokens(1, 1400 if not prompt else prompt + 30)
     record = {"prompt": words(ids[0, :prompt]), "answer": words(ids[0, prompt:])} if prompt else words(ids[0])
-    sparse, packed = spy(_quoka_cpu, "attention"), spy(_bof4_cpu.Product, "__call__")
+    sparse, packed = spy(quoka_on_cpu, "attention"), spy(on_cpu.Product, "__call__")
     arguments = "--quoka", "--budget", 64, "--bof4", *["--new-tokens", 1] * bool(prompt)
     result = compare(saved_llama, "--data", lines(tmp_path / "long.jsonl", [record]), *arguments)
     assert sparse
@@ -188,7 +190,7 @@ def test_a_candidate_that_gives_nan_is_worse(compare, saved_llama, texts, tmp_pa
 
 def test_each_shape_of_record_gives_the_same_sample(saved_llama, tmp_path):
     user, assistant = {"role": "user", "content": "w3 w4"}, {"role": "assistant", "content": "w5"}
-    encoder = _compare_data.Encoder(AutoTokenizer.from_pretrained(saved_llama), 2048, 2048, False, "start", None)
+    encoder = samples.Encoder(AutoTokenizer.from_pretrained(saved_llama), 2048, 2048, False, "start", None)
     for record in (
         {"prompt": "w3 w4", "answer": "w5"},
         {"question": "w3 w4 ", "answer": ["w5", "w6"]},
@@ -196,7 +198,7 @@ def test_each_shape_of_record_gives_the_same_sample(saved_llama, tmp_path):
         {"messages": [user, assistant]},
     ):
         notes, path = [], lines(tmp_path / "a.jsonl", [record | {"context": "w9"}, record])
-        (sample,) = encoder.samples(path, _compare_data.read(path, None, None, notes.append), None)
+        (sample,) = encoder.samples(path, samples.read(path, None, None, notes.append), None)
         assert (sample.windows, sample.prompt, sample.answers[0]) == ([[3, 4, 5]], 2, "w5")
         assert "left out 1 that repeat" in notes[0]
         assert "not read: context" in notes[1]
@@ -208,8 +210,8 @@ def test_the_chat_template_and_the_first_token(tmp_path):
     tokenizer.chat_template = "w19 w7 {{ messages[0].content }}{% if add_generation_prompt %} w8 {% endif %}"
 
     def windows(entry, chat=False):
-        encoder = _compare_data.Encoder(tokenizer, 64, 3, chat, "start", None)
-        return next(encoder.samples(Path("a.jsonl"), [_compare_data.Entry("", *entry)], None)).windows
+        encoder = samples.Encoder(tokenizer, 64, 3, chat, "start", None)
+        return next(encoder.samples(Path("a.jsonl"), [samples.Entry("", *entry)], None)).windows
 
     assert windows(("w3", ("w5",))) == [[19, 3, 5]]
     assert windows(("w3", ("w5",)), chat=True) == [[19, 7, 3, 8, 5]]
@@ -234,13 +236,13 @@ def test_the_chat_template_and_the_first_token(tmp_path):
     ],
 )
 def test_what_counts_as_right(reply, answer, right):
-    assert [x for x in ("start", "contains", "number") if _compare_data.is_right(reply, (answer,), x)] == right.split()
+    assert [x for x in ("start", "contains", "number") if samples.is_right(reply, (answer,), x)] == right.split()
 
 
 def test_the_median_bound_holds_and_is_tight():
-    assert _compare.median_bound([5.0, 1, 4, 2, 3], 0.05) == 5
+    assert compare_command.median_bound([5.0, 1, 4, 2, 3], 0.05) == 5
     draws = np.random.default_rng(0).standard_exponential((2000, 30)) - math.log(2)
-    assert 0.025 < np.mean([_compare.median_bound(list(x), 0.05) < 0 for x in draws]) <= 0.06
+    assert 0.025 < np.mean([compare_command.median_bound(list(x), 0.05) < 0 for x in draws]) <= 0.06
 
 
 @pytest.mark.parametrize("suffix", [".jsonl", ".txt"])
@@ -249,7 +251,7 @@ def test_a_bom_crlf_and_blank_lines_change_nothing(tmp_path, suffix):
     found = []
     for text in (clean, "\ufeff\r\n" + clean.replace("\n", "\r\n \r\n"), clean.rstrip()):
         (path := tmp_path / f"a{suffix}").write_bytes(text.encode())
-        found.append([entry[1:] for entry in _compare_data.read(path, None, None, pytest.fail)])
+        found.append([entry[1:] for entry in samples.read(path, None, None, pytest.fail)])
     assert found[0] == found[1] == found[2]
     assert found[0] == ([("café", ("4",)), ("b\u2028c", ("d",))] if suffix == ".jsonl" else [(clean.rstrip(), ())])
 
@@ -272,7 +274,7 @@ def test_a_bom_crlf_and_blank_lines_change_nothing(tmp_path, suffix):
 )
 def test_a_bad_line_is_named_before_any_weights_load(saved_llama, tmp_path, capsys, spy, line, cause):
     (path := tmp_path / "a.jsonl").write_bytes(b'{"prompt": "w2", "answer": "w3"}\r\n\r\n' + line)
-    loads = spy(_compare_models.Pair, "load")
+    loads = spy(models.Pair, "load")
     assert main(["compare", str(saved_llama), "--bof4", "--data", str(path)]) == 2
     said = capsys.readouterr().err
     assert "line 3" in said
@@ -317,13 +319,13 @@ def test_a_model_without_a_cache_is_not_read_in_pieces(saved_llama, texts, capsy
 
     forward = LlamaForCausalLM.forward
     monkeypatch.setattr(LlamaForCausalLM, "forward", forgetful)
-    monkeypatch.setattr(_compare_models, "_PIECE", 8)
+    monkeypatch.setattr(models, "_PIECE", 8)
     assert main(["compare", *[str(saved_llama)] * 2, "--data", str(texts)]) == 2
     assert "at most 8 tokens" in capsys.readouterr().err
 
 
 def test_a_crash_is_no_verdict_and_leaves_the_old_file(saved_llama, texts, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(_compare_models.Pair, "score", lambda *_: 1 / 0)
+    monkeypatch.setattr(models.Pair, "score", lambda *_: 1 / 0)
     (out := tmp_path / "old.json").write_text("old")
     assert main(["compare", str(saved_llama), "--bof4", "--data", str(texts), "--out", str(out)]) == 2
     assert "ZeroDivisionError" in capsys.readouterr().err

@@ -10,8 +10,8 @@ from models import build, pair, step_error, tokens
 from torch.utils.flop_counter import FlopCounterMode
 
 import centrifuge
-from centrifuge.ops import _cpu
-from centrifuge.training import _step
+from centrifuge._training.ops import spans_cpu
+from centrifuge._training.selection import step as selection_step
 
 aten = torch.ops.aten
 
@@ -44,7 +44,7 @@ def test_every_backward_gemm_covers_exactly_the_kept_rows(family, options, kept,
     keep = (torch.randperm(72) < kept).view(3, 24)
     dense = backward_flops(stock(tokens()).logits.square().sum())
     loss = centrifuge.backward_filter(model(tokens()).logits[keep].square().sum(), keep)
-    attention = spy(_cpu, "backward")
+    attention = spy(spans_cpu, "backward")
     assert backward_flops(loss) * 72 == dense * kept
     assert [len(call[0]) for call in attention] == [kept, kept]
 
@@ -165,6 +165,6 @@ def test_a_step_frees_its_activations_without_the_garbage_collector(backward):
 @pytest.mark.parametrize("layers", [1, 5])
 def test_the_backward_looks_at_its_gradient_twice_whatever_the_depth(layers, spy):
     loss = centrifuge.patch(build(num_hidden_layers=layers))(tokens(), labels=tokens()).loss
-    looks = spy(_step, "_row_peaks")
+    looks = spy(selection_step, "_row_peaks")
     loss.backward()
     assert len(looks) == 2

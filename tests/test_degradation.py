@@ -11,7 +11,8 @@ import torch
 
 stats = pytest.importorskip("scipy.stats")
 
-from centrifuge import _degradation, degradation_test  # noqa: E402
+from centrifuge import degradation_test
+from centrifuge._degradation import mcnemar
 
 
 def scores(worse, better, right=0, wrong=0):
@@ -101,7 +102,7 @@ def test_false_alarms_stay_within_alpha_and_real_losses_are_found(sizes, combine
 def test_the_bound_covers_the_true_loss(samples):
     """Summed over all outcomes, for every pair of rates on a grid."""
     outcomes = np.array([(w, b, samples - w - b) for w in range(samples + 1) for b in range(samples + 1 - w)])
-    bounds = np.array([_degradation.loss_bound(samples, w, b, 0.05) for w, b, _ in outcomes])
+    bounds = np.array([mcnemar.loss_bound(samples, w, b, 0.05) for w, b, _ in outcomes])
     rates = [(w, b) for w in np.arange(0.001, 1, 0.02) for b in (1e-9, 0.01, 0.05, 0.2, 0.45) if w + b < 1]
     missed = [stats.multinomial.pmf(outcomes, samples, (w, b, 1 - w - b)) @ (bounds < w - b) for w, b in rates]
     assert 0.02 < max(missed) <= 0.05

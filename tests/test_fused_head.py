@@ -9,8 +9,8 @@ from models import FAMILIES, build, gradient_error, pair, step_error, token_loss
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 import centrifuge
-from centrifuge.cli._measure import peak_memory
-from centrifuge.ops._head import CrossEntropy
+from centrifuge._training.ops.head import CrossEntropy
+from centrifuge.cli._shared.machine import peak_memory
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -9,8 +9,8 @@ from models import build, gradient_error, oracle_forward, pair, step_error, toke
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import centrifuge
-from centrifuge.ops import _dense_attention, filtered_attention
-from centrifuge.reference import _filtered
+from centrifuge._training.ops import libraries, reference
+from centrifuge.ops import filtered_attention
 
 pytestmark = pytest.mark.gpu
 
@@ -20,20 +20,20 @@ def check_attention(device, kv_heads=2, **masks):
         *inputs, dout = (torch.randn(2, heads, 1500, 64).bfloat16() for heads in (8, kv_heads, kv_heads, 8))
         keep = torch.rand(2, 1500) < 0.5
     got = results(filtered_attention, inputs, dout, keep, **masks)
-    want = results(_filtered.filtered_attention, [x.double() for x in inputs], dout, keep, **masks)
+    want = results(reference.filtered_attention, [x.double() for x in inputs], dout, keep, **masks)
     assert max(map(relative_error, got, want)) < 1e-2
     assert all(map(torch.equal, got[1:], results(filtered_attention, inputs, dout, keep, **masks)[1:]))  # no race
 
 
 @pytest.mark.parametrize("name", ["cuDNN", "PyTorch flash", "flash-attn", None])
 def test_each_forward_feeds_the_triton_backward(name, spy, monkeypatch):
-    from centrifuge.kernels.filtered import _attention
+    from centrifuge.kernels.training import _attention
 
     if name == "flash-attn":
         pytest.importorskip("flash_attn")
     else:
-        monkeypatch.setattr(_dense_attention, "_flash_attn", lambda: None)
-    library, backward = spy(_dense_attention, "forward"), spy(_attention, "backward")
+        monkeypatch.setattr(libraries, "_flash_attn", lambda: None)
+    library, backward = spy(libraries, "forward"), spy(_attention, "backward")
     with sdpa_kernel(
         {"cuDNN": SDPBackend.CUDNN_ATTENTION, None: SDPBackend.MATH}.get(name, SDPBackend.FLASH_ATTENTION)
     ):
@@ -44,14 +44,14 @@ def test_each_forward_feeds_the_triton_backward(name, spy, monkeypatch):
 
 @pytest.mark.parametrize("kv_heads", [2, 8])
 def test_padding_and_documents_keep_the_librarys_forward(kv_heads, spy):
-    position, library = torch.arange(1500, device="cuda").expand(2, -1), spy(_dense_attention, "varlen_forward")
+    position, library = torch.arange(1500, device="cuda").expand(2, -1), spy(libraries, "varlen_forward")
     check_attention("cuda", kv_heads, key_mask=(position > 2) & (position < 1400), documents=position // 600)
     assert [len(call[1]) for call in library][-2:] == [3000] * 2
 
 
 def test_fp32_attention_follows_pytorchs_tf32_setting(monkeypatch):
     q, keep = torch.randn(1, 2, 300, 64, device="cuda"), torch.rand(1, 300, device="cuda") < 0.5
-    want, errors = results(_filtered.filtered_attention, [q.double()] * 3, q, keep), []
+    want, errors = results(reference.filtered_attention, [q.double()] * 3, q, keep), []
     for precision in ("ieee", "tf32"):
         monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", precision)
         errors.append(max(map(relative_error, results(filtered_attention, [q] * 3, q, keep), want)))
@@ -103,7 +103,7 @@ def test_a_bf16_model(autocast):
 
 @pytest.mark.parametrize("case", ["plain", "padded", "packed"])
 def test_a_model_loaded_with_flash_attention_2(case, spy):
-    from centrifuge.kernels.filtered import _attention
+    from centrifuge.kernels.training import _attention
 
     pytest.importorskip("flash_attn")
     stock, ids = build(head_dim=64).cuda(), tokens(1, 200).cuda()
@@ -124,7 +124,7 @@ def test_a_model_loaded_with_flash_attention_2(case, spy):
 
 @pytest.mark.parametrize("select", ["sample", "random", "entropy"])
 def test_checkpointing_and_the_fused_head(select, spy):
-    from centrifuge.kernels.head import _logits
+    from centrifuge.kernels.training import _logits
 
     model, stock = (each.cuda() for each in pair(patch={"select": select, "fused_head": True}))
     model.gradient_checkpointing_enable()

@@ -14,14 +14,16 @@ from torch.nn.attention import SDPBackend
 from torch.utils._python_dispatch import _disable_current_modes
 
 import centrifuge
-from centrifuge.cli import _doctor, _host_suite
-from centrifuge.cli._cases import Case
+from centrifuge._quoka import op
+from centrifuge._training.ops import libraries, reference
+from centrifuge._training.ops.attention import visibility_of
+from centrifuge._training.ops.head import CrossEntropy
+from centrifuge.cli import _doctor
+from centrifuge.cli._bench import host_suite
+from centrifuge.cli._bench.cases import Case
 from centrifuge.kernels import _tuning
 from centrifuge.nn import BOF4Linear
-from centrifuge.ops import _dense_attention, _quoka, filtered_attention, quoka_attention, quoka_paged_attention
-from centrifuge.ops._attention import visibility_of
-from centrifuge.ops._head import CrossEntropy
-from centrifuge.reference import _filtered
+from centrifuge.ops import filtered_attention, quoka_attention, quoka_paged_attention
 
 triton = pytest.importorskip("triton")
 pytestmark = pytest.mark.skipif(ON_GPU, reason="test_gpu.py runs on a real one")
@@ -38,7 +40,7 @@ def attention_error(batch=2, seq=20, kv_heads=1, **masks):
     *inputs, dout = (torch.randn(batch, heads, seq, 16).half() for heads in (2, kv_heads, kv_heads, 2))
     keep = torch.rand(batch, seq) < 0.5
     got = results(filtered_attention, inputs, dout, keep, **masks)
-    want = results(_filtered.filtered_attention, [x.double() for x in inputs], dout, keep, **masks)
+    want = results(reference.filtered_attention, [x.double() for x in inputs], dout, keep, **masks)
     return max(map(relative_error, got, want))
 
 
@@ -79,7 +81,7 @@ def test_padding_and_documents_keep_the_librarys_forward(masks, by_runs, gpu, po
 @pytest.mark.skipif(torch.__version__ < "2.14", reason="its cuDNN takes no runs")
 @pytest.mark.parametrize("agrees", [True, False])
 def test_long_runs_without_groups_go_to_cudnn_if_it_agrees_with_flash(agrees, gpu, monkeypatch):
-    _dense_attention._cudnn_takes_runs.cache_clear()
+    libraries._cudnn_takes_runs.cache_clear()
     if not agrees:
         right = torch.ops.aten._cudnn_attention_forward
 
@@ -135,7 +137,7 @@ def test_a_layers_backward_has_fewer_launches_than_stock(gpu, monkeypatch):
 
     monkeypatch.setattr(InterpretedFunction, "run", _disable_current_modes()(InterpretedFunction.run))  # it copies
     case = Case(CPU, torch.float16, 1, 24, 1, ())
-    stock, ours = (_host_suite.launches_in_a_layer(case, drop) for drop in (None, 0.5))
+    stock, ours = (host_suite.launches_in_a_layer(case, drop) for drop in (None, 0.5))
     assert 14 + 2 < ours < 0.6 * stock  # more than its GEMMs and attention
 
 
@@ -186,7 +188,7 @@ def test_prompts_and_batches_of_new_lengths_compile_nothing(gpu, variants):
 
 
 def test_auto_follows_the_crossover_of_the_table(gpu, spy):
-    launched, inputs = spy(_quoka, "launch"), qkv(80, heads=2, kv_heads=1)
+    launched, inputs = spy(op, "launch"), qkv(80, heads=2, kv_heads=1)
     assert relative_error(quoka_attention(*inputs, 16, chunk=32, dense_tail=0), dense(*inputs)) < 1e-5
     assert not launched
     with _tuning.trying(CPU, {"quoka.crossover": 79}):

@@ -5,8 +5,9 @@ import torch
 import torch.nn.functional as F
 from backends import ALL, KERNELS, ON_GPU, TRITON, device_of, relative_error
 
-from centrifuge.ops import _cpu, _head
-from centrifuge.ops._head import CrossEntropy
+from centrifuge._runtime import native
+from centrifuge._training.ops import head
+from centrifuge._training.ops.head import CrossEntropy
 
 pytestmark = pytest.mark.usefixtures("poisoned_empty")
 
@@ -44,13 +45,13 @@ def test_sixteen_bits_round_once(backend, dtype):
     )
 
 
-@pytest.mark.parametrize("isa", range(3), ids=_cpu.ISAS[:3])
+@pytest.mark.parametrize("isa", range(3), ids=native.ISAS[:3])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_each_instruction_set(isa, dtype, monkeypatch, threads):
-    if isa > _cpu.best_isa():
+    if isa > native.best_isa():
         pytest.skip("this CPU lacks it")
     threads(3)
-    monkeypatch.setattr(_cpu, "best_isa", lambda: isa)
+    monkeypatch.setattr(native, "best_isa", lambda: isa)
     check_logits("cpu", torch.randn(7, 101).to(dtype), 0.5, 3.0, max(1e-5, torch.finfo(dtype).eps / 2))
 
 
@@ -70,7 +71,7 @@ def test_masked_huge_and_broken_logits(backend):
 @pytest.mark.parametrize("rows", [0, 1, 6])
 def test_a_head_in_several_tiles(backend, rows, monkeypatch, spy):
     for name, value in {"_CPU_TILE": 1, "_GPU_TILE": 1, "_LEAST_COLUMNS": 32}.items():
-        monkeypatch.setattr(_head, name, value)
+        monkeypatch.setattr(head, name, value)
     with torch.device(device_of(backend)):
         inputs = torch.randn(rows, 8), torch.randn(8, 97).T, torch.randn(97)
         targets, dloss = torch.tensor([96, 0, 31, 32, 63, 64])[:rows], torch.randn(rows)

@@ -9,7 +9,7 @@ from backends import ON_GPU, TRITON, device_of
 from models import build, step_error, tokens
 
 import centrifuge
-from centrifuge.ops._attention_passes import Attention
+from centrifuge._training.ops.passes import Attention
 
 
 def complete_the_interpreter(rms_norm, monkeypatch):

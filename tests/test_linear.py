@@ -6,9 +6,9 @@ from backends import ALL, device_of, relative_error, results
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
+from centrifuge._training.ops import reference
 from centrifuge.nn import FilteredAttention, FilteredLinear
 from centrifuge.ops import filtered_linear
-from centrifuge.reference import _filtered
 
 pytestmark = pytest.mark.usefixtures("poisoned_empty")
 
@@ -21,7 +21,7 @@ def test_matches_its_definition(backend, rows, share):
         inputs = [torch.randn(*rows, 66)[..., ::2], torch.randn(33, 17).T, torch.randn(17)]
         dy, keep = torch.randn(17).expand(*rows, 17), torch.rand(rows) < share
     got = results(filtered_linear, inputs, dy, keep, backend=backend)
-    torch.testing.assert_close(got, results(_filtered.filtered_linear, inputs, dy, keep), rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(got, results(reference.filtered_linear, inputs, dy, keep), rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize(("trainable", "gemms"), [(True, 2), (False, 1)])
@@ -41,7 +41,7 @@ def test_autocast():
         torch.rand(2, 9) < 0.5,
     )
     with torch.autocast("cpu", torch.bfloat16):
-        got, want = (results(op, inputs, dy, keep) for op in (filtered_linear, _filtered.filtered_linear))
+        got, want = (results(op, inputs, dy, keep) for op in (filtered_linear, reference.filtered_linear))
     torch.testing.assert_close(got, want, rtol=2e-2, atol=2e-2)
 
 
@@ -80,7 +80,7 @@ class Block(nn.Module):
     def forward(self, x, keep, oracle=False):
         rows = None if oracle else keep
         q, k, v = self.qkv(x, rows).unflatten(-1, (3, 2, 16)).permute(2, 0, 3, 1, 4)
-        y = (_filtered.filtered_attention if oracle else self.attention)(q, k, v, keep)
+        y = (reference.filtered_attention if oracle else self.attention)(q, k, v, keep)
         return x + self.out(y.transpose(1, 2).flatten(2), rows)
 
 

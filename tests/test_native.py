@@ -11,34 +11,35 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from centrifuge.ops import _backends, _cpu, _native, filtered_attention
-from centrifuge.reference import _spans
+from centrifuge._runtime import backends, native
+from centrifuge._training.ops import spans_cpu, spans_reference
+from centrifuge.ops import filtered_attention
 
 
 @pytest.fixture
 def sources(tmp_path, monkeypatch):
     """An empty cache, and a source that builds at once."""
     (tmp_path / "answer.cpp").write_text('extern "C" int answer() { return 42; }')
-    monkeypatch.setattr(_native, "_SOURCES", tmp_path)
+    monkeypatch.setattr(native, "SOURCES", tmp_path)
     monkeypatch.setenv("CENTRIFUGE_CACHE", str(tmp_path / "a cache"))
-    _native.load.cache_clear()
+    native.load.cache_clear()
     yield tmp_path
-    _native.load.cache_clear()
-    _backends._warn_of_reference.cache_clear()
+    native.load.cache_clear()
+    backends._warn_of_reference.cache_clear()
 
 
 def test_builds_once_for_each_source(sources, spy):
-    first = _native.build()
+    first = native.build()
     runs = spy(subprocess, "run")
-    assert _native.build() == first
+    assert native.build() == first
     assert [call[0][-1] for call in runs] == ["--version"]
     (sources / "new.h").write_text("// changed")
-    assert _native.build() != first
+    assert native.build() != first
 
 
 def test_concurrent_builds(sources):
     with ThreadPoolExecutor(4) as pool:
-        (path,) = set(pool.map(lambda _: _native.build(), range(4)))
+        (path,) = set(pool.map(lambda _: native.build(), range(4)))
     assert ctypes.CDLL(str(path)).answer() == 42
 
 
@@ -54,7 +55,7 @@ def test_a_killed_build_blocks_nobody(sources, monkeypatch):
     if (child := os.fork()) == 0:
         try:
             os.setpgid(0, 0)
-            _native.build()
+            native.build()
         finally:
             os._exit(1)
     for _ in range(600):
@@ -64,7 +65,7 @@ def test_a_killed_build_blocks_nobody(sources, monkeypatch):
     os.killpg(child, signal.SIGKILL)
     os.waitpid(child, 0)
     assert started.exists()
-    assert _native.load().answer() == 42
+    assert native.load().answer() == 42
 
 
 @pytest.mark.parametrize("fault", ["no compiler", "bad source"])
@@ -74,7 +75,7 @@ def test_without_a_library_auto_warns_once_and_cpu_raises(sources, monkeypatch, 
     else:
         (sources / "answer.cpp").write_text("not C++")
     q, keep = torch.randn(1, 1, 4, 8), torch.ones(1, 4, dtype=torch.bool)
-    plain = spy(_spans, "forward")
+    plain = spy(spans_reference, "forward")
     with pytest.warns(UserWarning, match=r"(?s)slow reference path.*CXX") as caught:
         assert torch.equal(*(filtered_attention(q, q, q, keep) for _ in range(2)))
     assert (len(caught), len(plain)) == (1, 2)
@@ -91,8 +92,8 @@ def test_keys_past_two_to_the_31_elements():
     spans = torch.tensor([[0], [0], [keys - 4], [keys]], dtype=torch.int32).repeat(1, 3)
     out, lse, dq, dkv = torch.empty_like(q), torch.empty(3, 1), torch.empty_like(q), torch.zeros(2, 3, dim)
     shared = {"q": q, "k": k, "v": k, "out": out, "lse": lse}
-    _cpu._launch("forward", 0.1, None, 1, spans=spans[2:], **shared)
-    _cpu._launch("backward", 0.1, None, 1, spans=spans, dout=dout, dq=dq, dk=dkv[0], dv=dkv[1], **shared)
+    spans_cpu._launch("forward", 0.1, None, 1, spans=spans[2:], **shared)
+    spans_cpu._launch("backward", 0.1, None, 1, spans=spans, dout=dout, dq=dq, dk=dkv[0], dv=dkv[1], **shared)
     want = (q.requires_grad_() @ k[0, -4:].T * 0.1).softmax(-1) @ k[0, -4:]
     torch.testing.assert_close((out, dq), (want, *torch.autograd.grad(want, q, dout)))
     assert not dkv.any()  # those keys were dropped ones

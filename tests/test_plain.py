@@ -13,7 +13,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.utils.flop_counter import FlopCounterMode
 
 import centrifuge
-from centrifuge.ops import _cpu
+from centrifuge._training.ops import spans_cpu
 
 TARGETS = F.pad(tokens()[:, 1:], (0, 1), value=-100)
 
@@ -71,7 +71,7 @@ def error_of(model, stock):
 @pytest.mark.parametrize("phases", [(24, 8), (1, 1, 24, 8), (3, 1, 24, 8)])
 @pytest.mark.parametrize("mask", [None, torch.ones(24, 24).tril().triu(-5).bool()], ids=["causal", "window"])
 def test_the_models_own_loss_is_thinned(phases, mask, spy):
-    stock, backward = Net(phases, mask), spy(_cpu, "backward")
+    stock, backward = Net(phases, mask), spy(spans_cpu, "backward")
     model = pickle.loads(pickle.dumps(centrifuge.patch(copy.deepcopy(stock), layers=Block)))
     assert error_of(model, stock) < 1e-4
     assert [35 <= len(call[0]) <= 37 or len(call[0]) for call in backward] == [True, True]
@@ -95,7 +95,7 @@ def test_every_gemm_covers_the_rows_of_a_masked_loss():
 
 
 def test_checkpoint_wrappers(spy):
-    stock, recomputed = Net(), spy(_cpu, "forward")
+    stock, recomputed = Net(), spy(spans_cpu, "forward")
     model = centrifuge.patch(copy.deepcopy(stock), layers=Block)
     model.blocks[0], model.blocks[1].mlp = checkpoint_wrapper(model.blocks[0]), checkpoint_wrapper(model.blocks[1].mlp)
     assert error_of(model, stock) < 1e-4

@@ -11,11 +11,12 @@ from models import FAMILIES, gradient_error, pair, step_error, tokens
 from torch import nn
 
 import centrifuge
-from centrifuge.training import _segment, _size
-from centrifuge.training._replay import Call
-from centrifuge.training.plan import _lessons, _on_cpu
-from centrifuge.training.plan._formulas import FORMULAS
-from centrifuge.training.plan._kernel import Kernel
+from centrifuge._training.replay import segment
+from centrifuge._training.replay.call import Call
+from centrifuge._training.replay.plan import lessons, on_cpu
+from centrifuge._training.replay.plan.formulas import FORMULAS
+from centrifuge._training.replay.plan.kernel import Kernel
+from centrifuge._training.selection import size
 
 
 def obstacles(model):
@@ -23,7 +24,7 @@ def obstacles(model):
 
 
 def plans():
-    return [learnt.plan for lesson in _lessons.known.values() for learnt in lesson.plans.values()]
+    return [learnt.plan for lesson in lessons.known.values() for learnt in lesson.plans.values()]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -32,7 +33,7 @@ def test_a_plan_from_one_batch_serves_others_and_replays_nothing(family, spy):
     model, stock = pair(family, {"fused_head": True}, **experts)
     for _ in range(2):  # the first step finds which results a layer overwrites
         model(tokens(2, 30), labels=tokens(2, 30)).loss.backward()
-    replays, fused, learnt = spy(Call, "gradients"), spy(_on_cpu.OnCPU, "__call__"), plans()
+    replays, fused, learnt = spy(Call, "gradients"), spy(on_cpu.OnCPU, "__call__"), plans()
     for ids in (tokens(2, 29), tokens(2, 11)):
         assert step_error(model, stock, ids, input_ids=ids) < 1e-4
     assert not replays
@@ -156,7 +157,7 @@ def test_a_change_after_the_forward_pass_does_not_reach_its_backward(monkeypatch
 
 
 def test_a_number_that_never_settles_ends_in_the_replay(monkeypatch):
-    monkeypatch.setattr(_segment, "_MOST_PLANS", 2)
+    monkeypatch.setattr(segment, "_MOST_PLANS", 2)
     model, stock = twins(lambda x: x * scale)
     for scale in (1.5, 2.5, 3.5):  # noqa: B007
         assert exact_error(model, stock) < 1e-4
@@ -243,7 +244,7 @@ def test_a_step_too_small_to_gain_says_so_once_with_the_size_from_which_it_would
         return [str(each.message) for each in recwarn if "no gain" in str(each.message)]
 
     weights = 64 * (2 * 64 + 2 * 32 + 3 * 96)
-    monkeypatch.setattr(_size, "_WORK_PER_THREAD", 100 * weights / torch.get_num_threads())
+    monkeypatch.setattr(size, "_WORK_PER_THREAD", 100 * weights / torch.get_num_threads())
     (message,) = said(40)
     assert "at 40 tokens" in message
     assert 95 <= int(re.search(r"from about (\d+) tokens", message)[1]) <= 110

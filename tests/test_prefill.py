@@ -13,7 +13,8 @@ from transformers import AttentionInterface, AttentionMaskInterface, AutoModel, 
 from transformers.masking_utils import eager_mask, flash_attention_mask
 
 import centrifuge
-from centrifuge.ops import _quoka_cpu, quoka_attention
+from centrifuge._quoka import on_cpu
+from centrifuge.ops import quoka_attention
 
 OPTIONS = {"budget": 16, "chunk": 8, "queries": 4, "dense_tail": 4}
 GREEDY = {"max_new_tokens": 4, "min_new_tokens": 4, "return_dict_in_generate": True, "output_logits": True}
@@ -28,7 +29,7 @@ def no_grad():
 
 @pytest.fixture
 def kernel(spy):
-    return spy(_quoka_cpu, "attention")
+    return spy(on_cpu, "attention")
 
 
 def pair(family="llama", options=None, **overrides):

@@ -8,7 +8,7 @@ from packaging.version import Version
 from transformers import ContinuousBatchingConfig, DynamicCache, GenerationConfig
 
 import centrifuge
-from centrifuge.ops import _quoka_cpu
+from centrifuge._quoka import on_cpu
 
 OPTIONS = {"budget": 16, "chunk": 8, "queries": 4, "dense_tail": 4}
 IS_OLD = Version(transformers.__version__) < Version("5.27")
@@ -45,7 +45,7 @@ def test_requests_get_what_they_would_alone(family, attention, spy):
     prompts = [tokens(1, length, seed=length)[0] for length in (61, 9, 90)]
     dense = [alone(model, prompt) for prompt in prompts]
     sparse = [alone(centrifuge.patch_prefill(model, **OPTIONS), prompt) for prompt in prompts]
-    kernel = spy(_quoka_cpu, "attention")
+    kernel = spy(on_cpu, "attention")
     assert sparse == batched(model, prompts) != dense
     assert kernel
 
@@ -58,7 +58,7 @@ def test_a_prompt_in_several_steps():
 
 @recent
 def test_short_prompts_run_the_stock_attention(spy):
-    model, prompt, kernel = build().eval(), tokens(1, 12)[0], spy(_quoka_cpu, "attention")
+    model, prompt, kernel = build().eval(), tokens(1, 12)[0], spy(on_cpu, "attention")
     assert [alone(model, prompt)] == batched(centrifuge.patch_prefill(model, budget=1024), [prompt])
     assert not kernel
 

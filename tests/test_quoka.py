@@ -8,9 +8,10 @@ import torch.nn.functional as F
 from backends import ALL, KERNELS, ON_GPU, device_of, relative_error
 
 import centrifuge
-from centrifuge.ops import _quoka, _quoka_cpu, quoka_attention
-from centrifuge.ops._quoka_plan import keeps_all, make_rule, plan_batch, tuned
-from centrifuge.reference import _quoka as reference
+from centrifuge._quoka import on_cpu, op, reference
+from centrifuge._quoka.options import make_rule
+from centrifuge._quoka.planning import keeps_all, plan_batch, tuned
+from centrifuge.ops import quoka_attention
 
 RULES = ["pooled", "paper"]
 SMALL = {"budget": 24, "chunk": 16, "queries": 4, "dense_tail": 5}
@@ -215,7 +216,7 @@ def test_offsets_past_two_to_the_31_elements(backend, rule):
 
 
 def test_auto_runs_the_kernel_when_keys_are_left_out_and_else_sdpa(spy):
-    kernel, plain, sdpa = spy(_quoka_cpu, "attention"), spy(reference, "attention"), spy(_quoka, "_dense")
+    kernel, plain, sdpa = spy(on_cpu, "attention"), spy(reference, "attention"), spy(op, "_dense")
     for new, keys in ((37, 37), (1, 500), (5, 500)):
         inputs = qkv(new, keys)
         assert relative_error(quoka_attention(*inputs, **SMALL), dense(*inputs)) < 1e-6

@@ -8,15 +8,16 @@ from test_quoka import RULES, dense, qkv
 from test_quoka_paged import OPTIONS, batch
 
 import centrifuge
-from centrifuge.cli._measure import peak_memory
-from centrifuge.ops import _quoka, quoka_attention, quoka_paged_attention
+from centrifuge._quoka import op
+from centrifuge.cli._shared.machine import peak_memory
+from centrifuge.ops import quoka_attention, quoka_paged_attention
 
 pytestmark = pytest.mark.gpu
 
 
 @pytest.mark.parametrize("rule", RULES)
 def test_a_long_prompt_on_a_side_stream(rule, spy):
-    launched = spy(_quoka, "launch")
+    launched = spy(op, "launch")
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda._sleep(10**8)  # a launch on the default stream would overtake its inputs
         inputs = [torch.randn(1, heads, 9000, 128, device="cuda").bfloat16() for heads in (32, 8, 8)]
@@ -27,7 +28,7 @@ def test_a_long_prompt_on_a_side_stream(rule, spy):
 
 
 def test_auto_leaves_a_middling_prompt_to_sdpa(spy):
-    launched, inputs = spy(_quoka, "launch"), qkv(3000, 4000, dim=64, backend="triton", dtype=torch.bfloat16)
+    launched, inputs = spy(op, "launch"), qkv(3000, 4000, dim=64, backend="triton", dtype=torch.bfloat16)
     assert relative_error(quoka_attention(*inputs), dense(*inputs)) < 1e-2
     assert not launched
 
@@ -73,6 +74,6 @@ def test_generate_matches_the_cpu(cache, spy):
         options |= {"max_new_tokens": 1, "return_dict_in_generate": True, "output_logits": True}
         return model.generate(tokens(2, 200).to(device), **options).logits[0].cpu()
 
-    launched = spy(_quoka, "launch")
+    launched = spy(op, "launch")
     assert relative_error(logits("cuda", "triton"), logits("cpu", "cpu")) < 1e-3
     assert {call[0] for call in launched} == {"triton", "cpu"}

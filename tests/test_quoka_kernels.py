@@ -11,15 +11,17 @@ import torch
 from backends import TRITON, device_of, needs_triton, relative_error
 from test_quoka import RULES, SMALL, dense, qkv
 
-from centrifuge.cli._measure import peak_memory
-from centrifuge.ops import _cpu, _native, _quoka_plan, quoka_attention
-from centrifuge.reference import _quoka as reference
+from centrifuge._quoka import planning, reference
+from centrifuge._quoka.options import make_rule
+from centrifuge._runtime import native
+from centrifuge.cli._shared.machine import peak_memory
+from centrifuge.ops import quoka_attention
 
 KERNELS = "paper_probes", "pooled_probes", "score_keys", "choose_keys", "attend"
 
 
 def check_instruction_set(isa, monkeypatch):
-    monkeypatch.setattr(_cpu, "best_isa", lambda _: isa)
+    monkeypatch.setattr(native, "best_isa", lambda _: isa)
     for dtype in [torch.bfloat16] if isa == 3 else [torch.float32, torch.float16, torch.bfloat16]:
         for rule, new, heads, dim in (("paper", 450, 4, 64), ("pooled", 450, 6, 33), ("pooled", 1, 2, 16)):
             q, k, v = qkv(new, 701, heads, 2, dim, dtype=dtype)
@@ -31,20 +33,20 @@ def check_instruction_set(isa, monkeypatch):
 
 @pytest.mark.parametrize("isa", range(4))
 def test_each_instruction_set_that_this_cpu_has(isa, monkeypatch):
-    if isa > _cpu.best_isa(torch.bfloat16):
+    if isa > native.best_isa(torch.bfloat16):
         pytest.skip("this CPU lacks it")
     check_instruction_set(isa, monkeypatch)
 
 
 def test_the_avx512_code_in_emulation(monkeypatch, tmp_path):
-    if _cpu.best_isa() != 1:
+    if native.best_isa() != 1:
         pytest.skip("for CPUs with AVX2 and no AVX-512")
-    sources = shutil.copytree(_native._SOURCES, tmp_path / "cpu", ignore=shutil.ignore_patterns("att*", "head*"))
-    monkeypatch.setattr(_native, "_SOURCES", sources)
+    sources = shutil.copytree(native._SOURCES, tmp_path / "cpu", ignore=shutil.ignore_patterns("att*", "head*"))
+    monkeypatch.setattr(native, "_SOURCES", sources)
     monkeypatch.setenv("CXX", f"{os.environ.get('CXX') or 'c++'} -DCENTRIFUGE_EMULATE")
     monkeypatch.setenv("CENTRIFUGE_CACHE", str(tmp_path))
-    library = ctypes.CDLL(str(_native.build()))
-    monkeypatch.setattr(_cpu, "library", lambda: library)
+    library = ctypes.CDLL(str(native.build()))
+    monkeypatch.setattr(native, "library", lambda: library)
     for isa in (2, 3):
         check_instruction_set(isa, monkeypatch)
 
@@ -112,7 +114,7 @@ def test_top_k_is_a_stable_sort(backend, wanted, levels):
     """With the floor and without, and with more ties than its list can hold."""
     from centrifuge.kernels.quoka._choose import choose_keys
 
-    rule, keep = _quoka_plan.make_rule(wanted + 5, 16, 4, 2, 3, 0, "pooled"), wanted + 5
+    rule, keep = make_rule(wanted + 5, 16, 4, 2, 3, 0, "pooled"), wanted + 5
     with torch.device(device_of(backend)):
         ranks = torch.randint(-levels, levels, (2, 1000), dtype=torch.int32)
         ranks[1] = ranks[1].sort().values
@@ -136,12 +138,12 @@ def test_the_control_scores_nothing_and_a_short_prompt_chooses_nothing(backend, 
 def test_one_launch_makes_the_table_of_chunks(backend):
     pick, device = random.Random(0).choice, torch.device(device_of(backend))
     for _ in range(40):
-        rule = _quoka_plan.make_rule(pick([8, 30, 0.3]), pick([1, 4, 16]), 4, 1, 2, pick([0, 7]), "pooled")
+        rule = make_rule(pick([8, 30, 0.3]), pick([1, 4, 16]), 4, 1, 2, pick([0, 7]), "pooled")
         rule = dataclasses.replace(rule, exact_up_to=pick([0, 0, 50]))
         new = torch.randint(0, 60, (3,))
         lengths = torch.stack((new, new + torch.randint(0, 30, (3,)), torch.randint(-3, 9, (3,)), -new))
         lengths = pick([lengths.to(device), (3, *lengths[:3, 0].tolist())])
-        got, want = (_quoka_plan._chunks(rule, 186 // rule.chunk + 6, lengths, device, x) for x in (backend, "cpu"))
+        got, want = (planning._chunks(rule, 186 // rule.chunk + 6, lengths, device, x) for x in (backend, "cpu"))
         assert torch.equal(got, want)
 
 
@@ -154,8 +156,8 @@ def test_triton_needs_few_launches_little_memory_and_no_values_on_the_host(rule,
 
     launches.append("dry")
     q, k = (torch.empty(1, heads, tokens, 128, dtype=torch.float16, device="meta") for heads in (32, 8))
-    chosen = _quoka_plan.make_rule(budget, 128, 16, None, None, None, rule)
-    plan = _quoka_plan.plan_batch(
+    chosen = make_rule(budget, 128, 16, None, None, None, rule)
+    plan = planning.plan_batch(
         chosen, q, tokens, torch.empty(1, tokens, dtype=torch.bool, device="meta"), 0, "reference"
     )
     waves = spy(_launch._Selection, "choose")

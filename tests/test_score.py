@@ -11,9 +11,9 @@ from models import build, token_losses, tokens
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 
 import centrifuge
+from centrifuge._training.ops import spans_cpu
 from centrifuge.cli import _score
 from centrifuge.cli._main import main
-from centrifuge.ops import _cpu
 
 Dataset = pytest.importorskip("datasets").Dataset
 ROOT = Path(__file__).parent.parent
@@ -124,7 +124,7 @@ def test_the_rho_1_example(tmp_path, saved_model, monkeypatch, capsys, spy):
     AutoTokenizer.from_pretrained(saved_model).save_pretrained(tmp_path)
     build(vocab_size=260).save_pretrained(tmp_path)
     monkeypatch.setattr(sys, "argv", ["rho1.py", "--model", str(tmp_path), "--steps", "2", "--cpu"])
-    backward = spy(_cpu, "backward")
+    backward = spy(spans_cpu, "backward")
     runpy.run_path(str(ROOT / "examples/rho1.py"), run_name="__main__")
     assert [round(len(call[0]) / 512, 1) for call in backward] == [0.6] * 4
     assert "Rho-1" in capsys.readouterr().out.splitlines()[-1]

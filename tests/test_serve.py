@@ -18,12 +18,12 @@ from models import tokens, words
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import centrifuge
-from centrifuge.cli import _serve
 from centrifuge.cli._main import main
-from centrifuge.cli._methods import Methods
+from centrifuge.cli._serve import command as serve_command
+from centrifuge.cli._shared.methods import Methods
 
 openai = pytest.importorskip("openai")
-recent = pytest.mark.skipif(bool(_serve.missing()), reason=f"the server cannot start: {_serve.missing()}")
+recent = pytest.mark.skipif(bool(serve_command.missing()), reason=f"the server cannot start: {serve_command.missing()}")
 
 BUDGET, LAYERS, NEW = 16, 2, 6
 MANUAL, MODEL = Path(__file__).parent.parent / "docs/serving.md", "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -171,15 +171,19 @@ def test_refusals(saved_llama, checkpoint, tmp_path, capsys, arguments, cause):
 @recent
 def test_the_model_loads_in_a_thread_that_ends(monkeypatch):
     """Or that thread's OpenMP workers would stay, and slow down those of the thread that generates."""
-    from centrifuge.cli import _server
+    from centrifuge.cli._serve import server as serve_server
 
-    monkeypatch.setattr(_server.ModelLoader, "load_model_and_processor", lambda *_: (threading.current_thread(), None))
-    thread, _ = _server.Loader(_server.ModelLoader("cpu"), Methods(None, True)).load_model_and_processor("model")
+    monkeypatch.setattr(
+        serve_server.ModelLoader, "load_model_and_processor", lambda *_: (threading.current_thread(), None)
+    )
+    thread, _ = serve_server.Loader(serve_server.ModelLoader("cpu"), Methods(None, True)).load_model_and_processor(
+        "model"
+    )
     thread.join(30)
     assert not thread.is_alive()
 
 
 def test_an_old_transformers_is_named(saved_llama, monkeypatch, capsys):
-    monkeypatch.setattr(_serve.transformers, "__version__", "5.17.0")
+    monkeypatch.setattr(serve_command.transformers, "__version__", "5.17.0")
     assert main(["serve", str(saved_llama)]) == 2
     assert "transformers 5.27 or later; in a clone, run pip install '.[serve]'" in capsys.readouterr().err

@@ -8,7 +8,7 @@ from models import build, gradient_error, oracle_forward, token_losses, tokens
 from transformers import AutoTokenizer, Trainer, TrainerCallback, TrainingArguments
 
 import centrifuge
-from centrifuge.ops import _cpu
+from centrifuge._training.ops import spans_cpu
 
 Dataset = pytest.importorskip("datasets").Dataset
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -61,7 +61,7 @@ def test_trainer_with_accumulation(tmp_path, spy, checkpointing):
     options = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4}
     arguments = TrainingArguments(tmp_path, gradient_checkpointing=checkpointing, **ONE_STEP, **options)
     stock, trainer = (Trainer(m, arguments, train_dataset=rows(8)) for m in (build(), centrifuge.patch(build())))
-    watch, backward = Watch(trainer), spy(_cpu, "backward")
+    watch, backward = Watch(trainer), spy(spans_cpu, "backward")
     assert trainer.train().training_loss == pytest.approx(stock.train().training_loss)
     assert [len(call[0]) for call in backward] == [24] * 8
     assert watch.error() < 1e-4
@@ -138,7 +138,7 @@ def test_sft(tmp_path, trl_parts, spy, case):
     arguments = SFTConfig(tmp_path, packing=case == "packing", max_length=64, **ONE_STEP)
     adapter = LoraConfig(r=4, init_lora_weights=False, task_type="CAUSAL_LM") if case == "lora" else None
     trainer = SFTTrainer(args=arguments, train_dataset=Dataset.from_dict(data), peft_config=adapter, **trl_parts)
-    watch, backward, recomputed = Watch(trainer), spy(_cpu, "backward"), spy(_cpu, "forward")
+    watch, backward, recomputed = Watch(trainer), spy(spans_cpu, "backward"), spy(spans_cpu, "forward")
     loss = trainer.train().training_loss
     ((kwargs, step),) = watch.passes
     assert ("attention_mask" in kwargs) == (case != "packing")
@@ -173,7 +173,7 @@ def test_dpo(tmp_path, trl_parts, spy):
     data = Dataset.from_dict({"prompt": SENTENCES, "chosen": SENTENCES[::-1], "rejected": SENTENCES})
     reference = build(vocab_size=260, pad_token_id=None, initializer_range=0.05)
     trainer = DPOTrainer(args=DPOConfig(tmp_path, **ONE_STEP), train_dataset=data, ref_model=reference, **trl_parts)
-    watch, backward = Watch(trainer), spy(_cpu, "backward")
+    watch, backward = Watch(trainer), spy(spans_cpu, "backward")
     trainer.train()
     ((kwargs, step),) = watch.passes
     assert [len(call[0]) for call in backward] == [step.keep.sum()] * 2
@@ -204,7 +204,7 @@ def test_grpo_drops_the_rows_that_its_entropy_mask_zeroed_first(tmp_path, trl_pa
         return watch
 
     whole = run(0).passes[0][1].weight
-    backward, watch = spy(_cpu, "backward"), run(0.5)
+    backward, watch = spy(spans_cpu, "backward"), run(0.5)
     ((kwargs, step),) = watch.passes
     labelled = (kwargs["labels"][:, 1:] != -100).sum()
     assert [len(call[0]) for call in backward] == [step.keep.sum()] * 2

@@ -4,12 +4,12 @@ import pytest
 import torch
 from backends import ON_GPU, TRITON, device_of, results
 
+from centrifuge._training.ops import spans_reference
 from centrifuge.ops import filtered_attention
-from centrifuge.reference import _spans
 
 pytest.importorskip("triton")
 
-from centrifuge.kernels.filtered import _attention, _rows
+from centrifuge.kernels.training import _attention, _rows
 
 interpreted = pytest.mark.skipif(ON_GPU, reason="looks inside the interpreter")
 
@@ -70,8 +70,8 @@ def test_offsets_past_two_to_the_31_elements(backend):
         assert torch.equal(_rows.gather(by_column[:, :, :: keys - 1], torch.arange(2)), by_column[0, :2, :: keys - 1])
     out, lse = _attention.forward(q, k, k, far[2:], 0.1, None)
     dq = _attention.backward(dout, q, k, k, out, lse, far, 0.1, None)[0]
-    want = _spans.forward(q, k[-4:], k[-4:], near[2:], 0.1, None)
-    want_dq = _spans.backward(dout, q, k[-4:], k[-4:], *want, near, 0.1, None)[0]
+    want = spans_reference.forward(q, k[-4:], k[-4:], near[2:], 0.1, None)
+    want_dq = spans_reference.backward(dout, q, k[-4:], k[-4:], *want, near, 0.1, None)[0]
     torch.testing.assert_close((out, lse, dq), (*want, want_dq), rtol=1e-2, atol=3e-3)
 
 

@@ -8,8 +8,11 @@ import pytest
 import torch
 from backends import TRITON, device_of, relative_error, results
 
+from centrifuge._bof4 import products
+from centrifuge._quoka import planning
+from centrifuge._quoka.options import make_rule
 from centrifuge.kernels import _tuning
-from centrifuge.ops import _bof4, _quoka_plan, filtered_attention, quoka_attention
+from centrifuge.ops import filtered_attention, quoka_attention
 
 SAMPLE, CPU = Path(__file__).parent / "samples/tuning-v1.json", torch.device("cpu")
 
@@ -28,8 +31,8 @@ def use(monkeypatch):
 def test_version_1_reaches_each_launcher(use, monkeypatch):
     pytest.importorskip("triton")
     from centrifuge.kernels.bof4 import _launch as bof4
-    from centrifuge.kernels.filtered import _attention
     from centrifuge.kernels.quoka import _launch as quoka
+    from centrifuge.kernels.training import _attention
 
     use(SAMPLE)
     q = torch.empty(8, 2, 16, dtype=torch.float16)
@@ -37,10 +40,10 @@ def test_version_1_reaches_each_launcher(use, monkeypatch):
     assert [options[name] for name in ("ROWS", "STEP", "num_warps", "num_stages")] == [16, 32, 4, 2]
     assert _attention._launcher("dkdv", q, q, None).options["ROWS"] == 128
     assert quoka.tilings(q.dtype, CPU, 16)[1] == (32, 16, 4, 2)
-    assert (bof4.parts(8, 64, CPU), bof4.parts(16, 64, CPU), _bof4.fused_rows("triton", CPU)) == (4, 8, 32)
-    monkeypatch.setattr("centrifuge.ops._backends.native_to", lambda _: "triton")
-    rule = _quoka_plan.make_rule(64, 16, 4, None, None, None, "pooled")
-    assert _quoka_plan.tuned(rule, "auto", CPU).exact_up_to == 5120
+    assert (bof4.parts(8, 64, CPU), bof4.parts(16, 64, CPU), products.fused_rows("triton", CPU)) == (4, 8, 32)
+    monkeypatch.setattr("centrifuge._runtime.backends.native_to", lambda _: "triton")
+    rule = make_rule(64, 16, 4, None, None, None, "pooled")
+    assert planning.tuned(rule, "auto", CPU).exact_up_to == 5120
 
 
 def test_a_gpu_reads_the_table_that_ships_for_it_under_any_of_its_names(use, tmp_path, monkeypatch):

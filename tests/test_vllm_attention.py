@@ -7,7 +7,7 @@ from vllm_engine import ON_GPU, OPTIONS, engine, expected, generated, tiny
 
 import centrifuge
 from centrifuge import ops
-from centrifuge.ops import _quoka_cpu
+from centrifuge._quoka import on_cpu
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="compares in fp32; test_vllm_gpu.py covers a GPU")
 BACKENDS = pytest.mark.parametrize("backend", ["QUOKA", "QUOKA_TRITON"])
@@ -27,7 +27,7 @@ def test_long_prefills_alone_leave_vllms_kernels(tmp_path, spy, backend):
     (dense, sparse), batch = saved(tmp_path), prompts(70, 9, 12, 90, 61, 5)
     want = [expected(sparse, x) for x in batch]
     with engine(tmp_path, backend) as llm:
-        op, kernel = spy(ops, "quoka_paged_attention"), spy(_quoka_cpu, "attention")
+        op, kernel = spy(ops, "quoka_paged_attention"), spy(on_cpu, "attention")
         assert generated(llm, batch[1:3]) == want[1:3]
         assert not op
         got = generated(llm, batch)

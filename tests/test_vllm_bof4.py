@@ -12,8 +12,8 @@ from safetensors.torch import load_file, save_file
 from vllm_engine import ON_GPU, OPTIONS, engine, expected, generated, tiny
 
 import centrifuge
+from centrifuge._bof4 import on_cpu
 from centrifuge.nn import BOF4Linear
-from centrifuge.ops import _bof4_cpu
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="compares in fp32; test_vllm_gpu.py covers a GPU")
 PROMPT = tokens(1, 12)[0]
@@ -36,7 +36,7 @@ def saved(folder, family="llama", **options):
 def test_a_checkpoint_gives_what_it_does_in_transformers(tmp_path, spy, family, code):
     want = expected(saved(tmp_path, family), PROMPT)
     with engine(tmp_path, model_impl=code) as llm:
-        kernel = spy(_bof4_cpu.Product, "__call__")
+        kernel = spy(on_cpu.Product, "__call__")
         assert [want] == generated(llm, [PROMPT]) != [expected(tiny(family), PROMPT)]
     assert len(kernel) == 3 * 3 * 4  # steps, layers, and products, with QKV as one and gate and up as one
 
@@ -68,7 +68,7 @@ def test_under_torch_compile(tmp_path, spy):
     want = [expected(model, x) for x in batch]
     graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
     with engine(tmp_path, enforce_eager=False) as llm:
-        kernel = spy(_bof4_cpu.Product, "__call__")
+        kernel = spy(on_cpu.Product, "__call__")
         assert generated(llm, batch) == want
     assert kernel
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > graphs

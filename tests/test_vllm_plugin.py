@@ -8,7 +8,7 @@ import sys
 import pytest
 from vllm_engine import vllm
 
-from centrifuge.integrations._vllm import register
+from centrifuge._vllm import register
 
 SCRIPT = """
 import sys, torch
@@ -23,10 +23,10 @@ assert "centrifuge" not in sys.modules
 before = names()
 load_general_plugins()
 once = names()
-sys.modules["centrifuge.integrations._vllm"].register()
+sys.modules["centrifuge._vllm"].register()
 assert names() == once and set(before) < set(once)
 assert not torch.cuda.is_initialized()
-heavy = "centrifuge.kernels._launcher", "centrifuge.integrations._vllm._attention", "scipy.stats"
+heavy = "centrifuge.kernels._launcher", "centrifuge._quoka.vllm", "scipy.stats"
 print([x if isinstance(x, str) else x[0] for x in once if x not in before], [x for x in heavy if x in sys.modules])
 """
 

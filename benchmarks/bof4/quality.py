@@ -21,7 +21,8 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import centrifuge
-from centrifuge.cli import _data, _measure, _quantize
+from centrifuge.cli import _quantize
+from centrifuge.cli._shared import machine, reading
 
 FORMAT = {"format": "centrifuge-bof4-quality", "version": 1}
 ROWS, LENGTH, CALIBRATION = 6, 1024, 16384
@@ -55,13 +56,13 @@ def scores(ours: list[Tensor], dense: list[Tensor], rows: Tensor) -> dict[str, f
 
 
 def run(options: argparse.Namespace) -> None:
-    device = _measure.pick_device(None)
+    device = machine.pick_device(None)
     for size in options.model:
         name = f"HuggingFaceTB/SmolLM2-{size}"
         stock = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device)
         tokenizer = AutoTokenizer.from_pretrained(name)
         text, other = (
-            torch.tensor(tokenizer.encode("\n\n".join(_data.documents(path)), verbose=False), device=device)
+            torch.tensor(tokenizer.encode("\n\n".join(reading.documents(path)), verbose=False), device=device)
             for path in (options.text, options.other)
         )
         if len(text) < ROWS * (LENGTH + 1) + CALIBRATION or len(other) < CALIBRATION:
@@ -109,7 +110,7 @@ def main() -> None:
         running.add_argument(name, type=Path, help="UTF-8 text or JSON Lines")
     running.add_argument("--model", nargs="+", choices=("135M", "360M"), default=("135M", "360M"))
     options = parser.parse_args()
-    _measure.keep_freed_memory()
+    machine.keep_freed_memory()
     with torch.no_grad():
         options.action(options)
 

@@ -6,9 +6,9 @@ from collections import Counter
 import torch
 from torch.profiler import ProfilerActivity
 
-from centrifuge.cli import _bench
-from centrifuge.cli._cases import Candidate, Case
-from centrifuge.cli._measure import now
+from centrifuge.cli._bench import command as bench_command
+from centrifuge.cli._bench.cases import Candidate, Case
+from centrifuge.cli._shared.machine import now
 
 
 def _seconds(candidate: Candidate, device: torch.device) -> float:
@@ -30,7 +30,7 @@ def _kernels(candidate: Candidate, device: torch.device) -> list[tuple[str, floa
 
 def show(suite: str, case: Case) -> None:
     """The host's share is the part of a round, timed without the profiler, in which no kernel runs."""
-    for candidate in _bench._warmed_up(suite, case, print):
+    for candidate in bench_command._warmed_up(suite, case, print):
         whole = statistics.median(_seconds(candidate, case.device) for _ in range(3))
         launches, times = _kernels(candidate, case.device), Counter[str]()
         for name, seconds in launches:

@@ -15,7 +15,9 @@ from typing import NamedTuple
 import torch
 from tqdm import tqdm
 
-from centrifuge.cli import _bench, _bof4_suites, _cases, _files, _measure, _prefill_suites
+from centrifuge.cli._bench import bof4_suites, cases, prefill_suites
+from centrifuge.cli._bench import command as bench_command
+from centrifuge.cli._shared import machine, writing
 from gpu.pool import FAILED, HUNG, PASSED, SKIPPED, Job, Outcome, Pool
 
 ARCHIVE = "all.tar.gz"
@@ -34,9 +36,9 @@ def _prepare(rehearsal: bool) -> None:
     if rehearsal:
         warnings.filterwarnings("ignore", "Centrifuge expects no gain")
         tiny = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
-        for shape in (_cases.TINYLLAMA, _cases.SMOLLM2, _cases.SMOLLM2_360M):
+        for shape in (cases.TINYLLAMA, cases.SMOLLM2, cases.SMOLLM2_360M):
             shape.update(tiny, vocab_size=64 * shape["num_hidden_layers"])
-        _bof4_suites.SHAPE, _prefill_suites.HEADS, _bench._LEAST_SECONDS = (32, 64), (2, 1, 16), 0
+        bof4_suites.SHAPE, prefill_suites.HEADS, bench_command._LEAST_SECONDS = (32, 64), (2, 1, 16), 0
 
 
 class Run:
@@ -85,15 +87,15 @@ class Run:
 
     def _archive(self) -> None:
         files = sorted(path for path in self.folder.rglob("*") if path.is_file() and path.name != ARCHIVE)
-        with _files.replacing(self.folder / ARCHIVE) as partial, tarfile.open(partial, "w:gz") as archive:
+        with writing.replacing(self.folder / ARCHIVE) as partial, tarfile.open(partial, "w:gz") as archive:
             for path in files:
                 archive.add(path, path.relative_to(self.folder))
 
     def all(self, stages: dict[str, Stage], end: float) -> bool:
         """Whether every case passed."""
         self.folder.mkdir(parents=True, exist_ok=True)
-        versions = ", ".join(f"{name} {version}" for name, version in _measure.versions().items())
-        summary, passed = [_measure.describe(_measure.hardware(self.device)), versions], True
+        versions = ", ".join(f"{name} {version}" for name, version in machine.versions().items())
+        summary, passed = [machine.describe(machine.hardware(self.device)), versions], True
         summary += ["This is a rehearsal at tiny sizes. Its figures mean nothing."] * self.is_rehearsal
         print(*summary, sep="\n", flush=True)
         try:

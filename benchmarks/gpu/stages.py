@@ -13,12 +13,15 @@ import torch
 import triton
 from triton.runtime.errors import OutOfResources
 
-from centrifuge.cli import _bench, _doctor, _files, _report
+from centrifuge._bof4 import on_cuda, products
+from centrifuge._runtime import native
+from centrifuge.cli import _doctor, _report
+from centrifuge.cli._bench import command as bench_command
+from centrifuge.cli._bench.results import Results
+from centrifuge.cli._bench.suites import COMPILED, SUITES
 from centrifuge.cli._main import _parser
-from centrifuge.cli._results import Results
-from centrifuge.cli._suites import COMPILED, SUITES
+from centrifuge.cli._shared import writing
 from centrifuge.kernels import _tuning
-from centrifuge.ops import _bof4, _bof4_cuda, _native
 from gpu import assembly, profile, tune, variants
 from gpu.pool import Failure, Job, Skipped
 from gpu.run import Run, Stage
@@ -44,9 +47,9 @@ def compile_job(device: torch.device, launch: Callable[[], object], settings: di
 def _compile(run: Run) -> None:
     launches = variants.of_the_benchmarks()
     names = ["train: head"] if run.is_rehearsal else launches
-    jobs = [Job("the CPU's kernels", _native.build, 120)]
+    jobs = [Job("the CPU's kernels", native.build, 120)]
     if not run.is_rehearsal and shutil.which("nvcc"):
-        jobs.append(Job("the CUDA kernel", partial(_bof4_cuda.build, torch.cuda.get_device_capability()), 120))
+        jobs.append(Job("the CUDA kernel", partial(on_cuda.build, torch.cuda.get_device_capability()), 120))
     jobs += [Job(name, partial(compile_job, run.device, launches[name]), 60) for name in names]
     list(run.jobs(jobs, "compile", aloud=False))
 
@@ -105,7 +108,7 @@ def _case(device: torch.device, arguments: str) -> Any:
 
 def _peer_job(device: torch.device) -> None:
     """`torch.compile` takes a minute or more, and keeps what it made on disk."""
-    case = _bench._standard("peers", device)
+    case = bench_command._standard("peers", device)
     next(each for each in SUITES["peers"].build(case, print) if each.name == COMPILED).run()
 
 
@@ -122,9 +125,9 @@ def _tests(run: Run) -> None:
 
 
 def _bench_job(device: torch.device, arguments: str, table: Path | None) -> Results:
-    _bof4._checked.clear()  # its launches were settled under another table
+    products._checked.clear()  # its launches were settled under another table
     with _tuning.trying(device, _tuning.read(table)[1] if table else {}):
-        results = _bench.measure(_case(device, arguments))
+        results = bench_command.measure(_case(device, arguments))
     results.notes += ["with the tuning table of this run"] * bool(table)
     for row in results.rows:
         print(*filter(None, _report.line(row)), sep=" | ")
@@ -159,7 +162,7 @@ def _lengths(suite: str) -> Iterator[str]:
 
 def _profile_job(device: torch.device, arguments: str) -> None:
     options = _case(device, arguments)
-    profile.show(options.suite[0], next(_bench.cases(options.suite[0], options, device)))
+    profile.show(options.suite[0], next(bench_command.cases(options.suite[0], options, device)))
 
 
 def _profile(run: Run) -> None:
@@ -187,7 +190,7 @@ def _tune(run: Run) -> None:
         found = ", ".join(f"{value}: {ratio:.2f}" for value, ratio in ratios.items())
         run.say(f"{knob.name}: {'as it was' if best is None else best} ({found})")
         table = {"format": _tuning.FORMAT, "version": _tuning.VERSION, "device": name}
-        with _files.replacing(path) as partial_file:
+        with writing.replacing(path) as partial_file:
             partial_file.write_text(json.dumps(table | {"settings": _tuning.table(run.device) | settings}, indent=1))
         run.table = path
 

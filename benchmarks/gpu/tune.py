@@ -17,14 +17,15 @@ from torch import Tensor
 from triton.runtime.errors import OutOfResources
 
 import centrifuge
-from centrifuge.cli import _bench, _bof4_suites, _prefill_suites
-from centrifuge.cli._cases import TINYLLAMA, llama, tokens, twin
-from centrifuge.cli._measure import now, timed_step
+from centrifuge._bof4 import products as bof4_products
+from centrifuge._training.ops.passes import Attention
+from centrifuge._training.ops.rows import Rows
+from centrifuge._training.ops.visibility import Visibility
+from centrifuge.cli._bench import bof4_suites, prefill_suites
+from centrifuge.cli._bench import command as bench_command
+from centrifuge.cli._bench.cases import TINYLLAMA, llama, tokens, twin
+from centrifuge.cli._shared.machine import now, timed_step
 from centrifuge.kernels import _tuning
-from centrifuge.ops import _bof4
-from centrifuge.ops._attention_passes import Attention
-from centrifuge.ops._rows import Rows
-from centrifuge.ops._visibility import Visibility
 from gpu import variants
 
 _MARGIN = 0.97  # a smaller gain may be noise
@@ -94,7 +95,7 @@ def _qkv(device: torch.device, heads: variants.Heads, batch: int, length: int) -
 
 
 def _batch(device: torch.device) -> tuple[int, int]:
-    case = _bench._standard("train", device)
+    case = bench_command._standard("train", device)
     return (case.batch, case.tokens) if device.type == "cuda" else (1, 24)
 
 
@@ -124,7 +125,7 @@ def _prefill(heads: variants.Heads, device: torch.device) -> Work:
 
 def _sparse_over_dense(device: torch.device, _: Knob, length: int) -> float:
     """With the host's time, which is what a short prompt waits for."""
-    inputs = [x.contiguous() for x in _qkv(device, _prefill_suites.HEADS, 1, length)]
+    inputs = [x.contiguous() for x in _qkv(device, prefill_suites.HEADS, 1, length)]
     sparse = partial(centrifuge.ops.quoka_attention, *inputs, backend="triton")
     dense = partial(F.scaled_dot_product_attention, *inputs, is_causal=True, enable_gqa=True)
     sparse(), dense()
@@ -135,26 +136,26 @@ def _products(shape: tuple[int, int], count: int, way: Any, backend: str, device
     """Of several copies of the weights, so that each is cold in cache."""
     torch.manual_seed(0)  # so that two ways get the same input
     x = _randn(device, count, shape[1])
-    layers = _bof4_suites._copies("BOF4", device, x.dtype, shape)[: 8 if device.type == "cuda" else 1]
+    layers = bof4_suites._copies("BOF4", device, x.dtype, shape)[: 8 if device.type == "cuda" else 1]
     return lambda: [way(x, layer._packed, layer.bias, backend) for layer in layers][-1]
 
 
 def _fused_over_dense(device: torch.device, _: Knob, count: int) -> float:
-    ways = _bof4.fused_linear, _bof4.dense_linear
-    return _alike(device, *(_products(_bof4_suites.SHAPE, count, way, "triton", device) for way in ways))
+    ways = bof4_products.fused_linear, bof4_products.dense_linear
+    return _alike(device, *(_products(bof4_suites.SHAPE, count, way, "triton", device) for way in ways))
 
 
 def _cuda_over_triton(device: torch.device, _: Knob, count: int) -> float:
-    if reason := _bof4.declines("cuda", device, torch.bfloat16):
+    if reason := bof4_products.declines("cuda", device, torch.bfloat16):
         print(f"not measured, as {reason}")
         return math.inf
-    product = partial(_products, _bof4_suites.SHAPE, count, _bof4.fused_linear)
+    product = partial(_products, bof4_suites.SHAPE, count, bof4_products.fused_linear)
     return _alike(device, product("cuda", device), product("triton", device))
 
 
 def _patched_over_stock(device: torch.device, _: Knob, length: int) -> float:
     case = dataclasses.replace(
-        _bench._standard("train", device), batch=1, tokens=length, layers=11 if device.type == "cuda" else 1
+        bench_command._standard("train", device), batch=1, tokens=length, layers=11 if device.type == "cuda" else 1
     )
     stock = llama(case)
     steps = [partial(timed_step, model, tokens(case, stock)) for model in (centrifuge.patch(twin(stock)), stock)]
@@ -219,7 +220,7 @@ def knobs(device: torch.device) -> list[Knob]:
     def products(size: str, shape: tuple[int, int], *counts: int) -> list[Knob]:
         found = []
         for count in counts:
-            build = partial(_products, shape, 1 if count == 8 else count, _bof4.fused_linear, "triton")
+            build = partial(_products, shape, 1 if count == 8 else count, bof4_products.fused_linear, "triton")
             launch = partial(variants.product, shape, count, True)
             found.append(tiles(f"bof4.{count}.{size}", (4, 8, 16), build, launch))
         return found
@@ -227,10 +228,10 @@ def knobs(device: torch.device) -> list[Knob]:
     def sizes(*values: int) -> tuple[int, ...]:
         return values if full else (24,)
 
-    narrow, wide = (variants.heads_of(TINYLLAMA), _prefill_suites.HEADS) if full else ((2, 1, 16),) * 2
+    narrow, wide = (variants.heads_of(TINYLLAMA), prefill_suites.HEADS) if full else ((2, 1, 16),) * 2
     few = (4096, 4096) if full else (32, 64)
     first = [*attention(narrow, "dq", "dkdv"), *prefill(wide)]
-    first += products("many", _bof4_suites.SHAPE, 8, 16, 32) if full else products("few", few, 8)
+    first += products("many", bof4_suites.SHAPE, 8, 16, 32) if full else products("few", few, 8)
     first += [
         Knob("bof4.cuda", (1, 8, 16), _cuda_over_triton, always_faster),
         Knob("bof4.fused_rows", sizes(32, 64, 128, 256), _fused_over_dense, last_faster),

@@ -11,20 +11,25 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import centrifuge
-from centrifuge.cli import _bench, _bof4_suites, _prefill_suites
-from centrifuge.cli._cases import SMOLLM2, SMOLLM2_360M, TINYLLAMA, llama, tokens
-from centrifuge.cli._host_suite import NARROW
-from centrifuge.ops import _bof4, _bof4_format, _quoka, _quoka_plan
-from centrifuge.ops._attention_passes import Attention, Saved
-from centrifuge.ops._bof4_recipe import Recipe
-from centrifuge.ops._head import CrossEntropy
-from centrifuge.ops._rows import Rows
-from centrifuge.ops._visibility import Visibility
-from centrifuge.reference._bof4 import Packed
-from centrifuge.reference._quoka import Softmax
-from centrifuge.training.plan import _lessons
-from centrifuge.training.plan._fuse import fuse
-from centrifuge.training.plan._kernel import Kernel
+from centrifuge._bof4 import products, storage
+from centrifuge._bof4.options import Recipe
+from centrifuge._bof4.quantizer import method_of
+from centrifuge._bof4.reference import Packed
+from centrifuge._quoka import op as quoka_op
+from centrifuge._quoka import planning
+from centrifuge._quoka.options import RULES, make_rule
+from centrifuge._quoka.reference import Softmax
+from centrifuge._training.ops.head import CrossEntropy
+from centrifuge._training.ops.passes import Attention, Saved
+from centrifuge._training.ops.rows import Rows
+from centrifuge._training.ops.visibility import Visibility
+from centrifuge._training.replay.plan import lessons
+from centrifuge._training.replay.plan.fuse import fuse
+from centrifuge._training.replay.plan.kernel import Kernel
+from centrifuge.cli._bench import bof4_suites, prefill_suites
+from centrifuge.cli._bench import command as bench_command
+from centrifuge.cli._bench.cases import SMOLLM2, SMOLLM2_360M, TINYLLAMA, llama, tokens
+from centrifuge.cli._bench.host_suite import NARROW
 
 META, BF16 = torch.device("meta"), torch.bfloat16
 Heads = tuple[int, int, int]  # of queries, of keys, and their size
@@ -40,7 +45,7 @@ def heads_of(shape: dict[str, Any]) -> Heads:
 
 
 def _half_of_the_rows() -> Rows:
-    case = _bench._standard("train", META)
+    case = bench_command._standard("train", META)
     return Rows(_empty(case.batch, case.tokens, dtype=torch.bool), "triton", case.batch * case.tokens // 2)
 
 
@@ -74,16 +79,16 @@ class _WideProducts(TorchDispatchMode):
 
 def fused(shape: dict[str, Any]) -> None:
     """A plan is learnt from values, so one layer first runs on a few tokens."""
-    from centrifuge.training.plan._on_triton import OnTriton
+    from centrifuge._training.replay.plan.on_triton import OnTriton
 
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    case = dataclasses.replace(_bench._standard("train", META), device=device, batch=1, tokens=24, layers=1)
+    case = dataclasses.replace(bench_command._standard("train", META), device=device, batch=1, tokens=24, layers=1)
     model, rows = llama(case, shape | {"vocab_size": 64 * shape["num_hidden_layers"]}), _half_of_the_rows()
-    _lessons.known.clear()
+    lessons.known.clear()
     with _WideProducts(), warnings.catch_warnings():
         warnings.filterwarnings("error", "Centrifuge")
         centrifuge.patch(model, backend="reference")(tokens(case, model), use_cache=False)
-    ((learnt,),) = (lesson.plans.values() for lesson in _lessons.known.values())
+    ((learnt,),) = (lesson.plans.values() for lesson in lessons.known.values())
     for kernel in fuse(learnt.plan.program):
         if isinstance(kernel, Kernel):
             accesses = [node.detail for node in kernel.nodes.values() if node.op in ("load", "store")]
@@ -95,23 +100,23 @@ def fused(shape: dict[str, Any]) -> None:
 
 def prefill(heads: Heads, rule: str, length: int = 32768, paged: bool = False) -> None:
     q, k = (_empty(1, count, length, heads[2]) for count in heads[:2])
-    chosen = _quoka_plan.make_rule(1024, 128, 16, None, None, None, rule)
+    chosen = make_rule(rule=rule)
     if paged:
         starts, table = _empty(2, dtype=torch.int64), _empty(1, length // 16, dtype=torch.int32)
-        plan = _quoka_plan.plan_paged(chosen, length, starts, starts[1:], None, table, 16, length, "triton")
+        plan = planning.plan_paged(chosen, length, starts, starts[1:], None, table, 16, length, "triton")
     else:
-        plan = _quoka_plan.plan_batch(chosen, q, length, None, 0, "triton")
-    _quoka.launch("triton", q, k, k, q, plan, Softmax(0.1))
+        plan = planning.plan_batch(chosen, q, length, None, 0, "triton")
+    quoka_op.launch("triton", q, k, k, q, plan, Softmax(0.1))
 
 
 def _packed(shape: tuple[int, int], block: int) -> Packed:
-    sizes = zip(_bof4_format.shapes(*shape, block, 5), _bof4_format.DTYPES, strict=True)
+    sizes = zip(storage.shapes(*shape, block, 5), storage.DTYPES, strict=True)
     return Packed(*(_empty(*size, dtype=dtype) for size, dtype in sizes))
 
 
 def product(shape: tuple[int, int], count: int, biased: bool, dtype: torch.dtype = BF16, block: int = 64) -> None:
     x, bias = _empty(count, shape[1], dtype=dtype), _empty(shape[0], dtype=dtype) if biased else None
-    _bof4.fused_linear(x, _packed(shape, block), bias, "triton")
+    products.fused_linear(x, _packed(shape, block), bias, "triton")
 
 
 def codes(shape: tuple[int, int], dtype: torch.dtype = BF16, block: int = 64) -> None:
@@ -120,7 +125,7 @@ def codes(shape: tuple[int, int], dtype: torch.dtype = BF16, block: int = 64) ->
 
     packed, weight = _packed(shape, block), _empty(*shape, dtype=dtype)
     _launch.dequantize(packed, weight)
-    _launch.quantize(weight, weight[0].float(), Recipe(block_size=block).method(), (*packed[:2], weight.bool()))
+    _launch.quantize(weight, weight[0].float(), method_of(Recipe(block_size=block)), (*packed[:2], weight.bool()))
 
 
 def of_the_benchmarks() -> dict[str, Callable[[], None]]:
@@ -131,12 +136,12 @@ def of_the_benchmarks() -> dict[str, Callable[[], None]]:
         found[f"{suite}: fused ops"] = part(fused, shape)
         found[f"{suite}: head"] = part(head, shape)
     found["checkpointing: attention"] = part(attention, heads_of(TINYLLAMA), forward=True)
-    for rule in _quoka_plan.RULES:
-        found[f"prefill: {rule}"] = part(prefill, _prefill_suites.HEADS, rule)
+    for rule in RULES:
+        found[f"prefill: {rule}"] = part(prefill, prefill_suites.HEADS, rule)
         found[f"first-token: {rule}"] = part(prefill, heads_of(SMOLLM2), rule)
     for count in (1, 16, 32):
-        found[f"bof4: {count} rows"] = part(product, _bof4_suites.SHAPE, count, True)
-    found["bof4: codes"] = part(codes, _bof4_suites.SHAPE)
+        found[f"bof4: {count} rows"] = part(product, bof4_suites.SHAPE, count, True)
+    found["bof4: codes"] = part(codes, bof4_suites.SHAPE)
     hidden, wide = SMOLLM2_360M["hidden_size"], SMOLLM2_360M["intermediate_size"]
     for shape in ((wide, hidden), (hidden, wide)):
         found |= {f"generate: {count} rows of {shape[1]}": part(product, shape, count, False) for count in (1, 16)}

@@ -23,8 +23,9 @@ import torch
 from tabulate import tabulate
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from centrifuge.cli import _cases, _measure
-from centrifuge.cli._results import Results, Row
+from centrifuge.cli._bench import cases
+from centrifuge.cli._bench.results import Results, Row
+from centrifuge.cli._shared import machine
 
 FORMAT = {"format": "centrifuge-prefill-study", "version": 1}
 METHODS = "paper", "pooled", "window only"
@@ -76,7 +77,7 @@ def run_prompt(
 
 
 def run(options: argparse.Namespace) -> None:
-    device = _measure.pick_device(None)
+    device = machine.pick_device(None)
     for size in options.model:
         name = f"HuggingFaceTB/SmolLM2-{size}-Instruct"
         model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device)
@@ -102,23 +103,23 @@ def run(options: argparse.Namespace) -> None:
 
 def time_methods(options: argparse.Namespace) -> None:
     """On four layers of the plotted model's shape: times do not depend on the weights."""
-    device, seconds = _measure.pick_device(None), defaultdict(list)
-    case = _cases.Case(device, torch.float32, 1, PLOTTED[1], 4, ())
-    model = _cases.llama(case, _cases.SMOLLM2).eval()
-    ids = _cases.tokens(case, model)
+    device, seconds = machine.pick_device(None), defaultdict(list)
+    case = cases.Case(device, torch.float32, 1, PLOTTED[1], 4, ())
+    model = cases.llama(case, cases.SMOLLM2).eval()
+    ids = cases.tokens(case, model)
     for done in range(6):
         for setting in settings(*PLOTTED)[:: (-1) ** done]:
             tasks.use(model, *setting)
-            start = _measure.now(device)
+            start = machine.now(device)
             model(ids, logits_to_keep=1)
-            seconds[setting].append(_measure.now(device) - start)
+            seconds[setting].append(machine.now(device) - start)
     size, dense = {"dtype": "float32", "batch": 1, "tokens": case.tokens, "layers": 4}, seconds.pop(("dense", 0))[1:]
     rows = [
         Row("first-token", size | {"budget": b, "candidate": m}, "first token", "seconds", s[1:], "dense", dense, None)
         for (m, b), s in seconds.items()
     ]
     created = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
-    Results(created, _measure.hardware(device), _measure.versions(), [], rows).write(options.folder / "times.json")
+    Results(created, machine.hardware(device), machine.versions(), [], rows).write(options.folder / "times.json")
 
 
 def summary(records: list[Record]) -> Record:
@@ -157,7 +158,7 @@ def plot(found: dict[tuple[Any, ...], Record], folder: Path) -> None:
                 axes.annotate(str(budget), point, xytext=(3, 4), textcoords="offset points", fontsize=7)
         axes.set(xlabel="speed-up of the whole prefill", ylabel=label, ylim=(0, 105 if "%" in label else None))
     figure.axes[0].legend(fontsize=8)
-    title = f"SmolLM2-{PLOTTED[0]}-Instruct, {PLOTTED[1]:,} tokens, by budget; {_measure.describe(times.hardware)}"
+    title = f"SmolLM2-{PLOTTED[0]}-Instruct, {PLOTTED[1]:,} tokens, by budget; {machine.describe(times.hardware)}"
     figure.suptitle(title, fontsize=9, parse_math=False)
     figure.savefig(folder / "study.png", dpi=110)
 
@@ -194,7 +195,7 @@ def main() -> None:
     commands.choices["run"].add_argument("file", type=Path, help="UTF-8 text")
     commands.choices["run"].add_argument("--model", nargs="+", choices=("135M", "360M"), default=("135M", "360M"))
     options = parser.parse_args()
-    _measure.keep_freed_memory()
+    machine.keep_freed_memory()
     with torch.no_grad():
         options.action(options)
 

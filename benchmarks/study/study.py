@@ -24,8 +24,8 @@ import training
 from filelock import FileLock, Timeout
 from tabulate import tabulate
 
-from centrifuge.cli import _measure
-from centrifuge.cli._results import Results, Row
+from centrifuge.cli._bench.results import Results, Row
+from centrifuge.cli._shared import machine as shared_machine
 
 FORMAT = {"format": "centrifuge-study", "version": 1}
 SEEDS = 0, 1, 2
@@ -79,8 +79,8 @@ def time_steps(options: argparse.Namespace) -> None:
         for method in list(runs)[1:]
     ]
     created = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
-    machine, notes = _measure.hardware(torch.device("cpu")), ["whole steps with AdamW, after two to warm up"]
-    Results(created, machine, _measure.versions(), notes, rows).write(options.folder / "times.json")
+    machine, notes = shared_machine.hardware(torch.device("cpu")), ["whole steps with AdamW, after two to warm up"]
+    Results(created, machine, shared_machine.versions(), notes, rows).write(options.folder / "times.json")
 
 
 def step_seconds(times: Results, method: str) -> float:
@@ -133,7 +133,7 @@ def report(options: argparse.Namespace) -> None:
         axes.margins(x=0.15)
     named = {label: line for axes in figure.axes for line, label in zip(*axes.get_legend_handles_labels(), strict=True)}
     figure.legend(named.values(), named, loc="outside lower center", ncols=5, fontsize=9)
-    timed = f"steps timed in {times.rows[0].settings['dtype']} on {_measure.describe(times.hardware)}"
+    timed = f"steps timed in {times.rows[0].settings['dtype']} on {shared_machine.describe(times.hardware)}"
     figure.suptitle(f"SmolLM2-135M, half of the tokens dropped; {timed}", fontsize=9)
     figure.savefig(options.folder / "study.png", dpi=110)
 
@@ -150,6 +150,6 @@ if __name__ == "__main__":
     (command := commands.add_parser("time")).set_defaults(run=time_steps)
     command.add_argument("file", type=Path)
     commands.add_parser("report").set_defaults(run=report)
-    _measure.keep_freed_memory()
+    shared_machine.keep_freed_memory()
     arguments = parser.parse_args()
     arguments.run(arguments)

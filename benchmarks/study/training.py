@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import centrifuge
-from centrifuge.cli._data import documents
-from centrifuge.training import _select
+from centrifuge._training.selection import rules
+from centrifuge.cli._shared.reading import documents
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 BATCH, TOKENS, RATE, WARM_UP = 4, 256, 2e-4, 5
@@ -65,7 +65,7 @@ class Run:
         )
 
     def step(self, ids: Tensor, **extra: Any) -> None:
-        floor = mock.patch.object(_select, "_FLOOR", FLOORS.get(self.method, _select._FLOOR))
+        floor = mock.patch.object(rules, "_FLOOR", FLOORS.get(self.method, rules._FLOOR))
         with floor, torch.autocast("cpu", torch.bfloat16, enabled=self.autocast):
             if self.method == "masked":  # the higher half of the losses, with a dense backward
                 losses = token_losses(self.model, ids)

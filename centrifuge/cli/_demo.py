@@ -15,9 +15,9 @@ from tqdm import tqdm
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import centrifuge
-from centrifuge.cli import _data, _measure
-from centrifuge.cli._errors import UsageError
 from centrifuge.cli._report import amount
+from centrifuge.cli._shared import machine, reading
+from centrifuge.cli._shared.errors import UsageError
 
 _LEARNING_RATE = 1e-4
 _HELD_OUT = 4  # sequences
@@ -50,19 +50,19 @@ class _Run:
 
     def warm_up(self, ids: Tensor) -> None:
         """An untimed pass with no update, which builds the kernels and counts memory."""
-        with _measure.peak_memory(ids.device) as peak:
-            _measure.timed_step(self.model.train(), ids, self.autocast)
+        with machine.peak_memory(ids.device) as peak:
+            machine.timed_step(self.model.train(), ids, self.autocast)
         self.model.zero_grad()
         self.peak = peak.bytes + 3 * sum(p.nbytes for p in self.model.parameters())  # with AdamW's two moments
 
     def train(self, ids: Tensor, rate: float) -> None:
-        start = _measure.now(ids.device)
-        self.backward.append(_measure.timed_step(self.model, ids, self.autocast)[1])
+        start = machine.now(ids.device)
+        self.backward.append(machine.timed_step(self.model, ids, self.autocast)[1])
         nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
         self.optimizer.param_groups[0]["lr"] = rate
         self.optimizer.step()
         self.optimizer.zero_grad()
-        self.step.append(_measure.now(ids.device) - start)
+        self.step.append(machine.now(ids.device) - start)
 
     @torch.no_grad()
     def held_out_loss(self, sequences: Tensor) -> float:
@@ -73,7 +73,7 @@ class _Run:
 
 
 def _load(options: argparse.Namespace, batch: int) -> tuple[nn.Module, Tensor]:
-    documents = _data.documents(options.data)
+    documents = reading.documents(options.data)
     try:
         config, tokenizer = AutoConfig.from_pretrained(options.model), AutoTokenizer.from_pretrained(options.model)
         longest = getattr(config, "max_position_embeddings", None) or options.tokens
@@ -102,10 +102,10 @@ def _table(stock: _Run, patched: _Run, losses: list[float]) -> str:
 
 
 def run(options: argparse.Namespace) -> int:
-    device = _measure.pick_device(options.device)
+    device = machine.pick_device(options.device)
     batch = options.batch or (1 if device.type == "cpu" else 16)
     autocast = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    _measure.keep_freed_memory()
+    machine.keep_freed_memory()
     model, sequences = _load(options, batch)
     held_out, batches = sequences[:_HELD_OUT].to(device), sequences[_HELD_OUT:].to(device).split(batch)
     torch.manual_seed(0)
@@ -132,7 +132,7 @@ def run(options: argparse.Namespace) -> int:
     print(
         f"{options.model}: {options.steps} steps of {batch} x {options.tokens} tokens, {precision}, drop={options.drop}"
     )
-    print(_measure.describe(_measure.hardware(device)), end="\n\n")
+    print(machine.describe(machine.hardware(device)), end="\n\n")
     print(_table(stock, patched, losses))
     print("\nTimes are medians, and a step includes the optimizer. The patched gradient is approximate.")
     return 0

@@ -15,16 +15,17 @@ from torch import Tensor, nn
 
 import centrifuge
 from centrifuge import ops
-from centrifuge.cli import _measure
-from centrifuge.cli._cases import Case, llama, tokens
+from centrifuge._bof4 import products
+from centrifuge._bof4 import reference as reference_bof4
+from centrifuge._quoka.options import RULES
+from centrifuge._runtime import backends, native
+from centrifuge._training.ops import reference
+from centrifuge._training.ops.attention import visibility_of
+from centrifuge._training.ops.head import CrossEntropy
+from centrifuge._training.ops.passes import Attention
+from centrifuge.cli._bench.cases import Case, llama, tokens
+from centrifuge.cli._shared import machine
 from centrifuge.nn import BOF4Linear
-from centrifuge.ops import _backends, _bof4, _cpu
-from centrifuge.ops._attention import visibility_of
-from centrifuge.ops._attention_passes import Attention
-from centrifuge.ops._head import CrossEntropy
-from centrifuge.ops._quoka_plan import RULES
-from centrifuge.reference import _bof4 as reference_bof4
-from centrifuge.reference import _filtered
 
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 _SEQ, _HEAD, _CLASSES = 150, 64, 2500
@@ -81,7 +82,7 @@ def _cases(device: torch.device) -> Iterator[tuple[str, Op, Op, list[Tensor], in
         ("filtered_attention", ", padded", qkv, _HEAD, padded),
         ("filtered_attention", ", masked", qkv, _HEAD, masks),
     ):
-        op, definition = (functools.partial(getattr(home, name), keep=keep, **options) for home in (ops, _filtered))
+        op, definition = (functools.partial(getattr(home, name), keep=keep, **options) for home in (ops, reference))
         yield name + kind, op, definition, inputs, head_size
     targets = torch.randint(_CLASSES, (_SEQ,), device=device)
     yield (
@@ -107,12 +108,12 @@ def _error(op: Op, definition: Op, inputs: list[Tensor]) -> float:
 def _explain(
     device: torch.device, dtype: torch.dtype, inputs: list[Tensor], head_size: int | None, op: Op
 ) -> tuple[str, str]:
-    backend = _backends.native_to(device)
-    if reason := _backends.declines(backend, device, dtype, head_size):
+    backend = backends.native_to(device)
+    if reason := backends.declines(backend, device, dtype, head_size):
         return "reference", reason
     if head_size is None:
         return backend, f"PyTorch's GEMMs on rows gathered by {'Triton' if backend == 'triton' else 'PyTorch'}"
-    ours = "Triton" if backend == "triton" else f"C++ ({_cpu.ISAS[_cpu.best_isa()]})"
+    ours = "Triton" if backend == "triton" else f"C++ ({native.ISAS[native.best_isa()]})"
     if not head_size:
         return backend, f"PyTorch's GEMMs; cross-entropy in {ours}"
     assert isinstance(op, functools.partial)
@@ -147,8 +148,8 @@ def _step_error(device: torch.device, dtype: torch.dtype, backend: str) -> float
 
 def _step_checks(device: torch.device) -> Iterator[Check]:
     for dtype in _TOLERANCE:
-        backend = _backends.native_to(device)
-        if why := _backends.declines(backend, device, dtype, _HEAD):
+        backend = backends.native_to(device)
+        if why := backends.declines(backend, device, dtype, _HEAD):
             backend = "reference"
         else:
             why = f"each layer by a plan, with its small ops fused in {'Triton' if backend == 'triton' else 'C++'}"
@@ -167,11 +168,11 @@ def _prefill_checks(device: torch.device) -> Iterator[Check]:
     )
     for dtype in _TOLERANCE:
         q, k, v = (torch.randn(shape, device=device).to(dtype) for shape in ((151, 4, _HEAD), *[(512, 1, _HEAD)] * 2))
-        backend = _backends.native_to(device)
-        if why := _backends.declines(backend, device, dtype, _HEAD):
+        backend = backends.native_to(device)
+        if why := backends.declines(backend, device, dtype, _HEAD):
             backend = "reference"
         else:
-            why = "Triton" if backend == "triton" else f"C++ ({_cpu.ISAS[_cpu.best_isa(dtype)]})"
+            why = "Triton" if backend == "triton" else f"C++ ({native.ISAS[native.best_isa(dtype)]})"
         by_head = [x.transpose(0, 1)[None] for x in (q, k, v)]
         paged = q, k.unflatten(0, (4, 128)), v.unflatten(0, (4, 128)), table, starts, lengths
         calls = {f"quoka_attention, {r}": functools.partial(ops.quoka_attention, *by_head, rule=r) for r in RULES}
@@ -197,15 +198,15 @@ def _bof4_checks(device: torch.device) -> Iterator[Check]:
     for dtype in _TOLERANCE:
         dense = nn.Linear(600, 70, device=device, dtype=dtype).requires_grad_(False)
         dense.weight.normal_().pow_(3).mul_(0.02)  # with many outliers
-        backend = _backends.native_to(device)
-        if why := _bof4.declines(backend, device, dtype):
+        backend = backends.native_to(device)
+        if why := products.declines(backend, device, dtype):
             backend = "reference"
         else:
-            why = "Triton" if backend == "triton" else f"C++ ({_cpu.ISAS[_cpu.best_isa(dtype)]})"
-            why += f" up to {_bof4.fused_rows(backend, device)} rows, then PyTorch's GEMM"
+            why = "Triton" if backend == "triton" else f"C++ ({native.ISAS[native.best_isa(dtype)]})"
+            why += f" up to {products.fused_rows(backend, device)} rows, then PyTorch's GEMM"
         yield Check("BOF4Linear", dtype, backend, why, functools.partial(_bof4_error, dense, backend))
-        if _bof4.declines("cuda", device, dtype) is None:
-            why = "up to 16 rows" if _bof4.choose("auto", device, dtype) == "cuda" else "only with backend='cuda'"
+        if products.declines("cuda", device, dtype) is None:
+            why = "up to 16 rows" if products.choose("auto", device, dtype) == "cuda" else "only with backend='cuda'"
             yield Check("BOF4Linear", dtype, "cuda", why, functools.partial(_bof4_error, dense, "cuda"))
 
 
@@ -216,14 +217,14 @@ def checks(device: torch.device) -> Iterator[Check]:
 
 
 def run(options: argparse.Namespace) -> int:
-    device = _measure.pick_device(options.device)
-    print(_measure.describe(_measure.hardware(device)))
-    print(", ".join(f"{name} {version}" for name, version in _measure.versions().items()), end="\n\n")
+    device = machine.pick_device(options.device)
+    print(machine.describe(machine.hardware(device)))
+    print(", ".join(f"{name} {version}" for name, version in machine.versions().items()), end="\n\n")
     print(_COLUMNS.format("op", "dtype", "back end", "check", "why"), flush=True)
     failures = sum(not check.run() for check in checks(device))
     print()
     for backend in ("cpu", "triton", "cuda"):
-        if reason := _bof4.declines(backend, device, torch.float16):
+        if reason := products.declines(backend, device, torch.float16):
             print(f"Not {backend}: {reason}.")
     print(f"{failures} checks failed." if failures else "All checks passed.")
     return 1 if failures else 0

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 import centrifuge
-from centrifuge.cli._errors import UsageError
-from centrifuge.ops._bof4_recipe import VARIANTS, Recipe
-from centrifuge.reference._bof4_levels import BLOCK_SIZES, METRICS
+from centrifuge._bof4.levels import BLOCK_SIZES, METRICS
+from centrifuge._bof4.options import VARIANTS, Recipe
+from centrifuge.cli._shared.errors import UsageError
 
 _SUITES = (
     "train",
@@ -208,8 +208,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     options.others = others
     if options.others and options.command != "serve":
         parser.error(f"unrecognized arguments: {' '.join(options.others)}")
+    folder = ".command" * (options.command in ("bench", "compare", "serve"))
     try:
-        return importlib.import_module(f"centrifuge.cli._{options.command}").run(options)
+        return importlib.import_module(f"centrifuge.cli._{options.command}{folder}").run(options)
     except (UsageError, OSError, NotImplementedError) as error:
         print(f"centrifuge {options.command}: {error}", file=sys.stderr)
         return 2

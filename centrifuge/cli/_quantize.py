@@ -20,9 +20,9 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import centrifuge
-from centrifuge.cli import _data, _measure
-from centrifuge.cli._errors import UsageError
-from centrifuge.integrations import _bof4_layers
+from centrifuge._bof4.hf import replacing
+from centrifuge.cli._shared import machine, reading
+from centrifuge.cli._shared.errors import UsageError
 from centrifuge.nn import BOF4Linear
 
 _COMPANIONS = [
@@ -63,15 +63,15 @@ def tallying() -> Iterator[dict[str, Tally]]:
         norms = (float(x.norm(dim=1).double().square().sum()) for x in (layer.dequantize().float() - weight, weight))
         found[name] = Tally(weight.numel(), sum(x.nbytes for x in packed), int(packed.outlier_starts[-1]), *norms)
 
-    token = _bof4_layers.observer.set(note)
+    token = replacing.observer.set(note)
     try:
         yield found
     finally:
-        _bof4_layers.observer.reset(token)
+        replacing.observer.reset(token)
 
 
 def _calibration(options: argparse.Namespace, config: Any) -> list[Tensor]:
-    documents, wanted = _data.documents(options.calibrate), options.tokens or _CALIBRATION_TOKENS
+    documents, wanted = reading.documents(options.calibrate), options.tokens or _CALIBRATION_TOKENS
     text = "\n\n".join(documents)[: 64 * wanted]
     ids = AutoTokenizer.from_pretrained(options.model).encode(text, verbose=False)[:wanted]
     if len(ids) < wanted:
@@ -98,7 +98,7 @@ def _quantized(options: argparse.Namespace, device: torch.device) -> Any:
 def _report(tallies: dict[str, Tally], model: Any, out: Path) -> str:
     kinds = defaultdict(list)
     for name, tally in tallies.items():
-        kinds[_bof4_layers.summary([name])].append(tally)
+        kinds[replacing.summary([name])].append(tally)
     whole = total(tallies.values())
     rows = [
         [name, f"{x.weights:,}", f"{x.bits:.2f}", f"{x.outliers / x.weights:.2%}", f"{x.error**0.5:.2%}"]
@@ -116,7 +116,7 @@ def _report(tallies: dict[str, Tally], model: Any, out: Path) -> str:
 
 
 def run(options: argparse.Namespace) -> int:
-    device, out = _measure.pick_device(options.device), options.out.resolve()
+    device, out = machine.pick_device(options.device), options.out.resolve()
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UsageError(f"{options.out} exists and is not an empty folder; name a new one")
     if options.tokens and not options.calibrate:

@@ -7,10 +7,11 @@ import importlib.util
 import statistics
 from pathlib import Path
 
-from centrifuge.cli import _files, _results
-from centrifuge.cli._errors import UsageError
-from centrifuge.cli._measure import describe
-from centrifuge.cli._results import Results, Row
+from centrifuge.cli._bench import results as bench_results
+from centrifuge.cli._bench.results import Results, Row
+from centrifuge.cli._shared import writing
+from centrifuge.cli._shared.errors import UsageError
+from centrifuge.cli._shared.machine import describe
 
 _IMAGES = (".png", ".svg", ".pdf")
 _BY_LENGTH = {
@@ -119,18 +120,18 @@ def _plot(results: Results, path: Path) -> None:
         axes.set_ylim(bottom=0)
         axes.legend(fontsize=8)
     figure.suptitle(f"{describe(results.hardware)}, {results.rows[0].settings['dtype']}", fontsize=9, parse_math=False)
-    with _files.replacing(path) as partial:
+    with writing.replacing(path) as partial:
         figure.savefig(partial, dpi=110)
 
 
 def run(options: argparse.Namespace) -> int:
-    from centrifuge.cli import _comparison
+    from centrifuge.cli._compare import comparison
 
-    with _results.opened(options.file, {x.FORMAT: x.VERSION for x in (_results, _comparison)}) as data:
-        if data["format"] == _comparison.FORMAT:
+    with bench_results.opened(options.file, {x.FORMAT: x.VERSION for x in (bench_results, comparison)}) as data:
+        if data["format"] == comparison.FORMAT:
             if options.plot:
                 raise UsageError("--plot draws the results of `centrifuge bench` alone")
-            print(_comparison.text(data))
+            print(comparison.text(data))
             return 0
         results = Results.of(data)
     if options.plot:

@@ -18,9 +18,9 @@ from torch.nn.utils.rnn import pad_sequence
 from tqdm import tqdm
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from centrifuge.cli import _data, _files, _measure
-from centrifuge.cli._errors import UsageError
-from centrifuge.integrations import _reference
+from centrifuge._training.hf import scoring
+from centrifuge.cli._shared import machine, reading, writing
+from centrifuge.cli._shared.errors import UsageError
 
 VERSION_KEY, VERSION = "centrifuge_scores_version", 1
 _INPUTS = ("input_ids", "attention_mask", "position_ids")
@@ -69,10 +69,10 @@ class _Source:
         end, rest = self.tokenizer.eos_token_id, list[int]()
         if end is None:
             raise UsageError(f"{self.model} has no end-of-text token to put between documents; pass input_ids")
-        for place, record in _data.records(self.path):
+        for place, record in reading.records(self.path):
             if _has_ids(record):
                 raise UsageError(f"{place} has input_ids, and the first record has none; use text or tokens throughout")
-            if text := _data.text_of(record):
+            if text := reading.text_of(record):
                 rest += [*self.tokenizer(text, verbose=False)["input_ids"], end]
             whole = len(rest) // length * length
             for start in range(0, whole, length):
@@ -82,10 +82,10 @@ class _Source:
             yield {"input_ids": rest + [end] * (length - len(rest)), "labels": rest + [-100] * (length - len(rest))}
 
     def __iter__(self) -> Iterator[Record]:
-        if any(_has_ids(record) for _, record in itertools.islice(_data.records(self.path), 1)):
+        if any(_has_ids(record) for _, record in itertools.islice(reading.records(self.path), 1)):
             if self.tokens:
                 raise UsageError(f"--tokens packs text, and {self.path} has input_ids; leave it out")
-            return itertools.starmap(self._checked, _data.records(self.path))
+            return itertools.starmap(self._checked, reading.records(self.path))
         if self.tokens and not 2 <= self.tokens <= self.longest:
             raise UsageError(f"--tokens must be from 2 to {self.longest} for {self.model}")
         return self._packed(self.tokens or min(_TOKENS, self.longest))
@@ -105,7 +105,7 @@ def _scored(model: nn.Module, batch: list[Record], device: torch.device) -> Iter
         if name in batch[0]
     }
     ids = inputs["input_ids"]
-    losses = _reference.losses(model, ids, F.pad(ids[:, 1:], (0, 1), value=-100), inputs, "auto")
+    losses = scoring.losses(model, ids, F.pad(ids[:, 1:], (0, 1), value=-100), inputs, "auto")
     if not losses.isfinite().all():
         raise UsageError("the model gave a loss that is not finite; try --dtype float32")
     for row, values in zip(batch, losses.double().round(decimals=4).tolist(), strict=True):
@@ -113,8 +113,8 @@ def _scored(model: nn.Module, batch: list[Record], device: torch.device) -> Iter
 
 
 def run(options: argparse.Namespace) -> int:
-    device = _measure.pick_device(options.device)
-    _files.prepare(options.out)
+    device = machine.pick_device(options.device)
+    writing.prepare(options.out)
     if options.out.exists() and options.out.samefile(options.data):
         raise UsageError(f"--out would replace the data; name another file than {options.data}")
     try:
@@ -128,7 +128,7 @@ def run(options: argparse.Namespace) -> int:
     except ValueError as error:
         raise UsageError(f"cannot load {options.model} as a causal language model: {error}") from None
     rows = (row for batch in _batches(source, options.batch) for row in _scored(model, batch, device))
-    with _files.replacing(options.out) as partial, partial.open("w", encoding="utf-8") as file:
+    with writing.replacing(options.out) as partial, partial.open("w", encoding="utf-8") as file:
         for row in tqdm(rows, "scoring", count, unit=" rows", leave=False):
             print(json.dumps(row, separators=(",", ":")), file=file)
     print(f"Wrote {count:,} rows with reference_loss to {options.out}")

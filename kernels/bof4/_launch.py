@@ -1,8 +1,9 @@
-"""Launches the BOF4 kernels. None of it waits for the device. Arguments are as in `reference._bof4`."""
+"""Launches the BOF4 kernels. None of it waits for the device. Arguments are as in centrifuge/_bof4/reference.py."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import torch
 import triton
@@ -11,7 +12,9 @@ from torch import Tensor
 from centrifuge.kernels import _tuning
 from centrifuge.kernels._launcher import Launcher, ceil_div, dot_precision, launcher, power_of_2
 from centrifuge.kernels.bof4 import _multiply, _quantize
-from centrifuge.reference._bof4 import Method, Packed, largest
+
+if TYPE_CHECKING:
+    from centrifuge._bof4.reference import Method, Packed
 
 _MANY_ROWS = 8192  # with four warps for every 16, they give each multiprocessor of an H100 some 16 warps
 
@@ -65,7 +68,7 @@ def quantize(weight: Tensor, importance: Tensor, method: Method, out: tuple[Tens
     with torch.cuda.device_of(weight):
         _quantize.quantize[(triton.cdiv(rows * codes.shape[1], together),)](
             *(weight, importance, *tables, codes, scales.view(torch.int16), outliers.view(torch.uint8), rows, columns),
-            *(method.threshold(block), method.threshold(columns % block or block), largest(weight.dtype)),
+            *method.limits(weight),
             **{"FACTORS": len(method.factors), "SIGNED": method.signed, "ABSOLUTE": method.absolute},
             **{"BLOCK": block, "TOGETHER": together},
         )

@@ -63,7 +63,7 @@ def quantize(
     BLOCK: tl.constexpr,
     TOGETHER: tl.constexpr,
 ) -> None:
-    """A program holds TOGETHER blocks in registers, counted through all rows. `reference._bof4` defines the result."""
+    """A program holds TOGETHER blocks in registers, counted through all rows."""
     blocks = tl.cdiv(columns, BLOCK)
     index = tl.program_id(0).to(tl.int64) * TOGETHER + tl.arange(0, TOGETHER)[:, None]
     row, start = index // blocks, index % blocks * BLOCK

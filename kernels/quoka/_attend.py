@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from centrifuge.kernels.filtered._tiles import LOG2_E, scores
+from centrifuge.kernels._scores import LOG2_E, scores
 from centrifuge.kernels.quoka._tokens import key_rows, load_chunk, load_rows, pointers, query_rows
 
 

@@ -1,6 +1,7 @@
-"""The table of a call's chunks, in one launch. `Plan` in centrifuge/ops/_quoka_plan.py says what it holds."""
+"""The table of a call's chunks, in one launch. `Plan` in centrifuge/_quoka/planning.py says what it holds."""
 
 import struct
+from typing import TYPE_CHECKING
 
 import torch
 import triton
@@ -8,7 +9,9 @@ import triton.language as tl
 from torch import Tensor
 
 from centrifuge.kernels._launcher import ceil_div, launcher
-from centrifuge.reference._quoka import Rule
+
+if TYPE_CHECKING:
+    from centrifuge._quoka.options import Rule
 
 _ROWS = 64
 _NUMBERS = ["rows", "sequences", "queries", "keys", "to_come", "chunk", "dense_tail", "least", "exact_up_to", "share"]

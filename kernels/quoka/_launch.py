@@ -16,8 +16,8 @@ from centrifuge.kernels.quoka._probes import paper_probes, pooled_probes
 from centrifuge.kernels.quoka._scores import score_keys
 
 if TYPE_CHECKING:
-    from centrifuge.ops._quoka_plan import Plan
-    from centrifuge.reference._quoka import Softmax
+    from centrifuge._quoka.planning import Plan
+    from centrifuge._quoka.reference import Softmax
 
 _WAVE_BYTES = 2**29  # of scores and choices. With 8 KV heads, 32k tokens are one wave and 128k are nine.
 _SPAN = 4096  # keys that one program scores

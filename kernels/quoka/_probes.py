@@ -1,4 +1,4 @@
-"""The probes that stand for a chunk's queries. Formulas are in centrifuge/reference/_quoka.py.
+"""The probes that stand for a chunk's queries. Formulas are in centrifuge/_quoka/reference.py.
 
 Both kernels write Probes [chunks, KV_HEADS, probes, PADDED] and Offsets [chunks, KV_HEADS, probes], which is
 subtracted from a probe's scores. A spare probe has an infinite offset. Chunks that keep all keys are skipped.

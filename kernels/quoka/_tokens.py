@@ -1,4 +1,4 @@
-"""Device functions that find a chunk's tokens. `Plan` in centrifuge/ops/_quoka_plan.py says where they lie.
+"""Device functions that find a chunk's tokens. `Plan` in centrifuge/_quoka/planning.py says where they lie.
 
 A `layout` is (Table, its width times 16, as Triton would else compile anew for some widths). PAGE is 0 with no
 table, -1 with a table of real tokens, and else the page size. Strides are those of [outer, heads, rows, dim], and

@@ -1,0 +1,148 @@
+"""Which of a model's layers are quantized, and how one module takes another's place."""
+
+from __future__ import annotations
+
+import fnmatch
+import re
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from centrifuge._bof4.linear import BOF4Linear
+from centrifuge._bof4.options import Recipe
+from centrifuge._bof4.quantizer import quantize
+
+_LARGE = 64  # a matrix with a shorter side, such as a router's, is not worth a warning
+
+# Is shown each layer's name, its dense weight and the result, while that weight is still in memory.
+observer: ContextVar[Callable[[str, Tensor, BOF4Linear], None] | None] = ContextVar("centrifuge_bof4", default=None)
+
+
+def is_plain(module: nn.Module) -> bool:
+    """A dense layer that computes x W^T + b and no more. MultiheadAttention never calls its projection."""
+    kind = type(module)
+    stock = kind.forward in (nn.Linear.forward, Conv1D.forward) and "weight" in module._parameters
+    wrapped = "forward" in vars(module) and not hasattr(module, "_hf_hook")
+    return stock and not wrapped and kind is not nn.modules.linear.NonDynamicallyQuantizableLinear
+
+
+def matrix(module: nn.Module, weight: Tensor | None = None) -> Tensor:
+    """[out, in]."""
+    weight = module.get_parameter("weight") if weight is None else weight
+    return weight.T if isinstance(module, Conv1D) else weight
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*")
+
+
+def always_kept(model: nn.Module) -> set[nn.Module]:
+    """Embeddings, heads, layers with a tied weight, and those that the model wants in fp32."""
+    modules = dict(model.named_modules())
+    owners = Counter(id(p) for m in modules.values() for p in m.parameters(recurse=False))
+    kept = {m for m in modules.values() if isinstance(m, nn.Embedding) or owners[id(m._parameters.get("weight"))] > 1}
+    for outer in modules.values():
+        if hasattr(type(outer), "get_output_embeddings") and hasattr(outer, "base_model_prefix"):
+            kept |= _kept_by_transformers(outer)
+    return kept
+
+
+def _kept_by_transformers(model: Any) -> set[nn.Module]:
+    tied = getattr(model, "all_tied_weights_keys", {})  # while loading, the weights are not tied yet
+    names = {name.rpartition(".")[0] for name in (*tied, *tied.values()) if name.endswith(".weight")}
+    wide = [*(getattr(model, f"_keep_in_fp32_modules{end}", None) or () for end in ("", "_strict"))]
+    kept = {m for name, m in model.named_modules() if name in names or any(_matches(name, x) for w in wide for x in w)}
+    kept |= {child for child in model.children() if is_plain(child) and model.base_model is not model}
+    head = model.get_output_embeddings()
+    return kept if head is None else kept | set(head.modules())
+
+
+def choose(model: nn.Module, skip: Sequence[str]) -> dict[str, nn.Module]:
+    """The layers to quantize, by name. Warns of large weights that it has to leave."""
+    modules, kept = dict(model.named_modules()), always_kept(model)
+    if any(hasattr(m, "adapter_layer_names") for m in modules.values()):
+        raise NotImplementedError("This model has PEFT adapters. Quantize the base model first, and then add them.")
+    if unused := [x for x in skip if not any(_matches(name, x) for name in modules)]:
+        raise ValueError(f"skip names {unused}, which match no module; take names from model.named_modules()")
+    wanted = {name: m for name, m in modules.items() if m not in kept and not any(_matches(name, x) for x in skip)}
+    chosen = {name: m for name, m in wanted.items() if is_plain(m)}
+    missed = [
+        f"{name}.{own}".lstrip(".")
+        for name, m in wanted.items()
+        for own, p in m.named_parameters(recurse=False)
+        if name not in chosen and p.is_floating_point() and p.dim() >= 2
+        if p.dim() > 2 or min(p.shape) >= _LARGE or isinstance(m, nn.Linear)
+    ]
+    if not chosen:
+        raise ValueError(
+            f"{type(model).__name__} has no nn.Linear or Conv1D to quantize. Others: {summary(missed) or 'none'}"
+        )
+    if missed:
+        warnings.warn(
+            f"BOF4 skipped {summary(missed)}: it quantizes nn.Linear and Conv1D layers with no forward of their own, "
+            "not fused experts or convolutions. Name their modules in `skip` to accept that.",
+            stacklevel=3,
+        )
+    return chosen
+
+
+def summary(names: Iterable[str]) -> str:
+    return ", ".join(dict.fromkeys(re.sub(r"(?<=\.)\d+(?=\.)", "*", name) for name in names))
+
+
+def placeholder(module: nn.Module, recipe: Recipe, backend: str = "auto") -> BOF4Linear:
+    """With the module's bias, and with weights on the meta device."""
+    weight = matrix(module)
+    layer = BOF4Linear(weight.shape[1], len(weight), False, "meta", weight.dtype, config=recipe, backend=backend)
+    layer._parameters["bias"], layer._from_conv1d = module._parameters["bias"], isinstance(module, Conv1D)
+    vars(layer)["_is_hf_initialized"] = True
+    return layer
+
+
+def quantized(
+    module: nn.Module,
+    name: str,
+    recipe: Recipe,
+    backend: str = "auto",
+    moments: Tensor | None = None,
+    weight: Tensor | None = None,
+) -> BOF4Linear:
+    """`weight` stands for the module's own, which is not loaded."""
+    layer, weight = placeholder(module, recipe, backend), matrix(module, weight)
+    layer._hold(quantize(weight, recipe, backend, f"{name}.weight", moments))
+    if watch := observer.get():
+        watch(name, weight, layer)
+    return layer
+
+
+def dense(layer: BOF4Linear, dtype: torch.dtype) -> nn.Module:
+    with torch.device("meta"):
+        sizes = layer.in_features, layer.out_features
+        module = Conv1D(*sizes[::-1]) if layer._from_conv1d else nn.Linear(*sizes)
+    weight = layer.dequantize().to(dtype)
+    module.weight = nn.Parameter(weight.T.contiguous() if layer._from_conv1d else weight, requires_grad=False)
+    module.bias = layer.bias
+    return module
+
+
+def swap(model: nn.Module, replacements: dict[nn.Module, nn.Module]) -> None:
+    """Wherever each one stands. The new module takes over the old one's mode and hooks."""
+    for old, new in replacements.items():
+        vars(new).update({name: x for name, x in vars(old).items() if name.startswith(("_forward_", "_backward_"))})
+        new.training, new._is_full_backward_hook = old.training, old._is_full_backward_hook
+        if hasattr(old, "_hf_hook"):
+            from accelerate.hooks import add_hook_to_module
+
+            add_hook_to_module(new, old._hf_hook)
+    for parent in list(model.modules()):
+        for name, child in list(parent._modules.items()):
+            if child in replacements:
+                parent._modules[name] = replacements[child]
+                if name == "base_layer" and hasattr(parent, "fan_in_fan_out"):  # PEFT's mark of a Conv1D
+                    vars(parent)["fan_in_fan_out"] = isinstance(replacements[child], Conv1D)

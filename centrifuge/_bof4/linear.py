@@ -1,0 +1,181 @@
+from __future__ import annotations
+
+import dataclasses
+import operator
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from centrifuge._bof4 import products, storage
+from centrifuge._bof4.options import Recipe
+from centrifuge._bof4.quantizer import quantize
+from centrifuge._bof4.reference import Packed
+from centrifuge._bof4.weight import Weight
+from centrifuge._runtime import backends
+from centrifuge._runtime.inputs import autocast_inputs
+from centrifuge._runtime.sharding import is_sharded
+
+_TENSORS = operator.itemgetter(*Packed._fields)
+
+
+def _recipe_of(config: Recipe | None) -> Recipe:
+    """A copy, without what only transformers needs."""
+    if config is not None and not isinstance(config, Recipe):
+        raise TypeError(f"config must be a centrifuge.BOF4Config; got {type(config).__name__}")
+    return Recipe(**{field.name: getattr(config or Recipe, field.name) for field in dataclasses.fields(Recipe)})
+
+
+class BOF4Linear(nn.Linear):
+    """An `nn.Linear` with frozen 4-bit weights. Its input and its bias get gradients.
+
+    It computes in the dtype of its input. `weight` takes no memory: reading it dequantizes, and writing it
+    quantizes again.
+    """
+
+    codes: Tensor  # and the other fields of `Packed`
+    _stores_header = True  # not while transformers loads it, which takes every stored tensor for a parameter
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        config: Recipe | None = None,
+        backend: str = "auto",
+    ) -> None:
+        backends.check_name(backend)
+        dense = nn.Linear(in_features, out_features, bias, device, dtype)
+        nn.Module.__init__(self)
+        self.in_features, self.out_features, self.backend = in_features, out_features, backend
+        self._recipe, self._dtype = _recipe_of(config), dense.weight.dtype
+        self._from_conv1d = False  # transformers' Conv1D, to which a dequantized model goes back
+        if dense.weight.is_meta:
+            self._reserve(self._recipe.block_size, 1)
+        else:
+            self._hold(quantize(dense.weight, self._recipe, backend, "weight"))
+        self.register_parameter("bias", dense.bias)
+
+    @classmethod
+    def from_linear(cls, linear: nn.Linear, config: Recipe | None = None, *, backend: str = "auto") -> BOF4Linear:
+        """Quantizes the layer's weight and shares its bias. The layer itself stays as it is."""
+        if not isinstance(linear, nn.Linear) or type(linear).forward is not nn.Linear.forward:
+            raise TypeError(f"Expected a dense nn.Linear with no forward of its own; got {type(linear).__name__}")
+        layer = cls(
+            linear.in_features, linear.out_features, False, "meta", linear.weight.dtype, config=config, backend=backend
+        )
+        layer._hold(quantize(linear.weight, layer._recipe, backend, "weight"))
+        layer.bias = linear.bias
+        return layer.train(linear.training)
+
+    def _hold(self, packed: Packed) -> None:
+        """As parameters, not buffers: FSDP2 shards those, and DDP does not send them again at every step."""
+        for name, x in zip(Packed._fields, packed, strict=True):
+            self._parameters[name] = nn.Parameter(x, requires_grad=False)
+
+    def _reserve(self, block: int, outliers: int) -> None:
+        shapes = zip(storage.shapes(self.out_features, self.in_features, block, outliers), storage.DTYPES, strict=True)
+        self._hold(Packed(*(torch.empty(shape, dtype=dtype, device="meta") for shape, dtype in shapes)))
+
+    @property
+    def _packed(self) -> Packed:
+        packed = Packed(*[self._parameters[name] for name in Packed._fields])  # type: ignore[arg-type]
+        if type(packed.codes) is not nn.Parameter and is_sharded(packed.codes):
+            raise NotImplementedError(
+                "This BOF4Linear is sharded across ranks, so its weight exists only in its own forward and backward "
+                "under FSDP2. Add adapters before sharding, and merge them in one process. "
+                "Tensor parallelism is not supported."
+            )
+        return packed
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not torch.compiler.is_compiling():
+            own = self._parameters
+            if (y := products.again(input, _TENSORS(own), own["bias"], self.backend)) is not None:
+                return y
+        if not input.is_floating_point() or input.shape[-1:] != (self.in_features,):
+            raise ValueError(f"Expected floats [..., {self.in_features}]; got {input.dtype} {list(input.shape)}")
+        x, bias = input if input.is_meta else autocast_inputs(input)[0], self._parameters["bias"]
+        return products.linear(x, self._packed, None if bias is None else bias.to(x.dtype), self.backend)
+
+    def dequantize(self) -> Tensor:
+        """A new [out_features, in_features] tensor, in the dtype that the dense layer had, or was since cast to."""
+        return products.dequantize(list(self._packed), self.in_features, self._dtype, self.backend)
+
+    @property
+    def weight(self) -> Tensor:  # type: ignore[override]
+        if torch.compiler.is_compiling():
+            return self.dequantize()
+        like = torch.empty(self.out_features, self.in_features, dtype=self._dtype, device="meta")
+        return Weight(like, self.codes.device, self.dequantize, self._write)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":
+            self._write(value)
+        else:
+            super().__setattr__(name, value)
+
+    @torch.no_grad()
+    def _write(self, weight: Tensor) -> None:
+        before = self.dequantize().float()
+        if weight.shape != before.shape:
+            raise ValueError(f"weight must be {list(before.shape)}; got {list(weight.shape)}")
+        weight = weight.to(before.device, self._dtype).clone()
+        if not (change := float((weight - before).norm())) and weight.isfinite().all():
+            return
+        self._hold(quantize(weight, self._recipe, self.backend, "the new weight"))
+        ratio = float(f"{(self.dequantize().float() - weight).norm() / change:.1g}")
+        warnings.warn(
+            f"A BOF4 weight was changed, as by merging an adapter, and quantized again. That added an error of about "
+            f"{ratio:g} times the change itself, which unmerging will not undo. To lose nothing, keep the adapter "
+            "unmerged, or call model.dequantize() before merging.",
+            stacklevel=1,
+        )
+
+    def reset_parameters(self) -> None:
+        fresh = BOF4Linear(
+            self.in_features, self.out_features, True, self.codes.device, self._dtype, config=self._recipe
+        )
+        self._hold(fresh._packed)
+        if self.bias is not None:
+            self.bias.detach().copy_(fresh.bias.detach())
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> BOF4Linear:
+        if fn(torch.empty(0, dtype=torch.uint8, device=self.codes.device)).dtype != torch.uint8:
+            raise TypeError("Module.type() would cast the codes of a BOF4Linear; use .to(dtype)")
+        self._dtype = fn(torch.empty(0, dtype=self._dtype, device=self.codes.device)).dtype
+        return super()._apply(fn, recurse)
+
+    @property
+    def _block(self) -> int:
+        return 2 * self.codes.shape[2]
+
+    def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
+        if self._stores_header:
+            destination[prefix + storage.HEADER] = storage.header(self.out_features, self.in_features, self._block)
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Tensor], prefix: str, metadata: dict[str, Any], *rest: Any
+    ) -> None:
+        """Checks all tensors before it takes any. Their block size and outliers may differ from this layer's."""
+        state_dict, (_, missing, *_) = dict(state_dict), rest
+        given = [state_dict[prefix + name] for name in storage.NAMES if prefix + name in state_dict]
+        if not given:
+            missing.append(prefix + storage.HEADER)
+        elif not any(x.is_meta or is_sharded(x) for x in given):
+            packed = storage.read(state_dict, prefix, self.out_features, self.in_features)
+            for name, x in zip(Packed._fields, packed, strict=True):
+                state_dict[prefix + name], own = x, self.get_parameter(name)
+                if own.shape != x.shape:
+                    own.data = own.new_empty(x.shape)
+        state_dict.pop(prefix + storage.HEADER, None)
+        super()._load_from_state_dict(state_dict, prefix, metadata, *rest)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, block_size={self._block}"

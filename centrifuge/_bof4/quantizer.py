@@ -1,0 +1,92 @@
+"""Quantizes one matrix."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from centrifuge._bof4 import feedback as bof4_feedback
+from centrifuge._bof4 import on_cpu, reference
+from centrifuge._bof4.levels import BOF4, NF4
+from centrifuge._bof4.options import Recipe
+from centrifuge._bof4.reference import Method, Packed
+from centrifuge._runtime import backends
+from centrifuge._runtime.sharding import is_sharded
+
+# Four times as many starts lower the error by about 0.1% more. BOF4-S's lopsided levels gain from the other sign.
+_FACTORS = tuple(0.82 + 0.025 * i for i in range(18))
+_TURNED_FACTORS = tuple(-0.95 - 0.04 * i for i in range(10))
+
+
+def method_of(recipe: Recipe) -> Method:
+    recipe.check()  # it may have been changed since it was built
+    levels = NF4 if recipe.variant == "nf4" else BOF4[recipe.variant, recipe.metric, recipe.block_size]
+    signed = recipe.variant == "bof4-s"
+    factors = (*_FACTORS, *(_TURNED_FACTORS if signed else ())) if recipe.search else ()
+    return Method(levels, recipe.block_size, signed, recipe.metric == "mae", factors, recipe.outlier_quantile)
+
+
+def check_weight(weight: Tensor, name: str) -> None:
+    if is_sharded(weight):
+        raise NotImplementedError(f"{name} is sharded across ranks; quantize before FSDP2, without tensor parallelism")
+    if weight.is_meta:
+        raise ValueError(f"{name} is offloaded or not loaded; pass quantization_config to from_pretrained instead")
+    if weight.dim() != 2 or not weight.numel() or not weight.is_floating_point() or weight.element_size() < 2:
+        raise TypeError(f"{name} must be a matrix of 16 bits or more; got {weight.dtype} {list(weight.shape)}")
+    if not torch.stack(weight.aminmax()).float().isfinite().all():
+        raise ValueError(f"{name} has NaN or infinite values, so it cannot be quantized; repair or skip this layer")
+
+
+def _guess_importance(weight: Tensor, search: bool) -> Tensor:
+    """How much each column's errors count, where no inputs have been seen.
+
+    A trained layer meets its largest inputs with small weights. So a column that is smaller than the others, by
+    more than chance explains, counts for more. On SmolLM2-360M a higher power lowers KL further, but raises the MSE.
+    """
+    sizes = weight.new_zeros(weight.shape[1], dtype=torch.float32)
+    for rows in weight.split(1 + 2**20 // weight.shape[1]) if search else ():
+        rows = rows.abs().float()
+        sizes += reference.over(rows.new_ones(()), rows.mean(1)).nan_to_num_(0, 0) @ rows
+    sizes /= sizes.median()
+    return torch.where(sizes < 1 - 5 / len(weight) ** 0.5, sizes.pow(-3).clamp_(max=30), 1)
+
+
+def _blocks(weight: Tensor, importance: Tensor, method: Method, backend: str) -> tuple[Tensor, Tensor, Tensor]:
+    # No kernel computes in bf16 here, so Triton's interpreter serves it too.
+    backend = backends.choose("triton" if backend == "cuda" else backend, weight.device, torch.float32, 0)
+    if backend == "reference":
+        pieces = [reference.quantize(x, importance, method) for x in weight.split(1 + 2**22 // weight.shape[1])]
+        codes, scales, outliers = map(torch.cat, zip(*pieces, strict=True))
+        return codes, scales, outliers
+    weight, shape = weight.contiguous(), (len(weight), -(-weight.shape[1] // method.block))
+    codes, scales = (weight.new_empty(*shape, n, dtype=torch.uint8) for n in (method.block // 2, 2))
+    out = codes, scales, torch.zeros_like(weight, dtype=torch.bool)
+    if backend == "cpu":
+        on_cpu.quantize(weight, importance, method, out)
+    else:
+        from centrifuge.kernels.bof4 import _launch
+
+        _launch.quantize(weight, importance, method, out)
+    return out
+
+
+@torch.no_grad()
+def quantize(weight: Tensor, recipe: Recipe, backend: str, name: str, moments: Tensor | None = None) -> Packed:
+    """`moments` is X^T X of the layer's inputs X. With it, the error that is kept small is that of the outputs."""
+    method = method_of(recipe)
+    check_weight(weight, name)
+    weight = weight.float() if weight.dtype == torch.float64 else weight.detach()
+    limit = reference.largest(weight.dtype)
+    with torch.autocast(weight.device.type, enabled=False):
+        feedback = None if moments is None else bof4_feedback.Feedback(moments, name)
+        importance = _guess_importance(weight, recipe.search) if feedback is None else feedback.importance
+        codes, scales, outliers = _blocks(weight, importance, method, backend)
+        levels = importance.new_tensor(method.levels)
+        if feedback is not None:
+            codes, weight = feedback.round(weight, scales, outliers, levels, method.block)
+    rows, columns = outliers.nonzero(as_tuple=True)
+    starts = torch.searchsorted(rows.contiguous(), torch.arange(len(weight) + 1, device=rows.device))
+    spare = 0, int(not len(rows))  # loaders take empty tensors for shared ones
+    values = reference.to_bits(F.pad(weight[rows, columns], spare), limit)
+    return Packed(codes, scales, levels.view(torch.int32), starts.int(), F.pad(columns, spare).int(), values)

@@ -1,0 +1,103 @@
+"""Switches a model's config to our attention, and gets at the stock attention meanwhile.
+
+A config names ours only while a training forward, a replay or a sparse prefill runs. At all other
+times the model runs the attention that it was loaded with.
+"""
+
+from __future__ import annotations
+
+import copy
+import sys
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, PreTrainedModel
+
+from centrifuge._hf.masks import Deferred, MaskRead
+
+NAME = "centrifuge"
+_KNOWN = {"position_ids", "cache_position", "s_aux"}  # tensors that attention may be given
+
+_attention: ContextVar[Callable[..., Any] | None] = ContextVar("centrifuge_attention", default=None)
+
+
+_lock = threading.Lock()
+_users: Counter[int] = Counter()
+_stock: dict[int, str | None] = {}
+
+
+def takes_our_attention(model: PreTrainedModel) -> bool:
+    takes_kernels = model._supports_sdpa or model._supports_flash_attn or model._supports_attention_backend
+    return bool(takes_kernels and model._can_set_attn_implementation())
+
+
+@contextmanager
+def engaged(
+    config: PreTrainedConfig, attention: Callable[..., Any], refusal: Callable[[str], Exception]
+) -> Iterator[None]:
+    """Makes `attention` the model's in this thread. Counted, as models and autograd's threads may share one config."""
+    with _lock:
+        if not _users[id(config)]:
+            _stock[id(config)] = config._attn_implementation
+            config._attn_implementation_internal = NAME
+        _users[id(config)] += 1
+    token = _attention.set(attention)
+    try:
+        yield
+    except MaskRead as error:
+        raise refusal(str(error)) from None
+    finally:
+        _attention.reset(token)
+        with _lock:
+            _users[id(config)] -= 1
+            if not _users[id(config)]:
+                del _users[id(config)]
+                config._attn_implementation_internal = _stock.pop(id(config))
+
+
+def stock_name(config: Any) -> str:
+    with _lock:
+        return _stock.get(id(config), config._attn_implementation) or "eager"
+
+
+def stock_mask(**arguments: Any) -> Any:
+    masks, name = AttentionMaskInterface(), stock_name(arguments["config"])
+    return masks[name](**arguments) if name in masks else None
+
+
+def stock_attention(module: Any, *args: Any, **options: Any) -> tuple[Any, Any]:
+    name = stock_name(module.config)
+    if name == "eager":
+        return sys.modules[type(module).__module__].eager_attention_forward(module, *args, **options)
+    if name != "sdpa":  # flash attention loads the kernel that the module's config names
+        module = copy.copy(module)
+        module.config = copy.copy(module.config)
+        module.config._attn_implementation_internal = name
+    return AttentionInterface()[name](module, *args, **options)
+
+
+def unknown_tensors(options: dict[str, Any], given: set[str]) -> str | None:
+    """Why the kernels cannot take attention's `options`. `given` is the caller's own keywords, which pass unread."""
+    unknown = {name for name, x in options.items() if isinstance(x, Tensor)} - (given - {"position_bias"}) - _KNOWN
+    return f"its attention takes {', '.join(sorted(unknown))}, which the kernels lack" if unknown else None
+
+
+def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **options: Any) -> Any:
+    return (_attention.get() or stock_attention)(module, query, key, value, attention_mask, **options)
+
+
+def _mask(**arguments: Any) -> Any:
+    if _attention.get() is None:
+        return stock_mask(**arguments)
+    if isinstance(arguments.get("q_offset"), Tensor):  # a static cache's own counter, which its layers advance
+        arguments["q_offset"] = int(arguments["q_offset"])
+    return Deferred(arguments)
+
+
+AttentionInterface.register(NAME, _attend)
+AttentionMaskInterface.register(NAME, _mask)

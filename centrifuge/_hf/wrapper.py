@@ -1,0 +1,64 @@
+"""What a patch puts in place of a method, and `unpatch`.
+
+Wrappers are objects, not closures, so that a copied or unpickled model gets wrappers of its own.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+Model = TypeVar("Model", bound=nn.Module)
+TRAINING, PREFILL = "_centrifuge_patch", "_centrifuge_prefill"  # the attributes under which a model holds its patches
+
+
+class Wrapper:
+    """Stands in for a module's `forward`, or for another method."""
+
+    method = "forward"
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module, self.previous, self.active = module, vars(module).get(self.method), True
+        vars(module)[self.method] = self
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        own = getattr(type(self.module), self.method)
+        if torch.compiler.is_compiling():  # torch 2.11 cannot trace the binding of a method
+            return self.previous or functools.partial(own, self.module)
+        return self.previous or own.__get__(self.module)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.active and torch.is_grad_enabled() and self.applies():
+            return self.filtered(*args, **kwargs)
+        return self.__wrapped__(*args, **kwargs)
+
+    def applies(self) -> bool:
+        return self.module.training
+
+    def filtered(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
+    def remove(self) -> None:
+        """If something has wrapped this wrapper since, it stays, and only passes calls on."""
+        self.active = False
+        while isinstance(top := vars(self.module).get(self.method), Wrapper) and not top.active:
+            del vars(self.module)[self.method]
+            if top.previous is not None:
+                vars(self.module)[self.method] = top.previous
+
+
+def patch_of(model: object, attribute: str) -> Any:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"Expected a model; got {type(model).__name__}. For a trainer, pass trainer.model.")
+    return next((vars(module)[attribute] for module in model.modules() if attribute in vars(module)), None)
+
+
+def unpatch(model: Model) -> Model:
+    """Undoes `patch` and `patch_prefill`, and returns the model. Does nothing to a model that is not patched."""
+    for attribute in (TRAINING, PREFILL):
+        if state := patch_of(model, attribute):
+            state.remove()
+    return model

@@ -1,0 +1,5 @@
+"""QuoKA sparse attention.
+
+In reading order: `options`, the `reference`, the `planning` of chunks, the `op` and its `paged` form, the `module`,
+and the launch `on_cpu`. `hf` and `vllm` fit it in. The kernels are in kernels/quoka and csrc/quoka.
+"""

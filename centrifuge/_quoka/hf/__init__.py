@@ -1,0 +1,1 @@
+"""QuoKA in transformers: the `patch`, and what it does in each `call`."""

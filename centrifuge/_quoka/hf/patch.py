@@ -1,0 +1,159 @@
+"""`patch_prefill`, and what it puts on a model. That holds settings alone: a request's state lives in its call."""
+
+from __future__ import annotations
+
+import warnings
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import Cache, PreTrainedModel
+
+from centrifuge._hf.interface import engaged, takes_our_attention
+from centrifuge._hf.wrapper import PREFILL, Model, Wrapper, patch_of
+from centrifuge._quoka.hf.call import OLD_BATCHING, BatchedCall, Call, unsupported
+from centrifuge._quoka.op import refuse_gradient, tokens_to_come
+from centrifuge._quoka.options import BUDGET, CHUNK, QUERIES, RULE, Rule, make_rule
+from centrifuge._quoka.planning import keeps_all, tuned
+from centrifuge._runtime import backends
+
+# The model whose `generate` is running, and the length of its prompt.
+_generating: ContextVar[tuple[nn.Module | None, int | None]] = ContextVar("centrifuge_prompt", default=(None, None))
+
+
+def _first_tensor(*candidates: object) -> Tensor | None:
+    for x in candidates:
+        if isinstance(x, Tensor) and x.dim() >= 2:
+            return x
+    return None
+
+
+def _model_and_backbone(outer: nn.Module) -> tuple[PreTrainedModel, PreTrainedModel]:
+    model = next((module for module in outer.modules() if isinstance(module, PreTrainedModel)), None)
+    if model is None or model.config.is_encoder_decoder or not model.can_generate():
+        raise TypeError(
+            f"Expected a transformers causal language model, as from AutoModelForCausalLM; got {type(outer).__name__}. "
+            "In your own model, use centrifuge.nn.QuokaAttention."
+        )
+    # The innermost model that reads the text's config is the one that builds the masks.
+    text = model.config.get_text_config(decoder=True)
+    readers = [m for m in model.modules() if isinstance(m, PreTrainedModel) and m.config is text]
+    if not readers or not takes_our_attention(readers[-1]):
+        raise NotImplementedError(
+            f"{type(model).__name__} mixes tokens by other means than transformers' AttentionInterface, so Centrifuge "
+            "cannot replace its attention. Run this model without centrifuge.patch_prefill."
+        )
+    return model, readers[-1]
+
+
+class _Generate(Wrapper):
+    """Notes where the prompt ends, as `generate` may feed it in pieces, or with guessed tokens after it."""
+
+    method = "generate"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        mask = kwargs.get("attention_mask")
+        whole = mask if isinstance(mask, Tensor) and mask.dim() == 2 else None  # it covers a cached prefix too
+        prompt = _first_tensor(whole, *map(kwargs.get, ("inputs_embeds", "input_ids", "inputs")), *args[:1])
+        token = _generating.set((self.module, None if prompt is None else prompt.shape[1] or None))
+        try:
+            return self.__wrapped__(*args, **kwargs)
+        finally:
+            _generating.reset(token)
+
+
+class PrefillPatch(Wrapper):
+    """The backbone's `forward`. A call that would leave no key out runs the stock code, untouched."""
+
+    def __init__(self, outer: nn.Module, rule: Rule, backend: str) -> None:
+        self.model, backbone = _model_and_backbone(outer)
+        super().__init__(backbone)
+        self.rule, self.backend, self.generate = rule, backend, _Generate(self.model)
+        vars(self.model)[PREFILL] = self
+
+    def __call__(self, *args: Any, prompt_length: int | None = None, **kwargs: Any) -> Any:
+        if not self.active or self.module.training:
+            return self.__wrapped__(*args, **kwargs)
+        tokens = _first_tensor(kwargs.get("inputs_embeds"), kwargs.get("input_ids"), *args[:1])
+        caches = [x for x in (*args, *kwargs.values()) if isinstance(x, Cache)]
+        call = None
+        if tokens is not None and "write_index" in kwargs:  # continuous batching
+            call = self._start_batched(tokens, kwargs)
+        elif tokens is not None and tokens.shape[1] > (1 if caches else self.rule.least):  # no graph break otherwise
+            call = self._start(tokens, caches[0] if caches else None, prompt_length, set(kwargs))
+        output = self.__wrapped__(*args, **kwargs) if call is None else self._sparse(call, args, kwargs)
+        if torch.is_grad_enabled() and output[0].requires_grad:
+            output[0].register_hook(refuse_gradient)
+        return output
+
+    @torch.compiler.disable
+    def _start(self, tokens: Tensor, cache: Cache | None, prompt_length: int | None, given: set[str]) -> Call | None:
+        new = tokens.shape[1]
+        keys = new + (0 if cache is None else int(cache.get_seq_length()))
+        if prompt_length is None and _generating.get()[0] is self.model:
+            prompt_length = _generating.get()[1]
+        rule, to_come = tuned(self.rule, self.backend, tokens.device), tokens_to_come(prompt_length, keys)
+        if keeps_all(rule, new, keys, to_come, padded=True):
+            return None
+        return Call(rule, self.backend, new, keys, to_come, given)
+
+    def _start_batched(self, tokens: Tensor, kwargs: dict[str, Any]) -> Call | None:
+        if "max_length_q" not in kwargs:
+            raise unsupported(OLD_BATCHING)
+        new, keys = kwargs["max_length_q"], kwargs["max_length_k"]
+        if new == 1:
+            return None
+        rule, keys = tuned(self.rule, self.backend, tokens.device), max(keys.values()) if type(keys) is dict else keys
+        if keeps_all(rule, new, keys, 0, padded=True):
+            return None
+        return BatchedCall(rule, self.backend, new, keys, 0, set(kwargs))
+
+    @torch.compiler.disable
+    def _sparse(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        config: Any = self.module.config
+        if kwargs.get("output_attentions", config.output_attentions):
+            raise unsupported("output_attentions asks for weights that sparse attention never forms")
+        with engaged(config, call, unsupported):
+            output = self.__wrapped__(*args, **kwargs)
+        if not call.full_layers:
+            warnings.warn(
+                f"Centrifuge found no full-attention layer in {type(self.model).__name__}, so patch_prefill saves "
+                "nothing: sliding-window layers stay exact.",
+                stacklevel=1,
+            )
+        return output
+
+    def remove(self) -> None:
+        super().remove()
+        self.generate.remove()
+        del vars(self.model)[PREFILL]
+
+
+def patch_prefill(
+    model: Model,
+    budget: int | float = BUDGET,
+    chunk: int = CHUNK,
+    queries: int = QUERIES,
+    sinks: int | None = None,
+    window: int | None = None,
+    dense_tail: int | None = None,
+    *,
+    rule: str = RULE,
+    backend: str = "auto",
+) -> Model:
+    """Makes the model read long prompts with sparse attention, in eval mode. Works in place, and returns the model.
+
+    This is lossy. Prompts within the budget, decoding and sliding-window layers stay exact, and the
+    cache keeps every key. Patching again changes the settings.
+
+    `model` is a transformers causal language model, bare or wrapped. The options are those of `ops.quoka_attention`.
+    """
+    state = patch_of(model, PREFILL)
+    chosen = make_rule(budget, chunk, queries, sinks, window, dense_tail, rule)
+    backends.check_name(backend)
+    if state is None:
+        PrefillPatch(model, chosen, backend)
+    else:
+        state.rule, state.backend = chosen, backend
+    return model

@@ -1,0 +1,1 @@
+"""The token-filtered backward. In reading order: `ops`, `selection`, `replay`, `hf`. Only `hf` knows transformers."""

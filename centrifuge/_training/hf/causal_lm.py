@@ -1,0 +1,213 @@
+"""The patch of a transformers causal language model: hooks on the model, and its head and loss."""
+
+from __future__ import annotations
+
+import warnings
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import Cache, PreTrainedConfig, PreTrainedModel
+from transformers.loss.loss_utils import ForCausalLMLoss
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from centrifuge._hf.interface import engaged, stock_name, takes_our_attention
+from centrifuge._training.hf import scoring, trl
+from centrifuge._training.hf.attention import attention
+from centrifuge._training.hf.deferred import DeferredLogits, resolved, resolving_output
+from centrifuge._training.hf.state import Layers, Patch, find_layers, take_batch
+from centrifuge._training.hf.wrappers import HeadWrapper, Latest
+from centrifuge._training.replay.tape import ReplayError
+from centrifuge._training.selection.graph import steps_behind
+from centrifuge._training.selection.loss import Logits, selected_loss
+from centrifuge._training.selection.settings import Settings
+from centrifuge._training.selection.step import Batch, Step
+
+# From the model's pre-hook to its backbone, and whether the loss may take the place of the logits.
+_arriving: ContextVar[tuple[Batch, bool] | None] = ContextVar("centrifuge_batch", default=None)
+
+
+def _backbone(model: PreTrainedModel, layers: Layers) -> nn.Module:
+    name = type(model).__name__
+    if model.config.is_encoder_decoder or model.get_output_embeddings() is None or not model.can_generate():
+        raise TypeError(f"{name} is not a causal language model; load one with AutoModelForCausalLM.")
+    # `get_decoder` goes by attribute names, and some models give it themselves or their head.
+    for module in (model.get_decoder(), *model.children()):
+        if module is not model and (layer := next(find_layers(module, layers), None)):
+            if takes_our_attention(model):
+                return module
+            raise NotImplementedError(
+                f"Centrifuge cannot replay {layer[0]} ({type(layer[1]).__name__}) of {name}: it mixes tokens by other "
+                "means than transformers' AttentionInterface. Train this model without centrifuge.patch."
+            )
+    raise NotImplementedError(f"Centrifuge found no decoder layers in {name}; name their class with layers=.")
+
+
+def _targets(labels: Tensor, shift_labels: Tensor | None = None, ignore_index: int = -100, **_: Any) -> Tensor:
+    return F.pad(labels, (0, 1), value=ignore_index)[..., 1:] if shift_labels is None else shift_labels
+
+
+def _warn_of_eval_mode(_: Tensor) -> None:
+    warnings.warn("Centrifuge drops nothing in eval mode; call model.train() before training.", stacklevel=1)
+
+
+class _LossWrapper:
+    """Stands in for `model.loss_function`."""
+
+    def __init__(self, model: PreTrainedModel, latest: Latest) -> None:
+        self.model, self.latest, self.stock = model, latest, model.loss_function
+
+    def __call__(self, logits: Any, *args: Any, **kwargs: Any) -> Tensor:
+        if isinstance(logits, DeferredLogits) or (self.model.training and logits.requires_grad):
+            return self._filtered(logits, *args, **kwargs)
+        return self.stock(logits, *args, **kwargs)
+
+    @torch.compiler.disable
+    def _filtered(self, logits: Any, *args: Any, **kwargs: Any) -> Tensor:
+        deferred = isinstance(logits, DeferredLogits)
+        steps = [self.latest.step] if deferred else list(steps_behind(logits))
+        if len(steps) != 1 or steps[0] is None:
+            return self.stock(resolved(logits), *args, **kwargs)
+        if self.stock is not ForCausalLMLoss:
+            raise NotImplementedError(
+                "Centrifuge selects tokens for transformers' causal-LM loss, and this model has a loss_function of "
+                "its own. Leave out labels, and compute a masked loss from the logits."
+            )
+        return _causal_lm_loss(steps[0], logits, *args, **kwargs)
+
+
+def _causal_lm_loss(
+    step: Step,
+    /,
+    logits: Any,
+    labels: Tensor,
+    vocab_size: int,
+    num_items_in_batch: Tensor | int | None = None,
+    ignore_index: int = -100,
+    shift_labels: Tensor | None = None,
+    **_: Any,
+) -> Tensor:
+    targets = _targets(labels, shift_labels, ignore_index)
+    if logits.shape != (*step.shape, vocab_size):
+        raise NotImplementedError(
+            f"To select tokens, Centrifuge needs logits of shape {[*step.shape, vocab_size]}; got "
+            f"{list(logits.shape)}. Leave out logits_to_keep, or leave out labels and compute the loss from the logits."
+        )
+    if targets.shape not in (step.shape, (step.shape[0] * step.shape[1],)):
+        raise ValueError(f"labels must have shape {list(step.shape)}, as the input; got {list(targets.shape)}")
+    source = logits.for_loss() if isinstance(logits, DeferredLogits) else Logits(logits)
+    if step.settings.fused_head and source.weight is None:
+        raise NotImplementedError(
+            "fused_head=True needs a dict output from a plain nn.Linear head, with no adapter, hook or sharding of its "
+            "own, whose logits the model only scales or soft-caps. fused_head=None computes them whole in other cases."
+        )
+    return selected_loss(source, targets.reshape(step.shape), step, num_items_in_batch, ignore_index)
+
+
+class CausalLMPatch(Patch):
+    head: HeadWrapper | None = None
+
+    def __init__(self, model: PreTrainedModel, settings: Settings, layers: Layers | None) -> None:
+        layers = layers or GradientCheckpointingLayer
+        super().__init__(model, _backbone(model, layers), settings, layers)
+        self.had_own_loss = "_loss_function" in vars(model)
+        model.loss_function = _LossWrapper(model, self.latest)
+        # Hooks, as TRL and accelerate replace the model's `forward`.
+        self.hooks.append(model.register_forward_pre_hook(self._before, with_kwargs=True))
+        self.hooks.append(model.register_forward_hook(self._after, with_kwargs=True, prepend=True))
+
+    @property
+    def config(self) -> PreTrainedConfig:
+        return getattr(self.module, "config", self.model.config)
+
+    def around_layer(self) -> AbstractContextManager[Any]:
+        return engaged(self.config, attention, ReplayError)
+
+    def attach(self) -> None:
+        super().attach()
+        head = self.model.get_output_embeddings()
+        if self.head is None or self.head.module is not head:
+            if self.head is not None:
+                self.head.remove()
+            self.head = HeadWrapper(head, self.latest)
+
+    def _before(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if torch.is_grad_enabled() and self.applies():
+            return args, self._read_batch(args, dict(kwargs))
+        return None
+
+    @torch.compiler.disable
+    def _read_batch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        batch, defer = take_batch(kwargs), False
+        if isinstance(kwargs.get("labels"), Tensor):
+            targets, reference = _targets(**kwargs), self.settings.reference
+            if reference is not None and batch.reference_loss is None and batch.keep is None:
+                ids = args[0] if args else kwargs.get("input_ids")
+                batch.reference_loss = scoring.losses(reference, ids, targets, kwargs, self.settings.backend)
+            if not kwargs.get("fused_lm_head"):  # TRL's loss is not known before the backward
+                batch.labelled = targets != kwargs.get("ignore_index", -100)
+                as_tuple = kwargs.get("return_dict", self.model.config.return_dict) is False
+                defer = self.settings.fused_head is not False and not as_tuple
+        _arriving.set((batch, defer))
+        return kwargs
+
+    def _training_keywords(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        if any(isinstance(x, Cache) for x in (*args, *kwargs.values())):
+            raise NotImplementedError(
+                "Centrifuge cannot train on top of a KV cache, as prefix tuning does. Pass the whole sequence; "
+                "to generate, call model.eval() or use torch.no_grad()."
+            )
+        if kwargs.get("output_attentions", self.config.output_attentions):
+            raise NotImplementedError("Centrifuge never forms attention weights; ask for them in eval mode.")
+        if kwargs.get("use_cache"):
+            warnings.warn("Centrifuge keeps no KV cache in training; pass use_cache=False.", stacklevel=1)
+        mask = kwargs.get("attention_mask")
+        if "flash" in stock_name(self.config) and isinstance(mask, Tensor) and mask.dim() == 2 and mask.all():
+            kwargs = kwargs | {"attention_mask": None}  # flash-attn then reads documents from position_ids
+        return kwargs | {"use_cache": False}
+
+    @torch.compiler.disable
+    def filtered(self, *args: Any, **kwargs: Any) -> Any:
+        batch, defer = _arriving.get() or (take_batch(kwargs), False)
+        _arriving.set(None)
+        kwargs = self._training_keywords(args, kwargs)
+        with self.stepping(batch, set(kwargs), self.config), self.around_layer():
+            out = self.__wrapped__(*args, **kwargs)
+        self.latest.defer_logits = defer
+        return out
+
+    def _after(self, _: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> Any:
+        return self._finish(kwargs, output) if torch.is_grad_enabled() else None
+
+    @torch.compiler.disable
+    def _finish(self, kwargs: dict[str, Any], output: Any) -> Any:
+        """Also catches the two ways in which a patched model would silently train on every token."""
+        loss, step = output[0] if isinstance(output, tuple) else getattr(output, "loss", None), self.latest.step
+        loss = loss if isinstance(loss, Tensor) and loss.requires_grad and loss.dim() == 0 else None
+        if not self.applies() or step is None:
+            if loss is not None:
+                loss.register_hook(_warn_of_eval_mode)
+            return None
+        self.latest.defer_logits = False
+        if trl.has_log_probs(output):
+            trl.thin(output, step, kwargs.get("num_items_in_batch"))
+            return output
+        if loss is not None and step.token_loss is None:
+            raise NotImplementedError(
+                f"{type(self.model).__name__} computed its loss without the loss_function that centrifuge.patch set, "
+                "so no tokens were selected. Leave out labels and compute a masked loss from the logits; or, if its "
+                "forward was replaced to fuse the loss, turn that off (in Liger, fused_linear_cross_entropy=False)."
+            )
+        return resolving_output(output)
+
+    def remove(self) -> None:
+        super().remove()
+        if self.head is not None:
+            self.head.remove()
+        if isinstance(loss := self.model.loss_function, _LossWrapper):
+            self.model.loss_function = loss.stock
+            if not self.had_own_loss:
+                del self.model._loss_function

@@ -1,0 +1,100 @@
+"""Reads transformers' attention masks into a `Visibility`, and refuses those that it cannot hold."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.masking_utils import causal_mask_function, sdpa_mask
+
+from centrifuge._hf.masks import ENTRIES_AT_ONCE, HIDDEN, Deferred
+from centrifuge._training.ops.visibility import Visibility
+
+_UNSUPPORTED = (
+    "Centrifuge supports causal masks with padding, packed documents and sliding windows, and this mask is "
+    "something else: it looks ahead, has gaps, differs by head or adds a bias. Pass a 2-D attention_mask or "
+    "position_ids to a causal model, or call centrifuge.unpatch(model)."
+)
+
+
+def _read(rows_of: Callable[[int, int], Tensor], batch: int, seq: int, real: Tensor | None) -> Tensor | None:
+    """Each row's first visible key. Checks every entry, a band of rows at a time."""
+    band, firsts, faults = max(1, ENTRIES_AT_ONCE // (batch * seq)), [], []
+    for start in range(0, seq, band):
+        mask = rows_of(start, min(start + band, seq))
+        key = torch.arange(seq, device=mask.device, dtype=torch.int32)
+        row = key[start : start + band]
+        any_seen, first = mask.view(torch.uint8).max(-1)
+        first = torch.where(any_seen > 0, first.int(), row)
+        expected = (first[..., None] <= key) & (key <= row[:, None])
+        faults.append((mask != (expected if real is None else expected & real[:, None])).any())
+        firsts.append(first)
+    first = torch.cat(firsts, 1).long()
+    unsupported, restricts = torch.stack((torch.stack(faults).any() | (first.diff() < 0).any(), first.any())).tolist()
+    if unsupported:
+        raise NotImplementedError(_UNSUPPORTED)
+    return first if restricts else None
+
+
+def _padding(real: Tensor | None) -> Tensor | None:
+    return None if real is None or real.all() else real.clone()
+
+
+def read(mask: object, batch: int, seq: int) -> Visibility:
+    if mask is None:
+        return Visibility()
+    return _from_function(**mask.arguments) if isinstance(mask, Deferred) else _from_tensor(mask, batch, seq)
+
+
+def _from_function(
+    batch_size: int, q_length: int, kv_length: int, mask_function: Any, attention_mask: Tensor | None, **options: Any
+) -> Visibility:
+    """Takes the arguments of an `AttentionMaskInterface` function."""
+    if attention_mask is not None and attention_mask.shape != (batch_size, q_length):
+        raise ValueError(f"attention_mask must have shape {[batch_size, q_length]}; got {list(attention_mask.shape)}")
+    if q_length != kv_length:
+        raise NotImplementedError(_UNSUPPORTED)
+
+    def rows_of(start: int, stop: int) -> Tensor:
+        band = sdpa_mask(
+            batch_size=batch_size,
+            q_length=stop - start,
+            kv_length=kv_length,
+            q_offset=start,
+            mask_function=mask_function,
+            allow_is_causal_skip=False,
+            use_vmap=options.get("use_vmap", False),
+            device=options["device"],
+        )
+        assert band is not None
+        return band[:, 0]
+
+    first = None if mask_function is causal_mask_function else _read(rows_of, batch_size, q_length, None)
+    return Visibility(first, _padding(attention_mask))
+
+
+def _from_tensor(mask: object, batch: int, seq: int) -> Visibility:
+    """A mask that the caller built, boolean or additive."""
+    if isinstance(mask, Tensor) and mask.dim() == 2:
+        mask = mask[None, None]
+    if not isinstance(mask, Tensor) or mask.shape not in ((1, 1, seq, seq), (batch, 1, seq, seq)) or mask.requires_grad:
+        raise NotImplementedError(_UNSUPPORTED)
+    if mask.dtype != torch.bool:
+        if not ((mask == 0) | (mask <= HIDDEN)).all():
+            raise NotImplementedError(_UNSUPPORTED)
+        mask = mask == 0
+    visible = mask[:, 0].expand(batch, seq, seq)
+    real = visible.diagonal(dim1=1, dim2=2)
+    return Visibility(_read(lambda start, stop: visible[:, start:stop], batch, seq, real), _padding(real))
+
+
+def with_documents(visibility: Visibility, boundaries: Tensor, batch: int, seq: int) -> Visibility:
+    """Adds flash-attn's `cu_seq_lens`, the documents' boundaries in the flattened batch."""
+    row = torch.arange(batch * seq, device=boundaries.device)
+    starts = boundaries.long()[torch.searchsorted(boundaries.long(), row, right=True) - 1]
+    first = (starts - (row - row % seq)).clamp(min=0).view(batch, seq)
+    if visibility.first is not None:
+        first = torch.maximum(first.to(visibility.first.device), visibility.first)
+    return Visibility(first, visibility.key_mask)

@@ -1,0 +1,88 @@
+"""`patch` and `last_step`."""
+
+from __future__ import annotations
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from transformers import PreTrainedModel
+
+from centrifuge._hf.interface import takes_our_attention
+from centrifuge._hf.wrapper import TRAINING, Model, patch_of
+from centrifuge._training.hf import stacks
+from centrifuge._training.hf.causal_lm import CausalLMPatch
+from centrifuge._training.hf.plain import PlainPatch
+from centrifuge._training.hf.state import Layers, Patch
+from centrifuge._training.options import DROP, SELECT
+from centrifuge._training.selection.settings import DropSchedule, Select, Settings
+from centrifuge._training.selection.step import StepView
+
+
+def _new_state(model: nn.Module, settings: Settings, layers: Layers | None) -> Patch:
+    """On the model itself, inside any wrapper such as PEFT's, DDP or `torch.compile`."""
+    inner = next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
+    if inner is not None and (layers is None or takes_our_attention(inner)):
+        return CausalLMPatch(inner, settings, layers)
+    if layers is None:
+        raise TypeError(
+            f"Expected a transformers causal language model; got {type(model).__name__}. For your own model, "
+            "name its layers' class, as in patch(model, layers=Block), or use centrifuge.nn and centrifuge.ops."
+        )
+    while isinstance(model, DistributedDataParallel) or "_orig_mod" in model._modules:
+        model = next(model.children())
+    return PlainPatch(inner or model, settings, layers)
+
+
+def patch(
+    model: Model,
+    drop: float | DropSchedule = DROP,
+    select: Select = SELECT,
+    reference: nn.Module | None = None,
+    *,
+    layers: Layers | None = None,
+    fused_head: bool | None = None,
+    backend: str = "auto",
+) -> Model:
+    """Makes the model's backward pass skip a share of its tokens. Works in place, and returns the model.
+
+    The forward pass and the loss's value stay as they are; the gradient becomes approximate.
+    Patching again changes the settings.
+
+    Args:
+        model: a transformers causal language model, bare or wrapped; with `layers`, any PyTorch one.
+        drop: the share of real tokens to skip, at least 0 and below 1. 0 gives the exact gradient.
+        select: how labelled tokens are chosen. "sample" favours those with a high loss, and "random"
+            is uniform; both weigh a kept loss by 1/probability. "loss", "excess_loss" and "entropy"
+            keep the highest. A callable gets the [batch, seq] token losses and returns scores, of
+            which the highest are kept, or a bool mask.
+        reference: the model whose loss "excess_loss" subtracts, unless batches carry `reference_loss`.
+        layers: the class, or a tuple of classes, of the model's decoder layers.
+        fused_head: whether a pass with labels leaves the logits to be computed when asked for.
+            None does so wherever the head allows it, and True raises where it does not.
+        backend: "auto", "cpu", "triton" or "reference".
+    """
+    settings, state = Settings(drop, select, backend, reference, fused_head), patch_of(model, TRAINING)
+    classes = layers if isinstance(layers, tuple) else () if layers is None else (layers,)
+    if not all(isinstance(kind, type) and issubclass(kind, nn.Module) for kind in classes):
+        raise TypeError(f"layers must be the class of the model's decoder layers; got {type(layers).__name__}")
+    if reference is not None and not set(reference.modules()).isdisjoint(model.modules()):
+        raise ValueError("reference must be another model than the one that trains; load or copy it separately.")
+    stacks.check_parameters(model)
+    if state is None:
+        state = _new_state(model, settings, layers)
+    elif layers not in (None, state.layer_classes):
+        raise ValueError("This model is patched with other layers; call centrifuge.unpatch(model) first.")
+    state.configure(settings)
+    state.virtual_tokens = stacks.virtual_tokens(model)
+    return model
+
+
+def last_step(model: nn.Module) -> StepView:
+    """The `keep`, `token_loss` and `weight` of the model's latest training forward pass."""
+    state = patch_of(model, TRAINING)
+    if state is None:
+        raise ValueError("This model is not patched; call centrifuge.patch(model) first.")
+    if state.latest.step is None:
+        raise RuntimeError(
+            "This model has run no training step: call model.train(), then run it with gradients enabled."
+        )
+    return StepView(state.latest.step)

@@ -1,0 +1,114 @@
+"""What a patched model holds, whichever library it comes from."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+from torch import nn
+
+from centrifuge._hf.wrapper import TRAINING, Wrapper
+from centrifuge._runtime.swapping import swapped
+from centrifuge._training.hf import stacks, trainers
+from centrifuge._training.hf.attention import Running, running
+from centrifuge._training.hf.wrappers import Latest, LayerWrapper
+from centrifuge._training.replay.modules import modules_of
+from centrifuge._training.replay.tape import refusals
+from centrifuge._training.selection.settings import Settings
+from centrifuge._training.selection.step import Batch, History, Step
+
+Layers = type[nn.Module] | tuple[type[nn.Module], ...]
+
+
+def find_layers(module: nn.Module, classes: Layers, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    for name, child in module.named_children():
+        if isinstance(child, classes):
+            yield f"{prefix}{name}", child
+        else:
+            yield from find_layers(child, classes, f"{prefix}{name}.")
+
+
+def take_batch(kwargs: dict[str, Any]) -> Batch:
+    return Batch(kwargs.pop("keep", None), kwargs.pop("reference_loss", None))
+
+
+class _Signature(Wrapper):
+    """Shows `reference_loss` in `forward`'s signature, or `Trainer` would remove that column."""
+
+    def applies(self) -> bool:
+        return False
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        signature = inspect.signature(self.__wrapped__)
+        extra = inspect.Parameter("reference_loss", inspect.Parameter.KEYWORD_ONLY, default=None)
+        parameters = {**signature.parameters, extra.name: extra}.values()
+        return signature.replace(parameters=sorted(parameters, key=lambda p: p.kind))
+
+
+class Patch(Wrapper):
+    """The backbone's `forward`, which starts each step, and the owner of all other wrappers."""
+
+    def __init__(self, model: nn.Module, backbone: nn.Module, settings: Settings, layer_classes: Layers) -> None:
+        super().__init__(backbone)
+        self.model: Any = model
+        self.settings, self.layer_classes = settings, layer_classes
+        self.latest, self.history = Latest(), History()
+        self.virtual_tokens = 0
+        self.layers: dict[nn.Module, LayerWrapper] = {}
+        self.signature: _Signature | None = None
+        self.hooks = [model.register_forward_pre_hook(stacks.refuse_replica)]
+        vars(model)[TRAINING] = self
+        self.attach()
+
+    def configure(self, settings: Settings) -> None:
+        self.settings = settings
+        if settings.select == "excess_loss" and self.signature is None:
+            self.signature = _Signature(self.model)
+
+    def attach(self) -> None:
+        """Runs each step, as PEFT and others replace modules after `patch`."""
+        prefix = next(name for name, module in self.model.named_modules() if module is self.module)
+        found = {layer: name for name, layer in find_layers(self.module, self.layer_classes, prefix and f"{prefix}.")}
+        for layer in self.layers.keys() - found:
+            self.layers.pop(layer).remove()
+        self.layers |= {layer: LayerWrapper(layer, name) for layer, name in found.items() if layer not in self.layers}
+
+    def around_layer(self) -> AbstractContextManager[Any]:
+        """Makes a layer's attention ours, in the dense pass and in the replay."""
+        raise NotImplementedError
+
+    @contextmanager
+    def stepping(self, batch: Batch, passed_through: set[str], config: Any = None) -> Iterator[Step]:
+        self.attach()
+        stacks.check_parameters(self.model)
+        stacks.check_accelerator()
+        trainer, adapter = stacks.callers(self.model)
+        progress = None if trainer is None else trainers.join(trainer, self.history, batch)
+        virtual = self.virtual_tokens if adapter is None else stacks.virtual_tokens(adapter)
+        step = Step(self.settings, self.settings.next_drop(progress), self.history, batch, virtual)
+        with ExitStack() as stack:
+            # The replay does the recomputing, on the kept rows.
+            checkpoints = stacks.checkpoints_among(modules_of(self.module))
+            stack.enter_context(stacks.without_checkpoints(checkpoints))
+            recomputed = {m for checkpoint in checkpoints for m in checkpoint.modules()}
+            for layer in self.layers:
+                if getattr(layer, "gradient_checkpointing", False) and layer.training:
+                    stack.enter_context(swapped(vars(layer), "gradient_checkpointing", False))
+                    recomputed.add(layer)
+            now = Running(step, config, passed_through, recomputed, self.around_layer)
+            stack.callback(running.reset, running.set(now))
+            stack.enter_context(refusals(type(self.model).__name__))
+            yield step
+        self.latest.step = step
+
+    def remove(self) -> None:
+        super().remove()
+        copies = [w for m in self.model.modules() if isinstance(w := vars(m).get("forward"), Wrapper)]
+        for wrapper in {*self.layers.values(), *copies, *filter(None, [self.signature])}:
+            wrapper.remove()
+        for hook in self.hooks:
+            hook.remove()
+        del vars(self.model)[TRAINING]

@@ -1,0 +1,126 @@
+"""What `patch` puts on a model's layers and head."""
+
+from __future__ import annotations
+
+from contextlib import nullcontext
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.utils.output_capturing import _active_collector
+
+from centrifuge._hf.wrapper import Wrapper
+from centrifuge._runtime.swapping import swapped
+from centrifuge._training.hf import stacks
+from centrifuge._training.hf.attention import running
+from centrifuge._training.hf.deferred import DeferredLogits
+from centrifuge._training.ops.rows import backward_pass
+from centrifuge._training.replay.call import tensors_in
+from centrifuge._training.replay.modules import has_backward_hooks, modules_of
+from centrifuge._training.replay.segment import Segment
+from centrifuge._training.selection.graph import steps_behind
+from centrifuge._training.selection.step import Step
+
+inside_segment: ContextVar[bool] = ContextVar("centrifuge_inside_segment", default=False)
+
+
+class Latest:
+    """A model's latest step. Copies start without one."""
+
+    step: Step | None = None
+    defer_logits = False  # the head's next call feeds the model's own loss
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Latest, ()
+
+
+class LayerWrapper(Wrapper):
+    def __init__(self, module: nn.Module, name: str) -> None:
+        super().__init__(module)
+        self.segment = Segment(f"{name} ({type(module).__name__})")
+
+    def applies(self) -> bool:
+        return not inside_segment.get()
+
+    @torch.compiler.disable
+    def filtered(self, *args: Any, **kwargs: Any) -> Any:
+        if (now := running.get()) is None:
+            if backward_pass() != -1:
+                raise NotImplementedError(
+                    f"{self.segment.name} was run again by torch.utils.checkpoint, on all rows. Instead, call "
+                    "model.gradient_checkpointing_enable(), or wrap the layer in PyTorch's checkpoint_wrapper."
+                )
+            return self.__wrapped__(*args, **kwargs)
+        around, collector = now.around_layer, _active_collector.get() or {}
+        side_keys = [key for key in collector if "hidden_states" not in key]
+
+        modules = modules_of(self.module)
+        checkpoints = stacks.checkpoints_among(modules)
+
+        def forward(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+            side: dict[str, list[Tensor]] = {key: [] for key in side_keys}
+            collecting, inside = _active_collector.set(side), inside_segment.set(True)
+            try:
+                with (
+                    around(),
+                    swapped(vars(self.module), "gradient_checkpointing", False),
+                    stacks.without_checkpoints(checkpoints),
+                ):
+                    return self.__wrapped__(*args, **kwargs), side
+            finally:
+                inside_segment.reset(inside)
+                _active_collector.reset(collecting)
+
+        recompute = not now.recomputed.isdisjoint(modules)
+        inside = inside_segment.set(True)
+        try:
+            with stacks.offloading(self.module, now.step.history) if recompute else nullcontext():
+                out, side = self.segment.run(modules, forward, args, kwargs, now.step, recompute)
+        finally:
+            inside_segment.reset(inside)
+        for key, values in side.items():
+            collector[key].extend(values)
+        return out
+
+
+class HeadWrapper(Wrapper):
+    def __init__(self, module: nn.Module, latest: Latest) -> None:
+        super().__init__(module)
+        self.segment, self.latest = Segment(f"the LM head ({type(module).__name__})", is_head=True), latest
+
+    def applies(self) -> bool:
+        return super().applies() and self.latest.step is not None and not inside_segment.get()
+
+    def _forward(self, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        inside = inside_segment.set(True)
+        try:
+            return self.__wrapped__(*args, **kwargs), ()
+        finally:
+            inside_segment.reset(inside)
+
+    @torch.compiler.disable
+    def filtered(self, *args: Any, **kwargs: Any) -> Any:
+        hidden = tensors_in((args, kwargs))[0]
+        # A frozen backbone leaves no graph to find the step in.
+        steps = list(steps_behind(hidden)) if hidden.requires_grad else [self.latest.step]
+        if len(steps) != 1 or hidden.dim() != 3:
+            return self.__wrapped__(*args, **kwargs)
+        (step,) = steps
+        assert step is not None
+        defer, self.latest.defer_logits = self.latest.defer_logits and step is self.latest.step, False
+        trains = any(x.requires_grad for x in (hidden, *self.module.parameters()))
+        if defer and trains and not kwargs and isinstance(self.module, nn.Linear) and self._is_plain(hidden):
+            return DeferredLogits.of(self.module, hidden, lambda x: self._project(step, x))
+        return self._project(step, *args, **kwargs)
+
+    def _project(self, step: Step, /, *args: Any, **kwargs: Any) -> Any:
+        return self.segment.run(modules_of(self.module), self._forward, args, kwargs, step)[0]
+
+    def _is_plain(self, hidden: Tensor) -> bool:
+        """Whether a call is `F.linear` and nothing else, so that the weight may be read directly."""
+        head = self.module
+        hooks = head._forward_hooks, head._forward_pre_hooks, has_backward_hooks(head)
+        bare = type(head).forward is nn.Linear.forward and self.previous is None and vars(head)["forward"] is self
+        tensors = hidden, *head.parameters()
+        return bare and not any(hooks) and not head._modules and all(type(x) in (Tensor, nn.Parameter) for x in tensors)

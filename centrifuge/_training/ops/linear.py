@@ -1,0 +1,68 @@
+"""`filtered_linear`, and the backward GEMMs that the replay shares with it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from centrifuge._runtime import backends
+from centrifuge._runtime.inputs import check_mask, without_autocast
+from centrifuge._training.ops.rows import rows_in_backward
+
+
+def linear_gradients(
+    dy: Tensor, x: Tensor | None, weight: Tensor, needed: Sequence[bool]
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    """dx, dweight and dbias for 2-D `dy` and `x`, in the forward GEMM's dtype. No `x`: no dweight."""
+    with without_autocast(dy.device):
+        dx = dy @ weight.to(dy.dtype) if needed[0] else None
+        dweight = None
+        if x is not None:  # in the weight's own layout, which spares a copy when it is accumulated
+            x = x.to(dy.dtype)
+            dweight = dy.T @ x if weight.stride(1) == 1 else (x.T @ dy).T
+        return dx, dweight, dy.sum(0) if needed[2] else None
+
+
+class _FilteredLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, keep: Tensor, backend: str) -> Tensor:
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight, keep)
+        ctx.backend = backend
+        return F.linear(x, weight, bias).detach()  # not a view, so that it can be changed in place
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, keep = ctx.saved_tensors
+        rows = rows_in_backward(keep, ctx.backend)
+        if x is not None:
+            x = rows.gather(x.reshape(*rows.keep.shape, weight.shape[1]))
+        dy = rows.gather(dy.reshape(*rows.keep.shape, weight.shape[0]))
+        dx, dweight, dbias = linear_gradients(dy, x, weight, ctx.needs_input_grad)
+        return None if dx is None else rows.scatter(dx).view(*keep.shape, weight.shape[1]), dweight, dbias, None, None
+
+
+@torch.compiler.disable
+def filtered_linear(x: Tensor, weight: Tensor, bias: Tensor | None, keep: Tensor, *, backend: str = "auto") -> Tensor:
+    """`F.linear` with a dense forward, whose backward GEMMs run on the kept rows alone.
+
+    Dropped rows get no gradient, and pass none on.
+
+    Args:
+        x: [..., in_features].
+        weight: [out_features, in_features].
+        bias: [out_features], or None.
+        keep: bool, shaped as `x` without its last dimension.
+        backend: "auto", "cpu", "triton" or "reference". It gathers the rows; the GEMMs are PyTorch's.
+    """
+    if weight.dim() != 2 or x.shape[-1:] != weight.shape[1:]:
+        raise ValueError(f"x must be [..., in] and weight [out, in]; got {list(x.shape)} and {list(weight.shape)}")
+    if bias is not None and bias.shape != weight.shape[:1]:
+        raise ValueError(f"bias must have shape {[len(weight)]}; got {list(bias.shape)}")
+    if x.is_complex():
+        raise TypeError("filtered_linear takes real tensors; split complex ones with torch.view_as_real")
+    keep = check_mask("keep", keep, x.shape[:-1]).to(x.device)
+    return _FilteredLinear.apply(x, weight, bias, keep, backends.choose(backend, x.device, x.dtype))

@@ -1,0 +1,93 @@
+"""The kept rows of a batch: moving them to a short dense tensor and back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from centrifuge._runtime.sharding import map_rows
+
+
+def gather(x: Tensor, index: Tensor, backend: str) -> Tensor:
+    """A contiguous copy of the rows `index` of x [batch, seq, ...], counted through the whole batch."""
+    if backend == "triton" and x.numel() and 2 < x.dim() <= 4 and x.is_floating_point():
+        from centrifuge.kernels.training import _rows
+
+        return _rows.gather(x, index)
+    batch, seq = x.shape[:2]
+    if batch == 1 or x.stride(0) == seq * x.stride(1):
+        return x.flatten(0, 1).index_select(0, index)
+    return x[index // seq, index % seq].contiguous()
+
+
+def gather_or_zeros(x: Tensor, index: Tensor, backend: str) -> Tensor:
+    """The rows `index` of x [rows, heads, dim], and zeros where that is -1."""
+    if backend == "triton":
+        return gather(x[None], index, backend)
+    return x[index].masked_fill_((index < 0)[:, None, None], 0)
+
+
+class Rows:
+    """Building one waits for the device, unless `count`, the number of kept rows, is given."""
+
+    def __init__(self, keep: Tensor, backend: str, count: int | None = None) -> None:
+        self.keep = keep.clone(memory_format=torch.contiguous_format)
+        self.backend = backend
+        self.count = int(keep.sum()) if count is None else count
+        self.index = torch.nonzero_static(self.keep.flatten(), size=self.count)[:, 0].contiguous()
+        self.derived: dict[object, Any] = {}  # what all layers can share, such as attention's spans
+
+    def on(self, device: torch.device) -> Rows:
+        if device == self.keep.device:
+            return self
+        if device not in self.derived:
+            self.derived[device] = Rows(self.keep.to(device), self.backend, self.count)
+        return self.derived[device]
+
+    def gather(self, x: Tensor) -> Tensor:
+        """[batch or 1, seq, ...] to [kept, ...]."""
+        if x.shape[0] != self.keep.shape[0]:
+            x = x.expand(self.keep.shape[0], *x.shape[1:])
+        return map_rows(x, 2, lambda part: gather(part, self.index, self.backend))
+
+    def whole(self, func: Callable[..., Any], *args: Any) -> Any:
+        """`func(self, *args)`, which a plan calls as one op. So it alone may see how large the batch is."""
+        return func(self, *args)
+
+    def scatter(self, x: Tensor) -> Tensor:
+        """[kept, ...] to [batch, seq, ...], with zeros in the dropped rows."""
+        return map_rows(x, 1, self._scatter)
+
+    def _scatter(self, x: Tensor) -> Tensor:
+        if self.backend == "triton" and x.numel():
+            from centrifuge.kernels.training import _rows
+
+            if "slots" not in self.derived:
+                self.derived["slots"] = torch.where(self.keep.flatten(), self.keep.flatten().cumsum(0) - 1, -1)
+            dense = _rows.gather(x.reshape(1, self.count, -1), self.derived["slots"])
+        else:
+            dense = x.new_zeros(self.keep.numel(), *x.shape[1:]).index_copy_(0, self.index, x)
+        return dense.view(*self.keep.shape, *x.shape[1:])
+
+
+def backward_pass() -> int:
+    """Tells the running backward pass from earlier ones over the same graph."""
+    return torch._C._current_graph_task_id()
+
+
+_shared = WeakIdKeyDictionary()
+
+
+def rows_in_backward(keep: Tensor, backend: str) -> Rows:
+    """Ops that were given the same mask share its rows, and so one wait for the device."""
+    if torch.is_grad_enabled():
+        raise NotImplementedError("Filtered ops have no second derivative: call backward without create_graph.")
+    key, rows = _shared.get(keep, (None, None))
+    if key != (backward_pass(), backend):
+        rows = Rows(keep.reshape(-1, keep.shape[-1]) if keep.numel() and keep.dim() else keep.reshape(1, -1), backend)
+        _shared[keep] = (backward_pass(), backend), rows
+    return rows

@@ -1,0 +1,99 @@
+"""Causal masks in O(seq) memory, and the key spans that the kernels get from them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from centrifuge._training.ops.rows import Rows
+
+
+def document_starts(is_start: Tensor) -> Tensor:
+    """For each row of [batch, seq], the position of the last start at or before it."""
+    return (is_start * torch.arange(is_start.shape[1], device=is_start.device)).cummax(1).values
+
+
+class Runs(NamedTuple):
+    """The flattened batch, cut wherever a document or padding begins or ends. Real rows see just their own run."""
+
+    boundaries: Tensor  # int32
+    longest: int
+    padding: Tensor  # the padded rows
+    spans: Tensor  # of the keys that each of those sees
+
+
+@dataclass(eq=False)
+class Visibility:
+    """Row t sees the keys `first[t] <= j <= t` for which `key_mask[j]` holds.
+
+    Both are [batch, seq], and None restricts nothing. `first` never decreases along a sequence.
+    """
+
+    first: Tensor | None = None
+    key_mask: Tensor | None = None
+    _forward: dict[torch.device, tuple[Tensor | None, Tensor]] = field(default_factory=dict, repr=False)
+    _runs: dict[torch.device, Runs | None] = field(default_factory=dict, repr=False)
+
+    @property
+    def is_plain(self) -> bool:
+        return self.first is None and self.key_mask is None
+
+    def _spans(self, listed: Tensor, queries: Tensor) -> Tensor:
+        """Each query's [start, stop) in the list of the keys that `listed` [batch, seq] marks."""
+        before = F.pad(listed.flatten().cumsum(0, dtype=torch.int32), (1, 0))
+        start = queries - queries % listed.shape[1]
+        if self.first is not None:
+            start = start + self.first.to(queries.device).flatten()[queries]
+        return before[torch.stack((start, queries + 1))]
+
+    def forward_spans(self, batch: int, seq: int, device: torch.device) -> tuple[Tensor | None, Tensor]:
+        """The order of the keys (None: as they are), masked ones last, and every row's span in it."""
+        if device not in self._forward:
+            order, real = None, torch.ones(batch, seq, dtype=torch.bool, device=device)
+            if self.key_mask is not None:
+                real = self.key_mask.to(device)
+                order = (~real).flatten().argsort(stable=True)
+            self._forward[device] = order, self._spans(real, torch.arange(batch * seq, device=device))
+        return self._forward[device]
+
+    def runs(self, batch: int, seq: int, device: torch.device) -> Runs | None:
+        """None with a window, or with padding amid a document. The first call waits for the device."""
+        if device not in self._runs:
+            self._runs[device] = self._find_runs(batch, seq, device)
+        return self._runs[device]
+
+    def _find_runs(self, batch: int, seq: int, device: torch.device) -> Runs | None:
+        row = torch.arange(batch * seq, device=device)
+        real = torch.ones_like(row, dtype=torch.bool) if self.key_mask is None else self.key_mask.to(device).flatten()
+        first = row - row % seq + (0 if self.first is None else self.first.to(device).flatten())
+        begins = (first == row) | (real != real.roll(1))
+        start = document_starts(begins[None])[0]
+        # Each row's keys are the real rows from `first` on. They must lie side by side, and for a real row be its run.
+        before = F.pad(real.cumsum(0), (1, 0))
+        stop = document_starts(real[None])[0] + real.cummax(0).values
+        seen = before[1:] - before[first]
+        fits = (seen == 0) | (seen <= stop - start[(stop - 1).clamp(min=0)])
+        fits &= ~real | (seen == row + 1 - start)
+        found = fits.all(), begins.sum(), (row - start).max() + 1, (~real).sum()
+        possible, count, longest, padded = torch.stack(found).tolist()
+        if not possible:
+            return None
+        boundaries = F.pad(torch.nonzero_static(begins, size=count)[:, 0], (0, 1), value=batch * seq).int()
+        padding = torch.nonzero_static(~real, size=padded)[:, 0].contiguous()
+        return Runs(boundaries, longest, padding, torch.stack((stop - seen, stop))[:, padding].int().contiguous())
+
+    def backward_spans(self, rows: Rows) -> tuple[Tensor, Tensor]:
+        """The order of the keys (kept, dropped, masked), and each kept row's kept and dropped spans."""
+        if self not in rows.derived:
+            kept, dropped = rows.keep, ~rows.keep
+            if self.key_mask is not None:
+                real = self.key_mask.to(kept.device)
+                kept, dropped = kept & real, dropped & real
+            order = (2 - 2 * kept.byte() - dropped.byte()).flatten().argsort(stable=True)
+            later = self._spans(dropped, rows.index) + kept.sum(dtype=torch.int32)
+            rows.derived[self] = order, torch.cat((self._spans(kept, rows.index), later))
+        return rows.derived[self]

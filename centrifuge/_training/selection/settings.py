@@ -1,0 +1,79 @@
+"""The arguments of `patch`, checked."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from numbers import Real
+
+import numpy
+from torch import Tensor, nn
+
+from centrifuge._runtime import backends
+
+RULES = ("sample", "random", "loss", "excess_loss", "entropy")
+Select = str | Callable[[Tensor], Tensor]
+
+
+def _checked_share(drop: object) -> float:
+    if isinstance(drop, bool) or not isinstance(drop, Real):
+        raise TypeError(f"drop must be a number, the share of tokens to skip, or a DropSchedule; got {drop!r}")
+    if not 0 <= float(drop) < 1:
+        raise ValueError(f"drop is the share of tokens to skip, at least 0 and below 1; got {drop}")
+    return float(drop)
+
+
+class DropSchedule:
+    """A `drop` that moves in straight lines through `shares`, which are evenly spaced over the run.
+
+    Under a `Trainer`, leave `steps` out: the schedule follows its optimizer steps, after a resume too.
+    In your own loop, `steps` is the run's number of training forward passes, and `done` those already made.
+    """
+
+    def __init__(self, *shares: float, steps: int | None = None, done: int = 0) -> None:
+        self.shares = tuple(map(_checked_share, shares))
+        if len(shares) < 2:
+            raise ValueError("A DropSchedule needs at least two shares, such as DropSchedule(0.75, 0.25).")
+        if steps is not None and (type(steps) is not int or steps < 1):
+            raise ValueError(f"steps must be a whole number from 1 up; got {steps!r}")
+        if type(done) is not int or done < 0 or (done and steps is None):
+            raise ValueError(f"done must be a whole number from 0 up, and needs steps; got {done!r}")
+        self.steps, self.done = steps, done
+
+    def __repr__(self) -> str:
+        return f"DropSchedule({', '.join(map(str, self.shares))}, steps={self.steps}, done={self.done})"
+
+    def _advance(self, trainer_progress: tuple[int, int] | None) -> float:
+        if self.steps is not None:
+            done, steps = self.done, self.steps
+            self.done += 1
+        elif trainer_progress is not None:
+            done, steps = trainer_progress
+        else:
+            raise ValueError("Outside a Trainer, a DropSchedule needs steps=, the run's number of forward passes.")
+        return float(numpy.interp(done / max(steps - 1, 1), numpy.linspace(0, 1, len(self.shares)), self.shares))
+
+
+@dataclass
+class Settings:
+    drop: float | DropSchedule
+    select: Select
+    backend: str
+    reference: nn.Module | None = None
+    fused_head: bool | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.drop, DropSchedule):
+            self.drop = _checked_share(self.drop)
+        if not callable(self.select) and self.select not in RULES:
+            raise ValueError(f"select must be one of {', '.join(RULES)}, or a callable; got {self.select!r}")
+        if self.reference is not None and not isinstance(self.reference, nn.Module):
+            raise TypeError(f"reference must be a loaded model; got {type(self.reference).__name__}")
+        if self.reference is not None and self.select != "excess_loss":
+            raise ValueError("Only select='excess_loss' reads a reference model; choose it, or leave reference out.")
+        if self.fused_head is not None and not isinstance(self.fused_head, bool):
+            raise TypeError(f"fused_head must be True, False or None; got {self.fused_head!r}")
+        backends.check_name(self.backend)
+
+    def next_drop(self, trainer_progress: tuple[int, int] | None) -> float:
+        return self.drop._advance(trainer_progress) if isinstance(self.drop, DropSchedule) else self.drop

@@ -1,0 +1,174 @@
+"""What `centrifuge bench` measures of BOF4 weights, and its targets. docs/benchmarks.md describes each suite."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import importlib.util
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import centrifuge
+from centrifuge._bof4 import products
+from centrifuge._bof4.hf import replacing
+from centrifuge._runtime import native
+from centrifuge.cli._bench.cases import SMOLLM2_360M, Candidate, Case, Skip, llama, twin
+from centrifuge.cli._shared.machine import now
+from centrifuge.nn import BOF4Linear
+
+SHAPE = 14336, 4096
+_COLD_BYTES = 640 * 2**20  # of copies that take turns, which is twice the largest cache
+_PEER, _OURS, _DENSE, _LIMIT = "bitsandbytes NF4", "BOF4", "dense", "a limit of 30 s"
+_PROMPT = 16
+
+
+def target(suite: str, case: Case, ours: str, theirs: str) -> float | None:
+    """The highest ratio of our time to the baseline's."""
+    if ours not in (_OURS, "BOF4, cuda") or suite == "generate":
+        return None
+    if suite == "quantize":
+        return 1.0 if theirs == _LIMIT else None
+    if case.device.type == "cpu":
+        return {(1, _PEER): 0.9, (8, _PEER): 0.9, (256, _DENSE): 1.1}.get((case.tokens, theirs))
+    return 0.9 if theirs == _PEER and case.tokens <= 16 else 1 / 2.5 if case.tokens == 1 else None
+
+
+def _nf4(layer: Any) -> nn.Module:
+    """Blocks of 64 and no double quantization, in eval mode: its fastest setting."""
+    import bitsandbytes as bnb
+
+    weight, options = layer.weight.detach(), {"compress_statistics": False, "quant_type": "nf4"}
+    peer = bnb.nn.Linear4bit(*weight.shape[::-1], False, weight.dtype, **options, device="meta")
+    peer.weight, peer.bias = bnb.nn.Params4bit(weight, False, **options, module=peer), layer.bias
+    return peer.to(weight.device).eval()
+
+
+def _nf4_model(model: nn.Module) -> nn.Module:
+    replacing.swap(model, {m: _nf4(m) for m in replacing.choose(model, ()).values()})
+    return model
+
+
+def _peer(build: Callable[[], Candidate], skip: Skip) -> list[Candidate]:
+    if importlib.util.find_spec("bitsandbytes") is None:
+        skip("bitsandbytes: not measured, as it is not installed")
+        return []
+    try:
+        candidate = build()
+        candidate.run()
+    except (RuntimeError, OSError, ImportError) as error:
+        skip(f"bitsandbytes: not measured, as it failed ({str(error).strip().splitlines()[0]})")
+        return []
+    return [candidate]
+
+
+@functools.lru_cache(maxsize=3)
+@torch.no_grad()
+def _copies(name: str, device: torch.device, dtype: torch.dtype, shape: tuple[int, int]) -> list[Any]:
+    """Weights have heavier tails than a Gaussian, for as many outliers as SmolLM2 has."""
+    torch.manual_seed(0)
+    dense = nn.Linear(*shape[::-1], device=device, dtype=dtype).requires_grad_(False)
+    dense.weight.normal_(0, 0.02).mul_(1 + 2 * (torch.rand(shape, device=device) < 0.003))
+    layer = {_DENSE: lambda x: x, _PEER: _nf4, _OURS: BOF4Linear.from_linear}[name](dense)
+    count = min(32, math.ceil(_COLD_BYTES / sum(p.nbytes for p in layer.parameters())))
+    layers = [layer, *(copy.deepcopy(layer) for _ in range(count - 1))]
+    for each in layers:  # bitsandbytes repacks on its first call
+        each(dense.weight[:1])
+    return layers
+
+
+def _timer(name: str, layers: list[Any], call: Callable[[Any], object], case: Case, *baselines: Candidate) -> Candidate:
+    """Each call finds its weights cold. On a GPU, one CUDA graph holds a call on every copy."""
+    turns, calls = itertools.cycle(layers), len(layers)
+
+    @torch.no_grad()
+    def run_all() -> None:
+        for layer in itertools.islice(turns, calls):
+            call(layer)
+
+    replay = run_all
+    if case.device.type == "cuda":
+        run_all()
+        with torch.cuda.device(case.device), torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            run_all()
+        replay = graph.replay
+    else:
+        calls = max(1, min(calls, 64 // case.tokens))
+    repeats = 20 if case.device.type == "cuda" else 1
+
+    def run() -> dict[str, float]:
+        start = now(case.device)
+        for _ in range(repeats):
+            replay()
+        return {"product": (now(case.device) - start) / calls / repeats}
+
+    return Candidate(name, run, None, baselines)
+
+
+def layer(case: Case, skip: Skip) -> Iterator[Candidate]:
+    """One layer with its bias and outliers, on `tokens` rows."""
+    x = torch.randn(case.batch * case.tokens, SHAPE[1], dtype=case.dtype, device=case.device)
+
+    def candidate(name: str, *baselines: Candidate) -> Candidate:
+        return _timer(name, _copies(name, case.device, case.dtype, SHAPE), lambda m: m(x), case, *baselines)
+
+    yield from (baselines := (candidate(_DENSE), *_peer(lambda: candidate(_PEER), skip)))
+    yield candidate(_OURS, *baselines)
+    backend, ways = products.choose("auto", case.device, case.dtype), {}
+    if backend != "reference" and 16 < len(x) <= 128:  # around the crossover
+        ways = {"fused": (products.fused_linear, backend), "dequantized": (products.dense_linear, backend)}
+    elif case.device.type == "cuda" and len(x) <= 16:
+        ways = {name: (products.fused_linear, name) for name in ("triton", "cuda")}
+    for name, (way, backend) in ways.items():
+        if reason := products.declines(backend, case.device, case.dtype):
+            skip(f"BOF4, {name}: not measured, as {reason}")
+        else:
+            layers, call = _copies(_OURS, case.device, case.dtype, SHAPE), functools.partial(_by_way, way, backend, x)
+            yield _timer(f"BOF4, {name}", layers, call, case, *baselines)
+
+
+def _by_way(way: Callable[..., Tensor], backend: str, x: Tensor, layer: BOF4Linear) -> Tensor:
+    return way(x, layer._packed, layer.bias, backend)
+
+
+def _model(case: Case) -> Any:
+    model = llama(case, SMOLLM2_360M).eval()
+    model.config.max_position_embeddings += _PROMPT
+    return model
+
+
+def generate(case: Case, skip: Skip) -> Iterator[Candidate]:
+    """Greedy decoding of `tokens` tokens, after a short prompt."""
+    stock = _model(case)
+    ids = torch.randint(stock.config.vocab_size, (case.batch, _PROMPT), device=case.device)
+    options = {"attention_mask": torch.ones_like(ids), "max_new_tokens": case.tokens, "min_new_tokens": case.tokens}
+
+    def candidate(name: str, model: Any, *baselines: Candidate) -> Candidate:
+        def run() -> dict[str, float]:
+            start = now(case.device)
+            model.generate(ids, pad_token_id=0, **options)
+            return {"token": (now(case.device) - start) / case.tokens}
+
+        return Candidate(name, run, None, baselines)
+
+    peer = _peer(lambda: candidate(_PEER, _nf4_model(twin(stock))), skip)
+    yield from (baselines := (candidate(_DENSE, stock), *peer))
+    yield candidate(_OURS, centrifuge.quantize(twin(stock)), *baselines)
+
+
+def quantize(case: Case, skip: Skip) -> Iterator[Candidate]:
+    stock = _model(case)
+    native.load()
+
+    def run(convert: Callable[[Any], object]) -> dict[str, float]:
+        model, start = twin(stock), now(case.device)
+        convert(model)
+        return {"quantizing": now(case.device) - start}
+
+    limit = [Candidate(_LIMIT, lambda: {"quantizing": 30.0})] if case.device.type == "cpu" else []
+    yield from (baselines := (*limit, *_peer(lambda: Candidate(_PEER, functools.partial(run, _nf4_model)), skip)))
+    yield Candidate(_OURS, functools.partial(run, centrifuge.quantize), None, baselines)

@@ -1,0 +1,276 @@
+"""What `centrifuge bench` measures of training, its targets, and the list of all suites. See docs/benchmarks.md."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import centrifuge
+from centrifuge.cli._bench import bof4_suites, host_suite, prefill_suites, serve_suite
+from centrifuge.cli._bench.cases import (
+    FILTERED,
+    SMOLLM2,
+    SMOLLM2_360M,
+    STOCK,
+    TINYLLAMA,
+    Candidate,
+    Case,
+    Skip,
+    llama,
+    tokens,
+    twin,
+)
+from centrifuge.cli._shared.machine import Peak, now, peak_memory, timed_step
+
+AHEAD, WITH_LIGER = "filtered, mask ahead", "filtered, Liger's layers"
+COMPILED, LIGER = "torch.compile", "Liger"
+CHECKPOINTED, LORA = "stock checkpointing", "stock LoRA"
+SAVED, ABOVE = "saved activations", "peak above gradients"
+
+# (device, suite, candidate, baseline, metric, drop): the highest ratio, at the default size.
+TARGETS = {
+    ("cpu", "train", FILTERED, STOCK, "backward", 0.5): 0.50,
+    ("cpu", "train", FILTERED, STOCK, "step", 0.5): 0.67,
+    ("cpu", "attention", FILTERED, STOCK, "backward", 0.5): 0.50,
+    ("cpu", "checkpointing", FILTERED, CHECKPOINTED, "step", 0.5): 0.65,
+    ("cpu", "lora", FILTERED, LORA, "step", 0.5): 0.75,
+    ("cpu", "peers", FILTERED, COMPILED, "step", 0.5): 0.72,
+    ("cuda", "train", FILTERED, STOCK, "backward", 0.5): 0.55,
+    ("cuda", "train", FILTERED, STOCK, "step", 0.5): 0.70,
+    **{
+        ("cuda", "peers", ours, peer, "step", 0.5): 0.72
+        for ours in (FILTERED, WITH_LIGER)
+        for peer in (COMPILED, LIGER)
+    },
+    **{
+        (device, *key): target
+        for device in ("cpu", "cuda")
+        for key, target in {
+            ("train", FILTERED, STOCK, "peak memory", 0.5): 1.0,
+            ("train", FILTERED, STOCK, "step", 0.0): 1.03,
+            ("checkpointing", FILTERED, CHECKPOINTED, SAVED, 0.5): 1.3,
+            ("memory", FILTERED, STOCK, ABOVE, 0.5): 0.4,
+            ("memory", AHEAD, FILTERED, ABOVE, 0.5): 0.65,
+            ("host", FILTERED, STOCK, "step", 0.5): 2.0,
+            ("host", FILTERED, STOCK, host_suite.LAUNCHES, 0.5): 1.0,
+            ("host", host_suite.BOF4, host_suite.DENSE, host_suite.CALL, 0): 2.0,
+        }.items()
+    },
+}
+ONE_SEQUENCE_TARGETS = {("cuda", "train", FILTERED, STOCK, "step", 0.5): 0.85}  # the same, with --batch 1
+
+
+def _saved_by_layers(model: Any, ids: Tensor) -> int:
+    """The bytes that a forward pass has saved for the backward when it reaches the final norm, without weights."""
+    sizes: dict[int, int] = {}
+    weights, totals = {p.untyped_storage().data_ptr() for p in model.parameters()}, []
+
+    def note(x: Tensor) -> Tensor:
+        sizes[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
+        return x.detach()
+
+    def total(*_: object) -> None:
+        totals.append(sum(size for pointer, size in sizes.items() if pointer not in weights))
+
+    with model.model.norm.register_forward_pre_hook(total), torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
+        model(input_ids=ids, labels=ids, use_cache=False)
+    return totals[0]
+
+
+@dataclass
+class _Step:
+    """Forward and backward of a whole model, with token selection and without an optimizer."""
+
+    model: nn.Module
+    ids: Tensor
+    count_saved: bool = False
+    around: Callable[[], AbstractContextManager[Any]] = nullcontext
+    first: bool = True
+
+    def __call__(self) -> dict[str, float]:
+        count = self.first or self.ids.is_cuda  # counting memory on a CPU needs the profiler
+        with self.around(), peak_memory(self.ids.device) if count else nullcontext(Peak()) as peak:
+            forward, backward = timed_step(self.model, self.ids)
+        self.model.zero_grad()
+        metrics = {"backward": backward, "step": forward + backward}
+        if count:
+            metrics["peak memory"] = peak.bytes + sum(p.nbytes for p in self.model.parameters())
+        if self.first and self.count_saved:
+            metrics[SAVED] = _saved_by_layers(self.model, self.ids)
+        self.first = False
+        return metrics
+
+
+def _against(name: str, stock: nn.Module, case: Case, count_saved: bool = False) -> Iterator[Candidate]:
+    ids = tokens(case, stock)
+    yield (baseline := Candidate(name, _Step(stock, ids, count_saved)))
+    for drop in case.drops:
+        yield Candidate(FILTERED, _Step(centrifuge.patch(twin(stock), drop), ids, count_saved), drop, (baseline,))
+
+
+def _train(case: Case, _: Skip) -> Iterator[Candidate]:
+    return _against(STOCK, llama(case), case)
+
+
+def _checkpointing(case: Case, _: Skip) -> Iterator[Candidate]:
+    stock = llama(case)
+    stock.gradient_checkpointing_enable({"use_reentrant": False})
+    return _against(CHECKPOINTED, stock, case, count_saved=True)
+
+
+def _lora(case: Case, skip: Skip) -> Iterator[Candidate]:
+    if importlib.util.find_spec("peft") is None:
+        skip("LoRA: not measured, as peft is not installed")
+        return
+    from peft import LoraConfig, get_peft_model
+
+    adapter = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
+    yield from _against(LORA, get_peft_model(llama(case), adapter), case)
+
+
+def _with_liger(model: nn.Module, ids: Tensor, fused_loss: bool) -> _Step:
+    """Liger replaces names in transformers' module, which the other candidates must not see."""
+    home = vars(sys.modules[type(model).__module__])
+    with mock.patch.dict(home):
+        apply = importlib.import_module("liger_kernel.transformers").apply_liger_kernel_to_llama
+        apply(model=model, fused_linear_cross_entropy=fused_loss)
+        ligers = dict(home)
+    return _Step(model, ids, around=lambda: mock.patch.dict(home, ligers))
+
+
+def _liger_declines(device: torch.device) -> str | None:
+    if device.type != "cuda":
+        return "its kernels need a GPU"
+    return None if importlib.util.find_spec("liger_kernel") else "liger-kernel is not installed"
+
+
+def _peers(case: Case, skip: Skip) -> Iterator[Candidate]:
+    stock = llama(case)
+    ids, reason = tokens(case, stock), _liger_declines(case.device)
+    compiled: Any = torch.compile(twin(stock), dynamic=False)
+    peers: tuple[Candidate, ...] = (Candidate(COMPILED, _Step(compiled, ids)),)
+    if reason:
+        skip(f"Liger: not measured, as {reason}")
+    else:
+        peers += (Candidate(LIGER, _with_liger(twin(stock), ids, fused_loss=True)),)
+    yield from peers
+    for drop in case.drops:
+        yield Candidate(FILTERED, _Step(centrifuge.patch(twin(stock), drop), ids), drop, peers)
+        if not reason:
+            step = _with_liger(twin(stock), ids, fused_loss=False)
+            centrifuge.patch(step.model, drop)
+            yield Candidate(WITH_LIGER, step, drop, peers)
+
+
+def _memory(case: Case, _: Skip) -> Iterator[Candidate]:
+    """The gradients exist before the step, as they do under accumulation, so the peak is what lies above them."""
+    stock = llama(case, SMOLLM2)
+    ids = tokens(case, stock)
+    for p in stock.parameters():
+        p.grad = torch.zeros_like(p)
+
+    def run(model: nn.Module) -> dict[str, float]:
+        with peak_memory(case.device) as peak:
+            timed_step(model, ids)
+        return {ABOVE: peak.bytes}
+
+    yield (baseline := Candidate(STOCK, functools.partial(run, stock)))
+    for drop in case.drops:
+        late, ahead = (functools.partial(run, centrifuge.patch(twin(stock), drop, s)) for s in ("sample", "random"))
+        yield (filtered := Candidate(FILTERED, late, drop, (baseline,)))
+        yield Candidate(AHEAD, ahead, drop, (baseline, filtered))
+
+
+def _attention(case: Case, _: Skip) -> Iterator[Candidate]:
+    """The backward of one attention op, with its gathers and scatters."""
+    heads, kv_heads = TINYLLAMA["num_attention_heads"], TINYLLAMA["num_key_value_heads"]
+
+    def tensor(count: int) -> Tensor:
+        shape = case.batch, case.tokens, count, TINYLLAMA["hidden_size"] // heads
+        return torch.randn(shape, dtype=case.dtype, device=case.device).transpose(1, 2).requires_grad_()
+
+    q, k, v, dout = tensor(heads), tensor(kv_heads), tensor(kv_heads), tensor(heads).detach()
+    rank = torch.rand(case.batch, case.tokens, device=case.device).argsort()
+
+    def run(out: Tensor) -> dict[str, float]:
+        start = now(case.device)
+        torch.autograd.grad(out, (q, k, v), dout, retain_graph=True)
+        return {"backward": now(case.device) - start}
+
+    out = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+    yield (baseline := Candidate(STOCK, functools.partial(run, out)))
+    for drop in case.drops:
+        out = centrifuge.ops.filtered_attention(q, k, v, rank >= drop * case.tokens)
+        yield Candidate(FILTERED, functools.partial(run, out), drop, (baseline,))
+
+
+@dataclass(frozen=True)
+class Suite:
+    build: Callable[[Case, Skip], Iterator[Candidate]]
+    drops: tuple[float, ...] = (0.5,)  # none in an inference suite
+    lengths: tuple[int, ...] = (4096,)
+    layers: tuple[int, int] | None = 4, TINYLLAMA["num_hidden_layers"]  # on a CPU, on a GPU
+    rounds: tuple[int, int] = 3, 7
+    compiles: bool = False  # for one shape, or is slow to build, so it warms up at full size
+    gpu_batch: int = 4
+    gpu_lengths: tuple[int, ...] = ()  # more, that would take a CPU too long
+    budgeted: bool = False
+    dtype: torch.dtype | None = None  # whatever the CPU
+    cpu_dtype: torch.dtype | None = None
+    target: Callable[[str, Case, str, str], float | None] | None = None  # of an inference suite
+
+
+_PREFILL: dict[str, Any] = {"budgeted": True, "target": prefill_suites.target}
+_BOF4: dict[str, Any] = {"compiles": True, "gpu_batch": 1, "dtype": torch.bfloat16, "target": bof4_suites.target}
+
+SUITES = {
+    "train": Suite(_train, (0.5, 0.0, 0.25, 0.75)),
+    "attention": Suite(_attention, (0.5, 0.25, 0.75), (4096, 512, 1024, 2048, 8192, 16384), layers=None),
+    "checkpointing": Suite(_checkpointing),
+    "lora": Suite(_lora),
+    "peers": Suite(_peers, compiles=True),
+    "memory": Suite(_memory, layers=(SMOLLM2["num_hidden_layers"],) * 2, rounds=(1, 1)),
+    "host": Suite(
+        host_suite.host,
+        lengths=(64,),
+        layers=(host_suite.NARROW["num_hidden_layers"],) * 2,
+        rounds=(15, 15),
+        compiles=True,
+        gpu_batch=1,
+        cpu_dtype=torch.float32,  # in bf16, a CPU spends longer in each op, which would flatter us
+    ),
+    "prefill": Suite(
+        prefill_suites.attention,
+        drops=(),
+        lengths=(32768, 128, 512, 1024, 1281, 2048, 4096, 6145, 8192, 16384),  # selection begins at the odd ones
+        layers=None,
+        gpu_batch=1,
+        gpu_lengths=(131072,),
+        **_PREFILL,
+    ),
+    "first-token": Suite(
+        prefill_suites.first_token, (), (32768,), (4, SMOLLM2["num_hidden_layers"]), gpu_batch=1, **_PREFILL
+    ),
+    "bof4": Suite(bof4_suites.layer, (), (1, 8, 32, 64, 128, 256), None, (7, 7), gpu_lengths=(2, 4, 16), **_BOF4),
+    "generate": Suite(bof4_suites.generate, (), (32,), (SMOLLM2_360M["num_hidden_layers"],) * 2, (3, 3), **_BOF4),
+    "quantize": Suite(bof4_suites.quantize, (), (1,), (SMOLLM2_360M["num_hidden_layers"],) * 2, (2, 2), **_BOF4),
+    "serve": Suite(
+        serve_suite.serve,
+        (),
+        (8192, 128),
+        (SMOLLM2["num_hidden_layers"],) * 2,
+        compiles=True,
+        gpu_batch=1,
+        budgeted=True,
+    ),
+}

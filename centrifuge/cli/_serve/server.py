@@ -1,0 +1,79 @@
+"""transformers' own server, with a loader that applies our methods in the process where the model runs."""
+
+from __future__ import annotations
+
+import socket
+from multiprocessing.pool import ThreadPool
+from typing import Any
+from unittest import mock
+
+import typer
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+from transformers.cli.serve import Serve
+from transformers.cli.serving import server
+from transformers.cli.serving.model_manager import ModelLoader
+from transformers.cli.serving.server import build_server
+from transformers.cli.serving.utils import canonical_model_id
+
+import centrifuge
+from centrifuge.cli._shared.errors import UsageError
+from centrifuge.cli._shared.methods import Methods
+
+
+def parse(arguments: list[str]) -> dict[str, Any]:
+    """The arguments of `Serve`, from those of `transformers serve`."""
+    app = typer.Typer(add_completion=False)
+    app.command()(Serve)
+    try:
+        return dict(typer.main.get_command(app).make_context("serve", arguments).params)
+    except typer.TyperException as error:
+        raise UsageError(f"{error.format_message()} (`transformers serve --help` lists the server's options)") from None
+
+
+async def _refusal(_: Any, error: Exception) -> JSONResponse:
+    """transformers gives the cause as `detail` alone, and the `openai` client then shows only "Error code: 400"."""
+    refusal = error if isinstance(error, HTTPException) else HTTPException(400, str(error))
+    body = {"detail": refusal.detail, "error": {"message": str(refusal.detail), "type": "invalid_request_error"}}
+    return JSONResponse(body, refusal.status_code, refusal.headers)
+
+
+def _app(*args: Any, **kwargs: Any) -> Any:
+    app = build_server(*args, **kwargs)
+    for kind in (ValueError, HTTPException):
+        app.add_exception_handler(kind, _refusal)
+    return app
+
+
+class Loader(ModelLoader):
+    """It is pickled for the model's process, which so imports Centrifuge and can read BOF4 checkpoints."""
+
+    def __init__(self, stock: ModelLoader, methods: Methods) -> None:
+        self.__dict__.update(vars(stock))
+        self.methods = methods
+
+    def get_quantization_config(self) -> Any:
+        return centrifuge.BOF4Config() if self.methods.bof4 else super().get_quantization_config()
+
+    def load_model_and_processor(self, model_id: str, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        """In a thread that ends, and its OpenMP workers with it. While two threads have workers, libgomp puts
+        them to sleep after every op, which slows decoding on a CPU."""
+        with ThreadPool(1) as pool:
+            model, processor = pool.apply(super().load_model_and_processor, (model_id, *args), kwargs)
+        return self.methods.patch(model), processor
+
+
+class Server(Serve):
+    """Runs until it is stopped, as `Serve` does."""
+
+    loader: ModelLoader
+
+    def __init__(self, methods: Methods, listener: socket.socket, settings: dict[str, Any]) -> None:
+        self.methods, self.listener = methods, listener
+        super().__init__(**settings)
+
+    def run(self) -> None:
+        self.methods.check(self.force_model, self.loader.load_config(canonical_model_id(self.force_model))[0])
+        self.loader = Loader(self.loader, self.methods)
+        with mock.patch.object(server, "build_server", _app):
+            super().run(self.listener)

@@ -1,1 +1,0 @@
-"""Private: all that knows transformers."""

@@ -1,1 +1,0 @@
-"""Private: the plain-PyTorch definition of each op."""

@@ -1,1 +1,0 @@
-"""Private: the replay engine, token selection and the loss. Nothing here knows transformers."""

@@ -1,0 +1,21 @@
+// One task of quoka.cpp. Included once for each instruction set, with TARGET, kLanes, kVectors and kPairs defined.
+#include "products.h"
+
+#include "select.h"
+
+#include "attend.h"
+
+TARGET void run(const Prefill& p, const Chunk* chunks, int64_t count, int64_t head, const Scratch& scratch) {
+  const bool selects = chunks->keep < chunks->past;
+  if (selects && chunks->keep > p.sinks + p.window) score_keys(p, chunks, count, head, scratch);
+  for (int64_t i = 0; i < count; ++i) {
+    const Chunk& chunk = chunks[i];
+    if (selects) choose_keys(p, chunk, scratch.ranks + i * p.longest, scratch);
+    const int32_t* chosen = selects ? scratch.chosen : nullptr;
+    for (int64_t first = 0, columns = chunk.count * p.group; first < columns; first += kColumns) {
+      const int64_t some = std::min<int64_t>(kColumns, columns - first);
+      if (some <= kLanes) attend<1>(p, chunk, head, chosen, first, some, scratch);  // a decode
+      else attend<kVectors>(p, chunk, head, chosen, first, some, scratch);
+    }
+  }
+}

@@ -1,0 +1,155 @@
+// QuoKA attention: each chunk of queries picks its keys and attends to them. C ABI, loaded by ctypes.
+// centrifuge/_quoka/reference.py defines the result.
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <functional>
+#include <vector>
+
+#include <omp.h>
+#if defined(__x86_64__)
+#include <immintrin.h>
+#endif
+
+// A row of `Plan.chunks` in centrifuge/_quoka/planning.py, which also says where tokens lie.
+struct Chunk {
+  int32_t sequence, past, count, keep, shift;
+};
+
+// [outer, heads, rows, dim], with strides in elements.
+struct Strided {
+  char* data;
+  int64_t outer, head, row, step;
+};
+
+// Mirrored by `_Prefill` in centrifuge/_quoka/on_cpu.py.
+struct Prefill {
+  int64_t chunks, kv_heads, group, dim, value_dim, dtype, page, table_width, longest;
+  int64_t chunk, queries, sinks, window, paper;
+  float scale, softcap;  // softcap 0: none
+  Strided q, k, v, out;
+  const Chunk* plan;
+  const int32_t* table;
+  const float* sink_logits;  // [heads], or null
+  float* scratch;            // [threads, centrifuge_quoka_scratch], 64-byte aligned
+};
+
+namespace {
+
+#include "../shared/dtypes.h"
+
+constexpr int kKeys = 96;      // keys gathered at a time
+constexpr int kColumns = 512;  // (query, head) pairs that share one gathering
+constexpr int kTogether = 4;   // chunks that share one pass over the keys, to score them
+constexpr int kSampledKeys = 128;
+constexpr float kTiny = 1e-12f;
+
+constexpr int64_t round_up(int64_t n, int64_t unit) { return (n + unit - 1) / unit * unit; }
+
+// Of gathered rows. An odd number of cache lines, so that a column spreads over all the sets of L1.
+constexpr int64_t pitch(int64_t dim) { return round_up(dim, 32) + 16; }
+
+int64_t probes_per_chunk(const Prefill& p) { return p.paper ? p.queries : p.queries * p.group; }
+
+// One thread's memory.
+struct Scratch {
+  int64_t floats = 0;
+  float *keys, *values, *row, *scores, *q_t, *out_t, *chunk, *probes, *probes_t, *offsets;
+  int32_t *ranks, *chosen, *spare;
+
+  Scratch(const Prefill& p, float* base) {
+    const auto take = [&](int64_t n) {
+      floats += round_up(n, 16);
+      return base ? base + floats - round_up(n, 16) : nullptr;
+    };
+    const int64_t wide = pitch(std::max(p.dim, p.value_dim)), columns = round_up(kTogether * probes_per_chunk(p), 64);
+    keys = take(kKeys * wide), values = take(kKeys * wide), row = take(2 * wide), scores = take(kKeys * columns);
+    q_t = take(kColumns * wide), out_t = take(kColumns * wide), chunk = take(p.chunk * (p.dim + 2));
+    probes = take(probes_per_chunk(p) * p.dim), probes_t = take(columns * wide), offsets = take(3 * columns);
+    ranks = reinterpret_cast<int32_t*>(take(kTogether * p.longest));
+    chosen = reinterpret_cast<int32_t*>(take(p.longest)), spare = reinterpret_cast<int32_t*>(take(p.longest));
+  }
+};
+
+char* address(const Prefill& p, const Strided& x, int64_t outer, int64_t head, int64_t row) {
+  return x.data + (outer * x.outer + head * x.head + row * x.row) * (p.dtype == kFloat32 ? 4 : 2);
+}
+
+char* key_at(const Prefill& p, const Strided& x, int64_t sequence, int64_t head, int64_t position) {
+  if (!p.table) return address(p, x, sequence, head, position);
+  const int32_t* table = p.table + sequence * p.table_width;
+  if (!p.page) return address(p, x, sequence, head, table[position]);
+  return address(p, x, table[position / p.page], head, position % p.page);
+}
+
+char* query_at(const Prefill& p, const Strided& x, const Chunk& chunk, int64_t head, int64_t index) {
+  int64_t position = chunk.past + index;
+  if (p.table && !p.page) position = p.table[chunk.sequence * p.table_width + position];
+  return address(p, x, p.page ? 0 : chunk.sequence, head, position + chunk.shift);
+}
+
+#include "../shared/halves.h"
+
+#define KERNELS "../quoka/kernels.h"
+#define WITH_BF16
+#include "../shared/targets.h"
+
+// Chunks [first, first + count) of the plan, for one KV head.
+struct Task {
+  int64_t first, count, head;
+};
+
+// Exact chunks come first, as a dense tail is the longest task. The rest go head by head, so that
+// threads find each other's keys in the cache, and from the longest down.
+std::vector<Task> tasks_of(const Prefill& p, int threads) {
+  std::vector<Task> tasks;
+  const auto selects = [&](int64_t i) { return p.plan[i].keep < p.plan[i].past; };
+  int64_t selecting = 0, together = kTogether;
+  for (int64_t i = p.chunks - 1; i >= 0; --i) {
+    selecting += selects(i);
+    for (int64_t head = 0; head < p.kv_heads && p.plan[i].count && !selects(i); ++head) tasks.push_back({i, 1, head});
+  }
+  while (together > 1 && selecting * p.kv_heads < 4 * together * threads) together /= 2;
+  for (int64_t head = 0; head < p.kv_heads; ++head) {
+    for (int64_t last = p.chunks - 1; last >= 0; --last) {
+      if (!selects(last)) continue;
+      int64_t first = last;
+      while (first && last - first + 1 < together && selects(first - 1) &&
+             p.plan[first - 1].sequence == p.plan[last].sequence)
+        --first;
+      tasks.push_back({first, last - first + 1, head});
+      last = first;
+    }
+  }
+  return tasks;
+}
+
+}  // namespace
+
+extern "C" {
+
+int centrifuge_has_bf16() {
+#if defined(__x86_64__)
+  return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512bw");
+#else
+  return 0;
+#endif
+}
+
+int64_t centrifuge_quoka_scratch(const Prefill* p) { return Scratch(*p, nullptr).floats; }
+
+// isa: as centrifuge_best_isa, or 3 for bf16 input where centrifuge_has_bf16.
+void centrifuge_quoka_attention(const Prefill* problem, int isa, int threads) {
+  const Prefill& p = *problem;
+  const auto run = isa == 3 ? avx512_bf16::run : isa == 2 ? avx512::run : isa == 1 ? avx2::run : portable::run;
+  const std::vector<Task> tasks = tasks_of(p, threads);
+  const int64_t floats = centrifuge_quoka_scratch(problem);
+#pragma omp parallel for schedule(dynamic) num_threads(threads)
+  for (size_t i = 0; i < tasks.size(); ++i) {
+    [[maybe_unused]] FlushDenormals flush;
+    run(p, p.plan + tasks[i].first, tasks[i].count, tasks[i].head, Scratch(p, p.scratch + omp_get_thread_num() * floats));
+  }
+}
+
+}  // extern "C"

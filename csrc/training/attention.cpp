@@ -1,0 +1,85 @@
+// Attention over key spans, forward and filtered backward, in fp32. C ABI, loaded by ctypes.
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+
+#include <omp.h>
+#if defined(__x86_64__)
+#include <xmmintrin.h>
+#endif
+
+// Mirrored by `_Problem` in centrifuge/_training/ops/spans_cpu.py. A "column" is one (query, head of the group).
+struct Problem {
+  int64_t queries, keys, kv_heads, group, dim;  // dim is a multiple of 16
+  int64_t splits;                               // backward: private copies of dk and dv
+  float scale, softcap;                         // softcap 0: none
+  const int32_t* spans;                         // [2 or 4, queries]: first key, one past the last
+  const float *q, *dout;                        // [queries, kv_heads, group, dim]
+  const float *k, *v;                           // [kv_heads, keys, dim]
+  float *out, *dq;                              // as q
+  float* lse;                                   // [queries, kv_heads, group]
+  float *dk, *dv;                               // [splits, kv_heads, queries, dim], zeroed
+  float* scratch;                               // [threads, scratch_floats(dim)], 64-byte aligned
+};
+
+namespace {
+
+constexpr int kColumns = 64;  // one dim x kColumns operand stays in L1 while keys stream past
+constexpr int kKeys = 48;
+constexpr int kRows = 6;  // rows of the register tile
+
+constexpr int64_t scratch_floats(int64_t dim) { return (5 * dim + 2 * kKeys) * kColumns; }
+
+#define KERNELS "../training/attention_tiles.h"
+#include "../shared/targets.h"
+
+int64_t tile_count(const Problem& p) { return (p.queries * p.group + kColumns - 1) / kColumns; }
+
+float* own_scratch(const Problem& p) {
+  return p.scratch + omp_get_thread_num() * scratch_floats(p.dim);
+}
+
+}  // namespace
+
+extern "C" {
+
+// The widest instruction set that this CPU runs: 0 portable, 1 AVX2, 2 AVX-512.
+int centrifuge_best_isa() {
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq")) return 2;
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return 1;
+#endif
+  return 0;
+}
+
+int centrifuge_attention_scratch(int dim) { return static_cast<int>(scratch_floats(dim)); }
+
+void centrifuge_attention_forward(const Problem* problem, int isa, int threads) {
+  const Problem& p = *problem;
+  const auto run = isa == 2 ? avx512::forward : isa == 1 ? avx2::forward : portable::forward;
+  const int64_t tiles = tile_count(p);
+#pragma omp parallel for schedule(dynamic, 4) num_threads(threads)
+  for (int64_t task = 0; task < p.kv_heads * tiles; ++task) {
+    [[maybe_unused]] FlushDenormals flush;
+    run(p, task / tiles, task % tiles, own_scratch(p));
+  }
+}
+
+// A task owns every `splits`-th tile of one KV head and its own dk and dv: no atomics, equal
+// shares of the causal triangle, and the same sums on every run.
+void centrifuge_attention_backward(const Problem* problem, int isa, int threads) {
+  const Problem& p = *problem;
+  const auto run = isa == 2 ? avx512::backward : isa == 1 ? avx2::backward : portable::backward;
+  const int64_t tiles = tile_count(p);
+  const bool worth_waking_threads = p.queries * p.keys * p.kv_heads * p.group * p.dim > 1 << 19;
+#pragma omp parallel for schedule(dynamic) num_threads(threads) if (worth_waking_threads)
+  for (int64_t task = 0; task < p.splits * p.kv_heads; ++task) {
+    [[maybe_unused]] FlushDenormals flush;
+    const int64_t offset = task * p.queries * p.dim;
+    for (int64_t tile = task / p.kv_heads; tile < tiles; tile += p.splits)
+      run(p, task % p.kv_heads, tile, p.dk + offset, p.dv + offset, own_scratch(p));
+  }
+}
+
+}  // extern "C"

@@ -1,1 +1,0 @@
-"""Private: Triton kernels of the filtered backward, and their launchers."""

@@ -1,1 +1,0 @@
-"""Private: Triton kernels of the fused head, and their launchers."""

@@ -1,0 +1,136 @@
+"""The filtered attention backward: one kernel for dq, one for dk and dv, and no atomics.
+
+With P = exp(S - lse) from the forward's lse, and delta = dO . O:
+    dS = P (dO V^T - delta),  dQ = scale dS K,  dK = scale dS^T Q,  dV = P^T dO
+Q, Out, dOut and dQ are the kept rows, [queries, HEADS, DIM]. K and V are [keys, KV_HEADS, DIM], with
+the kept keys first. Lse is [queries, HEADS]. Statistics is [HEADS, 2, queries rounded up to 16]: lse in base 2, and
+delta. The spans come from the rows' original positions, so a tile that no row sees is never loaded.
+"""
+
+import triton
+import triton.language as tl
+
+from centrifuge.kernels._scores import LOG2_E, scores
+from centrifuge.kernels.training._tiles import hide, load_rows, load_spans, stage_bounds, store_rows
+
+
+@triton.jit(do_not_specialize=["queries"])
+def attention_dq(
+    Q: tl.tensor,
+    K: tl.tensor,
+    V: tl.tensor,
+    Out: tl.tensor,
+    dOut: tl.tensor,
+    Lse: tl.tensor,
+    Statistics: tl.tensor,
+    dQ: tl.tensor,
+    Spans: tl.tensor,
+    queries: int,
+    scale: float,
+    softcap: float,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    PADDED: tl.constexpr,
+    CAPPED: tl.constexpr,
+    PRECISION: tl.constexpr,
+    ROWS: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """dQ over the kept keys (Spans[:2]) and the dropped ones (Spans[2:]). Also writes Statistics.
+
+    A program takes ROWS queries of one head, in the forward's order and for its reasons.
+    """
+    head = tl.program_id(0) % HEADS
+    start = (tl.cdiv(queries, ROWS) - 1 - tl.program_id(0) // HEADS) * ROWS
+    kv_offset = head // (HEADS // KV_HEADS) * DIM
+    row = start + tl.arange(0, ROWS)
+    padded = tl.cdiv(queries, 16).to(tl.int64) * 16
+    statistics = Statistics + head * 2 * padded + row
+    q = load_rows(Q + head * DIM, start, queries, HEADS * DIM, ROWS, DIM, PADDED, True)
+    dout = load_rows(dOut + head * DIM, start, queries, HEADS * DIM, ROWS, DIM, PADDED, True)
+    out = load_rows(Out + head * DIM, start, queries, HEADS * DIM, ROWS, DIM, PADDED, True)
+    delta = tl.sum(dout.to(tl.float32) * out.to(tl.float32), 1)
+    lse = tl.load(Lse + row.to(tl.int64) * HEADS + head, mask=row < queries, other=0.0) * LOG2_E
+    tl.store(statistics, lse, mask=row < queries)
+    tl.store(statistics + padded, delta, mask=row < queries)
+    dq = tl.zeros([ROWS, PADDED], tl.float32)
+
+    for dropped in range(2):
+        spans = Spans + tl.cast(queries, tl.int64) * 2 * dropped
+        lo, hi = load_spans(spans, start, queries, ROWS)
+        for stage in tl.static_range(3):
+            begin, end = stage_bounds(spans, start, queries, ROWS, STEP, stage)
+            for key in range(begin, end, STEP):
+                k = load_rows(K + kv_offset, key, end, KV_HEADS * DIM, STEP, DIM, PADDED, stage != 1)
+                v = load_rows(V + kv_offset, key, end, KV_HEADS * DIM, STEP, DIM, PADDED, stage != 1)
+                s, slope = scores(tl.dot(q, tl.trans(k), input_precision=PRECISION), scale, softcap, CAPPED)
+                s -= lse[:, None]
+                if stage != 1:
+                    s = hide(s, lo, hi, key)
+                ds = tl.exp2(s) * slope * (tl.dot(dout, tl.trans(v), input_precision=PRECISION) - delta[:, None])
+                dq = tl.dot(ds.to(k.dtype), k, dq, input_precision=PRECISION)
+
+    store_rows(dQ + head * DIM, dq * scale, start, queries, HEADS * DIM, DIM)
+
+
+@triton.jit(do_not_specialize=["queries", "parts"])
+def attention_dkdv(
+    Q: tl.tensor,
+    K: tl.tensor,
+    V: tl.tensor,
+    dOut: tl.tensor,
+    Statistics: tl.tensor,
+    dKdV: tl.tensor,
+    Spans: tl.tensor,
+    queries: int,
+    scale: float,
+    softcap: float,
+    parts: int,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    PADDED: tl.constexpr,
+    CAPPED: tl.constexpr,
+    PRECISION: tl.constexpr,
+    ROWS: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """dK and dV of the kept keys. Spans [2, queries] gives the queries that see each of them.
+
+    A program takes ROWS keys and HEADS // parts query heads of one GQA group, and writes its sums to
+    dKdV [2, queries, parts, DIM]. More parts than KV heads fill a GPU when there are few tiles.
+    Scores are computed transposed, so both outputs accumulate with no transpose in registers.
+    """
+    part = tl.program_id(0) % parts
+    start = tl.program_id(0) // parts * ROWS
+    kv_offset = part // (parts // KV_HEADS) * DIM
+    k = load_rows(K + kv_offset, start, queries, KV_HEADS * DIM, ROWS, DIM, PADDED, True)
+    v = load_rows(V + kv_offset, start, queries, KV_HEADS * DIM, ROWS, DIM, PADDED, True)
+    lo, hi = load_spans(Spans, start, queries, ROWS)
+    dk = tl.zeros([ROWS, PADDED], tl.float32)
+    dv = tl.zeros([ROWS, PADDED], tl.float32)
+    padded = tl.cdiv(queries, 16).to(tl.int64) * 16
+
+    # Hoisting each stage's addresses out of this loop would take more registers than there are.
+    for head in tl.range(part * (HEADS // parts), (part + 1) * (HEADS // parts), disable_licm=True):
+        statistics = Statistics + padded * 2 * head
+        for stage in tl.static_range(3):
+            begin, end = stage_bounds(Spans, start, queries, ROWS, STEP, stage)
+            for query in range(begin, end, STEP):
+                q = load_rows(Q + head * DIM, query, end, HEADS * DIM, STEP, DIM, PADDED, stage != 1)
+                dout = load_rows(dOut + head * DIM, query, end, HEADS * DIM, STEP, DIM, PADDED, stage != 1)
+                column = query + tl.arange(0, STEP)
+                lse = tl.load(statistics + column, mask=column < end, other=0.0)
+                delta = tl.load(statistics + padded + column, mask=column < end, other=0.0)
+                s, slope = scores(tl.dot(k, tl.trans(q), input_precision=PRECISION), scale, softcap, CAPPED)
+                s -= lse[None, :]
+                if stage != 1:
+                    s = hide(s, lo, hi, query)
+                p = tl.exp2(s)
+                dv = tl.dot(p.to(q.dtype), dout, dv, input_precision=PRECISION)
+                ds = p * slope * (tl.dot(v, tl.trans(dout), input_precision=PRECISION) - delta[None, :])
+                dk = tl.dot(ds.to(q.dtype), q, dk, input_precision=PRECISION)
+
+    store_rows(dKdV + part * DIM, dk * scale, start, queries, parts * DIM, DIM)
+    store_rows(dKdV + (tl.cast(queries, tl.int64) * parts + part) * DIM, dv, start, queries, parts * DIM, DIM)
