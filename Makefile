@@ -4,7 +4,6 @@ DEVICE := cuda
 RESULTS ?= $(if $(filter cpu,$(DEVICE)),build/rehearsal,benchmarks/results/gpu)
 DEVELOPMENT := '.[test,lint]'
 OLDEST := 'torch==2.11.*' 'triton==3.6.*' 'transformers==5.17.*' 'numpy<2.4'
-VLLM := 'vllm==0.35.*'
 PYTEST := -m pytest -n 2 --dist worksteal
 
 .PHONY: demo test test-all test-oldest test-vllm lint bench gpu-check
@@ -31,7 +30,7 @@ $(VENV)/oldest-triton: | $(VENV)/.dev
 	$(call install,.venv-oldest,.dev,'.[test]' $(OLDEST))
 
 .venv-vllm/.dev: pyproject.toml setup.py
-	$(call install,.venv-vllm,.dev,. pytest $(VLLM))
+	$(call install,.venv-vllm,.dev,'.[vllm]' pytest)
 
 demo: $(VENV)/.base
 	$(VENV)/bin/python -m centrifuge demo $(ARGS)
@@ -48,12 +47,13 @@ test-oldest: .venv-oldest/.dev
 	.venv-oldest/bin/python $(PYTEST) $(ARGS)
 
 test-vllm: .venv-vllm/.dev
-	.venv-vllm/bin/python -m pytest tests/test_vllm_*.py $(ARGS)
+	.venv-vllm/bin/python -m pytest tests/*/test_vllm_*.py $(ARGS)
 
 lint: $(VENV)/.dev
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports --no-cache
 
 bench: $(VENV)/.base
 	$(VENV)/bin/python -m centrifuge bench $(ARGS)

@@ -33,7 +33,7 @@ _MOVED = {
     "training": "",
     "training._segment": "_training.replay.segment",
     "training._settings": "_training.selection.settings",
-    "training._step": "_training.selection.step",
+    "training._step": "_training.selection.audit",
 }
 
 

@@ -1,7 +1,5 @@
 """The vLLM plugin. vLLM calls `register` in each of its processes, whether or not Centrifuge is used."""
 
-from __future__ import annotations
-
 import logging
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Launches a compiled Triton kernel without working out, each time, which variant it needs."""
 
-from __future__ import annotations
-
 import functools
 import operator
 from collections.abc import Hashable, Sequence

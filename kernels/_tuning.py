@@ -1,7 +1,5 @@
 """Tile sizes and crossovers that were measured on a GPU. docs/benchmarks.md describes the file."""
 
-from __future__ import annotations
-
 import functools
 import json
 import os

@@ -15,7 +15,7 @@ ALL = ["reference", *KERNELS]
 
 
 class Ops(TorchDispatchMode):
-    """`calls` has the arguments of each call, by op."""
+    """`calls` has the arguments of each call, by op. It looks inside our own ops too."""
 
     def __init__(self):
         super().__init__()
@@ -23,7 +23,10 @@ class Ops(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         self.calls[func].append(args)
-        return func(*args, **(kwargs or {}))
+        if func.namespace != "centrifuge":
+            return func(*args, **(kwargs or {}))
+        with self:
+            return func._op_dk(torch.DispatchKey.CPU, *args, **(kwargs or {}))
 
 
 def device_of(backend):

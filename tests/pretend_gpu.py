@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch.nn.attention import SDPBackend
 
-from centrifuge._runtime import backends
+from centrifuge._runtime import backends, private
 from centrifuge._training.ops import libraries
 
 
@@ -57,7 +57,7 @@ def pretending(monkeypatch, choice=SDPBackend.FLASH_ATTENTION):
         (torch.Tensor, "is_cpu", property(lambda _: False)),
         (backends, "native_to", lambda _: "triton"),
         (libraries, "_flash_attn", lambda: None),
-        (torch, "_fused_sdp_choice", lambda *_, **__: choice.value),
+        (private, "sdpa_choice", lambda *_, **__: choice.value),
         (torch.backends.cuda, "is_flash_attention_available", lambda: True),
         (torch.backends.cudnn, "version", lambda: 92000),
         (torch.cuda, "get_device_capability", lambda _: (9, 0)),

@@ -5,8 +5,6 @@ calibration inputs, as much of the error as they can. Scales and outliers are ch
 is free and the format stays as it is.
 """
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

@@ -14,8 +14,9 @@ from centrifuge._bof4.options import Recipe
 from centrifuge._bof4.quantizer import quantize
 from centrifuge._bof4.reference import Packed
 from centrifuge._bof4.weight import Weight
-from centrifuge._runtime import backends
+from centrifuge._runtime import backends, private
 from centrifuge._runtime.inputs import autocast_inputs
+from centrifuge._runtime.private import parameters_of
 from centrifuge._runtime.sharding import is_sharded
 
 _TENSORS = operator.itemgetter(*Packed._fields)
@@ -28,7 +29,7 @@ def _recipe_of(config: Recipe | None) -> Recipe:
     return Recipe(**{field.name: getattr(config or Recipe, field.name) for field in dataclasses.fields(Recipe)})
 
 
-class BOF4Linear(nn.Linear):
+class BOF4Linear(nn.Linear, private.Convertible):
     """An `nn.Linear` with frozen 4-bit weights. Its input and its bias get gradients.
 
     It computes in the dtype of its input. `weight` takes no memory: reading it dequantizes, and writing it
@@ -76,7 +77,7 @@ class BOF4Linear(nn.Linear):
     def _hold(self, packed: Packed) -> None:
         """As parameters, not buffers: FSDP2 shards those, and DDP does not send them again at every step."""
         for name, x in zip(Packed._fields, packed, strict=True):
-            self._parameters[name] = nn.Parameter(x, requires_grad=False)
+            parameters_of(self)[name] = nn.Parameter(x, requires_grad=False)
 
     def _reserve(self, block: int, outliers: int) -> None:
         shapes = zip(storage.shapes(self.out_features, self.in_features, block, outliers), storage.DTYPES, strict=True)
@@ -84,7 +85,7 @@ class BOF4Linear(nn.Linear):
 
     @property
     def _packed(self) -> Packed:
-        packed = Packed(*[self._parameters[name] for name in Packed._fields])  # type: ignore[arg-type]
+        packed = Packed(*[parameters_of(self)[name] for name in Packed._fields])
         if type(packed.codes) is not nn.Parameter and is_sharded(packed.codes):
             raise NotImplementedError(
                 "This BOF4Linear is sharded across ranks, so its weight exists only in its own forward and backward "
@@ -95,12 +96,12 @@ class BOF4Linear(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.compiler.is_compiling():
-            own = self._parameters
+            own = parameters_of(self)
             if (y := products.again(input, _TENSORS(own), own["bias"], self.backend)) is not None:
                 return y
         if not input.is_floating_point() or input.shape[-1:] != (self.in_features,):
             raise ValueError(f"Expected floats [..., {self.in_features}]; got {input.dtype} {list(input.shape)}")
-        x, bias = input if input.is_meta else autocast_inputs(input)[0], self._parameters["bias"]
+        x, bias = input if input.is_meta else autocast_inputs(input)[0], parameters_of(self)["bias"]
         return products.linear(x, self._packed, None if bias is None else bias.to(x.dtype), self.backend)
 
     def dequantize(self) -> Tensor:
@@ -145,11 +146,10 @@ class BOF4Linear(nn.Linear):
         if self.bias is not None:
             self.bias.detach().copy_(fresh.bias.detach())
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> BOF4Linear:
+    def _converting(self, fn: Callable[[Tensor], Tensor]) -> None:
         if fn(torch.empty(0, dtype=torch.uint8, device=self.codes.device)).dtype != torch.uint8:
             raise TypeError("Module.type() would cast the codes of a BOF4Linear; use .to(dtype)")
         self._dtype = fn(torch.empty(0, dtype=self._dtype, device=self.codes.device)).dtype
-        return super()._apply(fn, recurse)
 
     @property
     def _block(self) -> int:

@@ -1,7 +1,5 @@
 """Launches the BOF4 kernels of csrc/bof4. Arguments are as in `reference`."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import struct

@@ -1,7 +1,5 @@
 """Builds and launches the decode kernel of csrc/bof4."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import os
@@ -16,7 +14,7 @@ from torch import Tensor
 
 from centrifuge._bof4 import on_cpu
 from centrifuge._bof4.reference import Packed
-from centrifuge._runtime import native
+from centrifuge._runtime import native, private
 from centrifuge.kernels import _tuning
 
 
@@ -66,7 +64,7 @@ class Product(on_cpu.Product):
         library = _load(x.device)
         assert not isinstance(library, str)
         with torch.cuda.device_of(x):
-            stream = ctypes.c_void_p(torch._C._cuda_getCurrentRawStream(x.get_device()))
+            stream = ctypes.c_void_p(private.raw_stream(x.get_device()))
             if error := library.centrifuge_bof4_decode(problem, stream):
                 raise RuntimeError(f"the CUDA kernel did not launch: {error.decode()}; use backend='triton'")
 

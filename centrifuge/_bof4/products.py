@@ -1,23 +1,21 @@
 """Products with a BOF4 matrix: dispatch, and the ops that autograd and `torch.compile` see."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import _C, Tensor
-from torch.autograd import forward_ad
+from torch import Tensor
 from torch.nn import Parameter
 from torch.overrides import handle_torch_function, has_torch_function, has_torch_function_unary
 
 from centrifuge._bof4 import on_cpu, on_cuda, reference
 from centrifuge._bof4.reference import Packed
 from centrifuge._bof4.storage import check_layout
-from centrifuge._runtime import backends
+from centrifuge._runtime import backends, private
 from centrifuge._runtime.inputs import without_autocast
+from centrifuge._runtime.library import define, is_unobserved
 from centrifuge.kernels import _tuning
 
 # The most rows of x for each fused kernel. More go through the dense GEMM. The CPU's are measured without AMX; AMX's
@@ -144,28 +142,21 @@ def _dequantize(tensors: list[Tensor], columns: int, dtype: torch.dtype, backend
     return next(_slices(packed, columns, dtype, choose(backend, device, dtype), whole=True))[1]
 
 
-def _define(name: str, arguments: str, compute: Any, fake: Any) -> Any:
-    torch.library.define(f"centrifuge::{name}", f"({arguments}, str backend) -> Tensor")
-    torch.library.impl(f"centrifuge::{name}", "default", compute)
-    torch.library.register_fake(f"centrifuge::{name}", fake)
-    return getattr(torch.ops.centrifuge, name).default
-
-
-_LINEAR = _define(
+_LINEAR = define(
     "_bof4_linear",
-    "Tensor x, Tensor[] packed, Tensor? bias",
+    "(Tensor x, Tensor[] packed, Tensor? bias, str backend) -> Tensor",
     _linear,
     lambda x, packed, bias, backend: x.new_empty(*x.shape[:-1], packed[0].shape[0]),
 )
-_INPUT_GRADIENT = _define(
+_INPUT_GRADIENT = define(
     "_bof4_input_gradient",
-    "Tensor dy, Tensor[] packed, int columns",
+    "(Tensor dy, Tensor[] packed, int columns, str backend) -> Tensor",
     _input_gradient,
     lambda dy, packed, columns, backend: dy.new_empty(*dy.shape[:-1], columns),
 )
-dequantize = _define(
+dequantize = define(
     "_bof4_dequantize",
-    "Tensor[] packed, int columns, ScalarType dtype",
+    "(Tensor[] packed, int columns, ScalarType dtype, str backend) -> Tensor",
     _dequantize,
     lambda packed, columns, dtype, backend: packed[0].new_empty(packed[0].shape[0], columns, dtype=dtype),
 )
@@ -192,17 +183,9 @@ class Linear(torch.autograd.Function):
         return dx, dbias, None, None, *(None for _ in packed)
 
 
-def _is_unobserved(x: Tensor) -> bool:
-    """Whether x holds plain values, and nothing traces or transforms the ops on it."""
-    traced = _C._len_torch_dispatch_stack() or _C._is_tracing() or _C._are_functorch_transforms_active()
-    return type(x) is Tensor and not (
-        traced or x.is_meta or x.is_nested or x.is_neg() or forward_ad._current_level >= 0
-    )
-
-
 def again(x: Tensor, tensors: Sequence[Tensor], bias: Tensor | None, backend: str) -> Tensor | None:
     """`linear`, if it has launched a fused kernel for just such a call before, and nothing else need see this one."""
-    if has_torch_function_unary(x) or not _is_unobserved(x) or _C._is_any_autocast_enabled() or not x.is_contiguous():
+    if has_torch_function_unary(x) or not is_unobserved(x) or private.any_autocast() or not x.is_contiguous():
         return None
     if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
         return None
@@ -213,14 +196,11 @@ def again(x: Tensor, tensors: Sequence[Tensor], bias: Tensor | None, backend: st
 
 def linear(x: Tensor, packed: Packed, bias: Tensor | None, backend: str) -> Tensor:
     """x W^T + bias, in the dtype of x, which the bias shares. A filtered backward's tape sees this as one GEMM."""
-    eager = not torch.compiler.is_compiling()
-    if eager and has_torch_function((x,)):
+    if not torch.compiler.is_compiling() and has_torch_function((x,)):
         return handle_torch_function(linear, (x,), x, packed, bias, backend)
     if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
         return Linear.apply(x, bias, backend, [], *packed)
-    if eager and _is_unobserved(x):  # in a small layer, the dispatcher would take longer than the kernel
-        return _linear(x, list(packed), bias, backend)
-    return _LINEAR(x, list(packed), bias, backend)
+    return (_linear if is_unobserved(x) else _LINEAR)(x, list(packed), bias, backend)
 
 
 class TapeHook:

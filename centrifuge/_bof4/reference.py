@@ -1,7 +1,5 @@
 """BOF4 weights in plain PyTorch. The kernels must agree with it; docs/bof4-format.md describes the tensors."""
 
-from __future__ import annotations
-
 import functools
 import math
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Cuts and joins BOF4 matrices without quantizing again, for fused layers and tensor parallelism."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

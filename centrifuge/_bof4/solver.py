@@ -1,11 +1,9 @@
-"""Derives BOF4's levels. `python -m centrifuge.reference._bof4_solver` prints the table that is shipped.
+"""Derives BOF4's levels. `python -m centrifuge._bof4.solver` prints the table that is shipped.
 
 In a block of n Gaussian weights whose largest magnitude is m, the others are Gaussian within (-m, m), and are
 coded as x = w / m. An error e in x is an error m e in w, so Lloyd's iteration weighs x by m^2 for the squared
 error and by m for the absolute one. The integrals over m are done on a grid, with no sampling.
 """
-
-from __future__ import annotations
 
 import itertools
 

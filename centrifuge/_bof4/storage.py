@@ -1,7 +1,5 @@
 """The stored form of a BOF4 layer, and its checks. docs/bof4-format.md describes it."""
 
-from __future__ import annotations
-
 import functools
 import operator
 from collections.abc import Mapping

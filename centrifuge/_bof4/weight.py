@@ -1,13 +1,13 @@
 """The `weight` of a BOF4Linear: a tensor with no memory, for code that expects an `nn.Linear`."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
+
+from centrifuge._runtime import private
+from centrifuge._runtime.private import pytree
 
 
 def _refuse_partial_write(_: Tensor) -> None:
@@ -16,25 +16,17 @@ def _refuse_partial_write(_: Tensor) -> None:
     )
 
 
-class Weight(Tensor):
+class Weight(private.ParameterView):
     """Every op on it runs on the result of `read`. An op in place then calls `write`, as PEFT's merging needs."""
 
-    read: Callable[[], Tensor]
-    write: Callable[[Tensor], None]
-    _is_param = True  # passes for an nn.Parameter
-    _is_hf_initialized = True  # or transformers would draw it anew after loading
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
-    def __new__(
-        cls, like: Tensor, device: torch.device, read: Callable[[], Tensor], write: Callable[[Tensor], None]
-    ) -> Weight:
-        self = Tensor._make_wrapper_subclass(cls, like.shape, like.stride(), dtype=like.dtype, device=device)
+    def __init__(
+        self, like: Tensor, device: torch.device, read: Callable[[], Tensor], write: Callable[[Tensor], None]
+    ) -> None:
         self.read, self.write = read, write
-        return self
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        given, names = (args, kwargs or {}), [argument.name for argument in func._schema.arguments]
+        given, names = (args, kwargs or {}), [argument.name for argument in private.schema_of(func).arguments]
         if func in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
             return cls(args[0], args[0].device, args[0].read, args[0].write)
         dense = {id(x): x.read() for x in pytree.tree_leaves(given) if isinstance(x, cls)}
@@ -43,7 +35,9 @@ class Weight(Tensor):
         if func.is_view:
             return pytree.tree_map_only(Tensor, lambda x: cls(x, x.device, lambda: x, _refuse_partial_write), out)
         values = dict(zip(names, args, strict=False)) | given[1]
-        written = [values.get(a.name) for a in func._schema.arguments if a.alias_info and a.alias_info.is_write]
+        written = [
+            values.get(a.name) for a in private.schema_of(func).arguments if a.alias_info and a.alias_info.is_write
+        ]
         originals = {id(dense[id(x)]): x for x in pytree.tree_leaves(written) if isinstance(x, cls)}
         for x in originals.values():
             x.write(dense[id(x)])

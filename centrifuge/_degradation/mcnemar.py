@@ -1,7 +1,5 @@
 """`degradation_test`: whether one model scores worse than another on the same samples."""
 
-from __future__ import annotations
-
 import math
 import numbers
 from collections.abc import Iterable, Mapping

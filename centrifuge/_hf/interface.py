@@ -4,8 +4,6 @@ A config names ours only while a training forward, a replay or a sparse prefill 
 times the model runs the attention that it was loaded with.
 """
 
-from __future__ import annotations
-
 import copy
 import sys
 import threading
@@ -16,9 +14,10 @@ from contextvars import ContextVar
 from typing import Any
 
 from torch import Tensor
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, PreTrainedModel
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 
 from centrifuge._hf.masks import Deferred, MaskRead
+from centrifuge._runtime import private
 
 NAME = "centrifuge"
 _KNOWN = {"position_ids", "cache_position", "s_aux"}  # tensors that attention may be given
@@ -31,11 +30,6 @@ _users: Counter[int] = Counter()
 _stock: dict[int, str | None] = {}
 
 
-def takes_our_attention(model: PreTrainedModel) -> bool:
-    takes_kernels = model._supports_sdpa or model._supports_flash_attn or model._supports_attention_backend
-    return bool(takes_kernels and model._can_set_attn_implementation())
-
-
 @contextmanager
 def engaged(
     config: PreTrainedConfig, attention: Callable[..., Any], refusal: Callable[[str], Exception]
@@ -43,8 +37,8 @@ def engaged(
     """Makes `attention` the model's in this thread. Counted, as models and autograd's threads may share one config."""
     with _lock:
         if not _users[id(config)]:
-            _stock[id(config)] = config._attn_implementation
-            config._attn_implementation_internal = NAME
+            _stock[id(config)] = private.attention_name(config)
+            private.name_attention(config, NAME)
         _users[id(config)] += 1
     token = _attention.set(attention)
     try:
@@ -57,12 +51,12 @@ def engaged(
             _users[id(config)] -= 1
             if not _users[id(config)]:
                 del _users[id(config)]
-                config._attn_implementation_internal = _stock.pop(id(config))
+                private.name_attention(config, _stock.pop(id(config)))
 
 
 def stock_name(config: Any) -> str:
     with _lock:
-        return _stock.get(id(config), config._attn_implementation) or "eager"
+        return _stock.get(id(config), private.attention_name(config)) or "eager"
 
 
 def stock_mask(**arguments: Any) -> Any:
@@ -77,7 +71,7 @@ def stock_attention(module: Any, *args: Any, **options: Any) -> tuple[Any, Any]:
     if name != "sdpa":  # flash attention loads the kernel that the module's config names
         module = copy.copy(module)
         module.config = copy.copy(module.config)
-        module.config._attn_implementation_internal = name
+        private.name_attention(module.config, name)
     return AttentionInterface()[name](module, *args, **options)
 
 

@@ -1,7 +1,5 @@
 """Launches the QuoKA kernels of csrc/quoka."""
 
-from __future__ import annotations
-
 import ctypes
 
 import torch

@@ -1,7 +1,5 @@
 """`quoka_attention`: validation and dispatch."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -16,6 +14,7 @@ from centrifuge._quoka.planning import Plan, keeps_all, plan_batch, tuned
 from centrifuge._quoka.reference import Softmax
 from centrifuge._runtime import backends
 from centrifuge._runtime.inputs import autocast_inputs, check_mask, check_options
+from centrifuge._runtime.library import define, is_unobserved
 
 _LARGEST_MASK = 2**24  # entries; SDPA may build one where queries follow earlier keys
 
@@ -58,8 +57,16 @@ class _NoGradient(torch.autograd.Function):
         refuse_gradient()
 
 
-def _without_gradient(attend: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, setting: object) -> Tensor:
-    return _NoGradient.apply(attend, q, k, v, setting) if wants_gradient(q, k, v) else attend(q, k, v, setting)
+@torch.compiler.disable
+def _without_gradient(attend: Callable[..., Tensor], *inputs: Any) -> Tensor:
+    return _NoGradient.apply(attend, *inputs)
+
+
+def _output(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> Tensor:
+    batch, heads, queries = q.shape[:3]
+    if q.stride(1) < q.stride(2):  # heads innermost, as a projection leaves them
+        return q.new_empty(batch, queries, heads, v.shape[3]).transpose(1, 2)
+    return q.new_empty(batch, heads, queries, v.shape[3])
 
 
 def choose_backend(backend: str, q: Tensor, v: Tensor) -> str:
@@ -91,15 +98,12 @@ class Prefill:
         self.plans: dict[tuple[object, ...], Plan] = {}
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, softmax: Softmax) -> Tensor:
-        return _without_gradient(self._attend, q, k, v, softmax)
+        inputs = q, k, v, softmax
+        return _without_gradient(self._attend, *inputs) if wants_gradient(q, k, v) else self._attend(*inputs)
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, softmax: Softmax) -> Tensor:
-        backend, (batch, heads, queries, _), keys = choose_backend(self.backend, q, v), q.shape, k.shape[2]
-        make = q.new_empty if self.key_mask is None else q.new_zeros
-        if q.stride(1) < q.stride(2):  # heads innermost, as a projection leaves them
-            out = make(batch, queries, heads, v.shape[3]).transpose(1, 2)
-        else:
-            out = make(batch, heads, queries, v.shape[3])
+        backend, (batch, _, queries, _), keys = choose_backend(self.backend, q, v), q.shape, k.shape[2]
+        out = _output(q, k, v) if self.key_mask is None else _output(q, k, v).zero_()
         if not out.numel():
             return out
         real = None if self.key_mask is None else self.key_mask.to(q.device)
@@ -124,7 +128,34 @@ def tokens_to_come(prompt_length: int | None, keys: int) -> int:
     return prompt_length - keys
 
 
-@torch.compiler.disable
+def _attention(q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, to_come: int, *options: Any) -> Tensor:
+    (scale, softcap, backend, *rule), (new, dim), keys = options, q.shape[2:], k.shape[2]
+    chosen = tuned(make_rule(*rule), backend, q.device)
+    fits_sdpa = softcap is None and dim == v.shape[3] and (new in (1, keys) or new * keys <= _LARGEST_MASK)
+    if key_mask is None and backend == "auto" and new and fits_sdpa and keeps_all(chosen, new, keys, to_come):
+        return _dense(q, k, v, scale)
+    return Prefill(chosen, backend, key_mask, to_come)(q, k, v, Softmax(dim**-0.5 if scale is None else scale, softcap))
+
+
+def _laid_out(*inputs: Any) -> Tensor:
+    """SDPA chooses its own strides."""
+    out, like = _attention(*inputs), _output(*inputs)
+    return out if out.stride() == like.stride() else like.copy_(out)
+
+
+OPTIONS = (
+    "float? scale, float? softcap, str backend, "
+    "Scalar budget, SymInt chunk, SymInt queries, SymInt? sinks, SymInt? window, SymInt? dense_tail, str rule"
+)
+_ATTENTION = define(
+    "_quoka_attention",
+    f"(Tensor q, Tensor k, Tensor v, Tensor? key_mask, SymInt to_come, {OPTIONS}) -> Tensor",
+    _laid_out,
+    _output,
+)
+torch.library.register_autograd(_ATTENTION, refuse_gradient)
+
+
 def quoka_attention(
     q: Tensor,
     k: Tensor,
@@ -163,7 +194,6 @@ def quoka_attention(
         prompt_length: the final `seq` of a prompt that comes in several calls, so that only its end is dense.
         backend: "auto", "cpu", "triton" or "reference".
     """
-    chosen = tuned(make_rule(budget, chunk, queries, sinks, window, dense_tail, rule), backend, q.device)
     q, k, v = autocast_inputs(q, k, v)
 
     def describe() -> str:
@@ -172,15 +202,12 @@ def quoka_attention(
     if not q.dim() == k.dim() == v.dim() == 4:
         raise ValueError(f"q, k and v must be [batch, heads, seq, dim]; got {describe()}")
     check_inputs(q, k, v, describe)
-    (batch, _, new, dim), keys = q.shape, k.shape[2]
-    if batch != k.shape[0] or not new <= keys <= MAX_KEYS:
+    if q.shape[0] != k.shape[0] or not q.shape[2] <= k.shape[2] <= MAX_KEYS:
         raise ValueError(f"q must hold the last rows of k, of which there may be {MAX_KEYS}; got {describe()}")
     check_options(scale, None, softcap)
-    to_come = tokens_to_come(prompt_length, keys)
-    fits_sdpa = softcap is None and dim == v.shape[3] and (new in (1, keys) or new * keys <= _LARGEST_MASK)
     if key_mask is not None:
-        key_mask = check_mask("key_mask", key_mask, (batch, keys))
-    elif backend == "auto" and new and fits_sdpa and keeps_all(chosen, new, keys, to_come):
-        return _without_gradient(_dense, q, k, v, scale)
-    softmax = Softmax(dim**-0.5 if scale is None else scale, softcap)
-    return Prefill(chosen, backend, key_mask, to_come)(q, k, v, softmax)
+        check_mask("key_mask", key_mask, (k.shape[0], k.shape[2]))
+    inputs = q, k, v, key_mask, tokens_to_come(prompt_length, k.shape[2])
+    options = scale, softcap, backend, budget, chunk, queries, sinks, window, dense_tail, rule
+    attend = _attention if is_unobserved(q) else _ATTENTION
+    return _without_gradient(attend, *inputs, *options) if wants_gradient(q, k, v) else attend(*inputs, *options)

@@ -1,18 +1,19 @@
 """`quoka_paged_attention`: validation and dispatch."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from centrifuge._quoka import reference
-from centrifuge._quoka.op import check_inputs, choose_backend, launch, wants_gradient
+from centrifuge._quoka.op import OPTIONS, check_inputs, choose_backend, launch, wants_gradient
 from centrifuge._quoka.options import BUDGET, CHUNK, MAX_KEYS, QUERIES, RULE, Rule, make_rule
 from centrifuge._quoka.planning import Plan, plan_paged, tuned
 from centrifuge._quoka.reference import Softmax
+from centrifuge._runtime import private
 from centrifuge._runtime.inputs import check_options
+from centrifuge._runtime.library import define, is_unobserved
 
 
 def _indices(name: str, x: Tensor, shape: tuple[int, ...], like: Tensor) -> Tensor:
@@ -26,7 +27,7 @@ def _indices(name: str, x: Tensor, shape: tuple[int, ...], like: Tensor) -> Tens
 def _require(holds: Tensor, message: str) -> None:
     """On a GPU this is a device-side assertion, as PyTorch's own indexing has: reading it would stall the host."""
     if not holds.is_cpu:
-        torch._assert_async(holds.all(), message)
+        private.assert_async(holds.all(), message)
     elif not holds.all():
         raise ValueError(message)
 
@@ -81,7 +82,24 @@ class PagedPrefill:
                 out[rows] = reference.attention(*inputs, rule, softmax, to_come).transpose(0, 1)
 
 
-@torch.compiler.disable
+def _attention(q: Tensor, k: Tensor, v: Tensor, out: Tensor, *others: Any) -> None:
+    table, starts, keys, prompts, longest, scale, softcap, backend, *rule = others
+    chosen, backend = tuned(make_rule(*rule), backend, q.device), choose_backend(backend, q, v)
+    check_contents(len(q), starts, keys, table, k, longest)
+    if len(table) and len(q):
+        softmax = Softmax(q.shape[2] ** -0.5 if scale is None else scale, softcap)
+        PagedPrefill(chosen, table, starts, keys, prompts, longest)(q, k, v, out, softmax, backend)
+
+
+_ATTENTION = define(
+    "_quoka_paged_attention",
+    "(Tensor q, Tensor k, Tensor v, Tensor(a!) out, Tensor table, Tensor starts, Tensor keys, Tensor? prompts, "
+    f"SymInt longest, {OPTIONS}) -> ()",
+    _attention,
+    lambda *_: None,
+)
+
+
 def quoka_paged_attention(
     q: Tensor,
     k_cache: Tensor,
@@ -119,7 +137,6 @@ def quoka_paged_attention(
 
     The other arguments are those of `quoka_attention`.
     """
-    chosen = tuned(make_rule(budget, chunk, queries, sinks, window, dense_tail, rule), backend, q.device)
 
     def describe() -> str:
         return f"q {list(q.shape)}, k_cache {list(k_cache.shape)}, v_cache {list(v_cache.shape)}"
@@ -145,9 +162,7 @@ def quoka_paged_attention(
         out = q.new_zeros(shape)
     elif (out.shape, out.dtype, out.device) != (shape, q.dtype, q.device) or (out.numel() and 0 in out.stride()):
         raise ValueError(f"out must be {list(shape)} in {q.dtype} on {q.device}, with memory for each element")
-    backend = choose_backend(backend, q, v)
-    check_contents(len(q), starts, keys, table, k_cache, longest)
-    if count and len(q):
-        softmax = Softmax(q.shape[2] ** -0.5 if scale is None else scale, softcap)
-        PagedPrefill(chosen, table, starts, keys, prompts, longest)(q, k_cache, v_cache, out, softmax, backend)
+    options = scale, softcap, backend, budget, chunk, queries, sinks, window, dense_tail, rule
+    attend = _attention if is_unobserved(q) else _ATTENTION
+    attend(q, k_cache, v_cache, out, table, starts, keys, prompts, longest, *options)
     return out

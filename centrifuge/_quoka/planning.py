@@ -1,7 +1,5 @@
 """QuoKA's options, and the table of chunks that its kernels work through."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from dataclasses import dataclass

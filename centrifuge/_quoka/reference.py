@@ -1,7 +1,5 @@
 """QuoKA attention in plain PyTorch, one sequence and one chunk at a time. The kernels must agree with it."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 

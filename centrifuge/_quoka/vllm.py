@@ -1,7 +1,5 @@
 """The QUOKA back ends: one of vLLM's own, from whose batches the long prefills are taken out."""
 
-from __future__ import annotations
-
 import inspect
 import itertools
 from typing import Any, ClassVar, NamedTuple

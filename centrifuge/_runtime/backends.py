@@ -1,7 +1,5 @@
 """Which back end runs an op, and why."""
 
-from __future__ import annotations
-
 import functools
 import importlib.util
 import warnings
@@ -42,7 +40,7 @@ def _triton_declines(device: torch.device, dtype: torch.dtype, head_size: int | 
 
 
 def declines(backend: str, device: torch.device, dtype: torch.dtype, head_size: int | None = None) -> str | None:
-    """Why `backend` cannot run attention at this head size (None: a linear layer); None if it can."""
+    """Why `backend` cannot run attention at this head size (0: another kernel; None: a gather alone); None if it can."""
     if backend == "reference":
         return None
     if backend == "cuda":
@@ -68,11 +66,6 @@ def _warn_of_reference(reason: str) -> None:
 
 def native_to(device: torch.device) -> str:
     return "cpu" if device.type == "cpu" else "triton"
-
-
-def choose_for_logits(backend: str, device: torch.device, dtype: torch.dtype) -> str:
-    """The head's kernels need what attention's do, with no limit on a head size."""
-    return choose(backend, device, dtype, head_size=0)
 
 
 def choose(backend: str, device: torch.device, dtype: torch.dtype, head_size: int | None = None) -> str:

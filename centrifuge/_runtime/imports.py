@@ -1,7 +1,5 @@
 """Registers with a library as soon as both it and Centrifuge are imported, in either order, without importing it."""
 
-from __future__ import annotations
-
 import importlib
 import importlib.util
 import sys

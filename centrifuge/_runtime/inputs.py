@@ -7,19 +7,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from centrifuge._runtime import private
+
 _NOTHING = nullcontext()
 
 
 def autocast_inputs(*tensors: Tensor) -> list[Tensor]:
     """Casts as autocast does for SDPA."""
-    if not torch._C._is_any_autocast_enabled() or not torch.is_autocast_enabled(kind := tensors[0].device.type):
+    if not private.any_autocast() or not torch.is_autocast_enabled(kind := tensors[0].device.type):
         return list(tensors)
     return [x if x.dtype == torch.float64 else x.to(torch.get_autocast_dtype(kind)) for x in tensors]
 
 
 def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
     """Entering `torch.autocast` takes as long as a launch, so it is left alone where it is off."""
-    return torch.autocast(device.type, enabled=False) if torch._C._is_any_autocast_enabled() else _NOTHING
+    return torch.autocast(device.type, enabled=False) if private.any_autocast() else _NOTHING
 
 
 def check_mask(name: str, mask: object, shape: tuple[int, ...]) -> Tensor:

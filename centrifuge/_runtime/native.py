@@ -1,7 +1,5 @@
 """Compiles csrc on first use, and loads its CPU library with ctypes."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import hashlib

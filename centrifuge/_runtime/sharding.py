@@ -1,7 +1,5 @@
 """DTensors whose features are split across ranks, and whose rows are all on every rank."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable
 from typing import Any

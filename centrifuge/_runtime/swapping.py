@@ -1,5 +1,7 @@
-from collections.abc import Iterator
-from contextlib import contextmanager
+"""Changes an entry of a dict, or an attribute through `vars`, for the length of a block."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 
@@ -14,3 +16,11 @@ def swapped(table: dict[str, Any], name: str, value: Any) -> Iterator[None]:
             del table[name]
         else:
             table[name] = before
+
+
+def all_swapped(changes: Iterable[tuple[dict[str, Any], str, Any]]) -> ExitStack:
+    """From this call on."""
+    stack = ExitStack()
+    for change in changes:
+        stack.enter_context(swapped(*change))
+    return stack

@@ -1,7 +1,5 @@
 """`centrifuge demo`: the same short fine-tuning, stock and patched."""
 
-from __future__ import annotations
-
 import argparse
 import copy
 import statistics
@@ -15,6 +13,7 @@ from tqdm import tqdm
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import centrifuge
+from centrifuge.cli._defaults import DEMO_BATCH
 from centrifuge.cli._report import amount
 from centrifuge.cli._shared import machine, reading
 from centrifuge.cli._shared.errors import UsageError
@@ -103,7 +102,7 @@ def _table(stock: _Run, patched: _Run, losses: list[float]) -> str:
 
 def run(options: argparse.Namespace) -> int:
     device = machine.pick_device(options.device)
-    batch = options.batch or (1 if device.type == "cpu" else 16)
+    batch = options.batch or DEMO_BATCH[device.type != "cpu"]
     autocast = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     machine.keep_freed_memory()
     model, sequences = _load(options, batch)

@@ -1,7 +1,5 @@
 """`centrifuge doctor`: each op's back end on this machine, checked against the op's definition."""
 
-from __future__ import annotations
-
 import argparse
 import copy
 import functools
@@ -105,30 +103,35 @@ def _error(op: Op, definition: Op, inputs: list[Tensor]) -> float:
     return float(torch.stack([(got - want).norm() / want.norm() for got, want in zip(*results, strict=True)]).max())
 
 
-def _explain(
-    device: torch.device, dtype: torch.dtype, inputs: list[Tensor], head_size: int | None, op: Op
-) -> tuple[str, str]:
-    backend = backends.native_to(device)
-    if reason := backends.declines(backend, device, dtype, head_size):
-        return "reference", reason
+def _backend(device: torch.device, dtype: torch.dtype, head_size: int | None) -> tuple[str, str | None]:
+    """What "auto" takes, and why if that is the reference."""
+    reason = backends.declines(backends.native_to(device), device, dtype, head_size)
+    return "reference" if reason else backends.native_to(device), reason
+
+
+def _language(backend: str, dtype: torch.dtype = torch.float32) -> str:
+    return "Triton" if backend == "triton" else f"C++ ({native.ISAS[native.best_isa(dtype)]})"
+
+
+def _explain(backend: str, inputs: list[Tensor], head_size: int | None, op: Op) -> str:
     if head_size is None:
-        return backend, f"PyTorch's GEMMs on rows gathered by {'Triton' if backend == 'triton' else 'PyTorch'}"
-    ours = "Triton" if backend == "triton" else f"C++ ({native.ISAS[native.best_isa()]})"
+        return f"PyTorch's GEMMs on rows gathered by {'Triton' if backend == 'triton' else 'PyTorch'}"
+    ours = _language(backend)
     if not head_size:
-        return backend, f"PyTorch's GEMMs; cross-entropy in {ours}"
+        return f"PyTorch's GEMMs; cross-entropy in {ours}"
     assert isinstance(op, functools.partial)
     visibility = visibility_of(op.keywords["keep"], *map(op.keywords.get, ("window", "key_mask", "documents")))
     forward = Attention(visibility, head_size**-0.5, op.keywords.get("softcap"), backend).library(*inputs)
-    return backend, f"forward: {forward or ours}; backward: {ours}"
+    return f"forward: {forward or ours}; backward: {ours}"
 
 
 def _training_checks(device: torch.device) -> Iterator[Check]:
     for name, op, definition, inputs, head_size in _cases(device):
         for dtype in _TOLERANCE:
             cast = [x.to(dtype) for x in inputs]
-            backend, why = _explain(device, dtype, cast, head_size, op)
+            backend, why = _backend(device, dtype, head_size)
             error = functools.partial(_error, functools.partial(op, backend=backend), definition, cast)
-            yield Check(name, dtype, backend, why, error)
+            yield Check(name, dtype, backend, why or _explain(backend, cast, head_size, op), error)
 
 
 def _step_error(device: torch.device, dtype: torch.dtype, backend: str) -> float:
@@ -140,7 +143,7 @@ def _step_error(device: torch.device, dtype: torch.dtype, backend: str) -> float
         warnings.filterwarnings("error", "Centrifuge")
         for each in (stock, centrifuge.patch(model, 0, backend=backend)):
             each(input_ids=ids, labels=ids, use_cache=False).loss.backward()
-    if reason := centrifuge.last_step(model)._step.layers[0][1]:
+    if reason := centrifuge.last_step(model)._step.audit.layers[0][1]:
         raise RuntimeError(f"a layer has no plan, as {reason}")
     got, want = (torch.cat([p.grad.flatten() for p in each.parameters()]) for each in (model, stock))
     return float((got - want).norm() / want.norm())
@@ -148,11 +151,8 @@ def _step_error(device: torch.device, dtype: torch.dtype, backend: str) -> float
 
 def _step_checks(device: torch.device) -> Iterator[Check]:
     for dtype in _TOLERANCE:
-        backend = backends.native_to(device)
-        if why := backends.declines(backend, device, dtype, _HEAD):
-            backend = "reference"
-        else:
-            why = f"each layer by a plan, with its small ops fused in {'Triton' if backend == 'triton' else 'C++'}"
+        backend, why = _backend(device, dtype, _HEAD)
+        why = why or f"each layer by a plan, with its small ops fused in {'Triton' if backend == 'triton' else 'C++'}"
         yield Check("patch", dtype, backend, why, functools.partial(_step_error, device, dtype, backend))
 
 
@@ -168,12 +168,9 @@ def _prefill_checks(device: torch.device) -> Iterator[Check]:
     )
     for dtype in _TOLERANCE:
         q, k, v = (torch.randn(shape, device=device).to(dtype) for shape in ((151, 4, _HEAD), *[(512, 1, _HEAD)] * 2))
-        backend = backends.native_to(device)
-        if why := backends.declines(backend, device, dtype, _HEAD):
-            backend = "reference"
-        else:
-            why = "Triton" if backend == "triton" else f"C++ ({native.ISAS[native.best_isa(dtype)]})"
-        by_head = [x.transpose(0, 1)[None] for x in (q, k, v)]
+        backend, why = _backend(device, dtype, _HEAD)
+        why = why or _language(backend, dtype)
+        by_head = q.transpose(0, 1)[None], k.transpose(0, 1)[None], v.transpose(0, 1)[None]
         paged = q, k.unflatten(0, (4, 128)), v.unflatten(0, (4, 128)), table, starts, lengths
         calls = {f"quoka_attention, {r}": functools.partial(ops.quoka_attention, *by_head, rule=r) for r in RULES}
         calls["quoka_paged_attention"] = functools.partial(ops.quoka_paged_attention, *paged)
@@ -198,12 +195,10 @@ def _bof4_checks(device: torch.device) -> Iterator[Check]:
     for dtype in _TOLERANCE:
         dense = nn.Linear(600, 70, device=device, dtype=dtype).requires_grad_(False)
         dense.weight.normal_().pow_(3).mul_(0.02)  # with many outliers
-        backend = backends.native_to(device)
-        if why := products.declines(backend, device, dtype):
-            backend = "reference"
-        else:
-            why = "Triton" if backend == "triton" else f"C++ ({native.ISAS[native.best_isa(dtype)]})"
-            why += f" up to {products.fused_rows(backend, device)} rows, then PyTorch's GEMM"
+        backend, why = _backend(device, dtype, 0)
+        why = (
+            why or f"{_language(backend, dtype)} up to {products.fused_rows(backend, device)} rows, then PyTorch's GEMM"
+        )
         yield Check("BOF4Linear", dtype, backend, why, functools.partial(_bof4_error, dense, backend))
         if products.declines("cuda", device, dtype) is None:
             why = "up to 16 rows" if products.choose("auto", device, dtype) == "cuda" else "only with backend='cuda'"

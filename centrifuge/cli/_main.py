@@ -1,7 +1,5 @@
 """The command line's arguments. Each command is imported only when it runs."""
 
-from __future__ import annotations
-
 import argparse
 import importlib
 import sys
@@ -13,6 +11,21 @@ from typing import Any
 import centrifuge
 from centrifuge._bof4.levels import BLOCK_SIZES, METRICS
 from centrifuge._bof4.options import VARIANTS, Recipe
+from centrifuge._degradation import ALPHA, COMBINATIONS
+from centrifuge._quoka.options import BUDGET, QUERIES
+from centrifuge._training.options import DROP
+from centrifuge.cli._defaults import (
+    BENCH_BATCH,
+    BENCH_LAYERS,
+    BENCH_ROUNDS,
+    CALIBRATION_TOKENS,
+    COMPARE_TOKENS,
+    DEMO_BATCH,
+    MATCH,
+    SCORE_TOKENS,
+    TRAINING_TOKENS,
+    by_device,
+)
 from centrifuge.cli._shared.errors import UsageError
 
 _SUITES = (
@@ -56,8 +69,8 @@ def _port(text: str) -> int:
 
 def _add_methods(command: argparse.ArgumentParser) -> None:
     command.add_argument("--quoka", action="store_true", help="read long prompts with sparse attention")
-    command.add_argument("--budget", type=_count, help="the keys that a chunk keeps under --quoka (default: 1024)")
-    command.add_argument("--queries", type=_count, help="the probes for a chunk under --quoka (default: 16)")
+    command.add_argument("--budget", type=_count, help=f"the keys that a chunk keeps under --quoka (default: {BUDGET})")
+    command.add_argument("--queries", type=_count, help=f"the probes for a chunk under --quoka (default: {QUERIES})")
     command.add_argument("--bof4", action="store_true", help="quantize the weights to 4 bits as they load")
 
 
@@ -95,7 +108,7 @@ def _add_compare(commands: Any) -> argparse.ArgumentParser:
     _add_methods(compare)
     compare.add_argument("--limit", type=_count, metavar="N", help="use the first N samples of each file")
     compare.add_argument(
-        "--tokens", type=_count, help="the most tokens of a text that are read at once (default: 2048)"
+        "--tokens", type=_count, help=f"the most tokens of a text that are read at once (default: {COMPARE_TOKENS})"
     )
     compare.add_argument(
         "--tolerance", type=_share, metavar="SHARE", help="the rise in a text's perplexity to accept (default: 0)"
@@ -103,7 +116,7 @@ def _add_compare(commands: Any) -> argparse.ArgumentParser:
     compare.add_argument(
         "--match",
         choices=("start", "contains", "number"),
-        help="a right reply starts with the answer (the default), contains it, or has the same last number",
+        help=f"a right reply starts with the answer, contains it, or has the same last number (default: {MATCH})",
     )
     compare.add_argument("--new-tokens", type=_count, metavar="N", help="the longest reply (default: by the answers)")
     compare.add_argument("--chat", action="store_true", help="put each prompt into the model's chat template")
@@ -114,9 +127,9 @@ def _add_compare(commands: Any) -> argparse.ArgumentParser:
         help="of the harness, where 1 is right; a task uses the first that it has (default: accuracy)",
     )
     compare.add_argument("--filter", nargs="+", help="of the harness, likewise (default: a task's first)")
-    compare.add_argument("--alpha", type=_share, default=0.05, help="the rate of false alarms (default: %(default)s)")
+    compare.add_argument("--alpha", type=_share, default=ALPHA, help="the rate of false alarms (default: %(default)s)")
     compare.add_argument(
-        "--combine", choices=("pooled", "fisher"), default="pooled", help="of several tasks (default: %(default)s)"
+        "--combine", choices=COMBINATIONS, default=COMBINATIONS[0], help="of several tasks (default: %(default)s)"
     )
     compare.add_argument("--out", type=Path, metavar="FILE", help="also write the results here, as JSON")
     return compare
@@ -136,8 +149,8 @@ def _parser() -> argparse.ArgumentParser:
     )
     demo.add_argument("--steps", type=_count, default=8, help="default: %(default)s")
     demo.add_argument("--tokens", type=_count, default=512, help="the length of a sequence (default: %(default)s)")
-    demo.add_argument("--batch", type=_count, help="sequences in a step (default: 1 on a CPU, 16 on a GPU)")
-    demo.add_argument("--drop", type=_share, default=0.5, help="default: %(default)s")
+    demo.add_argument("--batch", type=_count, help=f"sequences in a step (default: {by_device(DEMO_BATCH)})")
+    demo.add_argument("--drop", type=_share, default=DROP, help="default: %(default)s")
 
     doctor = commands.add_parser("doctor", help="say which back end each op gets, and check it")
 
@@ -147,22 +160,27 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--suite", nargs="+", choices=_SUITES, default=_SUITES[:2], help="default: train attention")
     bench.add_argument("--dtype", choices=_DTYPES, help="default: bfloat16, but float32 on a CPU without AVX-512")
     bench.add_argument(
-        "--drop", nargs="+", type=_share, help="default: 0.5, and for train and attention other shares too"
+        "--drop", nargs="+", type=_share, help=f"default: {DROP}, and for train and attention other shares too"
     )
-    bench.add_argument("--budget", type=_count, help="the keys that a chunk keeps in a prefill (default: 1024)")
+    bench.add_argument("--budget", type=_count, help=f"the keys that a chunk keeps in a prefill (default: {BUDGET})")
     bench.add_argument(
-        "--tokens", nargs="+", type=_count, help="default: by the suite, 4096 for training. For bof4, rows"
+        "--tokens",
+        nargs="+",
+        type=_count,
+        help=f"default: by the suite, {TRAINING_TOKENS} for training. For bof4, rows",
     )
-    bench.add_argument("--layers", type=_count, help="default: 4 on a CPU, 22 on a GPU; 30 for SmolLM2's shape")
-    bench.add_argument("--batch", type=_count, help="default: 1, but 4 for training on a GPU")
-    bench.add_argument("--repeats", type=_count, help="the least number of rounds (default: 3 on a CPU, 7 on a GPU)")
+    bench.add_argument("--layers", type=_count, help=f"default: {by_device(BENCH_LAYERS)}; all for SmolLM2's shape")
+    bench.add_argument("--batch", type=_count, help=f"default: for training, {by_device(BENCH_BATCH)}; else one")
+    bench.add_argument(
+        "--repeats", type=_count, help=f"the least number of rounds (default: {by_device(BENCH_ROUNDS)})"
+    )
     bench.add_argument("--out", type=Path, metavar="FILE", help="write JSON results here, after every round")
 
     score = commands.add_parser("score", help="add a reference model's token losses to a data set, for excess_loss")
     score.add_argument("data", type=Path, help="UTF-8 text, or JSON Lines with text or with input_ids")
     score.add_argument("--model", required=True, help="the reference model: a hub name or a folder")
     score.add_argument("--out", required=True, type=Path, metavar="FILE", help="the JSON Lines file to write")
-    score.add_argument("--tokens", type=_count, help="the length that text is packed to (default: 1024)")
+    score.add_argument("--tokens", type=_count, help=f"the length that text is packed to (default: {SCORE_TOKENS})")
     score.add_argument("--batch", type=_count, default=4, help="rows in a forward pass (default: %(default)s)")
     score.add_argument("--dtype", choices=_DTYPES, help="default: float32 on a CPU, the model's own on a GPU")
 
@@ -189,7 +207,7 @@ def _parser() -> argparse.ArgumentParser:
     quantize.add_argument(
         "--calibrate", type=Path, metavar="FILE", help="UTF-8 text or JSON Lines; holds the whole model in memory"
     )
-    quantize.add_argument("--tokens", type=_count, help="how many to calibrate on (default: 16384)")
+    quantize.add_argument("--tokens", type=_count, help=f"how many to calibrate on (default: {CALIBRATION_TOKENS})")
     quantize.add_argument("--dtype", choices=_DTYPES, help="of what is not quantized (default: the model's own)")
 
     _add_serve(commands)

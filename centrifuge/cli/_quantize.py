@@ -1,7 +1,5 @@
 """`centrifuge quantize`: writes a BOF4 copy of a model, and reports its size and error."""
 
-from __future__ import annotations
-
 import argparse
 import shutil
 import tempfile
@@ -21,6 +19,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import centrifuge
 from centrifuge._bof4.hf import replacing
+from centrifuge._bof4.hf.calibrate import in_rows
+from centrifuge.cli._defaults import CALIBRATION_TOKENS
 from centrifuge.cli._shared import machine, reading
 from centrifuge.cli._shared.errors import UsageError
 from centrifuge.nn import BOF4Linear
@@ -29,7 +29,6 @@ _COMPANIONS = [
     *("*token*.json", "*.model", "*.tiktoken", "vocab.*", "merges.txt", "chat_template.*", "*processor_config.json"),
     *("LICENSE*", "NOTICE*"),
 ]
-_CALIBRATION_TOKENS, _CALIBRATION_ROW = 16384, 512
 
 
 class Tally(NamedTuple):
@@ -71,13 +70,12 @@ def tallying() -> Iterator[dict[str, Tally]]:
 
 
 def _calibration(options: argparse.Namespace, config: Any) -> list[Tensor]:
-    documents, wanted = reading.documents(options.calibrate), options.tokens or _CALIBRATION_TOKENS
+    documents, wanted = reading.documents(options.calibrate), options.tokens or CALIBRATION_TOKENS
     text = "\n\n".join(documents)[: 64 * wanted]
     ids = AutoTokenizer.from_pretrained(options.model).encode(text, verbose=False)[:wanted]
     if len(ids) < wanted:
         print(f"{options.calibrate} has {len(ids):,} tokens, fewer than {wanted:,}; calibrating on all of them.")
-    longest = getattr(config.get_text_config(), "max_position_embeddings", _CALIBRATION_ROW)
-    return list(torch.tensor(ids, dtype=torch.long).split(min(_CALIBRATION_ROW, longest)))
+    return in_rows(ids, config.get_text_config())
 
 
 def _quantized(options: argparse.Namespace, device: torch.device) -> Any:

@@ -1,7 +1,5 @@
 """`centrifuge report`: results as tables and as a plot."""
 
-from __future__ import annotations
-
 import argparse
 import importlib.util
 import statistics

@@ -1,7 +1,5 @@
 """`centrifuge score`: a data set with a reference model's token losses. Its format is in docs/selection.md."""
 
-from __future__ import annotations
-
 import argparse
 import functools
 import itertools
@@ -19,12 +17,12 @@ from tqdm import tqdm
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from centrifuge._training.hf import scoring
+from centrifuge.cli._defaults import SCORE_TOKENS
 from centrifuge.cli._shared import machine, reading, writing
 from centrifuge.cli._shared.errors import UsageError
 
 VERSION_KEY, VERSION = "centrifuge_scores_version", 1
 _INPUTS = ("input_ids", "attention_mask", "position_ids")
-_TOKENS = 1024
 
 Record = dict[str, Any]
 
@@ -88,7 +86,7 @@ class _Source:
             return itertools.starmap(self._checked, reading.records(self.path))
         if self.tokens and not 2 <= self.tokens <= self.longest:
             raise UsageError(f"--tokens must be from 2 to {self.longest} for {self.model}")
-        return self._packed(self.tokens or min(_TOKENS, self.longest))
+        return self._packed(self.tokens or min(SCORE_TOKENS, self.longest))
 
 
 def _batches(rows: _Source, size: int) -> Iterator[list[Record]]:

@@ -61,7 +61,7 @@ def list_chunks(
     tl.store(Chunks + row * 5 + field, table.to(tl.int32), mask=(row < rows) & (field < 5))
 
 
-def chunks(rule: Rule, rows: int, lengths: Tensor | tuple[int, ...], device: torch.device) -> Tensor:
+def chunks(rule: "Rule", rows: int, lengths: Tensor | tuple[int, ...], device: torch.device) -> Tensor:
     """`lengths` is as the kernel's, or else the count of sequences, and the first three of these for all."""
     table, alike = torch.empty(rows, 5, dtype=torch.int32, device=device), isinstance(lengths, tuple)
     (share,) = struct.unpack("q", struct.pack("d", rule.budget if isinstance(rule.budget, float) else 0))

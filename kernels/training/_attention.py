@@ -1,7 +1,5 @@
 """Launches the attention kernels. Arguments are as in centrifuge/_training/ops/spans_reference.py."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import torch

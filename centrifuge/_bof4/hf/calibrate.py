@@ -1,7 +1,5 @@
 """Runs a model on the user's text, and collects the second moments of its layers' inputs."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -18,6 +16,11 @@ _ROW = 512  # tokens
 _MOMENT_BYTES = 2**32  # held at a time. A larger model takes several passes over the text
 
 
+def in_rows(ids: list[int], config: Any) -> list[Tensor]:
+    longest = getattr(config, "max_position_embeddings", _ROW)
+    return list(torch.tensor(ids, dtype=torch.long)[None].split(min(_ROW, longest), 1))
+
+
 def batches_of(calibration: Calibration, tokenizer: Any, model: nn.Module) -> list[Tensor]:
     items = [calibration] if isinstance(calibration, str | Tensor) else list(calibration)
     if not all(isinstance(item, str | Tensor) for item in items):
@@ -26,9 +29,8 @@ def batches_of(calibration: Calibration, tokenizer: Any, model: nn.Module) -> li
     if texts and tokenizer is None:
         raise ValueError("calibration holds text, so pass the model's tokenizer too, as tokenizer=...")
     if texts:
-        longest = getattr(getattr(model, "config", None), "max_position_embeddings", _ROW)
         ids = [token for row in tokenizer(texts, verbose=False)["input_ids"] for token in row]
-        batches += torch.tensor(ids, dtype=torch.long)[None].split(min(_ROW, longest), 1)
+        batches += in_rows(ids, getattr(model, "config", None))
     if isinstance(model, PreTrainedModel):  # a sequence at a time, so that the logits stay small
         batches = [row for x in batches for row in (x[None] if x.dim() == 1 else x).split(1)]
     if not (batches := [x for x in batches if x.numel()]):

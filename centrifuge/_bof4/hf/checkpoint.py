@@ -1,7 +1,5 @@
 """Checks a BOF4 checkpoint's files before transformers loads them."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Sequence
 from contextlib import ExitStack

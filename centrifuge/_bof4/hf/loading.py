@@ -17,6 +17,7 @@ from centrifuge._bof4.hf.config import METHOD, BOF4Config
 from centrifuge._bof4.linear import BOF4Linear
 from centrifuge._bof4.reference import Packed
 from centrifuge._bof4.weight import Weight
+from centrifuge._runtime import private
 
 register_quantization_config(METHOD)(BOF4Config)
 
@@ -27,7 +28,7 @@ def _stand_in(model: nn.Module, name: str, config: BOF4Config, packed: Packed) -
     layer = replacing.placeholder(model.get_submodule(name), config)
     layer._reserve(2 * packed.codes.shape[2], len(packed.outlier_columns))
     layer._stores_header = False
-    model.get_submodule(parent)._modules[own] = layer
+    model.get_submodule(parent).register_module(own, layer)
 
 
 @register_quantizer(METHOD)
@@ -68,7 +69,7 @@ class BOF4Quantizer(HfQuantizer):
                     headers |= {rf"^{re.escape(x)}\.{storage.HEADER}$" for x in names}
                 elif module not in kept and not any(f"{x}.weight" in checkpoint.files for x in names):
                     absent += [name] if re.search(r"\.\d+\.", name) else []  # outside the blocks, it may be a new head
-        model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *headers}
+        private.expect_keys(model, headers)
         if headers and absent:
             raise storage.damaged(f"{absent[0]}.weight", "is missing")
         if not headers:
@@ -133,7 +134,7 @@ class BOF4Quantizer(HfQuantizer):
         self.postprocess_model(model)
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[None, dict[str, str]]:
-        model._weight_conversions = []  # keeps the model's own names, as split BOF4 weights cannot be joined
+        private.save_under_own_names(model)  # as split BOF4 weights cannot be joined
         return None, {}
 
     def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:

@@ -1,7 +1,5 @@
 """`quantize`, for a model that is already in memory."""
 
-from __future__ import annotations
-
 import copy
 import warnings
 from typing import Any

@@ -1,7 +1,5 @@
 """Which of a model's layers are quantized, and how one module takes another's place."""
 
-from __future__ import annotations
-
 import fnmatch
 import re
 import warnings
@@ -17,6 +15,8 @@ from transformers.pytorch_utils import Conv1D
 from centrifuge._bof4.linear import BOF4Linear
 from centrifuge._bof4.options import Recipe
 from centrifuge._bof4.quantizer import quantize
+from centrifuge._runtime import private
+from centrifuge._runtime.private import parameters_of
 
 _LARGE = 64  # a matrix with a shorter side, such as a router's, is not worth a warning
 
@@ -27,8 +27,8 @@ observer: ContextVar[Callable[[str, Tensor, BOF4Linear], None] | None] = Context
 def is_plain(module: nn.Module) -> bool:
     """A dense layer that computes x W^T + b and no more. MultiheadAttention never calls its projection."""
     kind = type(module)
-    stock = kind.forward in (nn.Linear.forward, Conv1D.forward) and "weight" in module._parameters
-    wrapped = "forward" in vars(module) and not hasattr(module, "_hf_hook")
+    stock = kind.forward in (nn.Linear.forward, Conv1D.forward) and "weight" in parameters_of(module)
+    wrapped = "forward" in vars(module) and private.device_hook(module) is None
     return stock and not wrapped and kind is not nn.modules.linear.NonDynamicallyQuantizableLinear
 
 
@@ -46,7 +46,9 @@ def always_kept(model: nn.Module) -> set[nn.Module]:
     """Embeddings, heads, layers with a tied weight, and those that the model wants in fp32."""
     modules = dict(model.named_modules())
     owners = Counter(id(p) for m in modules.values() for p in m.parameters(recurse=False))
-    kept = {m for m in modules.values() if isinstance(m, nn.Embedding) or owners[id(m._parameters.get("weight"))] > 1}
+    kept = {
+        m for m in modules.values() if isinstance(m, nn.Embedding) or owners[id(parameters_of(m).get("weight"))] > 1
+    }
     for outer in modules.values():
         if hasattr(type(outer), "get_output_embeddings") and hasattr(outer, "base_model_prefix"):
             kept |= _kept_by_transformers(outer)
@@ -56,8 +58,8 @@ def always_kept(model: nn.Module) -> set[nn.Module]:
 def _kept_by_transformers(model: Any) -> set[nn.Module]:
     tied = getattr(model, "all_tied_weights_keys", {})  # while loading, the weights are not tied yet
     names = {name.rpartition(".")[0] for name in (*tied, *tied.values()) if name.endswith(".weight")}
-    wide = [*(getattr(model, f"_keep_in_fp32_modules{end}", None) or () for end in ("", "_strict"))]
-    kept = {m for name, m in model.named_modules() if name in names or any(_matches(name, x) for w in wide for x in w)}
+    wide = private.kept_in_fp32(model)
+    kept = {m for name, m in model.named_modules() if name in names or any(_matches(name, x) for x in wide)}
     kept |= {child for child in model.children() if is_plain(child) and model.base_model is not model}
     head = model.get_output_embeddings()
     return kept if head is None else kept | set(head.modules())
@@ -100,8 +102,8 @@ def placeholder(module: nn.Module, recipe: Recipe, backend: str = "auto") -> BOF
     """With the module's bias, and with weights on the meta device."""
     weight = matrix(module)
     layer = BOF4Linear(weight.shape[1], len(weight), False, "meta", weight.dtype, config=recipe, backend=backend)
-    layer._parameters["bias"], layer._from_conv1d = module._parameters["bias"], isinstance(module, Conv1D)
-    vars(layer)["_is_hf_initialized"] = True
+    parameters_of(layer)["bias"], layer._from_conv1d = parameters_of(module)["bias"], isinstance(module, Conv1D)
+    vars(layer)[private.INITIALIZED] = True
     return layer
 
 
@@ -134,15 +136,15 @@ def dense(layer: BOF4Linear, dtype: torch.dtype) -> nn.Module:
 def swap(model: nn.Module, replacements: dict[nn.Module, nn.Module]) -> None:
     """Wherever each one stands. The new module takes over the old one's mode and hooks."""
     for old, new in replacements.items():
-        vars(new).update({name: x for name, x in vars(old).items() if name.startswith(("_forward_", "_backward_"))})
-        new.training, new._is_full_backward_hook = old.training, old._is_full_backward_hook
-        if hasattr(old, "_hf_hook"):
+        private.move_hooks(old, new)
+        new.training = old.training
+        if (hook := private.device_hook(old)) is not None:
             from accelerate.hooks import add_hook_to_module
 
-            add_hook_to_module(new, old._hf_hook)
+            add_hook_to_module(new, hook)
     for parent in list(model.modules()):
-        for name, child in list(parent._modules.items()):
+        for name, child in list(private.children_of(parent).items()):
             if child in replacements:
-                parent._modules[name] = replacements[child]
+                parent.register_module(name, replacements[child])
                 if name == "base_layer" and hasattr(parent, "fan_in_fan_out"):  # PEFT's mark of a Conv1D
                     vars(parent)["fan_in_fan_out"] = isinstance(replacements[child], Conv1D)

@@ -1,7 +1,5 @@
 """BOF4 weights in vLLM's linear layers, which fuse several stored matrices and hold one rank's shard of each."""
 
-from __future__ import annotations
-
 import functools
 from collections import defaultdict
 from collections.abc import Callable

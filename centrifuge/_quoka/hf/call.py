@@ -1,7 +1,5 @@
 """One forward call of a sparse prefill: which layers it replaces, and what their masks say."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

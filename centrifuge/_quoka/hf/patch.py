@@ -1,7 +1,5 @@
 """`patch_prefill`, and what it puts on a model. That holds settings alone: a request's state lives in its call."""
 
-from __future__ import annotations
-
 import warnings
 from contextvars import ContextVar
 from typing import Any
@@ -10,13 +8,14 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache, PreTrainedModel
 
-from centrifuge._hf.interface import engaged, takes_our_attention
+from centrifuge._hf.interface import engaged
 from centrifuge._hf.wrapper import PREFILL, Model, Wrapper, patch_of
 from centrifuge._quoka.hf.call import OLD_BATCHING, BatchedCall, Call, unsupported
 from centrifuge._quoka.op import refuse_gradient, tokens_to_come
 from centrifuge._quoka.options import BUDGET, CHUNK, QUERIES, RULE, Rule, make_rule
 from centrifuge._quoka.planning import keeps_all, tuned
 from centrifuge._runtime import backends
+from centrifuge._runtime.private import takes_our_attention
 
 # The model whose `generate` is running, and the length of its prompt.
 _generating: ContextVar[tuple[nn.Module | None, int | None]] = ContextVar("centrifuge_prompt", default=(None, None))

@@ -1,7 +1,5 @@
 """The attention of a training forward pass and of its replay."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
@@ -61,7 +59,7 @@ def _visibility(now: Running, module: Any, mask: object, q: Tensor, options: dic
         if boundaries is not None:
             found = hf_masks.with_documents(found, boundaries, batch, seq)
         now.masks[key] = (mask, boundaries), found  # held, so that their ids stay theirs
-    now.step.visibility = now.masks[key][1]
+    now.step.layout.visibility = now.masks[key][1]
     return now.masks[key][1]
 
 

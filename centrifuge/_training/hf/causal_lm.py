@@ -1,7 +1,5 @@
 """The patch of a transformers causal language model: hooks on the model, and its head and loss."""
 
-from __future__ import annotations
-
 import warnings
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
@@ -14,17 +12,20 @@ from transformers import Cache, PreTrainedConfig, PreTrainedModel
 from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from centrifuge._hf.interface import engaged, stock_name, takes_our_attention
+from centrifuge._hf.interface import engaged, stock_name
+from centrifuge._runtime import private
+from centrifuge._runtime.private import takes_our_attention
 from centrifuge._training.hf import scoring, trl
 from centrifuge._training.hf.attention import attention
 from centrifuge._training.hf.deferred import DeferredLogits, resolved, resolving_output
 from centrifuge._training.hf.state import Layers, Patch, find_layers, take_batch
 from centrifuge._training.hf.wrappers import HeadWrapper, Latest
 from centrifuge._training.replay.tape import ReplayError
+from centrifuge._training.selection.choice import Batch
 from centrifuge._training.selection.graph import steps_behind
 from centrifuge._training.selection.loss import Logits, selected_loss
 from centrifuge._training.selection.settings import Settings
-from centrifuge._training.selection.step import Batch, Step
+from centrifuge._training.selection.step import Step
 
 # From the model's pre-hook to its backbone, and whether the loss may take the place of the logits.
 _arriving: ContextVar[tuple[Batch, bool] | None] = ContextVar("centrifuge_batch", default=None)
@@ -91,20 +92,20 @@ def _causal_lm_loss(
     **_: Any,
 ) -> Tensor:
     targets = _targets(labels, shift_labels, ignore_index)
-    if logits.shape != (*step.shape, vocab_size):
+    if logits.shape != (*step.layout.shape, vocab_size):
         raise NotImplementedError(
-            f"To select tokens, Centrifuge needs logits of shape {[*step.shape, vocab_size]}; got "
+            f"To select tokens, Centrifuge needs logits of shape {[*step.layout.shape, vocab_size]}; got "
             f"{list(logits.shape)}. Leave out logits_to_keep, or leave out labels and compute the loss from the logits."
         )
-    if targets.shape not in (step.shape, (step.shape[0] * step.shape[1],)):
-        raise ValueError(f"labels must have shape {list(step.shape)}, as the input; got {list(targets.shape)}")
+    if targets.shape not in (step.layout.shape, (step.layout.shape[0] * step.layout.shape[1],)):
+        raise ValueError(f"labels must have shape {list(step.layout.shape)}, as the input; got {list(targets.shape)}")
     source = logits.for_loss() if isinstance(logits, DeferredLogits) else Logits(logits)
     if step.settings.fused_head and source.weight is None:
         raise NotImplementedError(
             "fused_head=True needs a dict output from a plain nn.Linear head, with no adapter, hook or sharding of its "
             "own, whose logits the model only scales or soft-caps. fused_head=None computes them whole in other cases."
         )
-    return selected_loss(source, targets.reshape(step.shape), step, num_items_in_batch, ignore_index)
+    return selected_loss(source, targets.reshape(step.layout.shape), step, num_items_in_batch, ignore_index)
 
 
 class CausalLMPatch(Patch):
@@ -113,7 +114,7 @@ class CausalLMPatch(Patch):
     def __init__(self, model: PreTrainedModel, settings: Settings, layers: Layers | None) -> None:
         layers = layers or GradientCheckpointingLayer
         super().__init__(model, _backbone(model, layers), settings, layers)
-        self.had_own_loss = "_loss_function" in vars(model)
+        self.had_own_loss = private.OWN_LOSS in vars(model)
         model.loss_function = _LossWrapper(model, self.latest)
         # Hooks, as TRL and accelerate replace the model's `forward`.
         self.hooks.append(model.register_forward_pre_hook(self._before, with_kwargs=True))
@@ -195,7 +196,7 @@ class CausalLMPatch(Patch):
         if trl.has_log_probs(output):
             trl.thin(output, step, kwargs.get("num_items_in_batch"))
             return output
-        if loss is not None and step.token_loss is None:
+        if loss is not None and step.choice.token_loss is None:
             raise NotImplementedError(
                 f"{type(self.model).__name__} computed its loss without the loss_function that centrifuge.patch set, "
                 "so no tokens were selected. Leave out labels and compute a masked loss from the logits; or, if its "
@@ -210,4 +211,4 @@ class CausalLMPatch(Patch):
         if isinstance(loss := self.model.loss_function, _LossWrapper):
             self.model.loss_function = loss.stock
             if not self.had_own_loss:
-                del self.model._loss_function
+                delattr(self.model, private.OWN_LOSS)

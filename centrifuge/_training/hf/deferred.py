@@ -6,21 +6,19 @@ and casts, and turns into a tensor at any other use.
 
 from __future__ import annotations
 
+import copy
 import functools
 import operator
-import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
+from centrifuge._runtime.private import pytree, version_of
 from centrifuge._training.selection.loss import Logits
 
 _SAMPLED = 4096
-# These read every field of an output, to copy it or to hook its tensors, and so do not count as asking.
-_WALKERS = ("dataclasses", "transformers.utils.generic", "torch.distributed.")
 
 
 def _sample(p: Tensor) -> Tensor:
@@ -37,12 +35,12 @@ class _Projection:
         self.autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
         self.dtype = self.autocast[1] if self.autocast[2] and hidden.dtype != torch.float64 else hidden.dtype
         self.weight, self.bias = head.weight, head.bias
-        self._seen = {name: (p, p._version, _sample(p)) for name, p in head.named_parameters()}
+        self._seen = {name: (p, version_of(p), _sample(p)) for name, p in head.named_parameters()}
 
     @functools.cached_property
     def value(self) -> Tensor:
         for name, (p, version, sample) in self._seen.items():
-            same = getattr(self.head, name) is p and p._version == version and p.untyped_storage().nbytes()
+            same = getattr(self.head, name) is p and version_of(p) == version and p.untyped_storage().nbytes()
             if not same or not torch.equal(sample, _sample(p).to(sample.device)):
                 raise RuntimeError(
                     "These logits were left to be computed when asked for, and the head's weights have since "
@@ -139,15 +137,31 @@ for _name in "add radd iadd sub rsub isub rtruediv matmul pow neg lt le gt ge ge
     setattr(DeferredLogits, f"__{_name}__", _forwarded(f"__{_name}__"))
 
 
+class _FieldName(str):
+    """Equal to the plain name, and another object."""
+
+
 @functools.cache
 def _resolving(base: Any) -> Any:
-    """A model output that gives a tensor for `logits`."""
+    """A model output that gives a tensor for `logits`.
+
+    FSDP2 and others go through `dataclasses.fields`, to copy an output or to hook its tensors. That does not count as
+    asking, and shows in that they pass the field's own name.
+    """
+    field = copy.copy(base.__dataclass_fields__["logits"])
+    field.name = _FieldName("logits")
 
     class Resolving(base):
+        __dataclass_fields__: ClassVar = base.__dataclass_fields__ | {"logits": field}
+
+        def __getattr__(self, name: str) -> Any:
+            if name != "logits":
+                return object.__getattribute__(self, name)
+            return vars(self)[name] if name is field.name else resolved(vars(self)[name])
+
         @property
         def logits(self) -> Any:
-            walking = sys._getframe(1).f_globals.get("__name__", "").startswith(_WALKERS)
-            return vars(self)["logits"] if walking else resolved(vars(self)["logits"])
+            raise AttributeError  # for `__getattr__`, which is given the name
 
         @logits.setter
         def logits(self, value: Any) -> None:

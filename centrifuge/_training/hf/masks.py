@@ -1,7 +1,5 @@
 """Reads transformers' attention masks into a `Visibility`, and refuses those that it cannot hold."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,13 +1,12 @@
 """`patch` and `last_step`."""
 
-from __future__ import annotations
-
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from transformers import PreTrainedModel
 
-from centrifuge._hf.interface import takes_our_attention
 from centrifuge._hf.wrapper import TRAINING, Model, patch_of
+from centrifuge._runtime import private
+from centrifuge._runtime.private import takes_our_attention
 from centrifuge._training.hf import stacks
 from centrifuge._training.hf.causal_lm import CausalLMPatch
 from centrifuge._training.hf.plain import PlainPatch
@@ -27,7 +26,7 @@ def _new_state(model: nn.Module, settings: Settings, layers: Layers | None) -> P
             f"Expected a transformers causal language model; got {type(model).__name__}. For your own model, "
             "name its layers' class, as in patch(model, layers=Block), or use centrifuge.nn and centrifuge.ops."
         )
-    while isinstance(model, DistributedDataParallel) or "_orig_mod" in model._modules:
+    while isinstance(model, DistributedDataParallel) or private.is_compiled_wrapper(model):
         model = next(model.children())
     return PlainPatch(inner or model, settings, layers)
 

@@ -1,7 +1,5 @@
 """The patch of a plain PyTorch model, whose layers call `scaled_dot_product_attention`."""
 
-from __future__ import annotations
-
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -14,9 +12,10 @@ from centrifuge._training.hf.attention import attention
 from centrifuge._training.hf.state import Layers, Patch, find_layers, take_batch
 from centrifuge._training.hf.wrappers import inside_segment
 from centrifuge._training.ops.linear import linear_gradients
+from centrifuge._training.ops.rows import refuse_second_derivative
 from centrifuge._training.replay.tape import Func, as_gemm
 from centrifuge._training.selection.graph import steps_behind
-from centrifuge._training.selection.loss import Logits, refuse_second_derivative, selected_loss
+from centrifuge._training.selection.loss import Logits, selected_loss
 from centrifuge._training.selection.settings import Settings
 from centrifuge._training.selection.step import Step
 
@@ -58,7 +57,7 @@ class _Head(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
         (x, weight), needed = ctx.saved_tensors, ctx.needs_input_grad
-        rows = ctx.centrifuge_step.active_rows(dy, "the head")
+        rows = ctx.centrifuge_step.audit.active_rows(dy, "the head")
         dx, dweight, dbias = linear_gradients(rows.gather(dy), rows.gather(x) if needed[1] else None, weight, needed)
         return None if dx is None else rows.scatter(dx), dweight, dbias, None
 
@@ -72,7 +71,7 @@ class _HeadAndLoss(TorchFunctionMode):
 
     def __torch_function__(self, func: Func, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         step, kwargs = self.step, kwargs or {}
-        if step.shape and not inside_segment.get() and torch.is_grad_enabled():
+        if step.layout.shape and not inside_segment.get() and torch.is_grad_enabled():
             if (gemm := as_gemm(func, args, kwargs)) and gemm.x.dim() == 3 and steps_behind(gemm.x) == {step}:
                 return _Head.apply(gemm.x, gemm.weight, gemm.bias, step)
             if func is F.cross_entropy and (loss := self._loss(*args, **kwargs)) is not None:
@@ -80,7 +79,7 @@ class _HeadAndLoss(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def _loss(self, logits: Tensor, targets: Tensor, ignore_index: int, reduction: str, **others: Any) -> Tensor | None:
-        shape = self.step.shape
+        shape = self.step.layout.shape
         plain = all(x is None or (isinstance(x, float) and x == 0) for x in others.values()) and reduction != "none"
         if not plain or targets.shape not in (shape, (shape[0] * shape[1],)) or targets.is_floating_point():
             return None

@@ -1,47 +1,28 @@
 """What surrounds a patched model: trainers, adapters, checkpoint wrappers and kinds of parallelism."""
 
-from __future__ import annotations
-
-import inspect
-import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from accelerate.state import AcceleratorState
 from torch import nn
-from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointWrapper
 from torch.utils.checkpoint import checkpoint
 
-from centrifuge._runtime.swapping import swapped
-from centrifuge._training.replay.modules import modules_of
-from centrifuge._training.selection.step import History
-
-
-def _loaded(module: str, name: str) -> Any:
-    """A class for `isinstance`. If its module was never imported, nothing is an instance."""
-    return getattr(sys.modules.get(module), name, ())
+from centrifuge._runtime import private
+from centrifuge._runtime.private import loaded, modules_of
+from centrifuge._runtime.swapping import all_swapped
+from centrifuge._training.selection.audit import History
 
 
 def callers(model: nn.Module) -> tuple[Any, Any]:
-    """The `Trainer` and the PEFT model that are calling `model`, or None.
-
-    Either may be built after `patch`, and neither tells the model. The call stack needs no patched global.
-    """
-    kinds = _loaded("transformers.trainer", "Trainer"), _loaded("peft.peft_model", "PeftModel")
-    found: list[Any] = [None, None]
-    frame = inspect.currentframe()
-    while frame is not None and found[0] is None:
-        name, home = frame.f_code.co_name, frame.f_globals.get("__name__")
-        if name == "training_step" or (home == "peft.peft_model" and "forward" in name):
-            caller = frame.f_locals.get("self")
-            if isinstance(caller, kinds[0]) and any(module is model for module in modules_of(caller.model)):
-                found[0] = caller
-            elif isinstance(caller, kinds[1]):
-                found[1] = caller
-        frame = frame.f_back
-    return found[0], found[1]
+    """The `Trainer` and the PEFT model that are calling `model`, or None."""
+    trainer, peft, adapter = loaded("transformers.trainer", "Trainer"), loaded("peft.peft_model", "PeftModel"), None
+    for caller in private.callers():
+        if isinstance(caller, trainer) and any(module is model for module in modules_of(caller.model)):
+            return caller, adapter
+        adapter = caller if isinstance(caller, peft) else adapter
+    return None, adapter
 
 
 def virtual_tokens(model: nn.Module) -> int:
@@ -53,24 +34,21 @@ def _call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 def checkpoints_among(modules: list[nn.Module]) -> list[nn.Module]:
-    kinds = {kind for kind in set(map(type, modules)) if issubclass(kind, CheckpointWrapper)}  # its check is slow
+    wrapper = private.checkpoint_wrapper()
+    kinds = {kind for kind in set(map(type, modules)) if issubclass(kind, wrapper)}  # its check is slow
     return [m for m in modules if type(m) in kinds] if kinds else []
 
 
 def without_checkpoints(wrappers: list[nn.Module]) -> AbstractContextManager[Any]:
     """Turns off these checkpoint wrappers of PyTorch's, from this call on."""
-    stack = ExitStack()
-    for wrapper in wrappers:
-        stack.enter_context(swapped(vars(wrapper), "checkpoint_fn", _call))
-    return stack
+    return all_swapped((vars(wrapper), "checkpoint_fn", _call) for wrapper in wrappers)
 
 
 def offloading(layer: Any, history: History) -> AbstractContextManager[Any]:
     """What remains of a transformers layer's checkpoint function, now that the replay recomputes."""
-    function = getattr(layer, "_gradient_checkpointing_func", checkpoint)
-    bare = getattr(function, "func", function)
-    offloads = "save_on_cpu" in getattr(getattr(bare, "__code__", None), "co_names", ())
-    if "context_fn" in getattr(function, "keywords", ()) or not (offloads or bare is checkpoint):
+    function, offloads = private.checkpoint_function(layer, checkpoint)
+    is_stock = offloads or getattr(function, "func", function) is checkpoint
+    if "context_fn" in getattr(function, "keywords", ()) or not is_stock:
         history.warn_once("Centrifuge recomputes whole layers itself, and does not call your checkpoint function.")
     return torch.autograd.graph.save_on_cpu(pin_memory=True) if offloads else nullcontext()
 
@@ -82,10 +60,8 @@ def check_parameters(model: nn.Module) -> None:
             "Centrifuge does not support DeepSpeed ZeRO-3, which gathers weights by a recorded order of "
             "module calls that the replay would break. Use FSDP2."
         )
-    # Seen from inside FSDP1's wrapper, a parameter is the flat one or a view of it.
-    flat = any(hasattr(p, "_fsdp_flattened") for p in (first, getattr(first, "_base", None)))
-    wrapper = _loaded("torch.distributed.fsdp", "FullyShardedDataParallel")
-    if flat or any(issubclass(kind, wrapper) for kind in set(map(type, modules_of(model)))):
+    wrapper = loaded("torch.distributed.fsdp", "FullyShardedDataParallel")
+    if private.is_flattened(first) or any(issubclass(kind, wrapper) for kind in set(map(type, modules_of(model)))):
         raise NotImplementedError(
             "Centrifuge does not support FSDP1, whose layers compute on views of one flat parameter. "
             "Use FSDP2: fully_shard, or fsdp_version 2."
@@ -93,7 +69,7 @@ def check_parameters(model: nn.Module) -> None:
 
 
 def check_accelerator() -> None:
-    config = AcceleratorState._shared_state.get("parallelism_config")
+    config = private.parallelism(AcceleratorState)
     if config is not None and (config.cp_enabled or config.sp_enabled):
         raise NotImplementedError(
             "Centrifuge does not support context or sequence parallelism, as its attention needs a sequence's "
@@ -102,7 +78,7 @@ def check_accelerator() -> None:
 
 
 def refuse_replica(model: nn.Module, _: object) -> None:
-    if getattr(model, "_is_replica", False):
+    if private.is_replica(model):
         raise NotImplementedError(
             "Centrifuge does not support nn.DataParallel, whose replicas share one set of wrappers. "
             "Launch with torchrun or accelerate, or show one GPU with CUDA_VISIBLE_DEVICES."

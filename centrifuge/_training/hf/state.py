@@ -1,7 +1,5 @@
 """What a patched model holds, whichever library it comes from."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -10,14 +8,16 @@ from typing import Any
 from torch import nn
 
 from centrifuge._hf.wrapper import TRAINING, Wrapper
+from centrifuge._runtime.private import modules_of
 from centrifuge._runtime.swapping import swapped
 from centrifuge._training.hf import stacks, trainers
 from centrifuge._training.hf.attention import Running, running
 from centrifuge._training.hf.wrappers import Latest, LayerWrapper
-from centrifuge._training.replay.modules import modules_of
 from centrifuge._training.replay.tape import refusals
+from centrifuge._training.selection.audit import History
+from centrifuge._training.selection.choice import Batch
 from centrifuge._training.selection.settings import Settings
-from centrifuge._training.selection.step import Batch, History, Step
+from centrifuge._training.selection.step import Step
 
 Layers = type[nn.Module] | tuple[type[nn.Module], ...]
 

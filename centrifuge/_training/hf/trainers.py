@@ -1,12 +1,11 @@
 """Joins a `Trainer` that is training a patched model: reads its progress, and adds to its logs."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from transformers import TrainerCallback
 
-from centrifuge._training.selection.step import Batch, History
+from centrifuge._training.selection.audit import History
+from centrifuge._training.selection.choice import Batch
 
 
 class _KeptShare(TrainerCallback):

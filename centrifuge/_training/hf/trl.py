@@ -1,7 +1,5 @@
 """TRL's trainers run their own head, and build their loss from its per-token outputs."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from torch import Tensor

@@ -1,23 +1,20 @@
 """What `patch` puts on a model's layers and head."""
 
-from __future__ import annotations
-
 from contextlib import nullcontext
 from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.utils.output_capturing import _active_collector
 
 from centrifuge._hf.wrapper import Wrapper
+from centrifuge._runtime import private
+from centrifuge._runtime.private import backward_pass, modules_of
 from centrifuge._runtime.swapping import swapped
 from centrifuge._training.hf import stacks
 from centrifuge._training.hf.attention import running
 from centrifuge._training.hf.deferred import DeferredLogits
-from centrifuge._training.ops.rows import backward_pass
 from centrifuge._training.replay.call import tensors_in
-from centrifuge._training.replay.modules import has_backward_hooks, modules_of
 from centrifuge._training.replay.segment import Segment
 from centrifuge._training.selection.graph import steps_behind
 from centrifuge._training.selection.step import Step
@@ -52,7 +49,8 @@ class LayerWrapper(Wrapper):
                     "model.gradient_checkpointing_enable(), or wrap the layer in PyTorch's checkpoint_wrapper."
                 )
             return self.__wrapped__(*args, **kwargs)
-        around, collector = now.around_layer, _active_collector.get() or {}
+        around, collecting = now.around_layer, private.output_collector()
+        collector = collecting.get() or {}
         side_keys = [key for key in collector if "hidden_states" not in key]
 
         modules = modules_of(self.module)
@@ -60,7 +58,7 @@ class LayerWrapper(Wrapper):
 
         def forward(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
             side: dict[str, list[Tensor]] = {key: [] for key in side_keys}
-            collecting, inside = _active_collector.set(side), inside_segment.set(True)
+            outer, inside = collecting.set(side), inside_segment.set(True)
             try:
                 with (
                     around(),
@@ -70,7 +68,7 @@ class LayerWrapper(Wrapper):
                     return self.__wrapped__(*args, **kwargs), side
             finally:
                 inside_segment.reset(inside)
-                _active_collector.reset(collecting)
+                collecting.reset(outer)
 
         recompute = not now.recomputed.isdisjoint(modules)
         inside = inside_segment.set(True)
@@ -120,7 +118,7 @@ class HeadWrapper(Wrapper):
     def _is_plain(self, hidden: Tensor) -> bool:
         """Whether a call is `F.linear` and nothing else, so that the weight may be read directly."""
         head = self.module
-        hooks = head._forward_hooks, head._forward_pre_hooks, has_backward_hooks(head)
+        extras = private.has_own_forward_hooks(head), private.has_backward_hooks(head), private.children_of(head)
         bare = type(head).forward is nn.Linear.forward and self.previous is None and vars(head)["forward"] is self
         tensors = hidden, *head.parameters()
-        return bare and not any(hooks) and not head._modules and all(type(x) in (Tensor, nn.Parameter) for x in tensors)
+        return bare and not any(extras) and all(type(x) in (Tensor, nn.Parameter) for x in tensors)

@@ -1,6 +1,4 @@
-"""`filtered_attention`: validation and autograd."""
-
-from __future__ import annotations
+"""`filtered_attention`: validation, and the ops that autograd and `torch.compile` see."""
 
 from typing import Any
 
@@ -10,27 +8,71 @@ from torch import Tensor
 
 from centrifuge._runtime import backends
 from centrifuge._runtime.inputs import autocast_inputs, check_mask, check_options
+from centrifuge._runtime.library import define, is_unobserved
 from centrifuge._training.ops.passes import Attention, Saved
-from centrifuge._training.ops.rows import rows_in_backward
+from centrifuge._training.ops.rows import Rows, refuse_second_derivative, rows_in_backward
 from centrifuge._training.ops.visibility import Visibility, document_starts
 
 
-class _FilteredAttention(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, keep: Tensor, attention: Attention) -> Tensor:
-        saved = attention.forward(q, k, v)
-        ctx.save_for_backward(keep, *saved)
-        ctx.attention = attention
-        return saved.out.transpose(1, 2)
+def _attention(q: Tensor, first: Tensor | None, key_mask: Tensor | None, *options: Any) -> Attention:
+    scale, softcap, backend = options
+    scale = q.shape[-1] ** -0.5 if scale is None else scale
+    return Attention(
+        Visibility(first, key_mask), scale, softcap, backends.choose(backend, q.device, q.dtype, q.shape[-1])
+    )
 
-    @staticmethod
-    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-        keep, *saved = ctx.saved_tensors
-        rows = rows_in_backward(keep, ctx.attention.backend)
-        if not dout.numel():
-            return *(torch.zeros_like(x).transpose(1, 2) for x in saved[:3]), None, None
-        gradients = ctx.attention.backward(Saved(*saved).on(rows), rows, rows.gather(dout.transpose(1, 2)))
-        return *(rows.scatter(x).transpose(1, 2) for x in gradients), None, None
+
+def _outputs(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    shape = q.transpose(1, 2).shape
+    return q.new_empty(shape), q.new_empty(shape[:3], dtype=torch.promote_types(q.dtype, torch.float32))
+
+
+def _forward(q: Tensor, k: Tensor, v: Tensor, keep: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
+    *_, out, lse = _attention(q, *options).forward(q, k, v)
+    return (out.contiguous(), lse.contiguous()) if q.numel() else _outputs(q)
+
+
+def _gradients(dout: Tensor, out: Tensor, lse: Tensor, *inputs: Any, rows_of: Any = Rows) -> tuple[Tensor, ...]:
+    q, k, v, keep, *options = inputs
+    attention, saved = _attention(q, *options), Saved(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), out, lse)
+    if not dout.numel():
+        return tuple(x.new_zeros(x.shape) for x in saved[:3])
+    rows = rows_of(keep, attention.backend)
+    return tuple(map(rows.scatter, attention.backward(saved.on(rows), rows, rows.gather(dout))))
+
+
+# Their results are [batch, seq, heads, ...].
+_INPUTS = (
+    "Tensor q, Tensor k, Tensor v, Tensor keep, Tensor? first, Tensor? key_mask, "
+    "float? scale, float? softcap, str backend"
+)
+_FORWARD = define("_filtered_attention", f"({_INPUTS}) -> (Tensor, Tensor)", _forward, _outputs)
+_GRADIENTS = define(
+    "_filtered_attention_gradients",
+    f"(Tensor dout, Tensor out, Tensor lse, {_INPUTS}) -> (Tensor, Tensor, Tensor)",
+    _gradients,
+    lambda dout, out, lse, *inputs: tuple(_outputs(x)[0] for x in inputs[:3]),
+)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*output, *inputs[:6])
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
+    ctx.options = inputs[6:]
+
+
+def _backward(ctx: Any, dout: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    """Compiled code may put another mask into the same tensor, so only eager calls share their rows."""
+    refuse_second_derivative()
+    if dout is None:
+        return (None,) * 9
+    inputs = dout, *ctx.saved_tensors, *ctx.options
+    found = _gradients(*inputs, rows_of=rows_in_backward) if is_unobserved(dout) else _GRADIENTS(*inputs)
+    return *(x.transpose(1, 2) for x in found), *(None,) * 6
+
+
+torch.library.register_autograd(_FORWARD, _backward, setup_context=_save)
 
 
 def check_inputs(q: Tensor, k: Tensor, v: Tensor) -> None:
@@ -65,7 +107,6 @@ def visibility_of(keep: Tensor, window: int | None, key_mask: Tensor | None, doc
     return Visibility(first, key_mask)
 
 
-@torch.compiler.disable
 def filtered_attention(
     q: Tensor,
     k: Tensor,
@@ -99,10 +140,6 @@ def filtered_attention(
     check_inputs(q, k, v)
     check_options(scale, window, softcap)
     keep = check_mask("keep", keep, (q.shape[0], q.shape[2])).to(q.device)
-    attention = Attention(
-        visibility_of(keep, window, key_mask, documents),
-        q.shape[-1] ** -0.5 if scale is None else scale,
-        softcap,
-        backends.choose(backend, q.device, q.dtype, q.shape[-1]),
-    )
-    return _FilteredAttention.apply(q, k, v, keep, attention)
+    backends.check_name(backend)
+    seen = visibility_of(keep, window, key_mask, documents)
+    return _FORWARD(q, k, v, keep, seen.first, seen.key_mask, scale, softcap, backend)[0].transpose(1, 2)

@@ -4,8 +4,6 @@ Slicing the vocabulary and not the tokens writes each part of the weight's gradi
 of the weight's size is accumulated, and no sum is rounded to 16 bits twice.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

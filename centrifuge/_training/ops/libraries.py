@@ -1,7 +1,5 @@
 """Causal attention with its log-sum-exp, over whole sequences or runs of any lengths, from the fastest library."""
 
-from __future__ import annotations
-
 import functools
 import importlib.util
 from collections.abc import Callable
@@ -11,9 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
+from centrifuge._runtime import private
 from centrifuge.kernels import _tuning
-
-aten = torch.ops.aten
 
 
 @functools.cache
@@ -27,7 +24,7 @@ def provider(q: Tensor, k: Tensor, v: Tensor, scale: float) -> str | None:
     """Follows SDPA's own choice, so `sdpa_kernel` applies. None where it has no kernel with an LSE."""
     if q.is_cpu:
         return "PyTorch CPU"
-    choice = SDPBackend(torch._fused_sdp_choice(q, k, v, is_causal=True, scale=scale, enable_gqa=True))
+    choice = SDPBackend(private.sdpa_choice(q, k, v, is_causal=True, scale=scale, enable_gqa=True))
     if choice == SDPBackend.CUDNN_ATTENTION:
         return "cuDNN"
     if choice == SDPBackend.FLASH_ATTENTION and q.shape[-1] % 8 == 0:
@@ -43,11 +40,11 @@ def forward(name: str, q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[T
         out, lse, _ = flash(*inputs, softmax_scale=scale, causal=True, return_attn_probs=True)
         return out, lse.transpose(1, 2)
     if name == "cuDNN":
-        out, lse, *_ = torch._scaled_dot_product_cudnn_attention(q, k, v, None, True, 0.0, True, scale=scale)
+        out, lse, *_ = private.cudnn_attention(q, k, v, None, True, 0.0, True, scale=scale)
     elif name == "PyTorch flash":
-        out, lse, *_ = torch._scaled_dot_product_flash_attention(q, k, v, 0.0, True, scale=scale)
+        out, lse, *_ = private.flash_attention(q, k, v, 0.0, True, scale=scale)
     else:
-        out, lse = torch._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, True, scale=scale)
+        out, lse = private.cpu_attention(q, k, v, 0.0, True, scale=scale)
     return out.transpose(1, 2).contiguous(), (lse if lse.dim() == 3 else lse.reshape(q.shape[:3])).transpose(1, 2)
 
 
@@ -89,9 +86,9 @@ def varlen_forward(
     q, k, v = (x if _is_aligned(x) else x.clone(memory_format=torch.contiguous_format) for x in (q, k, v))
     runs = boundaries, boundaries, longest, longest
     if name == "cuDNN" and longest > 128:
-        out, lse, *_ = aten._cudnn_attention_forward(q, k, v, None, *runs, True, 0.0, True, False, scale=scale)
+        out, lse, *_ = private.cudnn_by_runs(q, k, v, None, *runs, True, 0.0, True, False, scale=scale)
     else:
-        out, lse, *_ = aten._flash_attention_forward(q, k, v, *runs, 0.0, True, False, scale=scale)
+        out, lse, *_ = private.flash_by_runs(q, k, v, *runs, 0.0, True, False, scale=scale)
     return out.contiguous(), lse.transpose(0, 1)
 
 

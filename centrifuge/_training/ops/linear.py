@@ -1,7 +1,5 @@
 """`filtered_linear`, and the backward GEMMs that the replay shares with it."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +9,7 @@ from torch import Tensor
 
 from centrifuge._runtime import backends
 from centrifuge._runtime.inputs import check_mask, without_autocast
-from centrifuge._training.ops.rows import rows_in_backward
+from centrifuge._training.ops.rows import refuse_second_derivative, rows_in_backward
 
 
 def linear_gradients(
@@ -36,6 +34,7 @@ class _FilteredLinear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative()
         x, weight, keep = ctx.saved_tensors
         rows = rows_in_backward(keep, ctx.backend)
         if x is not None:

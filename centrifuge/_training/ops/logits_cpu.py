@@ -1,7 +1,5 @@
 """Launches the cross-entropy kernels of csrc/training. Arguments are as in `logits_reference`."""
 
-from __future__ import annotations
-
 import ctypes
 
 import torch

@@ -5,8 +5,6 @@ with a cap, `cap * tanh(scale * z)`. `targets` [rows] is int64, counted from the
 a row's target may lie outside the tile. `lse` and `weight` are contiguous fp32 [rows].
 """
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

@@ -1,7 +1,5 @@
 """What the filtered ops mean, in terms of ordinary autograd."""
 
-from __future__ import annotations
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from centrifuge._runtime.private import backward_pass
 from centrifuge._runtime.sharding import map_rows
 
 
@@ -74,9 +75,9 @@ class Rows:
         return dense.view(*self.keep.shape, *x.shape[1:])
 
 
-def backward_pass() -> int:
-    """Tells the running backward pass from earlier ones over the same graph."""
-    return torch._C._current_graph_task_id()
+def refuse_second_derivative() -> None:
+    if torch.is_grad_enabled():
+        raise NotImplementedError("The filtered backward has no second derivative: drop create_graph, or unpatch.")
 
 
 _shared = WeakIdKeyDictionary()
@@ -84,8 +85,6 @@ _shared = WeakIdKeyDictionary()
 
 def rows_in_backward(keep: Tensor, backend: str) -> Rows:
     """Ops that were given the same mask share its rows, and so one wait for the device."""
-    if torch.is_grad_enabled():
-        raise NotImplementedError("Filtered ops have no second derivative: call backward without create_graph.")
     key, rows = _shared.get(keep, (None, None))
     if key != (backward_pass(), backend):
         rows = Rows(keep.reshape(-1, keep.shape[-1]) if keep.numel() and keep.dim() else keep.reshape(1, -1), backend)

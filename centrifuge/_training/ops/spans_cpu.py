@@ -1,7 +1,5 @@
 """Launches the attention kernels of csrc/training. Arguments are as in `spans_reference`."""
 
-from __future__ import annotations
-
 import ctypes
 import math
 

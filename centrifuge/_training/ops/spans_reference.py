@@ -7,8 +7,6 @@ which come first in `k`, and `spans[2:]` gives the dropped keys in the same way.
 ever decreases. A query that sees nothing has output 0 and `lse` -inf.
 """
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

@@ -1,7 +1,5 @@
 """Causal masks in O(seq) memory, and the key spans that the kernels get from them."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import NamedTuple
 

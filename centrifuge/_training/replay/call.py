@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
-from centrifuge._runtime.swapping import swapped
+from centrifuge._runtime import private
+from centrifuge._runtime.private import parameters_of, pytree, version_of
+from centrifuge._runtime.swapping import all_swapped
 from centrifuge._training.ops.rows import Rows
 from centrifuge._training.replay.plan.script import Script
 from centrifuge._training.replay.player import Player
@@ -59,11 +59,11 @@ class Call:
         self.forward, self.shape = forward, tuple(inputs[0].shape[:2])
         self.axes = [_token_axis(x, *self.shape) for x in inputs]
         self._modes = [(m, m.training) for m in modules]
-        self._slots = [(m, name, p) for m in modules for name, p in m._parameters.items() if p is not None]
+        self._slots = [(m, name, p) for m in modules for name, p in parameters_of(m).items() if p is not None]
         self.parameters = list({id(p): p for _, _, p in self._slots}.values())
-        self.buffers = [x for m in modules if m._buffers for x in m._buffers.values() if x is not None]
+        self.buffers = [x for own in map(private.buffers_of, modules) if own for x in own.values() if x is not None]
         self.numbering = {id(p): i for i, p in enumerate(self.parameters)}
-        self._versions = [p._version for p in self.parameters]
+        self._versions = [*map(version_of, self.parameters)]
         self.trained: list[Tensor] = []  # the parameters that the forward pass reached
         self.constants: set[float] = set()  # the numbers that it computed with
         kind = inputs[0].device.type
@@ -96,7 +96,7 @@ class Call:
             return source, source[None].transpose(1, axis) if axis else source.view_as(source)
 
     def check_parameters(self) -> None:
-        if self._versions != [p._version for p in self.parameters]:
+        if self._versions != [*map(version_of, self.parameters)]:
             raise ReplayError("a parameter was changed in place after the forward pass; step after the backward")
         if not all(p.requires_grad for p in self.trained):
             raise ReplayError(CHANGED)
@@ -123,19 +123,15 @@ class Call:
             for i in range(self._structure.num_leaves)
         ]
         args, kwargs = pytree.tree_unflatten(leaves, self._structure)
-        with ExitStack() as stack:
-            for module, name, p in self._slots:
-                if module._parameters[name] is not p:
-                    stack.enter_context(swapped(module._parameters, name, p))
-            for module, training in self._modes:
-                if module.training != training:
-                    stack.enter_context(swapped(vars(module), "training", training))
-            with (
-                torch.enable_grad(),
-                torch.autocast(*self.autocast, cache_enabled=False),
-                player(rows, self.numbering, records) as tape,
-            ):
-                outputs = tensors_in(self.forward(*args, **kwargs))
+        slots = ((parameters_of(module), name, p) for module, name, p in self._slots)
+        modes = ((vars(module), "training", training) for module, training in self._modes)
+        with (
+            all_swapped((table, name, x) for table, name, x in (*slots, *modes) if table[name] is not x),
+            torch.enable_grad(),
+            torch.autocast(*self.autocast, cache_enabled=False),
+            player(rows, self.numbering, records) as tape,
+        ):
+            outputs = tensors_in(self.forward(*args, **kwargs))
         if tape.unplayed or not tape.script.floats <= self.constants:
             raise ReplayError(CHANGED)
         return outputs, list(sources)
@@ -147,7 +143,7 @@ class Call:
         outputs, sources = self.replay(inputs, records, rows)
         roots, leaves = [outputs[i] for i in seeds], [*(x for x in sources if x.requires_grad), *self.trained]
         # The parameters' hooks wait for the outer backward to fire them.
-        hooks = [(table, dict(table)) for p in self.trained if (table := p._backward_hooks)]
+        hooks = [(table, dict(table)) for p in self.trained if (table := private.gradient_hooks(p))]
         try:
             for table, _ in hooks:
                 table.clear()

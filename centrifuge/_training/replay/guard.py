@@ -1,17 +1,15 @@
 """Checks that a layer treats each token alone, outside attention, and so can be replayed."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Hashable, Sequence
 
 import torch
 from torch import Tensor, nn
 
+from centrifuge._runtime.private import has_backward_hooks
 from centrifuge._runtime.sharding import local
 from centrifuge._training.ops.rows import Rows
 from centrifuge._training.replay.call import Call
-from centrifuge._training.replay.modules import has_backward_hooks
 from centrifuge._training.replay.player import Player
 from centrifuge._training.replay.tape import Func, Gemm, Record, ReplayError
 

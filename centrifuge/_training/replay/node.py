@@ -1,17 +1,15 @@
 """The one autograd node of a layer, whose backward runs on the kept rows: by a plan, or else by a replay."""
 
-from __future__ import annotations
-
 from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from centrifuge._training.ops.rows import refuse_second_derivative
 from centrifuge._training.replay.call import Call
 from centrifuge._training.replay.plan.lessons import Learnt
 from centrifuge._training.replay.tape import Record, Records, refusals
-from centrifuge._training.selection.loss import refuse_second_derivative
 from centrifuge._training.selection.step import Step
 
 
@@ -53,7 +51,7 @@ def _backward(
     node: Node, saved: tuple[Tensor, ...], layout: list[Any], needed: tuple[bool, ...], arrived: dict[int, Tensor]
 ) -> list[Tensor | None]:
     call, step = node.call, node.step
-    inputs, settle = saved[: len(call.axes)], step.active_rows if node.is_head else step.kept_rows
+    inputs, settle = saved[: len(call.axes)], step.audit.active_rows if node.is_head else step.audit.kept_rows
     for i, gradient in arrived.items():
         if i < node.own_outputs or i == min(arrived):
             rows = settle(gradient, node.name)
@@ -63,11 +61,11 @@ def _backward(
     call.check_parameters()
     seeds = {i: rows.gather(gradient) for i, gradient in arrived.items()}
     for i, seed in seeds.items():
-        if i >= node.own_outputs and step.probability is not None:
+        if i >= node.own_outputs and step.choice.probability is not None:
             # A loss on a side output covers all rows, so the kept ones stand in for the dropped.
-            odds = rows.gather(step.probability.to(seed.device))[:, None]
+            odds = rows.gather(step.choice.probability.to(seed.device))[:, None]
             seeds[i] = (seed.flatten(1) / odds).to(seed.dtype).view_as(seed)
-    fits = not any([kept for _, _, kept, _ in layout]) or step.saved_for(rows)
+    fits = not any([kept for _, _, kept, _ in layout]) or step.audit.saved_for(rows)
     if node.plan is not None and fits:
         attentions = [rest[0] for *_, rest in layout]
         found = iter(node.plan(call, rows, call.by_token(inputs), seeds, attentions, saved[len(inputs) :]))
@@ -84,6 +82,6 @@ def _backward(
             dx = rows.scatter(dx)
             dx = dx if dx.shape == x.shape else dx.sum_to_size(x.shape)
             if not results and not node.is_head:
-                step.vouch(dx, rows)
+                step.audit.vouch(dx, rows)
         results.append(dx)
     return [*results, *found]

@@ -1,25 +1,25 @@
 """A layer's replay, in which the kept rows form one sequence and recorded ops compute nothing."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from centrifuge._runtime import private
+from centrifuge._runtime.private import ALL_REDUCE
 from centrifuge._runtime.sharding import map_rows
 from centrifuge._training.ops.passes import Attention, Saved
 from centrifuge._training.ops.rows import Rows
 from centrifuge._training.replay.plan.script import Script
 from centrifuge._training.replay.recorded import RecordedAttention, RecordedGroupedMM, RecordedLinear
-from centrifuge._training.replay.tape import ALL_REDUCE, BOF4, CHANGED, Func, Gemm, Pass, Record, ReplayError
+from centrifuge._training.replay.tape import BOF4, CHANGED, Func, Gemm, Pass, Record, ReplayError
 
 
 def _routed_rows(_: Rows, values: Tensor, routes: Tensor, wanted: Tensor) -> Tensor:
     routes, order = routes.sort()
     found = torch.searchsorted(routes, wanted).clamp(max=len(routes) - 1)
-    torch._assert_async((routes[found] == wanted).all(), "a token went to another expert in the replay")
+    private.assert_async((routes[found] == wanted).all(), "a token went to another expert in the replay")
     return values.index_select(0, order[found])
 
 

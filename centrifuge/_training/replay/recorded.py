@@ -1,14 +1,13 @@
 """Ops whose output is already known: no work in the forward, the usual work in the backward."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from centrifuge._runtime import private
+from centrifuge._runtime.private import TorchDispatchMode
 from centrifuge._training.ops.linear import linear_gradients
 from centrifuge._training.ops.passes import Attention, Saved
 from centrifuge._training.ops.rows import Rows
@@ -38,7 +37,7 @@ class RecordedGroupedMM(TorchDispatchMode):
         self.known = known
 
     def __torch_dispatch__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self.known if func is torch.ops.aten._grouped_mm.default else func(*args, **(kwargs or {}))
+        return self.known if func is private.GROUPED_MM.default else func(*args, **(kwargs or {}))
 
 
 def _attention_gradients(rows: Rows, attention: Attention, dout: Tensor, *saved: Tensor) -> tuple[Tensor, ...]:

@@ -1,7 +1,5 @@
 """A layer's dense pass, which records its costly and random results."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Hashable
 from typing import Any
@@ -10,12 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from centrifuge._runtime import private
+from centrifuge._runtime.private import ALL_REDUCE, version_of
 from centrifuge._runtime.sharding import is_sharded, local, map_rows, splits_rows
 from centrifuge._training.ops.passes import Saved
 from centrifuge._training.ops.rows import Rows
 from centrifuge._training.replay.plan.script import Script
 from centrifuge._training.replay.recorded import RecordedAttention
-from centrifuge._training.replay.tape import ALL_REDUCE, Func, Gemm, Pass, Record, ReplayError
+from centrifuge._training.replay.tape import Func, Gemm, Pass, Record, ReplayError
 
 
 class Recorder(Pass):
@@ -46,8 +46,8 @@ class Recorder(Pass):
 
     def _add(self, key: Hashable, record: Record) -> None:
         self.records[key] = record
-        versions = [x._version for x in record.tensors]
-        self._moments[key] = versions, self._saves, torch.autograd._get_sequence_nr()
+        versions = [*map(version_of, record.tensors)]
+        self._moments[key] = versions, self._saves, private.next_node_number()
 
     def _add_result(self, key: Hashable, value: Tensor | None, *routes: Tensor, routed: bool = False) -> None:
         if value is not None and (self._watch or key in self._overwritten):
@@ -77,7 +77,7 @@ class Recorder(Pass):
         return out
 
     def collective(self, key: Hashable, name: str, args: tuple[Any, ...], compute: Func) -> Tensor:
-        out = torch.ops._c10d_functional.wait_tensor(compute())
+        out = private.wait_for(compute())
         self._add_result(key, self.by_token(out.detach()) if name == ALL_REDUCE else None)
         return out
 
@@ -115,7 +115,7 @@ class Recorder(Pass):
                     self._overwritten.add(key)
                 else:
                     self.records[key] = record._replace(tensors=(original, *record.tensors[1:]))
-            elif self._moments[key][0] != [x._version for x in record.tensors]:
+            elif self._moments[key][0] != [*map(version_of, record.tensors)]:
                 if not record.computable:
                     raise ReplayError("it changes the inputs or the output of its attention in place")
                 self.records[key] = record._replace(tensors=())  # computed again this once, and copied from now on

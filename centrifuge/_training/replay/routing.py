@@ -1,7 +1,5 @@
 """Follows tokens through the indexing that deals them out to experts."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,19 +1,17 @@
 """A layer's dense pass, which makes it one autograd node, and what is learnt about the layer from call to call."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, NoReturn, cast
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
+from centrifuge._runtime import private
+from centrifuge._runtime.private import have_hooks, pytree, version_of
 from centrifuge._runtime.sharding import is_sharded, splits_rows
 from centrifuge._training.replay import guard
 from centrifuge._training.replay.call import Arguments, Call, Forward, tensors_in
-from centrifuge._training.replay.modules import have_hooks
 from centrifuge._training.replay.node import Filtered, Node
 from centrifuge._training.replay.plan import lessons
 from centrifuge._training.replay.plan.lessons import Learnt, Lesson, Run
@@ -77,7 +75,7 @@ class Segment:
             if splits_rows(inputs[0]):
                 raise ReplayError("its tokens are split across ranks, as in sequence parallelism; turn that off")
             for p in filter(is_sharded, call.parameters):
-                step.share_rows_across(cast(Any, p).device_mesh)
+                step.choice.share_rows_across(cast(Any, p).device_mesh)
         if have_hooks(modules[1:]):
             guard.refuse_backward_hooks(modules[0])
             obstacle = "a module in it has a forward hook"
@@ -110,16 +108,16 @@ class Segment:
         step.enter(inputs[0])
         if not inputs[0].numel() or not any([x.requires_grad for x in (*inputs, *call.parameters)]):
             return forward(*args, **kwargs)
-        device, versions = inputs[0].device, [x._version for x in inputs]
+        device, versions = inputs[0].device, [*map(version_of, inputs)]
         with refusals(self.name):
             obstacle, due = self._check_surroundings(call, modules, inputs, step), self._is_due(call)
-            watch, first_node = due and not self.is_head, torch.autograd._get_sequence_nr()
+            watch, first_node = due and not self.is_head, private.next_node_number()
             tape = Recorder(call.shape, call.numbering, call.script(inputs), self._overwritten, watch)
             # Gradients stay enabled, as layers take other paths without them, but nothing is saved.
             with torch.autograd.graph.saved_tensors_hooks(tape.count_save, self._refuse_inner_gradient), tape:
                 result = forward(*args, **kwargs)
-            nodes = torch.autograd._get_sequence_nr() - first_node  # shows even a Function that calls nothing
-            if versions != [x._version for x in inputs]:
+            nodes = private.next_node_number() - first_node  # shows even a Function that calls nothing
+            if versions != [*map(version_of, inputs)]:
                 raise ReplayError("it changes its input in place")
             leaves, structure = pytree.tree_flatten(result)
             outputs = [x for x in leaves if isinstance(x, Tensor)]
@@ -129,20 +127,20 @@ class Segment:
             obstacle, last_foreign = obstacle or tape.script.obstacle, -1
             if obstacle or (lesson := lessons.recall(self, script, call.shape)) is None:
                 graph, trained = _graph_of(outputs, inputs, call.parameters)
-                last_foreign = max((node._sequence_nr() for node in graph if _is_foreign(node)), default=-1)
+                last_foreign = max((private.node_number(node) for node in graph if _is_foreign(node)), default=-1)
                 obstacle = "it has an autograd Function of its own" if any(map(_is_custom, graph)) else obstacle
                 lesson = Lesson(trained) if obstacle else lessons.remember(self, script, call.shape, Lesson(trained))
             call.trained, call.constants = [call.parameters[i] for i in lesson.trained], tape.script.floats
             tape.settle_overwrites()
-            ahead = None if self.is_head else step.rows_ahead(device)
-            run = Run(call, inputs, outputs, tape, step.row_backend(device), recompute, ahead is not None)
+            ahead = None if self.is_head else step.choice.rows_ahead(device)
+            run = Run(call, inputs, outputs, tape, step.layout.backend(device), recompute, ahead is not None)
             if due:
                 self._guard(run)
             records = tape.trimmed(last_foreign, recompute, ahead)
             plan = obstacle or self._plan(run, lesson, records, step)
         tape.records.clear()  # the inner graph holds the tape, through its hook
         if not self.is_head:
-            step.layers.append((tape.weights, plan if isinstance(plan, str) else None))
+            step.audit.layers.append((tape.weights, plan if isinstance(plan, str) else None))
         own = 1 if isinstance(result[0], Tensor) else len(tensors_in(result[0]))
         node = Node(self.name, self.is_head, call, step, own, None if isinstance(plan, str) else plan)
         fresh = iter(Filtered.apply(node, records, outputs, *inputs, *call.trained))
@@ -160,8 +158,8 @@ def _graph_of(outputs: list[Tensor], inputs: list[Tensor], parameters: list[Any]
 
 
 def _is_custom(node: Any) -> bool:
-    return getattr(node, "_forward_cls", None) not in (None, RecordedAttention, BOF4.node)
+    return private.function_of(node) not in (None, RecordedAttention, BOF4.node)
 
 
 def _is_foreign(node: Any) -> bool:
-    return _is_custom(node) and not node._forward_cls.__module__.startswith(("torch.", "centrifuge."))
+    return _is_custom(node) and not private.function_of(node).__module__.startswith(("torch.", "centrifuge."))

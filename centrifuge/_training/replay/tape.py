@@ -4,8 +4,6 @@ Both passes run the layer's own code under a `TorchFunctionMode`. A GEMM that is
 computed again on the kept rows, which is slower and never wrong.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
@@ -17,7 +15,9 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function
 
 from centrifuge._bof4.products import TapeHook
+from centrifuge._runtime import private
 from centrifuge._runtime.inputs import autocast_inputs
+from centrifuge._runtime.private import ALL_GATHER, ALL_REDUCE
 from centrifuge._training.ops.passes import Attention
 from centrifuge._training.replay.plan.script import Script
 from centrifuge._training.replay.routing import INDEXING, Routing
@@ -26,11 +26,10 @@ Func = Callable[..., Any]
 BOF4 = TapeHook
 
 _MATMULS = {torch.mm, torch.matmul, Tensor.mm, Tensor.matmul, Tensor.__matmul__}
-_GEMMS = {F.linear, torch.addmm, torch._grouped_mm, *_MATMULS}
+_GEMMS = {F.linear, torch.addmm, private.grouped_mm, *_MATMULS}
 _TOPK = {torch.topk, Tensor.topk}
 _FILLS = {Tensor.uniform_, Tensor.normal_, Tensor.bernoulli_, Tensor.exponential_}
 _DRAWS = {torch.rand, torch.randn, torch.rand_like, torch.randn_like, torch.bernoulli, Tensor.bernoulli, *_FILLS}
-ALL_REDUCE, ALL_GATHER = "_c10d_functional::all_reduce", "_c10d_functional::all_gather_into_tensor"
 _DEALING = ("all_to_all", "reduce_scatter")  # collectives that give each rank other tokens
 _SPECIAL, _LOOK = "special", "look"
 # These read no values, and nothing that a script leaves out.
@@ -106,7 +105,7 @@ def as_gemm(func: Func, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Gemm |
     elif func is F.linear:
         given = dict(zip(("input", "weight", "bias"), args, strict=False)) | kwargs
         gemm = Gemm(given["input"], given["weight"], given.get("bias"))
-    elif func is torch._grouped_mm and len(args) == 2 and args[1].dim() == 3 and kwargs.get("offs") is not None:
+    elif func is private.grouped_mm and len(args) == 2 and args[1].dim() == 3 and kwargs.get("offs") is not None:
         return Gemm(args[0], args[1], None, kwargs["offs"])
     elif func is torch.addmm and not kwargs and args[0].shape == args[2].shape[1:]:
         gemm = Gemm(args[1], args[2].T, args[0])
@@ -120,7 +119,7 @@ def as_gemm(func: Func, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Gemm |
 
 @functools.lru_cache(maxsize=4096)
 def _kind_of(func: Func) -> str:
-    collective = getattr(func, "_qualified_op_name", "") in (ALL_REDUCE, ALL_GATHER)
+    collective = private.op_name(func) in (ALL_REDUCE, ALL_GATHER)
     listed = func in (attend, BOF4.product, F.dropout) or func in _GEMMS or func in _DRAWS or func in _TOPK
     if listed or collective or getattr(func, "__name__", "").startswith(_DEALING):
         return _SPECIAL
@@ -166,7 +165,7 @@ class Pass(TorchFunctionMode):
         elif func in _TOPK and not self.routing.is_routed(args[0]):
             dim = args[2] if len(args) > 2 else kwargs.get("dim", -1)
             out = self.topk(self.key("topk"), args[0], dim, lambda: func(*args, **kwargs))
-        elif (name := getattr(func, "_qualified_op_name", "")) in (ALL_REDUCE, ALL_GATHER):
+        elif (name := private.op_name(func)) in (ALL_REDUCE, ALL_GATHER):
             out = self.collective(self.key(name), name, args, lambda: func(*args, **kwargs))
         elif getattr(func, "__name__", "").startswith(_DEALING):
             raise ReplayError("it deals tokens out across ranks, as sequence and expert parallelism do")
@@ -182,7 +181,7 @@ class Pass(TorchFunctionMode):
         """Names a GEMM by its weight, as the replay skips the experts that no kept row chose."""
         if id(gemm.weight) in self.parameters:
             return self.key((self.parameters[id(gemm.weight)], 0))
-        owner = gemm.weight._base
+        owner = private.base_of(gemm.weight)
         if owner is not None and id(owner) in self.parameters:
             return self.key((self.parameters[id(owner)], gemm.weight.storage_offset() - owner.storage_offset()))
         return None if self.is_routed(gemm.x) else self.key("computed weight")

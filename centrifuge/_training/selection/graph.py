@@ -1,7 +1,5 @@
 """Finds a forward pass's state in its autograd graph."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -46,5 +44,5 @@ def backward_filter(loss: Tensor, keep: Tensor) -> Tensor:
             f"This loss comes from {len(steps)} forward passes, and `keep` describes one. "
             "Call backward_filter on each pass's own loss or logits before you combine them."
         )
-    steps.pop().override(keep)
+    steps.pop().choice.override(keep)
     return loss

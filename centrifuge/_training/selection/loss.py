@@ -1,7 +1,5 @@
 """Losses with the stock value, whose gradient is that of the selected rows."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +9,7 @@ from torch import Tensor
 from centrifuge._runtime import backends
 from centrifuge._runtime.sharding import is_sharded
 from centrifuge._training.ops.head import CrossEntropy
-from centrifuge._training.ops.rows import Rows
+from centrifuge._training.ops.rows import Rows, refuse_second_derivative
 from centrifuge._training.selection.rules import Evidence
 from centrifuge._training.selection.step import Step
 
@@ -26,11 +24,6 @@ class Logits(NamedTuple):
     cap: float | None = None
 
 
-def refuse_second_derivative() -> None:
-    if torch.is_grad_enabled():
-        raise NotImplementedError("The filtered backward has no second derivative: drop create_graph, or unpatch.")
-
-
 def token_losses(logits: Logits, targets: Tensor, ignore: int, backend: str) -> tuple[Evidence, Tensor, CrossEntropy]:
     """Also each row's log-sum-exp, and the op for the backward. A head runs on the labelled rows alone."""
     x, labelled = logits.x, targets != ignore
@@ -40,7 +33,7 @@ def token_losses(logits: Logits, targets: Tensor, ignore: int, backend: str) -> 
     count, outside = torch.stack((labelled.sum(), (labelled & ((targets < 0) | (targets >= classes))).sum())).tolist()
     if outside:
         raise IndexError(f"{outside} labels are neither {ignore} nor in the vocabulary of {classes} tokens")
-    op = CrossEntropy(backends.choose_for_logits(backend, x.device, x.dtype), logits.scale, logits.cap)
+    op = CrossEntropy(backends.choose(backend, x.device, x.dtype, 0), logits.scale, logits.cap)
     if logits.weight is None:
         found = torch.stack(op.of_logits(x.flatten(0, 1), targets.flatten()), 1).view(*targets.shape, -1)
         found = found.masked_fill(~labelled[..., None], 0)
@@ -60,20 +53,20 @@ class _SelectedLoss(torch.autograd.Function):
         items = evidence.labelled.sum() if items is None else items
         items = items.to(lse.device) if isinstance(items, Tensor) else torch.full((), items, device=lse.device)
         items = items.masked_fill(items == 0, 1)
-        step.select(evidence, items)
+        step.choice.select(evidence, items)
         ctx.save_for_backward(logits.x, logits.weight, logits.bias, targets, lse)
-        ctx.centrifuge_step, ctx.selection = step, (step.keep, step.weight, step.probability)
+        ctx.centrifuge_step, ctx.selection = step, (step.choice.keep, step.choice.weight, step.choice.probability)
         return evidence.token_loss.sum() / items
 
     @staticmethod
     def backward(ctx: Any, dloss: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
         (x, weight, bias, targets, lse), step = ctx.saved_tensors, ctx.centrifuge_step
-        if not step.overridden:  # an earlier backward over this graph may have followed another loss
-            step.keep, step.weight, step.probability = ctx.selection
-        step.bind()
-        dlosses = torch.where(step.weight != 0, step.weight * dloss, 0)
-        rows = step.active_rows(dlosses[..., None], "the loss")
+        if not step.choice.overridden:  # an earlier backward over this graph may have followed another loss
+            step.choice.keep, step.choice.weight, step.choice.probability = ctx.selection
+        step.audit.bind()
+        dlosses = torch.where(step.choice.weight != 0, step.choice.weight * dloss, 0)
+        rows = step.audit.active_rows(dlosses[..., None], "the loss")
         kept, *per_row = map(rows.gather, (x, targets, lse, dlosses))
         if weight is None:
             dx, dweight, dbias = ctx.op.into_gradient(kept, *per_row), None, None
@@ -81,13 +74,13 @@ class _SelectedLoss(torch.autograd.Function):
             dx, dweight, dbias = ctx.op.head_gradients(kept, weight, bias, *per_row, ctx.needs_input_grad[4:7])
         if dx is not None:
             dx = rows.scatter(dx)
-            step.vouch(dx, rows)
+            step.audit.vouch(dx, rows)
         return None, None, None, None, dx, dweight, dbias, None, None
 
 
 def selected_loss(logits: Logits, targets: Tensor, step: Step, items: Tensor | int | None, ignore: int) -> Tensor:
     """`targets` is [batch, seq], already shifted. `items` divides the sum; None is the number of labels."""
-    if step.token_loss is not None:
+    if step.choice.token_loss is not None:
         raise NotImplementedError(
             "The model's loss function ran twice for one forward pass, and only one loss can select rows. "
             "Leave out labels, and compute a masked loss from the logits."
@@ -108,16 +101,16 @@ class _Thinned(torch.autograd.Function):
         refuse_second_derivative()
         step, evidence = ctx.centrifuge_step, ctx.evidence
         length = gradients[0].shape[1]
-        padding = 0, step.shape[1] - length
+        padding = 0, step.layout.shape[1] - length
         factor = evidence.labelled.float()
-        if not step.overridden:
+        if not step.choice.overridden:
             sizes = torch.cat([g.reshape(len(g), length, -1) for g in gradients], 2).abs().sum(2)
             evidence.emphasis = F.pad(sizes.float(), padding) * evidence.labelled
-            factor = step.thin(evidence)
-        step.bind()
+            factor = step.choice.thin(evidence)
+        step.audit.bind()
         factors = [factor[:, :length].view(*g.shape[:2], *[1] * (g.dim() - 2)) for g in gradients]
         thinned = [torch.where(f != 0, g * f, 0).to(g.dtype) for g, f in zip(gradients, factors, strict=True)]
-        step.weight = F.pad(-thinned[0].float(), padding)
+        step.choice.weight = F.pad(-thinned[0].float(), padding)
         return None, None, *thinned
 
 
@@ -126,8 +119,8 @@ def thinned(step: Step, labelled: Tensor, entropy: Tensor | None, log_probs: Ten
 
     Each is [batch, seq or seq - 1, ...].
     """
-    padding = 0, step.shape[1] - log_probs.shape[1]
+    padding = 0, step.layout.shape[1] - log_probs.shape[1]
     token_loss, labelled = F.pad(-log_probs.detach().float(), padding), F.pad(labelled, padding)
-    step.token_loss = token_loss = token_loss.masked_fill(~labelled, 0)
+    step.choice.token_loss = token_loss = token_loss.masked_fill(~labelled, 0)
     evidence = Evidence(token_loss, labelled, None if entropy is None else F.pad(entropy.detach().float(), padding))
     return list(_Thinned.apply(step, evidence, log_probs, *others))

@@ -1,7 +1,5 @@
 """Which rows carry gradient. Nothing here waits for the device."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """The arguments of `patch`, checked."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Real

@@ -1,7 +1,5 @@
 """The size below which a step does not gain from dropping rows, as the host's share of it is too large."""
 
-from __future__ import annotations
-
 import statistics
 
 import torch

@@ -1,7 +1,5 @@
 """What `centrifuge bench` measures of BOF4 weights, and its targets. docs/benchmarks.md describes each suite."""
 
-from __future__ import annotations
-
 import copy
 import functools
 import importlib.util

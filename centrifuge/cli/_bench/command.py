@@ -1,7 +1,5 @@
 """`centrifuge bench`: alternates the candidates in one process, and compares them round by round."""
 
-from __future__ import annotations
-
 import argparse
 import dataclasses
 import datetime
@@ -19,6 +17,7 @@ from centrifuge.cli._bench.cases import FILTERED, Candidate, Case, Skip
 from centrifuge.cli._bench.host_suite import CALL, LAUNCHES
 from centrifuge.cli._bench.results import Results, Row
 from centrifuge.cli._bench.suites import ONE_SEQUENCE_TARGETS, SUITES, TARGETS
+from centrifuge.cli._defaults import BENCH_BATCH
 from centrifuge.cli._shared import machine, writing
 from centrifuge.cli._shared.errors import UsageError
 
@@ -43,7 +42,7 @@ def _standard(name: str, device: torch.device) -> Case:
     return Case(
         device,
         suite.dtype or (None if on_gpu else suite.cpu_dtype) or _usual_dtype(device),
-        suite.gpu_batch if on_gpu else 1,
+        suite.gpu_batch if on_gpu else BENCH_BATCH[0],
         suite.lengths[0],
         layers,
         suite.drops,

@@ -1,7 +1,5 @@
 """What `centrifuge bench` measures of the host: a model so narrow that only overhead counts."""
 
-from __future__ import annotations
-
 import cProfile
 import dataclasses
 import functools
@@ -11,9 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import centrifuge
+from centrifuge._runtime import private
+from centrifuge._runtime.private import TorchDispatchMode
 from centrifuge.cli._bench.cases import FILTERED, STOCK, Candidate, Case, Skip, llama, tokens, twin
 from centrifuge.cli._shared.machine import now, timed_step
 from centrifuge.nn import BOF4Linear
@@ -29,7 +28,7 @@ NARROW = {
 LAUNCHES, CALL = "launches in a layer's backward", "call"
 BOF4, DENSE = "BOF4Linear", "nn.Linear"
 _STEPS, _CALLS = 5, 1000  # in a round
-_NO_WORK = ("empty", "new_empty", "_unsafe_view", "promote_types")
+_NO_WORK = ("empty", "new_empty", private.UNSAFE_VIEW.__name__, "promote_types")
 _OUR_LAUNCHES = {("native.py", "library"), ("_launcher.py", "__call__")}  # each is called once for each launch
 
 

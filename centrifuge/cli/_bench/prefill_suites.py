@@ -1,7 +1,5 @@
 """What `centrifuge bench` measures of sparse prefill, and its targets. docs/benchmarks.md describes each suite."""
 
-from __future__ import annotations
-
 import functools
 import warnings
 from collections.abc import Callable, Iterator

@@ -1,7 +1,5 @@
 """What `centrifuge bench --suite serve` measures: real servers, through the `openai` client."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import re

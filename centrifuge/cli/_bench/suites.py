@@ -1,7 +1,5 @@
 """What `centrifuge bench` measures of training, its targets, and the list of all suites. See docs/benchmarks.md."""
 
-from __future__ import annotations
-
 import functools
 import importlib.util
 import sys
@@ -9,13 +7,14 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 import centrifuge
+from centrifuge._runtime.swapping import all_swapped
+from centrifuge._training.options import DROP
 from centrifuge.cli._bench import bof4_suites, host_suite, prefill_suites, serve_suite
 from centrifuge.cli._bench.cases import (
     FILTERED,
@@ -30,6 +29,7 @@ from centrifuge.cli._bench.cases import (
     tokens,
     twin,
 )
+from centrifuge.cli._defaults import BENCH_BATCH, BENCH_LAYERS, BENCH_ROUNDS, TRAINING_TOKENS
 from centrifuge.cli._shared.machine import Peak, now, peak_memory, timed_step
 
 AHEAD, WITH_LIGER = "filtered, mask ahead", "filtered, Liger's layers"
@@ -141,11 +141,13 @@ def _lora(case: Case, skip: Skip) -> Iterator[Candidate]:
 def _with_liger(model: nn.Module, ids: Tensor, fused_loss: bool) -> _Step:
     """Liger replaces names in transformers' module, which the other candidates must not see."""
     home = vars(sys.modules[type(model).__module__])
-    with mock.patch.dict(home):
-        apply = importlib.import_module("liger_kernel.transformers").apply_liger_kernel_to_llama
+    apply, stock = importlib.import_module("liger_kernel.transformers").apply_liger_kernel_to_llama, dict(home)
+    try:
         apply(model=model, fused_linear_cross_entropy=fused_loss)
-        ligers = dict(home)
-    return _Step(model, ids, around=lambda: mock.patch.dict(home, ligers))
+        ligers = {name: x for name, x in home.items() if x is not stock.get(name)}
+    finally:
+        home.update(stock)
+    return _Step(model, ids, around=lambda: all_swapped((home, *entry) for entry in ligers.items()))
 
 
 def _liger_declines(device: torch.device) -> str | None:
@@ -217,12 +219,12 @@ def _attention(case: Case, _: Skip) -> Iterator[Candidate]:
 @dataclass(frozen=True)
 class Suite:
     build: Callable[[Case, Skip], Iterator[Candidate]]
-    drops: tuple[float, ...] = (0.5,)  # none in an inference suite
-    lengths: tuple[int, ...] = (4096,)
-    layers: tuple[int, int] | None = 4, TINYLLAMA["num_hidden_layers"]  # on a CPU, on a GPU
-    rounds: tuple[int, int] = 3, 7
+    drops: tuple[float, ...] = (DROP,)  # none in an inference suite
+    lengths: tuple[int, ...] = (TRAINING_TOKENS,)
+    layers: tuple[int, int] | None = BENCH_LAYERS  # on a CPU, on a GPU
+    rounds: tuple[int, int] = BENCH_ROUNDS
     compiles: bool = False  # for one shape, or is slow to build, so it warms up at full size
-    gpu_batch: int = 4
+    gpu_batch: int = BENCH_BATCH[1]
     gpu_lengths: tuple[int, ...] = ()  # more, that would take a CPU too long
     budgeted: bool = False
     dtype: torch.dtype | None = None  # whatever the CPU
@@ -234,8 +236,8 @@ _PREFILL: dict[str, Any] = {"budgeted": True, "target": prefill_suites.target}
 _BOF4: dict[str, Any] = {"compiles": True, "gpu_batch": 1, "dtype": torch.bfloat16, "target": bof4_suites.target}
 
 SUITES = {
-    "train": Suite(_train, (0.5, 0.0, 0.25, 0.75)),
-    "attention": Suite(_attention, (0.5, 0.25, 0.75), (4096, 512, 1024, 2048, 8192, 16384), layers=None),
+    "train": Suite(_train, (DROP, 0.0, 0.25, 0.75)),
+    "attention": Suite(_attention, (DROP, 0.25, 0.75), (TRAINING_TOKENS, 512, 1024, 2048, 8192, 16384), layers=None),
     "checkpointing": Suite(_checkpointing),
     "lora": Suite(_lora),
     "peers": Suite(_peers, compiles=True),

@@ -1,7 +1,5 @@
 """`centrifuge compare`: whether a model got worse. The exit status is 1 if it did."""
 
-from __future__ import annotations
-
 import argparse
 import datetime
 import math
@@ -19,11 +17,11 @@ from centrifuge.cli._compare import samples as compare_samples
 from centrifuge.cli._compare.comparison import Task
 from centrifuge.cli._compare.models import SIDES, Pair, Scores
 from centrifuge.cli._compare.samples import Encoder, Entry, Note, Sample
+from centrifuge.cli._defaults import COMPARE_TOKENS, MATCH
 from centrifuge.cli._shared import machine, reading, writing
 from centrifuge.cli._shared.errors import UsageError
 from centrifuge.cli._shared.methods import Methods
 
-_TOKENS = 2048
 _FOR_TEXTS, _FOR_PROMPTS, _FOR_LOGS = ("tokens", "tolerance"), ("match", "new_tokens", "chat"), ("metric", "filter")
 _FOR_MODELS = "quoka", "budget", "queries", "bof4", "limit", "dtype", "device", *_FOR_TEXTS, *_FOR_PROMPTS
 
@@ -60,7 +58,7 @@ def _texts(name: str, samples: list[Sample], scores: list[Scores], options: argp
 
 
 def _task(name: str, samples: list[Sample], pair: Pair, options: argparse.Namespace) -> Task:
-    scores, rights, details, match = [], [], [], options.match or "start"
+    scores, rights, details, match = [], [], [], options.match or MATCH
     for sample in tqdm(samples, name, leave=False, unit=" samples"):
         scores.append(pair.score(sample))
         if sample.answers:
@@ -117,8 +115,8 @@ def _from_models(options: argparse.Namespace, note: Note) -> tuple[list[Task], d
     entries, pair = _entries(options, note), Pair(options, methods)
     if options.tokens and not 2 <= options.tokens <= pair.longest:
         raise UsageError(f"--tokens must be from 2 to {pair.longest} for this model")
-    tokens = options.tokens or min(_TOKENS, pair.longest)
-    encoder = Encoder(pair.tokenizer, pair.longest, tokens, options.chat, options.match or "start", options.new_tokens)
+    tokens = options.tokens or min(COMPARE_TOKENS, pair.longest)
+    encoder = Encoder(pair.tokenizer, pair.longest, tokens, options.chat, options.match or MATCH, options.new_tokens)
     samples = {str(path): list(encoder.samples(path, found, options.limit)) for path, found in entries.items()}
     everything = [sample for found in samples.values() for sample in found]
     _check_sparsity(everything, pair, note)

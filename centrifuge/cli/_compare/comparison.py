@@ -1,7 +1,5 @@
 """The result of `centrifuge compare`, as a file and as text. Its format is in docs/compare.md."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 import math

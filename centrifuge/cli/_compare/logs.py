@@ -1,7 +1,5 @@
 """Pairs the samples in two outputs of lm-evaluation-harness's --log_samples."""
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict
 from collections.abc import Iterator

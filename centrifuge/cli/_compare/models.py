@@ -1,7 +1,5 @@
 """Runs the two models of `centrifuge compare`, side by side."""
 
-from __future__ import annotations
-
 import argparse
 import inspect
 import itertools

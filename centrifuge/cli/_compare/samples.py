@@ -1,7 +1,5 @@
 """The samples of `centrifuge compare`: the user's texts, or prompts with answers."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import re

@@ -1,7 +1,5 @@
 """`centrifuge serve`: checks what it can before a model loads, and then starts transformers' server."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import importlib.util

@@ -1,22 +1,19 @@
 """transformers' own server, with a loader that applies our methods in the process where the model runs."""
 
-from __future__ import annotations
-
 import socket
 from multiprocessing.pool import ThreadPool
 from typing import Any
-from unittest import mock
 
 import typer
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from transformers.cli.serve import Serve
-from transformers.cli.serving import server
 from transformers.cli.serving.model_manager import ModelLoader
 from transformers.cli.serving.server import build_server
 from transformers.cli.serving.utils import canonical_model_id
 
 import centrifuge
+from centrifuge._runtime import private
 from centrifuge.cli._shared.errors import UsageError
 from centrifuge.cli._shared.methods import Methods
 
@@ -75,5 +72,5 @@ class Server(Serve):
     def run(self) -> None:
         self.methods.check(self.force_model, self.loader.load_config(canonical_model_id(self.force_model))[0])
         self.loader = Loader(self.loader, self.methods)
-        with mock.patch.object(server, "build_server", _app):
+        with private.server_building(_app):
             super().run(self.listener)

@@ -1,7 +1,5 @@
 """Clocks, memory, and a description of the machine."""
 
-from __future__ import annotations
-
 import ctypes
 import importlib.metadata
 import itertools

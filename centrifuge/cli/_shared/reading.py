@@ -1,7 +1,5 @@
 """Data files: UTF-8 text, JSON Lines, or Python's language reference."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Iterator

@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from centrifuge._runtime import private
+
 aten = torch.ops.aten
 
 
@@ -76,7 +78,7 @@ POWERS: dict[float, Callable[[Value], Value]] = {
 }
 # Each takes the op's own arguments, with a value in place of each tensor.
 FORMULAS: dict[Any, Callable[..., Value]] = {
-    aten._to_copy: lambda x, **_: x,
+    private.TO_COPY: lambda x, **_: x,
     aten.clone: lambda x, **_: x,
     aten.add: lambda x, y, alpha=1: x + _times(y, alpha),
     aten.sub: lambda x, y, alpha=1: x - _times(y, alpha),

@@ -4,8 +4,6 @@ An op that works within each row is not run by itself. Its result is computed in
 and only what a GEMM, attention or the caller takes is written to memory.
 """
 
-from __future__ import annotations
-
 from centrifuge._training.replay.plan.kernel import Kernel, Unfusable, is_fusable, width
 from centrifuge._training.replay.plan.program import Op, Program, operands
 

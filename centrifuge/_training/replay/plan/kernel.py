@@ -5,8 +5,6 @@ kernel loads what that needs, from the records of all rows if need be. Values ar
 after each op, as PyTorch rounds them.
 """
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple

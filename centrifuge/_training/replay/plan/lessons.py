@@ -1,7 +1,5 @@
 """Learns a plan for each script, in the first forward pass that has it, and checks it against the replay."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """A fused kernel as instructions for csrc/training/fused.cpp, which needs no compiler for each."""
 
-from __future__ import annotations
-
 import ctypes
 from array import array
 from collections.abc import Sequence

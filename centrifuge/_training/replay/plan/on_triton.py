@@ -1,7 +1,5 @@
 """A fused kernel as Triton source. It waits for memory, so a program takes a tile of rows and columns and no loop."""
 
-from __future__ import annotations
-
 import functools
 import linecache
 from collections.abc import Sequence

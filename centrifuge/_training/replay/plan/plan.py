@@ -1,7 +1,5 @@
 """Turns a program into one Python function, with a line for each launch and no autograd."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """A backward pass as ops on strided views of buffers, for any number of kept rows. No op changes a buffer."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple

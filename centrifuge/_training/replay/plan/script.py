@@ -1,7 +1,5 @@
 """What a layer did in one call, in a form that holds for any batch. Calls with one script have one backward."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable
 from types import EllipsisType, NoneType
 from typing import Any
@@ -9,8 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from centrifuge._runtime import private
+
 _CONSTANTS = {str, bool, NoneType, EllipsisType, torch.dtype, torch.device, torch.memory_format, torch.layout}
-_WITHOUT_RESULT = {Tensor.__setitem__, torch._C._set_grad_enabled, torch._assert_async}
+_WITHOUT_RESULT = {Tensor.__setitem__, private.set_grad_enabled, private.assert_async}
 _SEQUENCES, _TENSORS = (tuple, list), {Tensor, torch.nn.Parameter}
 _LEAST_SIZE = 8  # a smaller number may be an axis or a power, and so stands for itself
 

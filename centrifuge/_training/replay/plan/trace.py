@@ -1,20 +1,19 @@
 """Takes down the ATen ops of one replay and its backward, as a `Program` for that number of rows."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from centrifuge._runtime import private
+from centrifuge._runtime.private import TorchDispatchMode
 from centrifuge._training.ops.rows import Rows
 from centrifuge._training.replay.plan.program import Given, NoPlan, Op, Program, View, operands
 
 aten = torch.ops.aten
-_NO_WORK = aten._unsafe_view.default, aten.promote_types.default
+_NO_WORK = private.UNSAFE_VIEW.default, aten.promote_types.default
 _UNKNOWN = -1  # the buffer of a tensor from elsewhere, which is harmless unless a gradient depends on it
 
 
@@ -105,11 +104,11 @@ class _Tracer(TorchDispatchMode):
             raise NoPlan(f"its sizes depend on a tensor's values, by {func}")
         if torch.Tag.inplace_view in func.tags or func.is_view or func in _NO_WORK:
             return out
-        if func._schema.is_mutable:
+        if private.schema_of(func).is_mutable:
             if first is not args[0] or id(out.untyped_storage()) in self.outer:
                 raise NoPlan(f"it changes a buffer or an argument in place, by {func}")
             if func is aten.copy_.default and _fills_its_storage(out) and args[1].shape == out.shape:
-                self._add(aten._to_copy.default, views[1:2], {"dtype": out.dtype, "device": out.device}, out)
+                self._add(private.TO_COPY.default, views[1:2], {"dtype": out.dtype, "device": out.device}, out)
             elif out.numel() and views[0].buffer != _UNKNOWN:
                 ((_, whole),) = self.storages[id(out.untyped_storage())]
                 self._add(
@@ -126,7 +125,7 @@ class _Tracer(TorchDispatchMode):
 
     def whole(self, func: Callable[..., Any], *args: Any) -> Any:
         """Calls `func` as one op. It gets the program's own arguments as they come."""
-        with _disable_current_modes():
+        with private.outside_dispatch_modes():
             views = tuple(Given(self.places[id(x)]) if id(x) in self.places else self._views(x) for x in args)
             if not all(isinstance(x, Given | View) or x is None for x in views):
                 raise NoPlan(f"{func.__name__} takes something that changes from step to step")

@@ -1,0 +1,222 @@
+"""Every use of another library's private API. Only torch is imported: the others may be slow, or absent.
+
+tests/runtime/test_private.py has a test for each name here, and fails if the package has such a use elsewhere.
+"""
+
+import functools
+import importlib
+import inspect
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
+from operator import attrgetter
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.nn.modules import module as _every
+from torch.utils import _python_dispatch, _pytree
+
+from centrifuge._runtime.swapping import swapped
+
+# PyTorch: dispatch and autograd.
+
+pytree = _pytree
+TorchDispatchMode = _python_dispatch.TorchDispatchMode
+outside_dispatch_modes = _python_dispatch._disable_current_modes
+any_autocast = torch._C._is_any_autocast_enabled
+set_grad_enabled = torch._C._set_grad_enabled  # what a function mode sees of `no_grad`
+backward_pass = torch._C._current_graph_task_id  # tells the running one from earlier ones; -1 outside any
+next_node_number = torch.autograd._get_sequence_nr
+version_of, base_of, schema_of = attrgetter("_version"), attrgetter("_base"), attrgetter("_schema")
+gradient_hooks = attrgetter("_backward_hooks")
+
+
+def node_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def function_of(node: Any) -> Any:
+    """The `autograd.Function` behind a node, or None."""
+    return getattr(node, "_forward_cls", None)
+
+
+def is_traced() -> bool:
+    modes = torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active()
+    return bool(modes or torch._C._is_tracing() or forward_ad._current_level >= 0)
+
+
+def raw_stream(device: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(device)
+
+
+class ParameterView(Tensor):
+    """A tensor with no memory. It passes for an `nn.Parameter`, and transformers does not draw it anew."""
+
+    _is_param = _is_hf_initialized = True
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, like: Tensor, device: torch.device, *_: Any) -> Self:
+        return Tensor._make_wrapper_subclass(cls, like.shape, like.stride(), dtype=like.dtype, device=device)
+
+
+# PyTorch: ops. SDPA itself returns no log-sum-exp.
+
+assert_async, grouped_mm, sdpa_choice = torch._assert_async, torch._grouped_mm, torch._fused_sdp_choice
+cpu_attention = torch._scaled_dot_product_flash_attention_for_cpu
+cudnn_attention = torch._scaled_dot_product_cudnn_attention
+flash_attention = torch._scaled_dot_product_flash_attention
+cudnn_by_runs, flash_by_runs = torch.ops.aten._cudnn_attention_forward, torch.ops.aten._flash_attention_forward
+TO_COPY, UNSAFE_VIEW, GROUPED_MM = torch.ops.aten._to_copy, torch.ops.aten._unsafe_view, torch.ops.aten._grouped_mm
+ALL_REDUCE, ALL_GATHER = "_c10d_functional::all_reduce", "_c10d_functional::all_gather_into_tensor"
+
+
+def op_name(func: object) -> str:
+    return getattr(func, "_qualified_op_name", "")
+
+
+def wait_for(collective: Tensor) -> Tensor:
+    return torch.ops._c10d_functional.wait_tensor(collective)
+
+
+# PyTorch: modules. A step reads these at every layer, where the public ways would take five times as long.
+
+children_of, buffers_of = attrgetter("_modules"), attrgetter("_buffers")
+
+
+def parameters_of(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def modules_of(root: nn.Module) -> list[nn.Module]:
+    """As `root.modules()`, but breadth first."""
+    found, seen = [root], {root}
+    for module in found:
+        for child in module._modules.values():
+            if child is not None and child not in seen:
+                seen.add(child)
+                found.append(child)
+    return found
+
+
+def has_backward_hooks(module: nn.Module) -> bool:
+    """Its own, or those registered for all modules."""
+    own = module._backward_hooks or module._backward_pre_hooks
+    return bool(own or _every._global_backward_hooks or _every._global_backward_pre_hooks)
+
+
+def has_own_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def have_hooks(modules: list[nn.Module]) -> bool:
+    """Of any kind."""
+    forward = _every._global_forward_hooks or _every._global_forward_pre_hooks
+    return bool(forward or _every._global_backward_hooks or _every._global_backward_pre_hooks) or any(
+        [m._forward_hooks or m._forward_pre_hooks or m._backward_hooks or m._backward_pre_hooks for m in modules]
+    )
+
+
+def move_hooks(old: nn.Module, new: nn.Module) -> None:
+    vars(new).update({name: x for name, x in vars(old).items() if name.startswith(("_forward_", "_backward_"))})
+    new._is_full_backward_hook = old._is_full_backward_hook
+
+
+class Convertible(nn.Module):
+    """Is shown what `to`, `half` and the like are about to do to each tensor."""
+
+    _converting: Callable[[Callable[[Tensor], Tensor]], None]
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self._converting(fn)
+        return super()._apply(fn, recurse)
+
+
+def loaded(module: str, name: str) -> Any:
+    """A class for `isinstance`. If its module was never imported, nothing is an instance."""
+    return getattr(sys.modules.get(module), name, ())
+
+
+def checkpoint_wrapper() -> Any:
+    return loaded("torch.distributed.algorithms._checkpoint.checkpoint_wrapper", "CheckpointWrapper")
+
+
+def is_compiled_wrapper(module: nn.Module) -> bool:
+    return "_orig_mod" in module._modules
+
+
+def is_replica(module: nn.Module) -> bool:
+    return getattr(module, "_is_replica", False)
+
+
+def is_flattened(p: Tensor | None) -> bool:
+    """Seen from inside FSDP1's wrapper, a parameter is the flat one or a view of it."""
+    return hasattr(p, "_fsdp_flattened") or hasattr(getattr(p, "_base", None), "_fsdp_flattened")
+
+
+# transformers, accelerate and PEFT.
+
+attention_name = attrgetter("_attn_implementation")
+OWN_LOSS, INITIALIZED = "_loss_function", "_is_hf_initialized"  # attributes of a model, and of a module
+
+
+def name_attention(config: Any, name: str | None) -> None:
+    """Of this config alone. `set_attn_implementation` checks the whole model, which takes longer than a step."""
+    config._attn_implementation_internal = name
+
+
+def takes_our_attention(model: Any) -> bool:
+    takes_kernels = model._supports_sdpa or model._supports_flash_attn or model._supports_attention_backend
+    return bool(takes_kernels and model._can_set_attn_implementation())
+
+
+@functools.cache
+def output_collector() -> Any:
+    """The context variable in which a model gathers its layers' side outputs, such as router logits."""
+    return importlib.import_module("transformers.utils.output_capturing")._active_collector
+
+
+def checkpoint_function(layer: nn.Module, default: Any) -> tuple[Any, bool]:
+    """And whether it offloads, of which transformers keeps no other record."""
+    function = getattr(layer, "_gradient_checkpointing_func", default)
+    code = getattr(getattr(function, "func", function), "__code__", None)
+    return function, "save_on_cpu" in getattr(code, "co_names", ())
+
+
+def kept_in_fp32(model: Any) -> list[str]:
+    return [x for end in ("", "_strict") for x in getattr(model, f"_keep_in_fp32_modules{end}", None) or ()]
+
+
+def expect_keys(model: Any, patterns: Iterable[str]) -> None:
+    model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *patterns}
+
+
+def save_under_own_names(model: Any) -> None:
+    model._weight_conversions = []
+
+
+def server_building(build: Callable[..., Any]) -> AbstractContextManager[None]:
+    """`Serve.run` builds its app and runs it in one go, with no hook in between."""
+    return swapped(vars(sys.modules["transformers.cli.serving.server"]), "build_server", build)
+
+
+def device_hook(module: nn.Module) -> Any:
+    return getattr(module, "_hf_hook", None)
+
+
+def parallelism(accelerator_state: Any) -> Any:
+    return accelerator_state._shared_state.get("parallelism_config")
+
+
+def callers() -> Iterator[Any]:
+    """The trainers and PEFT models on the call stack, innermost first, among other objects.
+
+    Either may be built before or after `patch`. Neither tells its model, and neither has a hook that is set from there.
+    """
+    frame = inspect.currentframe()
+    while frame is not None:
+        name, home = frame.f_code.co_name, frame.f_globals.get("__name__")
+        if name == "training_step" or (home == "peft.peft_model" and "forward" in name):
+            yield frame.f_locals.get("self")
+        frame = frame.f_back

@@ -1,0 +1,132 @@
+"""Which rows a step keeps, and what their losses weigh."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from centrifuge._runtime import sharding
+from centrifuge._runtime.inputs import check_mask
+from centrifuge._training.ops.rows import Rows
+from centrifuge._training.ops.visibility import document_starts
+from centrifuge._training.selection.layout import Layout
+from centrifuge._training.selection.rules import Evidence, choose, draw, rate
+from centrifuge._training.selection.settings import Select
+
+
+def _seed() -> int:
+    return int(torch.randint(2**62, (), device="cpu"))
+
+
+@dataclass
+class Batch:
+    """What the caller passed for Centrifuge to read, each [batch, seq]."""
+
+    keep: Tensor | None = None
+    reference_loss: Tensor | None = None
+    labelled: Tensor | None = None  # if the model's own loss will be computed
+
+
+class Choice:
+    """The kept rows come from `backward_filter`, else the batch, else the model's loss, else the gradient."""
+
+    def __init__(self, layout: Layout, batch: Batch, rule: Select, share: float) -> None:
+        self.layout, self.batch, self.rule, self.share = layout, batch, rule, share
+        self.keep: Tensor | None = None
+        self.token_loss: Tensor | None = None
+        self.weight: Tensor | None = None
+        self.probability: Tensor | None = None
+        self.ahead: Rows | None = None
+        self.overridden = False
+        self._mesh: Any = None
+        self._dense_weight: Tensor | None = None
+        self._lottery: Tensor | None = None
+
+    def check_batch(self) -> None:
+        """Against the layout."""
+        batch, layout = self.batch, self.layout
+        if batch.labelled is not None and batch.labelled.shape != layout.shape:
+            batch.labelled = None  # the loss says what is wrong
+        if batch.keep is not None:
+            self.keep = batch.keep = check_mask("keep", layout.padded(batch.keep), layout.shape) | layout.virtual(
+                layout.device
+            )
+        if batch.reference_loss is not None:
+            losses = batch.reference_loss = layout.padded(batch.reference_loss)
+            if not isinstance(losses, Tensor) or not losses.is_floating_point() or losses.shape != layout.shape:
+                found = f"{losses.dtype} {list(losses.shape)}" if isinstance(losses, Tensor) else type(losses).__name__
+                raise ValueError(f"reference_loss must be a float tensor of shape {list(layout.shape)}; got {found}")
+
+    def share_rows_across(self, mesh: Any) -> None:
+        """Tensor-parallel ranks compute on the same rows, whatever their seeds."""
+        if self._mesh is None and self.ahead is not None and self.batch.keep is None:
+            raise NotImplementedError("With select='random', tensor parallelism must start in the first layer.")
+        if self._mesh is None or mesh.size() > self._mesh.size():
+            self._mesh = mesh
+
+    def _agreed(self, *tensors: Tensor) -> list[Tensor]:
+        return list(tensors) if self._mesh is None else sharding.agree(self._mesh, *tensors)
+
+    def rows_ahead(self, device: torch.device) -> Rows | None:
+        """The kept rows, if they do not depend on the loss. Call it once a layer has read the mask."""
+        keep, labelled, layout = self.batch.keep, self.batch.labelled, self.layout
+        if self.ahead is None:
+            if keep is None and labelled is not None and self.rule == "random" and self.share < 1:
+                with torch.random.fork_rng([]):  # the layers must draw what the stock ones do
+                    generator = torch.Generator(layout.device).manual_seed(_seed())
+                labelled = labelled.to(layout.device)
+                parts = [
+                    draw(self.share * rows, generator) for rows in (labelled, layout.real(layout.device) & ~labelled)
+                ]
+                (keep,) = self._agreed(parts[0] | parts[1] | layout.virtual(layout.device))
+            if keep is None:
+                return None
+            self.ahead = layout.rows(keep, int(keep.sum()))
+        return self.ahead.on(device)
+
+    def thin(self, evidence: Evidence) -> Tensor:
+        """Chooses the rows, and returns the factor by which each row's loss makes up for those dropped."""
+        active, real = evidence.active, self.layout.real(evidence.labelled.device)
+        if self.batch.keep is not None:
+            keep = self.batch.keep.to(active.device)
+            probability = torch.where(active, rate(keep, active), rate(keep, real & ~active))
+        elif self.ahead is not None:
+            _seed()  # now that the layers have drawn, so that the next step keeps other rows
+            keep, probability = self.ahead.keep.to(active.device), torch.full_like(evidence.token_loss, self.share)
+        else:
+            evidence.reference_loss = self.batch.reference_loss
+            keep, probability = self._agreed(*choose(self.rule, self.share, evidence, real))
+        virtual = self.layout.virtual(keep.device)
+        self.keep, self.probability = keep | virtual, probability.masked_fill(virtual, 1)
+        return torch.where(self.keep & active, 1 / self.probability, 0)
+
+    def select(self, evidence: Evidence, items: Tensor) -> None:
+        """For the model's own loss, the sum of the token losses over `items`."""
+        self.weight = self.thin(evidence) / items
+        self.token_loss, self._dense_weight = evidence.token_loss, evidence.labelled / items
+
+    def override(self, keep: Tensor) -> None:
+        self.keep = check_mask("keep", keep, self.layout.shape).to(self.layout.device, copy=True)
+        self.weight, self.probability, self.overridden = self._dense_weight, None, True
+
+    @property
+    def is_given(self) -> bool:
+        return self.overridden or self.batch.keep is not None
+
+    def follow(self, active: Tensor) -> Tensor:
+        """Keeps the rows with gradient and a share of each prompt. Returns how many rows that saves."""
+        share, device, layout = self.share, active.device, self.layout
+        real, position, starts = layout.real(device), layout.positions(device), layout.starts(device)
+        document = document_starts(starts)
+        first_active = torch.full_like(document, layout.shape[1])
+        first_active.scatter_reduce_(1, document, position.masked_fill(~active, layout.shape[1]), "amin")
+        prompt = real & (position < first_active.gather(1, document) % layout.shape[1])  # none active: no prompt
+        if self._lottery is None:
+            self._lottery = real if share == 1 else self._agreed(draw(share * real))[0]
+        virtual = layout.virtual(device)
+        self.keep = active | virtual | (real if share == 1 else prompt & self._lottery)
+        self.weight, self.probability = None, torch.where(prompt & ~virtual, share, 1.0)
+        has_next = F.pad((real & ~starts)[:, 1:], (0, 1))  # a document's last row never has a loss
+        return (real & has_next & ~self.keep).sum()

@@ -1,0 +1,154 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from centrifuge._bof4 import on_cpu
+from centrifuge._quoka import on_cpu as quoka_on_cpu
+from centrifuge._runtime import native
+from centrifuge._training.ops import logits_cpu, spans_cpu
+from centrifuge.cli._main import _parser, main
+from centrifuge.cli._shared import machine, reading
+from centrifuge.cli._shared.errors import UsageError
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(autouse=True)
+def _leave_malloc_alone(monkeypatch):
+    monkeypatch.setattr(machine, "keep_freed_memory", lambda: False)
+
+
+def test_demo(saved_model, capsys, spy):
+    backward = spy(spans_cpu, "backward")
+    assert main(["demo", "--model", str(saved_model), "--tokens", "64", "--steps", "6", "--device", "cpu"]) == 0
+    printed = capsys.readouterr().out
+    for name in ("backward time", "step time", "peak memory"):
+        assert re.search(rf"{name} +[\d.]+ \w+ +[\d.]+ \w+ +[\d.]+x", printed)
+    start, stock, patched = map(float, re.search(r"\(from (\S+)\) +(\S+) +(\S+)", printed).groups())
+    assert max(stock, patched) < start
+    assert len(backward) == 2 * 7
+    assert all(31 <= len(call[0]) <= 33 for call in backward)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--data", "missing.txt"], "missing.txt"),
+        (["--data", str(ROOT / "setup.py"), "--tokens", "200"], "pass more text"),
+        (["--tokens", "9999"], "--tokens must be from 2 to 256"),
+        (["--model", str(ROOT / "docs")], "cannot load"),
+        (["--device", "tpu"], "no device 'tpu'"),
+    ],
+)
+def test_demo_names_bad_input(saved_model, capsys, arguments, message):
+    assert main(["demo", "--model", str(saved_model), *arguments]) == 2
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("arguments", [["demo", "--drop", "1"], ["demo", "--steps", "0"], ["bench", "--drop", "half"]])
+def test_bad_numbers(arguments, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(arguments)
+    assert "expected a" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("bom", ["", "\ufeff"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_data_files_as_editors_save_them(tmp_path, bom, newline):
+    lines = [
+        '{"id": "a1", "text": "caf\u00e9\u2028au lait"}',
+        "",
+        '{"question": "Why?", "answer": "So.", "score": 3}',
+        '{"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]}',
+        "  ",
+    ]
+    (tmp_path / "a.JSONL").write_bytes((bom + newline.join(lines)).encode())
+    assert reading.documents(tmp_path / "a.JSONL") == ["caf\u00e9\u2028au lait", "Why?\nSo.", "Hi\nHello"]
+    (tmp_path / "a.txt").write_bytes(f"{bom}one{newline}two{newline}".encode())
+    assert reading.documents(tmp_path / "a.txt") == ["one\ntwo"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", b'{"text": "a"}\n\n{"text": ', "line 3: not JSON"),
+        ("a.jsonl", b'{"input_ids": [1, 2]}', "no text"),
+        ("a.txt", b" \n", "no text"),
+        ("a.txt", "caf\u00e9".encode("cp1252"), "not UTF-8"),
+        ("a.txt", "text".encode("utf-16-le"), "UTF-16"),
+        ("a.txt", b"x" * 101, "is over"),
+    ],
+)
+def test_bad_data_files(tmp_path, monkeypatch, name, content, message):
+    monkeypatch.setattr(reading, "_MOST_BYTES", 100)
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(UsageError, match=message):
+        reading.documents(tmp_path / name)
+
+
+def test_doctor(capsys):
+    assert main(["doctor", "--device", "cpu"]) == 0
+    printed = capsys.readouterr().out
+    assert printed.count("ok, error") == 30
+    assert f"backward: C++ ({native.ISAS[native.best_isa()]})" in printed
+
+
+@pytest.mark.parametrize("factor", [1.2, torch.nan])
+def test_doctor_finds_a_wrong_kernel(capsys, monkeypatch, factor):
+    right = spans_cpu.backward
+    monkeypatch.setattr(spans_cpu, "backward", lambda *args: tuple(factor * x for x in right(*args)))
+    assert main(["doctor", "--device", "cpu"]) == 1
+    assert len(re.findall("(attention|patch).*(WRONG|FAILED)", capsys.readouterr().out)) == 12
+
+
+def test_doctor_prints_as_it_goes(capsys, monkeypatch):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(spans_cpu, "backward", interrupted)
+    assert main(["doctor", "--device", "cpu"]) == 130
+    assert capsys.readouterr().out.count("ok, error") == 3
+
+
+def test_doctor_finds_a_wrong_fused_kernel(capsys, monkeypatch):
+    monkeypatch.setattr("centrifuge._training.replay.plan.on_cpu.OnCPU.__call__", lambda *_: None)
+    assert main(["doctor", "--device", "cpu"]) == 1
+    assert len(re.findall("patch.*FAILED.*threw it away", capsys.readouterr().out)) == 3
+
+
+def test_doctor_finds_a_wrong_prefill_kernel(capsys, monkeypatch):
+    right = quoka_on_cpu.attention
+    monkeypatch.setattr(quoka_on_cpu, "attention", lambda q, *rest: right(q.flip(1), *rest))
+    assert main(["doctor", "--device", "cpu"]) == 1
+    assert len(re.findall("quoka_.*WRONG", capsys.readouterr().out)) == 9
+
+
+def test_doctor_finds_a_wrong_bof4_kernel(capsys, monkeypatch):
+    right = on_cpu.Product.__call__
+    monkeypatch.setattr(on_cpu.Product, "__call__", lambda *args: right(*args) * 1.1)
+    assert main(["doctor", "--device", "cpu"]) == 1
+    assert len(re.findall("BOF4Linear.*WRONG", capsys.readouterr().out)) == 3
+
+
+def test_doctor_finds_a_wrong_head_kernel(capsys, monkeypatch):
+    monkeypatch.setattr(logits_cpu, "gradient", lambda z, *_: None)
+    assert main(["doctor", "--device", "cpu"]) == 1
+    assert len(re.findall("fused head.*WRONG", capsys.readouterr().out)) == 3
+
+
+def test_help_imports_no_heavy_library():
+    script = """
+import contextlib, sys
+from centrifuge.cli._main import main
+for command in "", *sys.argv[1:]:
+    with contextlib.suppress(SystemExit):
+        main([*command.split(), "--help"])
+sys.exit(sorted({"torch", "numpy", "scipy", "transformers", "triton"} & sys.modules.keys()) or 0)
+"""
+    commands = re.search("{(.*?)}", _parser().format_usage())[1].split(",")
+    printed = subprocess.check_output([sys.executable, "-c", script, *commands], cwd=ROOT, text=True)
+    assert printed.count("usage: centrifuge") == len(commands) + 1 > 8

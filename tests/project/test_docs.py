@@ -1,0 +1,84 @@
+"""The manual's examples run as they are written, its links lead somewhere, and its headline figures are measured.
+
+The client in docs/serving.md needs a server, so test_serve.py runs it.
+"""
+
+import json
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+from models import build, tokens, words
+from transformers import AutoTokenizer
+
+from centrifuge.cli._main import _parser, main
+
+ROOT = Path(__file__).parents[2]
+PAGES = {
+    str(page.relative_to(ROOT)): page.read_text() for page in [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/*.md"))]
+}
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", PAGES[page], re.DOTALL)
+
+
+@pytest.fixture
+def reader(saved_llama, tmp_path, monkeypatch):
+    """A working folder with the files that the examples name, in which the hub's model is a tiny one."""
+    monkeypatch.chdir(tmp_path)
+    model = shutil.copytree(saved_llama, "HuggingFaceTB/SmolLM2-135M")
+    AutoTokenizer.from_pretrained(model, eos_token="w0").save_pretrained(model)
+    Path("harness").symlink_to(ROOT / "tests/samples/harness")
+    files = {
+        "answers.jsonl": [{"prompt": words(x[:6]), "answer": words(x[6:])} for x in tokens(3, 7)],
+        "texts.jsonl": [{"text": words(x)} for x in tokens(3, 700)],
+    }
+    for name, records in files.items():
+        Path(name).write_text("".join(json.dumps(record) + "\n" for record in records))
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python") and page != "docs/serving.md"])
+def test_python_examples(page, reader):
+    names = {"model": build(), "ids": tokens()}
+    for example in blocks(page, "python"):
+        exec(example, names)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "sh")])
+def test_shell_examples(page, reader):
+    for line in "".join(blocks(page, "sh")).splitlines():
+        program, *arguments = shlex.split(line, comments=True)
+        assert program == "centrifuge"
+        assert main(arguments) in ((0, 1) if arguments[0] == "compare" else (0,)), line  # 1 is a verdict
+
+
+def test_the_other_commands_are_well_formed():
+    """These take too long to run here, or do not end. Optional parts are left out."""
+    commands = re.findall(r"(?:^    |`)centrifuge (\w+ [^`\n]+)", "".join(PAGES.values()), re.MULTILINE)
+    assert len(commands) > 10
+    for command in commands:
+        assert _parser().parse_args(shlex.split(re.sub(r"\[.*?\]", "", command), comments=True)).command
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", PAGES[page]):
+        path = (ROOT / page).parent / target if target else ROOT / page
+        assert path.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings]
+
+
+def test_the_readme_lists_every_page():
+    assert [page for page in PAGES if f"]({page})" not in PAGES["README.md"]] == ["README.md"]
+
+
+def test_the_headline_figures_are_those_of_the_result_files(tmp_path, script):
+    table = script("headline.py", "--plot", tmp_path / "plot.png")
+    assert table.count("\n") > 5
+    assert table in PAGES["README.md"]
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")

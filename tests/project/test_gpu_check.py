@@ -1,0 +1,118 @@
+"""`make gpu-check`, rehearsed on the CPU."""
+
+import importlib.metadata
+import math
+import os
+import re
+import subprocess
+import sys
+import tarfile
+import time
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from centrifuge.cli._bench.results import Results
+from centrifuge.kernels import _tuning
+from gpu.pool import FAILED, HUNG, LEFT_OUT, PASSED, Job, Pool
+
+pytest.importorskip("triton")
+
+from gpu import stages, tune
+
+ROOT = Path(__file__).parents[2]
+ENOUGH = "torch", "triton", "transformers", "accelerate", "numpy", "pytest"
+
+
+def optional_modules():
+    """All that is installed, except those six and what they depend on."""
+    needed, pending = set(), list(ENOUGH)
+    while pending:
+        if (name := canonicalize_name(pending.pop())) not in needed:
+            needed.add(name)
+            requirements = map(Requirement, importlib.metadata.requires(name) or ())
+            pending += [x.name for x in requirements if not x.marker or x.marker.evaluate({"extra": ""})]
+    owners = importlib.metadata.packages_distributions()
+    hidden = {module for module, names in owners.items() if needed.isdisjoint(map(canonicalize_name, names))}
+    return sorted(hidden - {"centrifuge", "nvidia", "cuda", "__pycache__"} - sys.stdlib_module_names)
+
+
+def test_the_rehearsal_runs_every_stage_with_every_optional_package_hidden(tmp_path):
+    hidden, out = optional_modules(), tmp_path / "results"
+    assert {"datasets", "scipy", "tabulate"} <= set(hidden) or not importlib.util.find_spec("datasets")
+    (tmp_path / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({hidden}))\n")
+    environment = os.environ | {"PYTHONPATH": str(tmp_path), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    command = ["make", "gpu-check", "DEVICE=cpu", f"PYTHON={sys.executable}", f"RESULTS={out}"]
+    subprocess.run(command, cwd=ROOT, env=environment, check=True)
+
+    with tarfile.open(out / "all.tar.gz") as archive:
+        files = {member.name: archive.extractfile(member).read().decode() for member in archive}
+    assert re.findall(r"== (\w+):.* [1-9]\d* passed", files["summary.log"]) == list(stages.STAGES)
+    assert re.search("== tests:.* 1 skipped", files["summary.log"])
+    assert '"kernel": "logits_gradient"' in files["compile.log"]
+    assert "test_top_k_is_a_stable_sort" in files["tests.log"]
+    assert re.search(r"filtered: a round takes .* The host's share is \d+%", files["profile.log"])
+    assert [row.suite for row in Results.read(out / "headline.json").rows if row.metric != "peak memory"] == [
+        *("train", "train", "prefill", "prefill", "bof4")
+    ]
+    assert "bitsandbytes: not measured, as it is not installed" in Results.read(out / "bof4.json").notes
+    assert {"quoka.crossover", "bof4.fused_rows"} <= _tuning.read(out / "tuned/cpu.json")[1].keys()
+    assert "with the tuning table of this run" in Results.read(out / "train.json").notes
+
+
+def test_the_stages_fit_the_budget_with_the_headline_cases_first():
+    import gpu_check
+
+    assert sum(stage.seconds for stage in stages.STAGES.values()) <= gpu_check.BUDGET_SECONDS < 8 * 60
+    assert list(stages.STAGES)[:3] == ["compile", "doctor", "headline"]
+    assert [case.split()[0] for case in stages.HEADLINE[:3]] == ["train", "prefill", "bof4"]
+
+
+def test_a_case_that_fails_dies_or_hangs_costs_that_case_alone():
+    calls = {
+        "fails": partial(math.sqrt, -1),
+        "dies": os.abort,
+        "hangs": partial(time.sleep, 1000),
+        "speaks": partial(print, "hello"),
+        "answers": partial(os.getenv, "WORD"),
+    }
+    pool = Pool(1, {"WORD": "yes"}, int)
+    try:
+        jobs = [Job(name, call, 0.5 if name == "hangs" else 60) for name, call in calls.items()]
+        outcomes = list(pool.run(jobs, time.monotonic() + 120))
+        late = list(pool.run(jobs, time.monotonic()))
+    finally:
+        pool.close()
+    assert [x.verdict for x in outcomes] == [FAILED, FAILED, HUNG, PASSED, PASSED]
+    assert [word in x.output for x, word in zip(outcomes, ("ValueError", "Aborted", "in _work"), strict=False)] == [
+        True
+    ] * 3
+    assert (outcomes[3].output, outcomes[4].value) == ("hello\n", "yes")
+    assert [x.verdict for x in late] == [LEFT_OUT] * 5
+
+
+def test_a_worker_that_cannot_start_says_why():
+    pool = Pool(1, {}, partial(importlib.import_module, "absent"))
+    try:
+        (outcome,) = pool.run([Job("any", int, 60)], time.monotonic() + 120)
+    finally:
+        pool.close()
+    assert outcome.verdict == FAILED
+    assert "No module named 'absent'" in outcome.output
+
+
+def test_tuning_takes_only_what_is_right_and_clearly_faster():
+    knob, cpu = tune.Knob("any", (2, 4, 8, 16), None, None), torch.device("cpu")
+    assert tune.fastest(knob, {2: 0.9, 4: 0.8, 8: math.inf}) == 4
+    assert tune.fastest(knob, {2: 0.99}) is None
+    assert tune.last_slower(knob, {2: 0.9, 4: 1.2, 8: 0.9, 16: 0.5}) == 6
+    assert tune.last_faster(knob, {2: 0.5, 4: 0.9, 8: 1.2, 16: 0.9}) == 4
+    assert tune.last_slower(knob, {2: 0.9}) is tune.last_faster(knob, {2: 0.9}) is None
+    assert [tune.always_faster(knob, dict.fromkeys(knob.values[i:], 0.5)) for i in (0, 1)] == [True, False]
+    for wrong in (1.1, math.nan):
+        with pytest.raises(AssertionError, match="differs"):
+            tune._alike(cpu, partial(torch.full, (3,), wrong), partial(torch.ones, 3))

@@ -1,0 +1,87 @@
+"""What was written against the released layout keeps working. That release wrote samples/pickles-v1."""
+
+import pkgutil
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import centrifuge
+
+SAMPLES = Path(__file__).parents[1] / "samples/pickles-v1"
+
+
+def load(name):
+    return torch.load(SAMPLES / f"{name}.pt", weights_only=False)
+
+
+@torch.no_grad()
+def assert_same_logits(model, ids, want):
+    torch.testing.assert_close(model(ids).logits[0, -8:], want, atol=1e-4, rtol=0)
+
+
+@pytest.fixture(scope="module")
+def stock():
+    """The same model with no patch. If it fails, transformers has broken its own pickles."""
+    try:
+        assert_same_logits(**(sample := load("stock")))
+    except (AttributeError, ImportError) as error:
+        pytest.skip(f"this transformers cannot run a pickle from 5.27: {error}")
+    return sample
+
+
+def test_a_patched_model_goes_on_with_its_schedule(stock):
+    model, ids, want = load("patched").values()
+    model(ids, labels=ids, reference_loss=torch.zeros(ids.shape), use_cache=False).loss.backward()
+    assert centrifuge.last_step(model).keep.sum() in (24, 25)
+    torch.testing.assert_close(model.model.layers[0].self_attn.k_proj.weight.grad, want)
+    assert_same_logits(centrifuge.unpatch(model).eval(), ids, stock["want"])
+
+
+@pytest.mark.parametrize(("name", "undo"), [("prefill", centrifuge.unpatch), ("quantized", None)])
+def test_a_model_for_inference(name, undo, stock):
+    model, ids, want = load(name).values()
+    assert (want - stock["want"]).abs().max() > 0.01
+    assert_same_logits(model, ids, want)
+    if undo:
+        assert_same_logits(undo(model), ids, stock["want"])
+    else:
+        assert_same_logits(model.dequantize(), ids, want)
+
+
+@torch.no_grad()
+def test_modules_and_a_result():
+    modules, x, want, result = load("modules").values()
+    assert {type(module).__name__ for module in modules.values()} == set(centrifuge.nn.__all__)
+    for name, module in modules.items():
+        torch.testing.assert_close(module(*[x] * (3 if name in ("attention", "quoka") else 1)), want[name])
+    assert result == centrifuge.degradation_test([1, 1, 1], [0, 0, 1])
+
+
+def test_the_solver_runs_under_its_old_name(capsys, monkeypatch):
+    monkeypatch.setattr("centrifuge._bof4.levels.BLOCK_SIZES", (64,))
+    runpy.run_module("centrifuge.reference._bof4_solver", run_name="__main__")
+    assert "-0.856820, -0.669167" in capsys.readouterr().out
+
+
+def test_the_entry_points_of_an_earlier_install():
+    for name in ("centrifuge.cli._main:main", "centrifuge.integrations._vllm:register"):
+        assert callable(pkgutil.resolve_name(name))
+    with pytest.raises(ModuleNotFoundError):
+        pkgutil.resolve_name("centrifuge.ops._absent:name")
+
+
+def test_a_new_process_needs_only_the_import(tmp_path):
+    """A stored program calls ops, which must be registered."""
+    layer, x = centrifuge.nn.BOF4Linear(4, 4), torch.ones(1, 4)
+    torch.export.save(torch.export.export(layer, (x,)), tmp_path / "layer.pt2")
+    script = f"""
+import centrifuge, torch
+print(torch.export.load("layer.pt2").module()(torch.ones(1, 4)).sum().item())
+torch.load({str(SAMPLES / "modules.pt")!r}, weights_only=False)
+"""
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path)
+    assert float(printed) == pytest.approx(layer(x).sum().item(), abs=1e-5)

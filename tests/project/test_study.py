@@ -1,0 +1,41 @@
+"""The studies' stored results still open, and their reports compare what they say."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+
+def cells(text):
+    return [[cell.strip() for cell in line.strip("|").split("|")] for line in text.splitlines() if line.startswith("|")]
+
+
+def test_a_frozen_file_is_reported_seed_by_seed(tmp_path, script):
+    shutil.copytree(ROOT / "tests/samples/study-v1", tmp_path, dirs_exist_ok=True)
+    assert cells(script("study/study.py", "--folder", tmp_path, "report"))[2:] == [
+        ["sample", "60", "72", "1.745", "-0.005 (-0.020 to +0.010)", "2"],
+        ["dense", "40", "80", "1.750", "+0.000 (+0.000 to +0.000)", "2"],
+    ]
+    assert (tmp_path / "study.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_later_format_is_refused(tmp_path, script):
+    shutil.copytree(ROOT / "tests/samples/study-v1", tmp_path, dirs_exist_ok=True)
+    (tmp_path / "losses.jsonl").write_text(json.dumps({"format": "centrifuge-study", "version": 2}))
+    with pytest.raises(SystemExit, match=r"losses\.jsonl is not in"):
+        script("study/study.py", "--folder", tmp_path, "report")
+
+
+def test_a_frozen_prefill_study(tmp_path, script):
+    shutil.copytree(ROOT / "tests/samples/prefill-study-v1", tmp_path, dirs_exist_ok=True)
+    lines = cells(script("prefill/study.py", "--folder", tmp_path, "report"))
+    assert ["135M", "4096", "512", "pooled", "0.075", "12.18", "5/5", "4/5", "1/5", "0/5"] in lines
+    assert ["end", "pooled", "2/2", "2/2", "1/2", "2/2", "2/2"] in lines
+
+
+def test_a_frozen_quality_study(script):
+    lines = cells(script("bof4/quality.py", "--results", ROOT / "tests/samples/bof4-quality-v1.jsonl", "report"))
+    assert lines[-1] == ["135M", "default", "4.35", "0.700 (<= 0.75: met)", "0.900 (<= 0.85: MISSED)", "0.180", "14.00"]

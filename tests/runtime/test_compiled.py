@@ -1,0 +1,92 @@
+"""What the compiler makes of the variants that the benchmarks launch, on the oldest Triton and on the one installed."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("triton")
+
+ROOT = Path(__file__).parents[2]
+OLDEST = Path(sys.prefix) / "oldest-triton"
+SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}  # sm_86 and sm_89 run the sm_80 tilings in 99 KiB
+PRODUCTS = "attention_forward", "attention_dq", "attention_dkdv", "score_keys", "attend"
+HEADLINE = "train", "prefill: pooled", "bof4: 1 rows"
+THE_REST = "checkpointing", "memory", "host", "prefill", "first-token", "bof4", "generate", "wide", "tf32", "fast"
+
+
+def environment(triton):
+    if triton == "oldest" and not OLDEST.exists():
+        pytest.skip("`make test` installs the oldest Triton beside the newest")
+    folders = [ROOT, *[OLDEST] * (triton == "oldest")]
+    return os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(map(str, folders))}
+
+
+def compile_kernels(triton, arch, names):
+    command = [sys.executable, ROOT / "tests/runtime/compile_kernels.py", str(arch), *names]
+    kernels = [json.loads(line) for line in subprocess.check_output(command, env=environment(triton)).splitlines()]
+    assert [name for name in names if not any(kernel["variant"].startswith(name) for kernel in kernels)] == []
+    assert triton != "oldest" or kernels[0]["triton"].startswith("3.6.")
+    assert [kernel for kernel in kernels if kernel["shared"] > SHARED_MEMORY[arch]] == []
+    return kernels
+
+
+def faults(kernel, arch):
+    name, on_hopper = kernel["kernel"], arch == 90
+    if kernel["spilled"]:
+        yield "it spills"
+    if name in PRODUCTS:
+        if (kernel["wgmma"] > 0, kernel["mma"] > 0) != (on_hopper, not on_hopper):
+            yield "it does not use this GPU's tensor cores"
+        if 2 * kernel["wgmma waits"] > kernel["wgmma"]:
+            yield "its wgmma is serialized"
+        if not kernel["prefetches"]:
+            yield "it does not load ahead"
+    if name in (*PRODUCTS, "gather_rows", "fused_rows") and kernel["2-byte loads"]:
+        yield "it loads 2 bytes at a time"
+    if name in (*PRODUCTS, "multiply", "logits_statistics", "logits_gradient") and not kernel["wide loads"]:
+        yield "it has no wide load"
+    if name == "multiply" and not kernel["mma"]:
+        yield "it does not use the tensor cores"
+    if kernel["variant"] == "bof4: 1 rows" and not 128 < kernel["longest loop"] < 4.5 * 128:  # a thread's weights
+        yield "it takes too many instructions for a weight"
+
+
+def exhaustive(*values):
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
+
+
+@pytest.mark.parametrize(
+    ("triton", "arch", "names"),
+    [
+        ("installed", 90, HEADLINE),
+        ("oldest", 90, HEADLINE),
+        ("installed", 80, ("train: attention", "bof4: 1 rows")),
+        *(exhaustive(triton, arch, THE_REST) for triton in ("installed", "oldest") for arch in (80, 90)),
+        *(exhaustive(triton, 80, HEADLINE) for triton in ("installed", "oldest")),
+    ],
+    ids=lambda x: "+".join(x[:2]) if isinstance(x, tuple) else None,
+)
+def test_wide_loads_tensor_cores_and_no_spills(triton, arch, names):
+    kernels = compile_kernels(triton, arch, names)
+    assert [(fault, kernel) for kernel in kernels for fault in faults(kernel, arch)] == []
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("arch", [80, 90])
+@pytest.mark.parametrize("triton", ["installed", "oldest"])
+def test_other_variants_compile_and_fit(triton, arch):
+    assert compile_kernels(triton, arch, ["other"])
+
+
+@pytest.mark.parametrize("triton", ["installed", "oldest"])
+def test_a_cached_launch_gives_the_driver_what_tritons_own_does(triton, tmp_path):
+    library, script = tmp_path / "libcuda.so.1", ROOT / "tests/runtime/launch_on_a_stub.py"
+    source = script.with_name("stub_libcuda.c")
+    subprocess.run(["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", source, "-o", library], check=True)
+    (tmp_path / "libcuda.so").symlink_to(library)
+    stub = {"TRITON_LIBCUDA_PATH": str(tmp_path), "TRITON_CACHE_DIR": str(tmp_path / "cache")}
+    subprocess.run([sys.executable, script, library], env=environment(triton) | stub, check=True)

@@ -1,0 +1,213 @@
+"""The Python code that only a GPU reaches, on a pretended one."""
+
+import functools
+import random
+
+import pytest
+import torch
+from backends import ON_GPU, Ops, relative_error, results
+from models import pair, step_error, tokens
+from pretend_gpu import pretending
+from prompts import OPTIONS, batch, dense, qkv
+from torch.nn.attention import SDPBackend
+from torch.utils._python_dispatch import _disable_current_modes
+
+import centrifuge
+from centrifuge._quoka import op
+from centrifuge._runtime import private
+from centrifuge._training.ops import libraries, reference
+from centrifuge._training.ops.attention import visibility_of
+from centrifuge._training.ops.head import CrossEntropy
+from centrifuge.cli import _doctor
+from centrifuge.cli._bench import host_suite
+from centrifuge.cli._bench.cases import Case
+from centrifuge.kernels import _tuning
+from centrifuge.nn import BOF4Linear
+from centrifuge.ops import filtered_attention, quoka_attention, quoka_paged_attention
+
+triton = pytest.importorskip("triton")
+pytestmark = pytest.mark.skipif(ON_GPU, reason="test_gpu.py runs on a real one")
+CPU = torch.device("cpu")
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    with pretending(monkeypatch) as calls:
+        yield calls
+
+
+def attention_error(batch=2, seq=20, kv_heads=1, **masks):
+    *inputs, dout = (torch.randn(batch, heads, seq, 16).half() for heads in (2, kv_heads, kv_heads, 2))
+    keep = torch.rand(batch, seq) < 0.5
+    got = results(filtered_attention, inputs, dout, keep, **masks)
+    want = results(reference.filtered_attention, [x.double() for x in inputs], dout, keep, **masks)
+    return max(map(relative_error, got, want))
+
+
+@pytest.mark.parametrize(
+    ("choice", "called"),
+    [
+        (SDPBackend.CUDNN_ATTENTION, ["_scaled_dot_product_cudnn_attention"]),
+        (SDPBackend.FLASH_ATTENTION, ["_scaled_dot_product_flash_attention"]),
+        (SDPBackend.EFFICIENT_ATTENTION, []),
+    ],
+    ids=["cuDNN", "flash", "ours"],
+)
+def test_each_forward_feeds_the_triton_backward(choice, called, monkeypatch):
+    with pretending(monkeypatch, choice) as calls:
+        assert attention_error() < 3e-3
+    assert calls == called
+
+
+POSITION = torch.arange(20).expand(2, -1)
+
+
+@pytest.mark.parametrize(
+    ("masks", "by_runs"),
+    [
+        ({"key_mask": torch.tensor([[20], [7]]) > POSITION}, True),
+        ({"key_mask": (POSITION > 2) & (POSITION < 18), "documents": POSITION // 8}, True),
+        ({"key_mask": POSITION != 9}, False),
+        ({"window": 5}, False),
+        ({"documents": POSITION // 8, "softcap": 2.0}, False),
+    ],
+    ids=["padded", "packed and padded", "a hole", "a window", "capped"],
+)
+def test_padding_and_documents_keep_the_librarys_forward(masks, by_runs, gpu, poisoned_empty):
+    assert attention_error(**masks) < 3e-3
+    assert gpu == ["_flash_attention_forward"] * by_runs
+
+
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="its cuDNN takes no runs")
+@pytest.mark.parametrize("agrees", [True, False])
+def test_long_runs_without_groups_go_to_cudnn_if_it_agrees_with_flash(agrees, gpu, monkeypatch):
+    libraries._cudnn_takes_runs.cache_clear()
+    if not agrees:
+        right = torch.ops.aten._cudnn_attention_forward
+
+        def by_row(*args, **kwargs):
+            out, lse, *_ = right(*args, **kwargs)
+            return out, lse.T.reshape(lse.shape)
+
+        monkeypatch.setattr(private, "cudnn_by_runs", by_row)
+    assert attention_error(1, 140, 2, key_mask=torch.arange(140)[None] > 4) < 3e-3
+    assert gpu[2:] == ["_cudnn_attention_forward" if agrees else "_flash_attention_forward"]
+
+
+def test_a_tuning_table_can_turn_the_runs_off(gpu):
+    with _tuning.trying(CPU, {"attention.varlen": False}):
+        assert attention_error(documents=POSITION // 8) < 3e-3
+    assert not gpu
+
+
+def test_runs_show_each_row_the_keys_that_the_mask_does():
+    draw, found = random.Random(0), 0
+    for _ in range(400):
+        shape = draw.choice([1, 3]), draw.randrange(1, 9)
+        real, documents = torch.rand(shape) < draw.choice([0.3, 0.8, 1]), (torch.rand(shape) < 0.3).cumsum(1)
+        masks = draw.choice([None, None, 1, 3]), real, draw.choice([None, documents])
+        visibility, row = visibility_of(real, *masks), torch.arange(real.numel())
+        first = row - row % shape[1] + (0 if visibility.first is None else visibility.first.flatten())
+        want = (row >= first[:, None]) & (row <= row[:, None]) & real.flatten()
+        if runs := visibility.runs(*shape, CPU):
+            start, stop = runs.boundaries[:-1].repeat_interleave(runs.boundaries.diff()), (row + 1).int()
+            start[runs.padding], stop[runs.padding] = runs.spans
+            assert torch.equal((row >= start[:, None]) & (row < stop[:, None]), want)
+            assert runs.longest == runs.boundaries.diff().max()
+            found += 1
+    assert 150 < found < 350
+
+
+def test_a_step_with_dropout_and_an_odd_vocabulary(gpu, monkeypatch):
+    """The oracle draws as a GPU does too."""
+    model, stock = pair("phi3", {"fused_head": True}, num_hidden_layers=1, num_attention_heads=2)
+    for module in stock.modules():
+        if isinstance(module, torch.nn.Dropout):
+            monkeypatch.setattr(module, "forward", lambda x, p=module.p: torch.native_dropout(x, p, True)[0])
+    with Ops() as ops:
+        assert step_error(model, stock, tokens(1), input_ids=tokens(1)) < 1e-4
+    assert len(ops.calls[torch.ops.aten.native_dropout.default]) == 2 * 2
+    assert [reason for _, reason in centrifuge.last_step(model)._step.audit.layers] == [None]
+    tiles = CrossEntropy("triton")._tiles(torch.zeros(1, 64), model.lm_head.weight, None)
+    assert [(part.start, part.stop) for part, *_ in tiles] == [(0, 96), (96, 97)]
+
+
+def test_a_layers_backward_has_fewer_launches_than_stock(gpu, monkeypatch):
+    from triton.runtime.interpreter import InterpretedFunction
+
+    monkeypatch.setattr(InterpretedFunction, "run", _disable_current_modes()(InterpretedFunction.run))  # it copies
+    case = Case(CPU, torch.float16, 1, 24, 1, ())
+    stock, ours = (host_suite.launches_in_a_layer(case, drop) for drop in (None, 0.5))
+    assert 14 + 2 < ours < 0.6 * stock  # more than its GEMMs and attention
+
+
+@pytest.fixture
+def variants(monkeypatch):
+    """What Triton would compile, by its own rules, for the launches that the interpreter runs."""
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import make_backend
+    from triton.runtime import interpreter, jit
+
+    found, run = set(), interpreter.InterpretedFunction.run
+
+    @functools.cache
+    def binder(kernel):
+        real = jit.JITFunction(kernel.fn, **kernel.kwargs)
+        return jit.create_function_from_signature(real.signature, real.params, make_backend(GPUTarget("cuda", 90, 32)))
+
+    def noted(kernel, *args, grid, warmup, **kwargs):
+        found.add((kernel.fn.__name__, kernel, str(binder(kernel)(*args, **kwargs)[1:])))
+        return run(kernel, *args, grid=grid, warmup=warmup, **kwargs)
+
+    monkeypatch.setattr(interpreter.InterpretedFunction, "run", noted)
+    return found
+
+
+def test_steps_of_new_lengths_compile_nothing(gpu, variants):
+    shape = {"hidden_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 1}
+    model = pair(patch={"fused_head": True}, **shape)[0].half()
+    for step, seq in enumerate((21, 32, 16, 17, 11, 10, 24, 12, 13, 19, 14)):
+        ids = tokens(2, seq)
+        real = torch.arange(seq) < torch.tensor([[seq], [seq - 1 - step % 4]])
+        model(ids, attention_mask=real, labels=ids.masked_fill(~real, -100)).loss.backward()
+        if not step:
+            first = set(variants)
+    assert {name for name, *_ in first} >= {"attention_dq", "attention_forward", "fused_rows", "logits_gradient"}
+    assert variants - first == set()
+
+
+def test_prompts_and_batches_of_new_lengths_compile_nothing(gpu, variants):
+    layer = BOF4Linear(64, 16, dtype=torch.float16)
+    for step, (seq, count) in enumerate(((70, 3), (64, 1), (97, 8), (49, 2))):
+        quoka_attention(*qkv(seq, heads=1, kv_heads=1), 16, chunk=32, dense_tail=0, backend="triton")
+        layer(torch.randn(count, 64).half())
+        if not step:
+            first = set(variants)
+    assert {name for name, *_ in first} >= {"list_chunks", "score_keys", "attend", "multiply"}
+    assert variants - first == set()
+
+
+def test_auto_follows_the_crossover_of_the_table(gpu, spy):
+    launched, inputs = spy(op, "launch"), qkv(80, heads=2, kv_heads=1)
+    assert relative_error(quoka_attention(*inputs, 16, chunk=32, dense_tail=0), dense(*inputs)) < 1e-5
+    assert not launched
+    with _tuning.trying(CPU, {"quoka.crossover": 79}):
+        got = quoka_attention(*inputs, 16, chunk=32, dense_tail=0)
+    assert relative_error(got, quoka_attention(*inputs, 16, chunk=32, dense_tail=0, backend="reference")) < 1e-5
+    assert [call[0] for call in launched] == ["triton"]
+
+
+def test_bad_pages_are_refused_on_the_device(gpu):
+    q, k, v, table, *rest = batch()[0]
+    with Ops() as ops, pytest.raises(RuntimeError, match="block_table must name blocks"):
+        quoka_paged_attention(q, k, v, table + 10**6, *rest, **OPTIONS)
+    assert torch.ops.aten._assert_async.msg in ops.calls
+    assert torch.ops.aten._local_scalar_dense.default not in ops.calls
+
+
+def test_doctor_names_and_checks_the_gpus_paths(gpu, capsys):
+    checks = {(check.op, check.dtype): check for check in _doctor.checks(CPU)}
+    assert checks["filtered_attention, padded", torch.float16].why == "forward: PyTorch flash; backward: Triton"
+    assert checks["filtered_attention, masked", torch.float16].why == "forward: Triton; backward: Triton"
+    assert checks["patch", torch.float16].run()
+    assert "fused in Triton" in capsys.readouterr().out

@@ -1,0 +1,149 @@
+"""What only a GPU can show. The kernels' own tests also run there, under the same marker."""
+
+import warnings
+
+import pytest
+import torch
+from backends import relative_error, results
+from models import build, gradient_error, oracle_forward, pair, step_error, token_losses, tokens
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import centrifuge
+from centrifuge._training.ops import libraries, reference
+from centrifuge.ops import filtered_attention
+
+pytestmark = pytest.mark.gpu
+
+
+def check_attention(device, kv_heads=2, **masks):
+    with torch.device(device):
+        *inputs, dout = (torch.randn(2, heads, 1500, 64).bfloat16() for heads in (8, kv_heads, kv_heads, 8))
+        keep = torch.rand(2, 1500) < 0.5
+    got = results(filtered_attention, inputs, dout, keep, **masks)
+    want = results(reference.filtered_attention, [x.double() for x in inputs], dout, keep, **masks)
+    assert max(map(relative_error, got, want)) < 1e-2
+    assert all(map(torch.equal, got[1:], results(filtered_attention, inputs, dout, keep, **masks)[1:]))  # no race
+
+
+@pytest.mark.parametrize("name", ["cuDNN", "PyTorch flash", "flash-attn", None])
+def test_each_forward_feeds_the_triton_backward(name, spy, monkeypatch):
+    from centrifuge.kernels.training import _attention
+
+    if name == "flash-attn":
+        pytest.importorskip("flash_attn")
+    else:
+        monkeypatch.setattr(libraries, "_flash_attn", lambda: None)
+    library, backward = spy(libraries, "forward"), spy(_attention, "backward")
+    with sdpa_kernel(
+        {"cuDNN": SDPBackend.CUDNN_ATTENTION, None: SDPBackend.MATH}.get(name, SDPBackend.FLASH_ATTENTION)
+    ):
+        check_attention("cuda")
+    assert [call[0] for call in library] == ([name] * 2 if name else [])
+    assert len(backward) == 2
+
+
+@pytest.mark.parametrize("kv_heads", [2, 8])
+def test_padding_and_documents_keep_the_librarys_forward(kv_heads, spy):
+    position, library = torch.arange(1500, device="cuda").expand(2, -1), spy(libraries, "varlen_forward")
+    check_attention("cuda", kv_heads, key_mask=(position > 2) & (position < 1400), documents=position // 600)
+    assert [len(call[1]) for call in library][-2:] == [3000] * 2
+
+
+def test_fp32_attention_follows_pytorchs_tf32_setting(monkeypatch):
+    q, keep = torch.randn(1, 2, 300, 64, device="cuda"), torch.rand(1, 300, device="cuda") < 0.5
+    want, errors = results(reference.filtered_attention, [q.double()] * 3, q, keep), []
+    for precision in ("ieee", "tf32"):
+        monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", precision)
+        errors.append(max(map(relative_error, results(filtered_attention, [q] * 3, q, keep), want)))
+    assert errors[0] < 3e-5 < errors[1] < 2e-2
+
+
+def test_steps_of_new_lengths_compile_nothing(monkeypatch):
+    import triton
+
+    model, compiled = pair(head_dim=64)[0].cuda().bfloat16(), []
+    for seq in (100, 256, 17, 128, 33, 64, 255, 129, 16, 200, 48):
+        ids = tokens(2, seq).cuda()
+        real = torch.arange(seq, device="cuda") < torch.tensor([[seq], [seq - 3]], device="cuda")
+        model(ids, attention_mask=real, labels=ids.masked_fill(~real, -100)).loss.backward()
+        monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **what: compiled.append(what["repr"]))
+    assert compiled == []
+    assert {reason for _, reason in centrifuge.last_step(model)._step.audit.layers} == {None}
+
+
+def test_a_side_stream():
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(10**8)  # a launch on the default stream would overtake its inputs
+        check_attention("cuda")
+
+
+def test_a_device_that_is_not_the_current_one():
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    check_attention("cuda:1")
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral"])
+def test_fp32_models(family):
+    model, stock = (each.cuda() for each in pair(family))
+    assert step_error(model, stock, tokens().cuda(), input_ids=tokens().cuda()) < 1e-4
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_bf16_model(autocast):
+    model, stock = (each.cuda() for each in pair(head_dim=64))
+    ids = tokens(4, 250).cuda()
+    with torch.autocast("cuda", torch.bfloat16, enabled=autocast):
+        loss = (model if autocast else model.bfloat16())(ids, labels=ids).loss
+    loss.backward()
+    step = centrifuge.last_step(model)
+    (token_losses(oracle_forward(stock, step.keep, input_ids=ids).logits, ids) * step.weight).sum().backward()
+    assert gradient_error(model, stock) < 6e-2
+
+
+@pytest.mark.parametrize("case", ["plain", "padded", "packed"])
+def test_a_model_loaded_with_flash_attention_2(case, spy):
+    from centrifuge.kernels.training import _attention
+
+    pytest.importorskip("flash_attn")
+    stock, ids = build(head_dim=64).cuda(), tokens(1, 200).cuda()
+    model = build(head_dim=64, attn_implementation="flash_attention_2").cuda().bfloat16()
+    position = torch.arange(200, device="cuda")[None]
+    inputs = {"padded": {"attention_mask": (position < 150).long()}, "packed": {"position_ids": position % 70}}
+    inputs = inputs.get(case, {}) | {"input_ids": ids}
+    labels, backward = ids.masked_fill(position >= 150, -100), spy(_attention, "backward")
+    dense = model(**inputs, labels=labels, use_cache=False).loss.item()
+    loss = centrifuge.patch(model)(**inputs, labels=labels).loss
+    loss.backward()
+    step = centrifuge.last_step(model)
+    (token_losses(oracle_forward(stock, step.keep, **inputs).logits, labels) * step.weight).sum().backward()
+    assert loss.item() == pytest.approx(dense, rel=1e-2)
+    assert [len(call[0]) for call in backward] == [step.keep.sum()] * 2
+    assert gradient_error(model, stock) < 6e-2
+
+
+@pytest.mark.parametrize("select", ["sample", "random", "entropy"])
+def test_checkpointing_and_the_fused_head(select, spy):
+    from centrifuge.kernels.training import _logits
+
+    model, stock = (each.cuda() for each in pair(patch={"select": select, "fused_head": True}))
+    model.gradient_checkpointing_enable()
+    head = spy(_logits, "gradient")
+    assert step_error(model, stock, tokens().cuda(), input_ids=tokens().cuda()) < 1e-4
+    assert [len(call[0]) for call in head] == [(centrifuge.last_step(model).weight != 0).sum()]
+
+
+def test_waits_for_the_device_do_not_grow_with_depth():
+    def waits(layers):
+        model, ids = pair(num_hidden_layers=layers, head_dim=64)[0].cuda().bfloat16(), tokens().cuda()
+        for mode in ("default", "warn"):
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                torch.cuda.set_sync_debug_mode(mode)
+                try:
+                    model(ids, labels=ids).loss.backward()
+                finally:
+                    torch.cuda.set_sync_debug_mode("default")
+        return sum("called a synchronizing" in str(warning.message) for warning in caught)
+
+    assert 0 < waits(1) == waits(4)

@@ -1,0 +1,139 @@
+"""`patch(model, layers=Block)` on a model that knows nothing of transformers."""
+
+import copy
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from models import gradient_error, token_losses, tokens
+from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.utils.flop_counter import FlopCounterMode
+
+import centrifuge
+from centrifuge._training.ops import spans_cpu
+
+TARGETS = F.pad(tokens()[:, 1:], (0, 1), value=-100)
+
+
+class Block(nn.Module):
+    keep = None  # set on the oracle
+
+    def __init__(self, dropout):
+        super().__init__()
+        self.norm, self.qkv, self.out = nn.LayerNorm(32), nn.Linear(32, 64), nn.Linear(32, 32)
+        self.mlp, self.dropout = (
+            nn.Sequential(nn.Linear(32, 48), nn.GELU(), nn.Linear(48, 32), nn.Dropout(0.1)),
+            dropout,
+        )
+
+    def forward(self, x, phases, mask):
+        q, k, v = self.qkv(self.norm(x)).unflatten(-1, (8, 8)).transpose(1, 2).split((4, 2, 2), 1)
+        phases = torch.arange(x.shape[1])[:, None] if phases is None else phases
+        q, k = (y * phases.cos() + y.flip(-1) * phases.sin() for y in (q, k))
+        if self.keep is not None:
+            k, v = (torch.where(self.keep[:, None, :, None], y, y.detach()) for y in (k, v))
+        y = F.scaled_dot_product_attention(q, k, v, mask, self.dropout, is_causal=mask is None, enable_gqa=True)
+        x = x + self.out(y.transpose(1, 2).flatten(2))
+        return x + self.mlp(x)
+
+
+class Net(nn.Module):
+    def __init__(self, phases=(24, 8), mask=None, dropout=0.0):
+        super().__init__()
+        self.embed, self.blocks = nn.Embedding(97, 32), nn.ModuleList(Block(dropout) for _ in range(2))
+        self.phases, self.mask = phases and torch.randn(phases), mask
+
+    def forward(self, ids, targets=None):
+        x = self.embed(ids)
+        for block in self.blocks:
+            x = block(x, self.phases, self.mask)
+        logits = x @ self.embed.weight.T / 8
+        return logits if targets is None else F.cross_entropy(logits.flatten(0, 1), targets.flatten())
+
+
+def error_of(model, stock):
+    torch.manual_seed(1)
+    loss = model(tokens(), TARGETS)
+    loss.backward()
+    step = centrifuge.last_step(model)
+    for block in stock.blocks:
+        block.keep = step.keep
+    torch.manual_seed(1)
+    losses = token_losses(stock(tokens()), tokens())
+    torch.testing.assert_close(loss, losses.sum() / 69)
+    (losses * step.weight).sum().backward()
+    return gradient_error(model, stock)
+
+
+@pytest.mark.parametrize("phases", [(24, 8), (1, 1, 24, 8), (3, 1, 24, 8)])
+@pytest.mark.parametrize("mask", [None, torch.ones(24, 24).tril().triu(-5).bool()], ids=["causal", "window"])
+def test_the_models_own_loss_is_thinned(phases, mask, spy):
+    stock, backward = Net(phases, mask), spy(spans_cpu, "backward")
+    model = pickle.loads(pickle.dumps(centrifuge.patch(copy.deepcopy(stock), layers=Block)))
+    assert error_of(model, stock) < 1e-4
+    assert [35 <= len(call[0]) <= 37 or len(call[0]) for call in backward] == [True, True]
+
+
+def test_a_version_1_pickle_of_a_model_that_has_trained():
+    model, stock = torch.load(Path(__file__).parents[1] / "samples/patched-v1.pt", weights_only=False), Net()
+    stock.load_state_dict(model.state_dict())
+    stock.phases = model.phases
+    assert error_of(model, stock) < 1e-4
+
+
+def test_every_gemm_covers_the_rows_of_a_masked_loss():
+    stock, keep, flops = Net(), torch.arange(72).view(3, 24) % 3 == 0, []
+    for each in (stock, centrifuge.patch(copy.deepcopy(stock), layers=Block)):
+        loss = each(tokens())[keep].square().sum()
+        with FlopCounterMode(display=False) as counter:
+            loss.backward()
+        flops.append(counter.get_flop_counts()["Global"][torch.ops.aten.mm])
+    assert flops[0] == 3 * flops[1]
+
+
+def test_checkpoint_wrappers(spy):
+    stock, recomputed = Net(), spy(spans_cpu, "forward")
+    model = centrifuge.patch(copy.deepcopy(stock), layers=Block)
+    model.blocks[0], model.blocks[1].mlp = checkpoint_wrapper(model.blocks[0]), checkpoint_wrapper(model.blocks[1].mlp)
+    assert error_of(model, stock) < 1e-4
+    assert [len(call[0]) for call in recomputed] == [centrifuge.last_step(model).keep.sum()] * 2
+
+
+def test_evaluation_is_stock_and_unpatch_restores():
+    stock = Net().eval()
+    model = centrifuge.patch(copy.deepcopy(stock), layers=Block)
+    assert torch.equal(model(tokens(), keep=TARGETS > 0), stock(tokens()))
+    assert not any("forward" in vars(m) for m in centrifuge.unpatch(model).modules())
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"phases": None}, r"blocks\.0 \(Block\).*positions from its input's length"),
+        ({"mask": torch.ones(24, 24).bool()}, "looks ahead"),
+        ({"dropout": 0.1}, "dropout_p=0.0"),
+    ],
+)
+def test_refusals(options, message):
+    with pytest.raises(NotImplementedError, match=message):
+        centrifuge.patch(Net(**options), layers=Block)(tokens())
+
+
+@pytest.mark.parametrize(
+    ("options", "error"),
+    [
+        ({"layers": nn.Conv1d}, ValueError),
+        ({"layers": "Block"}, TypeError),
+        ({"layers": Block, "fused_head": True}, NotImplementedError),
+        ({"layers": Block, "select": "excess_loss", "reference": nn.Identity()}, NotImplementedError),
+    ],
+)
+def test_a_failed_patch_changes_nothing(options, error):
+    model = Net()
+    before = [sorted(vars(m)) for m in model.modules()]
+    with pytest.raises(error):
+        centrifuge.patch(model, **options)
+    assert [sorted(vars(m)) for m in model.modules()] == before
