@@ -3,11 +3,18 @@
 import functools
 import operator
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
 from torch import Tensor
+
+
+class Tiling(NamedTuple):
+    ROWS: int  # that a program owns
+    STEP: int  # that it streams over at a time
+    num_warps: int
+    num_stages: int
 
 
 class Launcher:

@@ -15,7 +15,7 @@ ALL = ["reference", *KERNELS]
 
 
 class Ops(TorchDispatchMode):
-    """`calls` has the arguments of each call, by op. It looks inside our own ops too."""
+    """`calls` has the arguments of each call, by op."""
 
     def __init__(self):
         super().__init__()
@@ -23,10 +23,7 @@ class Ops(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         self.calls[func].append(args)
-        if func.namespace != "centrifuge":
-            return func(*args, **(kwargs or {}))
-        with self:
-            return func._op_dk(torch.DispatchKey.CPU, *args, **(kwargs or {}))
+        return func(*args, **(kwargs or {}))
 
 
 def device_of(backend):

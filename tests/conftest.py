@@ -1,5 +1,7 @@
 import dataclasses
+import gc
 import importlib.util
+import inspect
 import os
 import runpy
 import sys
@@ -34,9 +36,17 @@ def pytest_configure():
         interpreter._patch_lang = lambda fn: fn.__module__ in modules or modules.add(fn.__module__) or set_up(fn)
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """One launch serves all tests on two ranks. At the head of a worker's queue, no other worker steals some."""
+    for item in items:
+        for mark in item.iter_markers("rare"):
+            given = getattr(getattr(item, "callspec", None), "params", {})
+            if mark.kwargs["when"](**{name: given[name] for name in inspect.signature(mark.kwargs["when"]).parameters}):
+                item.add_marker(pytest.mark.exhaustive)
+    # One launch serves all tests on two ranks. At the head of a worker's queue, no other worker steals some.
     items.sort(key=lambda item: item.path.name != "test_distributed.py")
+    gc.freeze()  # or each collection would walk through all of torch and transformers
+    gc.set_threshold(50_000)
 
 
 def pytest_runtest_setup(item):

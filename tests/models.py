@@ -49,6 +49,7 @@ FAMILIES = {
         "q_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 16,
     },
 }  # fmt: skip
+USUAL = "llama", "gemma2", "gpt2", "mixtral"  # `make test` sweeps all families once for each method, and else these
 
 
 def build(family="llama", **overrides):

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import struct
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,27 +13,15 @@ from centrifuge._bof4.reference import Method, Packed
 from centrifuge._runtime import native
 
 _CALL = struct.Struct("qqPPPP").pack
+_Matrix = native.structure("rows columns blocks block outliers", pointers=" ".join(Packed._fields))
+_Quantizing = native.structure(
+    "rows columns blocks block dtype keeps_sign absolute factor_count",
+    "threshold last_threshold largest",
+    "weight importance levels factors codes scales outliers",
+)
 
 
-def _fields(kind: type, names: str) -> list[tuple[str, type]]:
-    return [(name, kind) for name in names.split()]
-
-
-class _Matrix(ctypes.Structure):
-    _fields_ = _fields(ctypes.c_int64, "rows columns blocks block outliers") + _fields(
-        ctypes.c_void_p, " ".join(Packed._fields)
-    )
-
-
-class _Quantizing(ctypes.Structure):
-    _fields_ = (
-        *_fields(ctypes.c_int64, "rows columns blocks block dtype keeps_sign absolute factor_count"),
-        *_fields(ctypes.c_float, "threshold last_threshold largest"),
-        *_fields(ctypes.c_void_p, "weight importance levels factors codes scales outliers"),
-    )
-
-
-def _matrix(packed: Packed, columns: int) -> _Matrix:
+def _matrix(packed: Packed, columns: int) -> Any:
     rows, blocks, half = packed.codes.shape
     return _Matrix(rows, columns, blocks, 2 * half, packed.outlier_columns.shape[0], *map(Tensor.data_ptr, packed))
 

@@ -4,7 +4,6 @@ import ctypes
 import functools
 import os
 import shlex
-import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -20,7 +19,7 @@ from centrifuge.kernels import _tuning
 
 def build(capability: tuple[int, int]) -> Path:
     flags = "-O3", "-std=c++17", "-Xcompiler=-fPIC", "-arch=sm_{}{}".format(*capability)
-    return native.compile_library(shlex.split(os.environ.get("CUDACXX") or "nvcc"), flags, "cu")
+    return native.compile_library(shlex.split(os.environ.get("CUDACXX") or "nvcc"), flags, "*.cu")
 
 
 @functools.cache
@@ -29,14 +28,10 @@ def _load(device: torch.device) -> ctypes.CDLL | str:
         return f"the tensors are on {device.type}, not on a GPU"
     if (capability := torch.cuda.get_device_capability(device)) < (8, 0):
         return "the kernels need compute capability 8.0 or later"
-    try:
-        library = ctypes.CDLL(str(build(capability)))
+    library = native.opened(lambda: build(capability), "the CUDA kernel", "put nvcc on the PATH, or name it in CUDACXX")
+    if not isinstance(library, str):
         library.centrifuge_bof4_decode.restype = ctypes.c_char_p
-        return library
-    except subprocess.CalledProcessError as error:
-        return f"the CUDA kernel did not compile ({error.stderr.decode(errors='replace')[-400:].strip()})"
-    except OSError as error:
-        return f"the CUDA kernel could not be built or loaded ({error}): put nvcc on the PATH, or name it in CUDACXX"
+    return library
 
 
 def declines(device: torch.device, dtype: torch.dtype) -> str | None:

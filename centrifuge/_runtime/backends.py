@@ -40,7 +40,7 @@ def _triton_declines(device: torch.device, dtype: torch.dtype, head_size: int | 
 
 
 def declines(backend: str, device: torch.device, dtype: torch.dtype, head_size: int | None = None) -> str | None:
-    """Why `backend` cannot run attention at this head size (0: another kernel; None: a gather alone); None if it can."""
+    """Why `backend` cannot run attention at this head size (0: another kernel; None: a gather), if it cannot."""
     if backend == "reference":
         return None
     if backend == "cuda":

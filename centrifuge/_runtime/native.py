@@ -8,8 +8,10 @@ import platform
 import shlex
 import subprocess
 import tempfile
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -26,10 +28,10 @@ def cache_dir() -> Path:
 
 
 def build() -> Path:
-    return compile_library(shlex.split(os.environ.get("CXX") or "c++"), _FLAGS, "cpp")
+    return compile_library(shlex.split(os.environ.get("CXX") or "c++"), _FLAGS, "*.cpp")
 
 
-def compile_library(compiler: list[str], flags: tuple[str, ...], suffix: str) -> Path:
+def compile_library(compiler: list[str], flags: tuple[str, ...], pattern: str) -> Path:
     """Returns the library's path. It appears by an atomic rename, so builds need no lock."""
 
     def run(*arguments: str | Path) -> None:
@@ -37,10 +39,10 @@ def compile_library(compiler: list[str], flags: tuple[str, ...], suffix: str) ->
 
     version = subprocess.run([*compiler, "--version"], capture_output=True, check=True).stdout
     digest = hashlib.sha256(repr((compiler, version, flags, platform.machine(), platform.libc_ver())).encode())
-    units = sorted(SOURCES.rglob(f"*.{suffix}"))
+    units = sorted(SOURCES.rglob(pattern))
     for source in (*units, *sorted(SOURCES.rglob("*.h"))):
         digest.update(source.read_bytes())
-    target = cache_dir() / f"{suffix}-{digest.hexdigest()[:20]}.so"
+    target = cache_dir() / f"{pattern.rpartition('.')[2]}-{digest.hexdigest()[:20]}.so"
     if not target.exists():
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
@@ -53,16 +55,28 @@ def compile_library(compiler: list[str], flags: tuple[str, ...], suffix: str) ->
     return target
 
 
-@functools.cache
-def load() -> ctypes.CDLL | str:
+def opened(build: Callable[[], Path], what: str, way_out: str) -> ctypes.CDLL | str:
     """The library, or the reason why there is none."""
-    way_out = "install g++ or point CXX at a C++17 compiler with OpenMP; CENTRIFUGE_CACHE sets the build folder"
     try:
         return ctypes.CDLL(str(build()))
     except subprocess.CalledProcessError as error:
-        return f"the CPU kernels did not compile ({error.stderr.decode(errors='replace')[-400:].strip()}): {way_out}"
+        return f"{what} did not compile ({error.stderr.decode(errors='replace')[-400:].strip()}): {way_out}"
     except OSError as error:
-        return f"the CPU kernels could not be built or loaded ({error}): {way_out}"
+        return f"{what} could not be built or loaded ({error}): {way_out}"
+
+
+@functools.cache
+def load() -> ctypes.CDLL | str:
+    way_out = "install g++ or point CXX at a C++17 compiler with OpenMP; CENTRIFUGE_CACHE sets the build folder"
+    return opened(build, "the CPU kernels", way_out)
+
+
+def structure(counts: str, floats: str = "", pointers: str = "") -> Any:
+    """The class of a C struct with these fields, in this order."""
+    kinds = (counts, ctypes.c_int64), (floats, ctypes.c_float), (pointers, ctypes.c_void_p)
+    return type(
+        "Struct", (ctypes.Structure,), {"_fields_": [(x, kind) for names, kind in kinds for x in names.split()]}
+    )
 
 
 def library() -> ctypes.CDLL:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from centrifuge.kernels import _tuning
-from centrifuge.kernels._launcher import dot_precision, is_hopper, power_of_2
+from centrifuge.kernels._launcher import Tiling, dot_precision, is_hopper, power_of_2
 from centrifuge.kernels.quoka._attend import attend
 from centrifuge.kernels.quoka._choose import choose_keys
 from centrifuge.kernels.quoka._probes import paper_probes, pooled_probes
@@ -24,36 +24,25 @@ _SPAN = 4096  # keys that one program scores
 _MOST_SETS = 4096
 
 
-class _Tiling(NamedTuple):
-    ROWS: int  # queries, or probes
-    STEP: int  # keys
-    num_warps: int
-    num_stages: int
-
-
 # The tilings of scoring and of attention for 16-bit inputs, by padded head size. wgmma needs 64 rows
 # for every four warps. The other table fits the 99 KiB of shared memory of sm_86 and sm_89.
 _HOPPER = {
-    64: (_Tiling(128, 64, 4, 4), _Tiling(128, 64, 8, 3)),
-    128: (_Tiling(128, 64, 4, 4), _Tiling(128, 64, 8, 3)),
-    256: (_Tiling(64, 64, 4, 3), _Tiling(128, 32, 8, 3)),
+    64: (Tiling(128, 64, 4, 4), Tiling(128, 64, 8, 3)),
+    128: (Tiling(128, 64, 4, 4), Tiling(128, 64, 8, 3)),
+    256: (Tiling(64, 64, 4, 3), Tiling(128, 32, 8, 3)),
 }
 _OTHERS = {
-    64: (_Tiling(128, 32, 8, 3), _Tiling(128, 64, 8, 3)),
-    128: (_Tiling(128, 32, 8, 3), _Tiling(64, 32, 4, 3)),
-    256: (_Tiling(64, 32, 8, 3), _Tiling(64, 32, 8, 2)),
+    64: (Tiling(128, 32, 8, 3), Tiling(128, 64, 8, 3)),
+    128: (Tiling(128, 32, 8, 3), Tiling(64, 32, 4, 3)),
+    256: (Tiling(64, 32, 8, 3), Tiling(64, 32, 8, 2)),
 }
 
 
-def _padded(n: int, least: int = 16) -> int:
-    return power_of_2(n, least)
-
-
-def tilings(dtype: torch.dtype, device: torch.device, padded: int) -> tuple[_Tiling, _Tiling]:
+def tilings(dtype: torch.dtype, device: torch.device, padded: int) -> tuple[Tiling, Tiling]:
     if dot_precision(dtype) == "tf32" and padded <= 128:
-        return (_Tiling(64, 32, 4 if padded <= 64 else 8, 2),) * 2
+        return (Tiling(64, 32, 4 if padded <= 64 else 8, 2),) * 2
     if dtype == torch.float32:
-        return (_Tiling(32 if padded <= 64 else 16, 16, 8, 1),) * 2
+        return (Tiling(32 if padded <= 64 else 16, 16, 8, 1),) * 2
     scoring, attending = (_HOPPER if is_hopper(device) else _OTHERS)[max(64, padded)]
     return (
         _tuning.setting(device, f"quoka.score.{padded}", scoring),
@@ -64,21 +53,21 @@ def tilings(dtype: torch.dtype, device: torch.device, padded: int) -> tuple[_Til
 class _Selection:
     """The memory of one wave, and the three launches that fill `chosen`."""
 
-    def __init__(self, q: Tensor, k: Tensor, plan: Plan, scale: float, tiling: _Tiling) -> None:
+    def __init__(self, q: Tensor, k: Tensor, plan: Plan, scale: float, tiling: Tiling) -> None:
         rule, kv_heads, dim = plan.rule, k.shape[1], q.shape[3]
         self.q, self.k, self.plan, self.scale, self.tiling = q, k, plan, scale, tiling
         self.precision = dot_precision(q.dtype)
-        self.group, self.slots = q.shape[1] // kv_heads, _padded(rule.queries, 1)
-        self.count = self.slots if rule.paper else self.slots * _padded(self.group, 1)
-        self.sets = min(_padded(2 * plan.most_kept, 128), _MOST_SETS)
+        self.group, self.slots = q.shape[1] // kv_heads, power_of_2(rule.queries)
+        self.count = self.slots if rule.paper else self.slots * power_of_2(self.group)
+        self.sets = min(power_of_2(2 * plan.most_kept, 128), _MOST_SETS)
         page = 0 if plan.table is None else plan.page or -1
-        self.shape = {"KV_HEADS": kv_heads, "DIM": dim, "PADDED": _padded(dim), "PAGE": page}
+        self.shape = {"KV_HEADS": kv_heads, "DIM": dim, "PADDED": power_of_2(dim, 16), "PAGE": page}
         self.layout = (plan.chunks, 0) if plan.table is None else (plan.table, 16 * plan.table.shape[1])
         self.width, self.most_kept = (16 * math.ceil(n / 16) for n in (plan.longest, plan.most_kept))
-        words = self.width + self.most_kept + 2 * self.sets + self.count * (_padded(dim) + 1)
+        words = self.width + self.most_kept + 2 * self.sets + self.count * (power_of_2(dim, 16) + 1)
         self.wave = min(len(plan.chunks), max(1, _WAVE_BYTES // (4 * kv_heads * words)))
         rows = self.wave * kv_heads
-        self.probes = q.new_empty(rows, self.count, _padded(dim))
+        self.probes = q.new_empty(rows, self.count, power_of_2(dim, 16))
         self.offsets = q.new_empty(rows, self.count, dtype=torch.float32)
         self.ranks, self.spare, self.chosen = (
             q.new_empty(rows, n, dtype=torch.int32) for n in (self.width, 2 * self.sets, self.most_kept)
@@ -89,7 +78,7 @@ class _Selection:
         shared = self.plan.chunks, self.layout, self.probes, self.offsets, first
         constants = self.shape | {"GROUP": self.group, "QUERIES": rule.queries, "SLOTS": self.slots}
         if rule.paper:
-            chunk = _padded(rule.chunk)
+            chunk = power_of_2(rule.chunk, 16)
             paper_probes[(rows,)](q, q.stride(), *shared, CHUNK=chunk, SLICE=min(32, 4096 // chunk), **constants)
         else:
             heads = self.count // self.slots
@@ -134,13 +123,13 @@ class _Selection:
 def attention(q: Tensor, k: Tensor, v: Tensor, out: Tensor, plan: Plan, softmax: Softmax) -> None:
     """Fills the rows of `out` that the plan names. All tensors are [outer, heads, rows, dim], with any strides."""
     with torch.cuda.device_of(q):
-        scoring, tiling = tilings(q.dtype, q.device, _padded(max(q.shape[3], v.shape[3])))
+        scoring, tiling = tilings(q.dtype, q.device, power_of_2(max(q.shape[3], v.shape[3]), 16))
         selection = _Selection(q, k, plan, float(softmax.scale), scoring)
         tiles = math.ceil(plan.rule.chunk * selection.group / tiling.ROWS)
         constants: dict[str, object] = {
             "GROUP": selection.group,
             "VALUE_DIM": v.shape[3],
-            "VALUE_PADDED": _padded(v.shape[3]),
+            "VALUE_PADDED": power_of_2(v.shape[3], 16),
         }
         constants |= {"CAPPED": softmax.softcap is not None, "TILES": tiles, "PRECISION": selection.precision}
         constants |= selection.shape | tiling._asdict()

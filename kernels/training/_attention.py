@@ -1,38 +1,29 @@
 """Launches the attention kernels. Arguments are as in centrifuge/_training/ops/spans_reference.py."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from centrifuge.kernels import _tuning
-from centrifuge.kernels._launcher import Launcher, ceil_div, dot_precision, is_hopper, launcher, power_of_2
+from centrifuge.kernels._launcher import Launcher, Tiling, ceil_div, dot_precision, is_hopper, launcher, power_of_2
 from centrifuge.kernels.training._attention_backward import attention_dkdv, attention_dq
 from centrifuge.kernels.training._attention_forward import attention_forward
 
 _ENOUGH_PROGRAMS = 1024  # several waves on the largest GPUs, which evens out the causal triangle
 
 
-class _Tiling(NamedTuple):
-    ROWS: int
-    STEP: int
-    num_warps: int
-    num_stages: int
-
-
 # The forward, dq and dkdv tilings of 16-bit inputs, by padded head size. They come from a table, not
 # an autotuner, as the number of kept rows changes with every step. wgmma needs 64 rows for every four
 # warps. The other table fits the 99 KiB of shared memory of sm_86 and sm_89.
 _HOPPER = {
-    64: (_Tiling(128, 64, 8, 3), _Tiling(128, 64, 8, 3), _Tiling(128, 64, 8, 3)),
-    128: (_Tiling(128, 64, 8, 3), _Tiling(128, 32, 8, 3), _Tiling(128, 32, 8, 3)),
-    256: (_Tiling(128, 32, 8, 2), _Tiling(64, 32, 8, 2), _Tiling(64, 32, 8, 2)),
+    64: (Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 3)),
+    128: (Tiling(128, 64, 8, 3), Tiling(128, 32, 8, 3), Tiling(128, 32, 8, 3)),
+    256: (Tiling(128, 32, 8, 2), Tiling(64, 32, 8, 2), Tiling(64, 32, 8, 2)),
 }
 _OTHERS = {
-    64: (_Tiling(128, 64, 8, 3), _Tiling(128, 32, 8, 3), _Tiling(128, 32, 8, 3)),
-    128: (_Tiling(64, 32, 4, 3), _Tiling(64, 32, 8, 2), _Tiling(64, 32, 8, 2)),
-    256: (_Tiling(64, 32, 8, 2), _Tiling(32, 32, 8, 2), _Tiling(32, 32, 8, 2)),
+    64: (Tiling(128, 64, 8, 3), Tiling(128, 32, 8, 3), Tiling(128, 32, 8, 3)),
+    128: (Tiling(64, 32, 4, 3), Tiling(64, 32, 8, 2), Tiling(64, 32, 8, 2)),
+    256: (Tiling(64, 32, 8, 2), Tiling(32, 32, 8, 2), Tiling(32, 32, 8, 2)),
 }
 
 
@@ -40,7 +31,7 @@ _KERNELS = {"forward": attention_forward, "dq": attention_dq, "dkdv": attention_
 _seen_by = WeakIdKeyDictionary()  # of the spans, which a step's layers share
 
 
-def tiling(name: str, padded: int, device: torch.device) -> _Tiling:
+def tiling(name: str, padded: int, device: torch.device) -> Tiling:
     """Of 16-bit inputs."""
     default = (_HOPPER if is_hopper(device) else _OTHERS)[max(64, padded)][list(_KERNELS).index(name)]
     return _tuning.setting(device, f"attention.{name}.{padded}", default)
@@ -52,9 +43,9 @@ def _launcher(name: str, q: Tensor, k: Tensor, softcap: float | None) -> Launche
     if q.dtype != torch.float32:
         tiles = tiling(name, padded, q.device)
     elif precision == "tf32" and padded <= 128:
-        tiles = _Tiling(64, 32, 4, 2) if padded <= 64 and is_hopper(q.device) else _Tiling(64, 16, 8, 2)
+        tiles = Tiling(64, 32, 4, 2) if padded <= 64 and is_hopper(q.device) else Tiling(64, 16, 8, 2)
     else:
-        tiles = _Tiling(32 if padded <= 64 else 16, 16, 8, 1)
+        tiles = Tiling(32 if padded <= 64 else 16, 16, 8, 1)
     shape = {"HEADS": heads, "KV_HEADS": k.shape[1], "DIM": dim, "PADDED": padded, "CAPPED": softcap is not None}
     # Left to itself, the assembler may spill dK and dV's kernel to fit more programs on a multiprocessor.
     registers = {"maxnreg": min(255, 2048 // tiles.num_warps)} if name == "dkdv" else {}

@@ -120,6 +120,7 @@ def test_truncated_files_and_a_newer_format(tmp_path):
 
 
 @pytest.mark.parametrize("first", [False, True])
+@pytest.mark.rare(when=lambda first: first)
 def test_import_centrifuge_is_all_it_takes_and_without_it_loading_fails(first):
     script = f"""
 {"import centrifuge" * first}

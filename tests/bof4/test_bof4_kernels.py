@@ -23,6 +23,7 @@ from centrifuge._runtime import native
 
 TOLERANCE = {torch.float32: 2e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3}
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
+seeds = pytest.mark.parametrize("seeds", [range(4, 12), pytest.param(range(25), marks=pytest.mark.exhaustive)])
 needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc") and not os.environ.get("CI"), reason="needs nvcc")
 on_cpu, on_cuda = (functools.partial(products.fused_linear, backend=name) for name in ("cpu", "cuda"))
 
@@ -60,9 +61,9 @@ def random_case(seed, most=600):
     return draw.choice([1, 15, 16, 17, 37]), columns, options
 
 
-def check_instruction_set(isa, monkeypatch):
+def check_instruction_set(isa, seeds, monkeypatch):
     monkeypatch.setattr(native, "best_isa", lambda dtype=None: isa if dtype == torch.bfloat16 else min(isa, 2))
-    for seed in range(25):
+    for seed in seeds:
         rows, columns, options = random_case(seed, 9000 if seed < 6 else 600)
         packed = matrix(rows, columns, **options)
         for dtype in TOLERANCE:
@@ -77,27 +78,30 @@ def check_instruction_set(isa, monkeypatch):
 
 
 @pytest.mark.parametrize("isa", range(4), ids=native.ISAS)
-def test_each_instruction_set_that_this_cpu_has(isa, monkeypatch, threads, poisoned_empty):
+@seeds
+def test_each_instruction_set_that_this_cpu_has(isa, seeds, monkeypatch, threads, poisoned_empty):
     if isa > native.best_isa(torch.bfloat16):
         pytest.skip("this CPU lacks it")
     threads(2 if isa % 2 else 1)
-    check_instruction_set(isa, monkeypatch)
+    check_instruction_set(isa, seeds, monkeypatch)
 
 
-def test_the_instruction_sets_that_it_lacks_in_emulation(monkeypatch, tmp_path):
+@seeds
+def test_the_instruction_sets_that_it_lacks_in_emulation(seeds, monkeypatch, tmp_path):
     if (best := native.best_isa(torch.bfloat16)) not in (1, 2):
         pytest.skip("for CPUs with AVX2 and no AVX512-BF16")
     compiler = [*(os.environ.get("CXX") or "c++").split(), "-DCENTRIFUGE_EMULATE"]
     monkeypatch.setenv("CENTRIFUGE_CACHE", str(tmp_path))
     flags = (*native._FLAGS, "-O1")
-    library = ctypes.CDLL(str(native.compile_library(compiler, flags, native._SOURCES, "bof4.cpp")))
+    library = ctypes.CDLL(str(native.compile_library(compiler, flags, "bof4/*.cpp")))
     monkeypatch.setattr(native, "library", lambda: library)
     for isa in range(best + 1, 4):
-        check_instruction_set(isa, monkeypatch)
+        check_instruction_set(isa, seeds, monkeypatch)
 
 
 @pytest.mark.parametrize("backend", [TRITON])
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.rare(when=lambda seed: seed not in (0, 2))
 def test_triton(backend, seed, poisoned_empty):
     rows, columns, options = random_case(seed, 300) if seed else (5, 1100, {})
     packed, dtypes = matrix(rows, columns, device_of(backend), **options), list(TOLERANCE)
@@ -171,6 +175,7 @@ def test_the_cuda_kernels_threads_on_the_host(tmp_path, monkeypatch, poisoned_em
 
 @needs_nvcc
 @pytest.mark.parametrize("capability", [(8, 0), (9, 0)])
+@pytest.mark.rare(when=lambda capability: capability != (9, 0))
 def test_the_cuda_kernel_compiles_without_spills(capability, tmp_path, monkeypatch):
     triton = pytest.importorskip("triton")
     monkeypatch.setenv("CENTRIFUGE_CACHE", str(tmp_path))

@@ -8,7 +8,7 @@ import weakref
 import pytest
 import torch
 from backends import relative_error
-from models import FAMILIES, build, tokens
+from models import FAMILIES, USUAL, build, tokens
 from torch import nn
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
@@ -44,6 +44,7 @@ def assert_same(a, b):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.rare(when=lambda family: family not in USUAL)
 def test_families_in_memory_while_loading_and_from_a_sharded_save(family, tmp_path, spy):
     stock, fused = build(family), spy(bof4_on_cpu.Product, "__call__")
     stock.save_pretrained(tmp_path / "dense")

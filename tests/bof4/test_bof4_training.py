@@ -36,6 +36,7 @@ def qlora_pair(family="llama", **options):
 
 @pytest.mark.parametrize(("family", "options"), [("llama", {}), ("gpt2", {}), ("qwen2", {"use_dora": True})])
 @pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.rare(when=lambda family, checkpointing: checkpointing and family != "llama")
 def test_gradients_are_those_on_the_dequantized_weights(family, options, checkpointing):
     model, twin = qlora_pair(family, **options)
     if checkpointing:

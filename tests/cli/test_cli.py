@@ -98,6 +98,7 @@ def test_doctor(capsys):
 
 
 @pytest.mark.parametrize("factor", [1.2, torch.nan])
+@pytest.mark.rare(when=lambda factor: factor == 1.2)
 def test_doctor_finds_a_wrong_kernel(capsys, monkeypatch, factor):
     right = spans_cpu.backward
     monkeypatch.setattr(spans_cpu, "backward", lambda *args: tuple(factor * x for x in right(*args)))

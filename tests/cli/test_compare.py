@@ -145,6 +145,7 @@ def test_tasks_are_combined(compare, saved_llama, damaged, pairs, texts):
 
 
 @pytest.mark.parametrize("prompt", [0, 1000, 1025, 1300])
+@pytest.mark.rare(when=lambda prompt: prompt in (1000, 1300))
 def test_the_methods_run_and_pieces_change_nothing(compare, saved_llama, tmp_path, spy, prompt):
     ids = tokens(1, 1400 if not prompt else prompt + 30)
     record = {"prompt": words(ids[0, :prompt]), "answer": words(ids[0, prompt:])} if prompt else words(ids[0])

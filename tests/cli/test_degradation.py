@@ -93,6 +93,7 @@ def test_a_result_cannot_be_mistaken_for_its_verdict():
 
 
 @pytest.mark.parametrize(("sizes", "combine"), [([300], "pooled"), ([40, 300], "pooled"), ([40, 300], "fisher")])
+@pytest.mark.rare(when=lambda sizes, combine: combine == "pooled" and len(sizes) > 1)
 def test_false_alarms_stay_within_alpha_and_real_losses_are_found(sizes, combine):
     alarms = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/false_alarms.py"))["alarms"]
     assert 0.01 < alarms(sizes, 0, combine, 600) <= 0.05

@@ -101,7 +101,7 @@ def test_the_data_is_never_replaced(score, tmp_path):
 
 def test_a_failure_halfway_leaves_the_old_file(score, tmp_path, monkeypatch, capsys):
     answers = iter([torch.ones(1, 2), torch.full((1, 2), torch.inf)])
-    monkeypatch.setattr(_score._reference, "losses", lambda *_: next(answers))
+    monkeypatch.setattr(_score.scoring, "losses", lambda *_: next(answers))
     (tmp_path / "out.jsonl").write_text("old")
     assert score([{"input_ids": [1, 2]}] * 2, "--batch", 1) == 2
     assert "not finite" in capsys.readouterr().err

@@ -122,6 +122,7 @@ def a_long_prompt_is_refused(server, reply, want):
 
 @recent
 @pytest.mark.parametrize("batching", [False, True], ids=["quantized as it loads", "checkpoint, continuous batching"])
+@pytest.mark.rare(when=lambda batching: batching)
 def test_a_server(saved_llama, checkpoint, tmp_path, capsys, batching):
     """One test, as a server is slow to start. No batch is large enough to cut a prompt."""
     sparse = functools.partial(centrifuge.patch_prefill, budget=BUDGET)

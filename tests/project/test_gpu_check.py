@@ -41,17 +41,19 @@ def optional_modules():
     return sorted(hidden - {"centrifuge", "nvidia", "cuda", "__pycache__"} - sys.stdlib_module_names)
 
 
-def test_the_rehearsal_runs_every_stage_with_every_optional_package_hidden(tmp_path):
+@pytest.mark.parametrize("tuning", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
+def test_the_rehearsal_runs_every_stage_with_every_optional_package_hidden(tmp_path, tuning):
+    chosen = [name for name in stages.STAGES if tuning or name != "tune"]
     hidden, out = optional_modules(), tmp_path / "results"
     assert {"datasets", "scipy", "tabulate"} <= set(hidden) or not importlib.util.find_spec("datasets")
     (tmp_path / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({hidden}))\n")
     environment = os.environ | {"PYTHONPATH": str(tmp_path), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     command = ["make", "gpu-check", "DEVICE=cpu", f"PYTHON={sys.executable}", f"RESULTS={out}"]
-    subprocess.run(command, cwd=ROOT, env=environment, check=True)
+    subprocess.run([*command, f"STAGES={' '.join(chosen)}"], cwd=ROOT, env=environment, check=True)
 
     with tarfile.open(out / "all.tar.gz") as archive:
         files = {member.name: archive.extractfile(member).read().decode() for member in archive}
-    assert re.findall(r"== (\w+):.* [1-9]\d* passed", files["summary.log"]) == list(stages.STAGES)
+    assert re.findall(r"== (\w+):.* [1-9]\d* passed", files["summary.log"]) == chosen
     assert re.search("== tests:.* 1 skipped", files["summary.log"])
     assert '"kernel": "logits_gradient"' in files["compile.log"]
     assert "test_top_k_is_a_stable_sort" in files["tests.log"]
@@ -60,8 +62,9 @@ def test_the_rehearsal_runs_every_stage_with_every_optional_package_hidden(tmp_p
         *("train", "train", "prefill", "prefill", "bof4")
     ]
     assert "bitsandbytes: not measured, as it is not installed" in Results.read(out / "bof4.json").notes
-    assert {"quoka.crossover", "bof4.fused_rows"} <= _tuning.read(out / "tuned/cpu.json")[1].keys()
-    assert "with the tuning table of this run" in Results.read(out / "train.json").notes
+    if tuning:
+        assert {"quoka.crossover", "bof4.fused_rows"} <= _tuning.read(out / "tuned/cpu.json")[1].keys()
+        assert "with the tuning table of this run" in Results.read(out / "train.json").notes
 
 
 def test_the_stages_fit_the_budget_with_the_headline_cases_first():

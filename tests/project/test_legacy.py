@@ -74,6 +74,7 @@ def test_the_entry_points_of_an_earlier_install():
         pkgutil.resolve_name("centrifuge.ops._absent:name")
 
 
+@pytest.mark.exhaustive
 def test_a_new_process_needs_only_the_import(tmp_path):
     """A stored program calls ops, which must be registered."""
     layer, x = centrifuge.nn.BOF4Linear(4, 4), torch.ones(1, 4)

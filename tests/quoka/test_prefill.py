@@ -85,6 +85,7 @@ def test_prompts_that_lose_no_key_are_bit_for_bit_stock(attention, length, kerne
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize("piece", [None, 8, 24])
 @pytest.mark.parametrize("options", [{}, {"rule": "paper", "dense_tail": 0, "budget": 0.3}])
+@pytest.mark.rare(when=lambda family, piece: family != "llama" and piece != 8)
 def test_generate_is_a_sparse_prompt_and_exact_decoding(family, cache, piece, options, kernel):
     (model, stock), ids = pair(family, options), tokens(2, 58)
     out = model.generate(ids, **GREEDY, cache_implementation=cache, prefill_chunk_size=piece)

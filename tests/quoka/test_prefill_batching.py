@@ -39,6 +39,7 @@ def alone(model, prompt, step=256):
 @pytest.mark.parametrize(
     ("family", "attention"), [("llama", "sdpa"), ("gemma3_text", "sdpa"), ("gpt_oss", "eager"), ("gpt2", "sdpa")]
 )
+@pytest.mark.rare(when=lambda family: family not in ("llama", "gpt_oss"))
 def test_requests_get_what_they_would_alone(family, attention, spy):
     mixed = {"layer_types": ["full_attention", "sliding_attention"]} if "layer_types" in FAMILIES[family] else {}
     model = build(family, attn_implementation=attention, **mixed).eval()  # a sparse last layer would change nothing

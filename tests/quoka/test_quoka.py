@@ -1,5 +1,6 @@
 """`ops.quoka_attention`: the rules, and each back end against the reference."""
 
+import math
 import random
 
 import pytest
@@ -69,6 +70,7 @@ def test_the_pooled_rule_finds_the_key_of_each_odd_query(backend):
 
 @pytest.mark.parametrize("backend", KERNELS)
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.rare(when=lambda backend, seed: backend == "triton" and seed > 3)
 def test_kernels_match_the_reference(backend, seed, poisoned_empty):
     pick = random.Random(seed).choice
     new, kv_heads, dim = pick([2, 37, 64]), pick([1, 2]), pick([8, 33, 64])
@@ -92,6 +94,7 @@ def test_kernels_match_the_reference(backend, seed, poisoned_empty):
 @pytest.mark.parametrize("backend", KERNELS)
 @pytest.mark.parametrize("rule", RULES)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.rare(when=lambda backend, rule: backend == "triton" and rule == "paper")
 def test_16_bits_at_the_default_sizes(backend, rule, dtype):
     if backend == "triton" and dtype == torch.bfloat16 and not ON_GPU:
         pytest.skip("the interpreter computes bf16 wrongly")
@@ -123,6 +126,7 @@ def test_ties_go_to_the_earlier_query(backend):
 @pytest.mark.parametrize("rule", RULES)
 @pytest.mark.parametrize("fault", [0.0, float("nan"), float("inf")])
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.rare(when=lambda backend, rule, fault: backend == "triton" and (rule == "paper" or not math.isnan(fault)))
 def test_a_head_of_zeros_or_nan_harms_no_other(backend, rule, fault):
     q, k, v = qkv(32, 300, heads=2, backend=backend)
     want = quoka_attention(q, k, v, **SMALL, rule=rule, backend="reference")
@@ -167,6 +171,7 @@ def test_a_prompt_in_pieces_is_the_prompt_at_once(backend, budget):
 
 @pytest.mark.parametrize("backend", ALL)
 @pytest.mark.parametrize(("rule", "budget"), [("pooled", 24), ("paper", 0.3)])
+@pytest.mark.rare(when=lambda backend, rule: backend == "triton" and rule == "pooled")
 def test_a_row_depends_on_neither_its_padding_nor_its_batch(backend, rule, budget, poisoned_empty):
     q, k, v = qkv(50, 90, heads=2, kv_heads=1, batch=5, backend=backend)
     column = torch.arange(90, device=q.device)

@@ -97,6 +97,7 @@ def launches(monkeypatch):
 
 @pytest.mark.parametrize("backend", [TRITON])
 @pytest.mark.parametrize("rule", RULES)
+@pytest.mark.rare(when=lambda rule: rule == "paper")
 def test_waves_and_spans(backend, rule, launches, monkeypatch, spy):
     monkeypatch.setattr("centrifuge.kernels.quoka._launch._WAVE_BYTES", 9000)
     monkeypatch.setattr("centrifuge.kernels.quoka._launch._SPAN", 64)
@@ -110,6 +111,7 @@ def test_waves_and_spans(backend, rule, launches, monkeypatch, spy):
 @pytest.mark.parametrize("backend", [TRITON])
 @pytest.mark.parametrize("wanted", [1, 40, 64, 65, 500])
 @pytest.mark.parametrize("levels", [1, 3, 2**31 - 1])
+@pytest.mark.rare(when=lambda wanted, levels: (levels, wanted) not in ((1, 65), (3, 40), (2**31 - 1, 64)))
 def test_top_k_is_a_stable_sort(backend, wanted, levels):
     """With the floor and without, and with more ties than its list can hold."""
     from centrifuge.kernels.quoka._choose import choose_keys

@@ -18,6 +18,7 @@ def alone(sequences, prompts=None, **options):
 
 @pytest.mark.parametrize("backend", ALL)
 @pytest.mark.parametrize(("rule", "page"), [("pooled", 16), ("paper", 7), ("paper", 1)])
+@pytest.mark.rare(when=lambda backend, page: backend == "triton" and page != 7)
 def test_prefill_and_decode_rows_mixed(backend, rule, page, poisoned_empty):
     arguments, sequences = batch(page=page, device=device_of(backend))
     got = quoka_paged_attention(*arguments, **OPTIONS, rule=rule, backend=backend)

@@ -62,9 +62,9 @@ def exhaustive(*values):
 @pytest.mark.parametrize(
     ("triton", "arch", "names"),
     [
-        ("installed", 90, HEADLINE),
+        exhaustive("installed", 90, HEADLINE),
         ("oldest", 90, HEADLINE),
-        ("installed", 80, ("train: attention", "bof4: 1 rows")),
+        ("installed", 80, ("train: attention",)),
         *(exhaustive(triton, arch, THE_REST) for triton in ("installed", "oldest") for arch in (80, 90)),
         *(exhaustive(triton, 80, HEADLINE) for triton in ("installed", "oldest")),
     ],
@@ -83,6 +83,7 @@ def test_other_variants_compile_and_fit(triton, arch):
 
 
 @pytest.mark.parametrize("triton", ["installed", "oldest"])
+@pytest.mark.rare(when=lambda triton: triton == "installed")
 def test_a_cached_launch_gives_the_driver_what_tritons_own_does(triton, tmp_path):
     library, script = tmp_path / "libcuda.so.1", ROOT / "tests/runtime/launch_on_a_stub.py"
     source = script.with_name("stub_libcuda.c")

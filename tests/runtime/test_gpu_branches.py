@@ -163,10 +163,11 @@ def variants(monkeypatch):
     return found
 
 
-def test_steps_of_new_lengths_compile_nothing(gpu, variants):
+@pytest.mark.parametrize("more", [(), pytest.param((32, 17, 11, 10, 24, 12, 19, 14), marks=pytest.mark.exhaustive)])
+def test_steps_of_new_lengths_compile_nothing(gpu, variants, more):
     shape = {"hidden_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 1}
     model = pair(patch={"fused_head": True}, **shape)[0].half()
-    for step, seq in enumerate((21, 32, 16, 17, 11, 10, 24, 12, 13, 19, 14)):
+    for step, seq in enumerate((21, 16, 13, *more)):
         ids = tokens(2, seq)
         real = torch.arange(seq) < torch.tensor([[seq], [seq - 1 - step % 4]])
         model(ids, attention_mask=real, labels=ids.masked_fill(~real, -100)).loss.backward()
@@ -197,7 +198,8 @@ def test_auto_follows_the_crossover_of_the_table(gpu, spy):
     assert [call[0] for call in launched] == ["triton"]
 
 
-def test_bad_pages_are_refused_on_the_device(gpu):
+def test_bad_pages_are_refused_on_the_device(gpu, monkeypatch):
+    monkeypatch.setattr("centrifuge._quoka.paged.is_unobserved", lambda _: True)  # or `Ops` would see one op
     q, k, v, table, *rest = batch()[0]
     with Ops() as ops, pytest.raises(RuntimeError, match="block_table must name blocks"):
         quoka_paged_attention(q, k, v, table + 10**6, *rest, **OPTIONS)

@@ -1,4 +1,4 @@
-"""What each of two ranks runs under torchrun. Usage: ranks.py FOLDER [CASE ...]; a case that passes leaves a file."""
+"""What each of two ranks runs under torchrun. Usage: ranks.py FOLDER CASE...; a case that passes leaves a file."""
 
 import copy
 import sys
@@ -244,9 +244,7 @@ def fsdp1():
 
 if __name__ == "__main__":
     dist.init_process_group("gloo")
-    cases = ddp, fsdp2, fsdp1, torch_tp, transformers_tp, sequence_parallel, accelerate_ddp, accelerate_fsdp2
-    cases += qlora_ddp, qlora_fsdp2, quantized_tp
-    for case in [globals()[name] for name in sys.argv[2:]] or cases:
+    for case in map(globals().get, sys.argv[2:]):
         case()
         (FOLDER / f"{case.__name__}.{dist.get_rank()}.passed").touch()
     dist.destroy_process_group()

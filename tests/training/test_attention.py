@@ -65,6 +65,7 @@ def test_the_definition_is_sdpa_when_all_is_kept():
     ["causal", "window", "window of one", "left padding", "right padding", "holes", "all padding", "documents",
      "softcap", "wide softcap", "negative scale", "together"],
 )  # fmt: skip
+@pytest.mark.rare(when=lambda backend, mask: backend == "triton" and mask not in ("causal", "all padding", "together"))
 def test_masks(backend, mask):
     inputs, dout, keep = problem(backend)
     check(backend, inputs, dout, keep, **masks(mask, keep))
@@ -72,6 +73,7 @@ def test_masks(backend, mask):
 
 @pytest.mark.parametrize("backend", ALL)
 @pytest.mark.parametrize("seq", [0, 1, 2, 31, 33, 47, 49, 63, 64, 65, 129])
+@pytest.mark.rare(when=lambda backend, seq: backend == "triton" and seq not in (0, 1, 33, 65))
 def test_lengths_around_a_tile(backend, seq):
     inputs, dout, keep = problem(backend, batch=1, seq=seq, share=2)
     check(backend, inputs, dout, keep, key_mask=keep)
@@ -89,6 +91,7 @@ def test_any_kept_count_in_any_sequence(backend):
 @pytest.mark.parametrize("backend", KERNELS)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("dim", [32, 64, 80, 128, 256])
+@pytest.mark.rare(when=lambda backend, dim: dim not in (32, 80) if backend == "cpu" else dim != 32)
 def test_16_bit_error_is_at_most_twice_plain_pytorchs(backend, dtype, dim):
     if backend == "triton" and dtype == torch.bfloat16 and not ON_GPU:
         pytest.skip("the interpreter's bf16 is wrong")
@@ -102,6 +105,7 @@ def test_16_bit_error_is_at_most_twice_plain_pytorchs(backend, dtype, dim):
 
 @pytest.mark.parametrize("backend", KERNELS)
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.rare(when=lambda backend, seed: backend == "triton" and seed not in (1, 2))
 def test_random_problems(backend, seed):
     pick = random.Random(seed)
     kv_heads = pick.choice([1, 3])
@@ -114,6 +118,7 @@ def test_random_problems(backend, seed):
 @pytest.mark.parametrize("backend", KERNELS)
 @pytest.mark.parametrize("options", [{}, {"window": 9}], ids=["library forward", "own forward"])
 @pytest.mark.parametrize("layout", ["sliced", "transposed", "expanded"])
+@pytest.mark.rare(when=lambda backend, options, layout: backend == "triton" and (layout != "sliced" or not options))
 def test_strides(backend, options, layout):
     inputs, dout, keep = problem(backend)
     change = {

@@ -39,6 +39,7 @@ def backward_flops(loss):
         ("mixtral", {"experts_implementation": "grouped_mm"}),
     ],
 )
+@pytest.mark.rare(when=lambda kept: kept != 36)
 def test_every_backward_gemm_covers_exactly_the_kept_rows(family, options, kept, spy):
     model, stock = pair(family, **options)
     keep = (torch.randperm(72) < kept).view(3, 24)

@@ -14,17 +14,18 @@ ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture(scope="module")
-def verdicts(tmp_path_factory):
+def verdicts(tmp_path_factory, request):
     """One launch for all cases, as starting the ranks takes most of the time."""
+    cases = [item.callspec.params["case"] for item in request.session.items if "verdicts" in item.fixturenames]
     folder = tmp_path_factory.mktemp("ranks")
     environment = os.environ | {
         "GLOO_SOCKET_IFNAME": "lo",
-        "PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT}/tests",
+        "PYTHONPATH": os.pathsep.join(f"{ROOT}/{x}" for x in ("", "tests", "tests/bof4")),
         "OMP_NUM_THREADS": "1",
     }
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    command = [sys.executable, *torchrun, *rendezvous, ROOT / "tests/training/ranks.py", folder]
+    command = [sys.executable, *torchrun, *rendezvous, ROOT / "tests/training/ranks.py", folder, *cases]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600, check=False)
     return {path.name for path in folder.glob("*.passed")}, done.stderr[-6000:]
 
@@ -45,6 +46,7 @@ def verdicts(tmp_path_factory):
         "quantized_tp",
     ],
 )
+@pytest.mark.rare(when=lambda case: case in ("accelerate_ddp", "qlora_ddp", "transformers_tp", "quantized_tp"))
 def test_on_two_ranks(case, verdicts):
     passed, errors = verdicts
     assert {f"{case}.0.passed", f"{case}.1.passed"} <= passed, errors

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from backends import ALL, device_of
-from models import FAMILIES, build, gradient_error, oracle_forward, pair, step_error, token_losses, tokens
+from models import FAMILIES, USUAL, build, gradient_error, oracle_forward, pair, step_error, token_losses, tokens
 
 import centrifuge
 
@@ -34,6 +34,7 @@ def test_family(family):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.rare(when=lambda family: family not in USUAL)
 def test_drop_zero_is_the_stock_step(family):
     model, stock = pair(family, {"drop": 0}, attn_implementation="eager")
     losses = []
@@ -54,6 +55,7 @@ def test_back_ends(backend):
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2", "mixtral", "gpt_oss", "deepseek_v3"])
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.rare(when=lambda family, reentrant: reentrant and family != "llama")
 def test_gradient_checkpointing(family, reentrant):
     model, stock = pair(family)
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
@@ -64,6 +66,7 @@ def test_gradient_checkpointing(family, reentrant):
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gemma3_text"])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 6e-2), (torch.float16, 8e-3)])
 @pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.rare(when=lambda family: family != "llama")
 def test_low_precision(family, dtype, tolerance, autocast):
     model, stock = pair(family)
     ids = tokens()
@@ -181,6 +184,7 @@ def test_outputs_that_the_layer_overwrites():
 
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
 @pytest.mark.parametrize("whole", [True, False], ids=["model", "norms"])
+@pytest.mark.rare(when=lambda family: family != "llama")
 def test_compiled_model(family, whole):
     torch.compiler.reset()
     model, stock = pair(family, {"fused_head": True})

@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 import torch
-from models import FAMILIES, build, gradient_error, pair, step_error, token_losses, tokens
+from models import FAMILIES, USUAL, build, gradient_error, pair, step_error, token_losses, tokens
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 import centrifuge
@@ -14,6 +14,7 @@ from centrifuge.cli._shared.machine import peak_memory
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.rare(when=lambda family: family not in USUAL and family != "granite")
 def test_every_family_is_fused_and_gives_stock_logits_when_asked(family):
     model, stock = pair(family, {"fused_head": True}, attn_implementation="eager")
     outputs = []

@@ -43,6 +43,7 @@ def with_activation(function):
         (lambda x: x * OUTSIDE.to(x), "neither its argument nor its own parameter"),
     ],
 )
+@pytest.mark.rare(when=lambda dtype: dtype == torch.bfloat16)
 def test_a_layer_that_is_not_token_wise(function, reason, dtype):
     model = with_activation(function).to(dtype)
     for _ in range(2):  # trying again must not get past the guard

@@ -26,18 +26,9 @@ def complete_the_interpreter(rms_norm, monkeypatch):
 
 
 @pytest.mark.parametrize("backend", [TRITON])
-@pytest.mark.parametrize(
-    ("family", "case"),
-    [
-        ("llama", "sample"),
-        ("llama", "checkpointing"),
-        ("qwen3", "random"),
-        *(
-            pytest.param(*pair, marks=pytest.mark.exhaustive)
-            for pair in [("llama", "random"), ("qwen3", "sample"), ("qwen3", "checkpointing")]
-        ),
-    ],
-)
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+@pytest.mark.parametrize("case", ["sample", "random", "checkpointing"])
+@pytest.mark.rare(when=lambda family, case: (family, case) != ("llama", "sample"))
 def test_liger_layers(backend, family, case, spy, monkeypatch):
     liger = pytest.importorskip("liger_kernel.transformers")
     from liger_kernel.ops import rms_norm, rope, swiglu

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from backends import KERNELS, TRITON, device_of, relative_error
-from models import FAMILIES, gradient_error, pair, step_error, tokens
+from models import FAMILIES, USUAL, gradient_error, pair, step_error, tokens
 from torch import nn
 
 import centrifuge
@@ -28,6 +28,7 @@ def plans():
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.rare(when=lambda family: family not in USUAL)
 def test_a_plan_from_one_batch_serves_others_and_replays_nothing(family, spy):
     experts = {"experts_implementation": "grouped_mm"} if "num_experts_per_tok" in FAMILIES[family] else {}
     model, stock = pair(family, {"fused_head": True}, **experts)
@@ -100,6 +101,9 @@ SMALL = {
 
 @pytest.mark.parametrize("backend", KERNELS)
 @pytest.mark.parametrize("name", SMALL)
+@pytest.mark.rare(
+    when=lambda name, backend: backend == "triton" and name not in ("activations", "a norm of each head", "a rotation")
+)
 def test_fused_ops(name, backend, poisoned_empty):
     model, stock = twins(SMALL[name], backend)
     assert exact_error(model, stock) < 1e-4
@@ -118,6 +122,7 @@ def test_those_cases_use_every_formula():
 
 @pytest.mark.parametrize("backend", KERNELS)
 @pytest.mark.parametrize("width", [1, 23, 2500])
+@pytest.mark.rare(when=lambda backend, width: backend == "triton" and width != 23)
 def test_rows_of_any_width_in_16_bits(backend, width, poisoned_empty):
     def norm(x):
         return F.silu(x) * x.float().pow(2).mean(-1, keepdim=True).add(1).rsqrt().half()

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from models import FAMILIES, build, gradient_error, oracle_forward, pair, step_error, token_losses, tokens
+from models import FAMILIES, USUAL, build, gradient_error, oracle_forward, pair, step_error, token_losses, tokens
 
 import centrifuge
 from centrifuge import DropSchedule
@@ -57,6 +57,7 @@ def test_bad_references():
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("known", ["keep", "random"])
+@pytest.mark.rare(when=lambda family: family not in USUAL)
 def test_rows_known_ahead(family, known):
     model, stock = pair(family, {"select": "random" if known == "random" else "loss"})
     real, extra = torch.tensor([[0], [2], [4]]) <= POSITION, {"keep": KEEP} if known == "keep" else {}

@@ -18,6 +18,7 @@ def test_probabilities_are_capped_and_sum_to_the_share():
 
 @pytest.mark.parametrize("rule", ["sample", "random"])
 @pytest.mark.parametrize("drop", [0.1, 0.5, 0.8])
+@pytest.mark.rare(when=lambda drop: drop != 0.8)
 def test_rows_are_kept_as_often_as_their_probability_says(rule, drop):
     loss = torch.linspace(0, 4, 30)[None]
     labelled, real = torch.arange(30)[None] < 20, torch.arange(30)[None] < 27

@@ -80,6 +80,7 @@ def test_trainer_in_mixed_precision_never_forms_the_logits(tmp_path):
 
 
 @pytest.mark.parametrize("select", ["sample", "random"])
+@pytest.mark.rare(when=lambda select: select == "sample")
 def test_trainer_repeats_evaluates_saves_and_resumes(tmp_path, select):
     def run(folder, **options):
         model = centrifuge.patch(build(), centrifuge.DropSchedule(0.75, 0.0), select)
@@ -188,6 +189,7 @@ def test_dpo(tmp_path, trl_parts, spy):
 
 
 @pytest.mark.parametrize("quantile", [0.2, 0.8])
+@pytest.mark.rare(when=lambda quantile: quantile == 0.8)
 def test_grpo_drops_the_rows_that_its_entropy_mask_zeroed_first(tmp_path, trl_parts, spy, quantile):
     from trl import GRPOConfig, GRPOTrainer
 

@@ -44,6 +44,7 @@ def test_the_interpreter_refuses_bf16_and_any_refuses_huge_heads():
 
 @pytest.mark.parametrize("backend", [TRITON])
 @pytest.mark.parametrize("programs", [1, 4, 10**6])
+@pytest.mark.rare(when=lambda programs: programs == 1)
 def test_every_way_to_share_out_a_gqa_group(backend, programs, monkeypatch, spy):
     monkeypatch.setattr(_attention, "_ENOUGH_PROGRAMS", programs)
     launches, gathers = spy(_attention, "backward"), spy(_rows, "gather")

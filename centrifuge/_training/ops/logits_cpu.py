@@ -7,13 +7,7 @@ from torch import Tensor
 
 from centrifuge._runtime import native
 
-
-class _Tile(ctypes.Structure):
-    _fields_ = (
-        *((name, ctypes.c_int64) for name in ("rows", "columns", "is_bf16")),
-        *((name, ctypes.c_float) for name in ("scale", "cap")),
-        *((name, ctypes.c_void_p) for name in ("z", "targets", "lse", "weight", "statistics")),
-    )
+_Tile = native.structure("rows columns is_bf16", "scale cap", "z targets lse weight statistics")
 
 
 def _launch(kernel: str, z: Tensor, scale: float, cap: float | None, **tensors: Tensor) -> None:

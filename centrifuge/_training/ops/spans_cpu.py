@@ -8,13 +8,9 @@ from torch import Tensor
 
 from centrifuge._runtime import native
 
-
-class _Problem(ctypes.Structure):
-    _fields_ = (
-        *((name, ctypes.c_int64) for name in ("queries", "keys", "kv_heads", "group", "dim", "splits")),
-        *((name, ctypes.c_float) for name in ("scale", "softcap")),
-        *((name, ctypes.c_void_p) for name in "spans q dout k v out dq lse dk dv scratch".split()),  # noqa: SIM905
-    )
+_Problem = native.structure(
+    "queries keys kv_heads group dim splits", "scale softcap", "spans q dout k v out dq lse dk dv scratch"
+)
 
 
 def _widen(x: Tensor) -> Tensor:

@@ -25,8 +25,7 @@ class _Instruction(ctypes.Structure):
     )
 
 
-class _Fused(ctypes.Structure):
-    _fields_ = (*((name, ctypes.c_int64) for name in ("width", "registers", "count")), ("list", ctypes.c_void_p))
+_Fused = native.structure("width registers count", pointers="list")
 
 
 def _runs(access: Access) -> tuple[int, numpy.ndarray]:
