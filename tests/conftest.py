@@ -19,6 +19,8 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 from centrifuge._training.replay.plan import lessons
 
+SHARED_LESSONS = lessons.known
+
 
 def pytest_configure():
     """Halves the time of Triton's interpreter.
@@ -53,7 +55,9 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
     torch.manual_seed(0)
-    lessons.known.clear()  # or what a test's first step does would depend on the tests before it
+    # Tests share the plans that they learn, unless they watch a first step or tamper with one.
+    watching = "monkeypatch" in item.fixturenames or item.path.stem in ("test_plans", "test_guard", "test_cost")
+    lessons.known = {} if watching else SHARED_LESSONS
 
 
 @pytest.fixture

@@ -153,3 +153,4 @@ sys.exit(sorted({"torch", "numpy", "scipy", "transformers", "triton"} & sys.modu
     commands = re.search("{(.*?)}", _parser().format_usage())[1].split(",")
     printed = subprocess.check_output([sys.executable, "-c", script, *commands], cwd=ROOT, text=True)
     assert printed.count("usage: centrifuge") == len(commands) + 1 > 8
+    assert subprocess.check_output([sys.executable, "-m", "centrifuge", "--help"], text=True) in printed

@@ -2,6 +2,7 @@
 
 import json
 import runpy
+import subprocess
 import sys
 from pathlib import Path
 
@@ -124,6 +125,8 @@ def test_the_rho_1_example(tmp_path, saved_model, monkeypatch, capsys, spy):
     AutoTokenizer.from_pretrained(saved_model).save_pretrained(tmp_path)
     build(vocab_size=260).save_pretrained(tmp_path)
     monkeypatch.setattr(sys, "argv", ["rho1.py", "--model", str(tmp_path), "--steps", "2", "--cpu"])
+    run, ours = subprocess.run, [sys.executable, "-m", "centrifuge"]  # a new process would take seconds
+    monkeypatch.setattr(subprocess, "run", lambda x, **k: main([*map(str, x[3:])]) if x[:3] == ours else run(x, **k))
     backward = spy(spans_cpu, "backward")
     runpy.run_path(str(ROOT / "examples/rho1.py"), run_name="__main__")
     assert [round(len(call[0]) / 512, 1) for call in backward] == [0.6] * 4

@@ -62,11 +62,10 @@ def exhaustive(*values):
 @pytest.mark.parametrize(
     ("triton", "arch", "names"),
     [
-        exhaustive("installed", 90, HEADLINE),
-        ("oldest", 90, HEADLINE),
+        ("oldest", 90, ("train: attention", "train: head", "host: fused ops", *HEADLINE[1:])),
         ("installed", 80, ("train: attention",)),
         *(exhaustive(triton, arch, THE_REST) for triton in ("installed", "oldest") for arch in (80, 90)),
-        *(exhaustive(triton, 80, HEADLINE) for triton in ("installed", "oldest")),
+        *(exhaustive(triton, arch, HEADLINE) for triton in ("installed", "oldest") for arch in (80, 90)),
     ],
     ids=lambda x: "+".join(x[:2]) if isinstance(x, tuple) else None,
 )

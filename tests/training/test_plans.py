@@ -254,3 +254,15 @@ def test_a_step_too_small_to_gain_says_so_once_with_the_size_from_which_it_would
     assert "at 40 tokens" in message
     assert 95 <= int(re.search(r"from about (\d+) tokens", message)[1]) <= 110
     assert said(110) == said(40, drop=0) == []
+
+
+@pytest.mark.parametrize("extra", ["argument", "parameter", "buffer"])
+def test_a_tensor_that_the_layer_never_reads_moves_no_other(extra):
+    model, stock = pair()
+    assert step_error(model, stock, tokens(), input_ids=tokens()) < 1e-4
+    unread = torch.nn.Parameter(torch.ones(3), requires_grad=False)
+    for each in () if extra == "argument" else (model, stock):
+        getattr(each.model.layers[0].post_attention_layernorm, f"register_{extra}")("unread", unread)
+    options = {"unread": unread.data} if extra == "argument" else {}
+    assert step_error(model, stock, tokens(), input_ids=tokens(), **options) < 1e-4
+    assert obstacles(model) == {None}

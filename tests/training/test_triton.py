@@ -15,10 +15,11 @@ interpreted = pytest.mark.skipif(ON_GPU, reason="looks inside the interpreter")
 
 
 @interpreted
-def test_products_are_done_for_visible_tiles_alone(spy):
+@pytest.mark.parametrize("seq", [512, pytest.param(1024, marks=pytest.mark.exhaustive)])
+def test_products_are_done_for_visible_tiles_alone(spy, seq):
     from triton.runtime.interpreter import InterpreterBuilder
 
-    seq, dim = 1024, 16
+    dim = 16
     q, keep = torch.randn(1, 1, seq, dim, requires_grad=True), torch.arange(seq)[None] % 2 == 0
     dots = spy(InterpreterBuilder, "create_dot")
 
@@ -30,8 +31,8 @@ def test_products_are_done_for_visible_tiles_alone(spy):
         return sum(a.data.size * b.data.shape[1] for _, a, b, *_ in dots) / (seq * seq / 2 * dim)
 
     # dq: three products on half of the pairs. dk and dv: four on a quarter. Plus the diagonal's tiles.
-    assert 2.5 <= products() < 2.7
-    assert products(window=64) < 0.7
+    assert 2.5 <= products() < 2.5 + 200 / seq
+    assert products(window=64) < 700 / seq
 
 
 @interpreted

@@ -77,7 +77,9 @@ class Call:
         for i, (x, axis) in enumerate(zip(inputs, self.axes, strict=True)):
             shape = x.shape if axis is None else (x.shape[1:axis], x.shape[axis + 1 :])
             names[id(x)] = "input", i, axis, x.dtype, shape, x.requires_grad
-        return Script(self.shape, names)
+        script = Script(self.shape, names)
+        script.lines.append((len(self.parameters), len(self.buffers), len(inputs)))  # a plan finds them by place
+        return script
 
     def by_token(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """Those with an entry for each token as [batch or 1, seq, ...]."""
