@@ -8,7 +8,7 @@ import importlib
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from operator import attrgetter
 from typing import Any, Self
 
@@ -155,7 +155,7 @@ def is_flattened(p: Tensor | None) -> bool:
     return hasattr(p, "_fsdp_flattened") or hasattr(getattr(p, "_base", None), "_fsdp_flattened")
 
 
-# transformers, accelerate and PEFT.
+# transformers, accelerate, PEFT and TRL.
 
 attention_name = attrgetter("_attn_implementation")
 OWN_LOSS, INITIALIZED = "_loss_function", "_is_hf_initialized"  # attributes of a model, and of a module
@@ -207,6 +207,23 @@ def device_hook(module: nn.Module) -> Any:
 
 def parallelism(accelerator_state: Any) -> Any:
     return accelerator_state._shared_state.get("parallelism_config")
+
+
+def after_generation(trainer: Any, change: Callable[[list[Any], int], None]) -> Callable[[], object]:
+    """Lets `change` rewrite each new list of a TRL trainer's micro-batches, given how many it has trained on."""
+    stock, undo = trainer._prepare_inputs, ExitStack()
+
+    def prepare(batch: Any) -> Any:
+        before, inputs = trainer._buffered_inputs, stock(batch)
+        if (batches := trainer._buffered_inputs) is before:
+            return inputs
+        place = trainer._step % len(batches)
+        change(batches, trainer._step - place)
+        return batches[place]
+
+    if hasattr(trainer, "_buffered_inputs"):
+        undo.enter_context(swapped(vars(trainer), "_prepare_inputs", prepare))
+    return undo.close
 
 
 def callers() -> Iterator[Any]:

@@ -82,6 +82,10 @@ def _cases(device: torch.device) -> Iterator[tuple[str, Op, Op, list[Tensor], in
     ):
         op, definition = (functools.partial(getattr(home, name), keep=keep, **options) for home in (ops, reference))
         yield name + kind, op, definition, inputs, head_size
+    index = torch.stack((position[0], torch.where(position[0] < 100, position[0], position[0] + 50)))
+    index[1, -5:], rows = -1, [torch.randn(_SEQ + 45, heads, _HEAD, device=device) for heads in (4, 2, 2)]
+    op, definition = (functools.partial(home.shared_attention, index=index, window=120) for home in (ops, reference))
+    yield "shared_attention", op, definition, rows, _HEAD
     targets = torch.randint(_CLASSES, (_SEQ,), device=device)
     yield (
         "fused head",
@@ -120,6 +124,8 @@ def _explain(backend: str, inputs: list[Tensor], head_size: int | None, op: Op) 
     if not head_size:
         return f"PyTorch's GEMMs; cross-entropy in {ours}"
     assert isinstance(op, functools.partial)
+    if "index" in op.keywords:
+        return f"forward and backward: {ours}"
     visibility = visibility_of(op.keywords["keep"], *map(op.keywords.get, ("window", "key_mask", "documents")))
     forward = Attention(visibility, head_size**-0.5, op.keywords.get("softcap"), backend).library(*inputs)
     return f"forward: {forward or ours}; backward: {ours}"

@@ -36,6 +36,7 @@ _SUITES = (
     "peers",
     "memory",
     "host",
+    "compact",
     "prefill",
     "first-token",
     "bof4",
@@ -140,15 +141,20 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"centrifuge {centrifuge.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
 
-    demo = commands.add_parser("demo", help="fine-tune a small model, stock and patched, and compare them")
+    demo = commands.add_parser("demo", help="fine-tune a small model, stock, exact and filtered, and compare them")
     demo.add_argument(
         "--model", default="HuggingFaceTB/SmolLM2-135M", help="a hub name or a folder (default: %(default)s)"
     )
     demo.add_argument(
-        "--data", type=Path, metavar="FILE", help="UTF-8 text or JSON Lines (default: Python's language reference)"
+        "--data",
+        type=Path,
+        metavar="FILE",
+        help="UTF-8 text or JSON Lines (default: chats about Python's language reference)",
     )
     demo.add_argument("--steps", type=_count, default=8, help="default: %(default)s")
-    demo.add_argument("--tokens", type=_count, default=512, help="the length of a sequence (default: %(default)s)")
+    demo.add_argument(
+        "--tokens", type=_count, default=256, help="the longest length of a sequence (default: %(default)s)"
+    )
     demo.add_argument("--batch", type=_count, help=f"sequences in a step (default: {by_device(DEMO_BATCH)})")
     demo.add_argument("--drop", type=_share, default=DROP, help="default: %(default)s")
 

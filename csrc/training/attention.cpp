@@ -12,14 +12,14 @@
 // Mirrored by `_Problem` in centrifuge/_training/ops/spans_cpu.py. A "column" is one (query, head of the group).
 struct Problem {
   int64_t queries, keys, kv_heads, group, dim;  // dim is a multiple of 16
-  int64_t splits;                               // backward: private copies of dk and dv
+  int64_t splits, kept;                         // backward: private copies of dk and dv; their rows
   float scale, softcap;                         // softcap 0: none
   const int32_t* spans;                         // [2 or 4, queries]: first key, one past the last
   const float *q, *dout;                        // [queries, kv_heads, group, dim]
   const float *k, *v;                           // [kv_heads, keys, dim]
   float *out, *dq;                              // as q
   float* lse;                                   // [queries, kv_heads, group]
-  float *dk, *dv;                               // [splits, kv_heads, queries, dim], zeroed
+  float *dk, *dv;                               // [splits, kv_heads, kept, dim], zeroed
   float* scratch;                               // [threads, scratch_floats(dim)], 64-byte aligned
 };
 
@@ -76,7 +76,7 @@ void centrifuge_attention_backward(const Problem* problem, int isa, int threads)
 #pragma omp parallel for schedule(dynamic) num_threads(threads) if (worth_waking_threads)
   for (int64_t task = 0; task < p.splits * p.kv_heads; ++task) {
     [[maybe_unused]] FlushDenormals flush;
-    const int64_t offset = task * p.queries * p.dim;
+    const int64_t offset = task * p.kept * p.dim;
     for (int64_t tile = task / p.kv_heads; tile < tiles; tile += p.splits)
       run(p, task % p.kv_heads, tile, p.dk + offset, p.dv + offset, own_scratch(p));
   }

@@ -78,6 +78,7 @@ def backward(
     spans: Tensor,
     scale: float,
     softcap: float | None,
+    kept: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
     (queries, heads, dim), kv_heads = q.shape, k.shape[1]
     scalars = queries, float(scale), float(softcap or 0)
@@ -89,15 +90,15 @@ def backward(
 
     if (seen_by := _seen_by.get(spans)) is None:
         # A key is seen from the first query whose span ends after it, to the last whose span starts by it.
-        key = torch.arange(queries, dtype=torch.int32, device=q.device).repeat(2, 1)
+        key = torch.arange(kept, dtype=torch.int32, device=q.device).repeat(2, 1)
         seen_by = _seen_by[spans] = torch.searchsorted(spans[:2].flip(0), key, right=True, out_int32=True)
     launch = _launcher("dkdv", q, k, softcap)
-    tiles = ceil_div(queries, launch.options["ROWS"])
+    tiles = ceil_div(kept, launch.options["ROWS"])
     parts = _parts(tiles, heads, kv_heads)
     # Whether a group is split depends on the length, and the kernel's variant must not.
-    dkdv = q.new_empty(2, queries, parts, dim, dtype=torch.float32 if heads > kv_heads else q.dtype)
-    launch(tiles * parts, (q, k, v, dout, statistics, dkdv, seen_by), *scalars, parts)
+    dkdv = q.new_empty(2, kept, parts, dim, dtype=torch.float32 if heads > kv_heads else q.dtype)
+    launch(tiles * parts, (q, k, v, dout, statistics, dkdv, seen_by), *scalars, parts, kept)
     if parts > kv_heads:
-        dkdv = dkdv.view(2, queries, kv_heads, -1, dim).sum(3)
+        dkdv = dkdv.view(2, kept, kv_heads, -1, dim).sum(3)
     dk, dv = dkdv.to(q.dtype).unbind()
     return dq, dk, dv

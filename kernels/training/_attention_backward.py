@@ -74,7 +74,7 @@ def attention_dq(
     store_rows(dQ + head * DIM, dq * scale, start, queries, HEADS * DIM, DIM)
 
 
-@triton.jit(do_not_specialize=["queries", "parts"])
+@triton.jit(do_not_specialize=["queries", "parts", "keys"])
 def attention_dkdv(
     Q: tl.tensor,
     K: tl.tensor,
@@ -87,6 +87,7 @@ def attention_dkdv(
     scale: float,
     softcap: float,
     parts: int,
+    keys: int,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -96,18 +97,18 @@ def attention_dkdv(
     ROWS: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    """dK and dV of the kept keys. Spans [2, queries] gives the queries that see each of them.
+    """dK and dV of the kept keys. Spans [2, keys] gives the queries that see each of them.
 
     A program takes ROWS keys and HEADS // parts query heads of one GQA group, and writes its sums to
-    dKdV [2, queries, parts, DIM]. More parts than KV heads fill a GPU when there are few tiles.
+    dKdV [2, keys, parts, DIM]. More parts than KV heads fill a GPU when there are few tiles.
     Scores are computed transposed, so both outputs accumulate with no transpose in registers.
     """
     part = tl.program_id(0) % parts
     start = tl.program_id(0) // parts * ROWS
     kv_offset = part // (parts // KV_HEADS) * DIM
-    k = load_rows(K + kv_offset, start, queries, KV_HEADS * DIM, ROWS, DIM, PADDED, True)
-    v = load_rows(V + kv_offset, start, queries, KV_HEADS * DIM, ROWS, DIM, PADDED, True)
-    lo, hi = load_spans(Spans, start, queries, ROWS)
+    k = load_rows(K + kv_offset, start, keys, KV_HEADS * DIM, ROWS, DIM, PADDED, True)
+    v = load_rows(V + kv_offset, start, keys, KV_HEADS * DIM, ROWS, DIM, PADDED, True)
+    lo, hi = load_spans(Spans, start, keys, ROWS)
     dk = tl.zeros([ROWS, PADDED], tl.float32)
     dv = tl.zeros([ROWS, PADDED], tl.float32)
     padded = tl.cdiv(queries, 16).to(tl.int64) * 16
@@ -116,7 +117,7 @@ def attention_dkdv(
     for head in tl.range(part * (HEADS // parts), (part + 1) * (HEADS // parts), disable_licm=True):
         statistics = Statistics + padded * 2 * head
         for stage in tl.static_range(3):
-            begin, end = stage_bounds(Spans, start, queries, ROWS, STEP, stage)
+            begin, end = stage_bounds(Spans, start, keys, ROWS, STEP, stage)
             for query in range(begin, end, STEP):
                 q = load_rows(Q + head * DIM, query, end, HEADS * DIM, STEP, DIM, PADDED, stage != 1)
                 dout = load_rows(dOut + head * DIM, query, end, HEADS * DIM, STEP, DIM, PADDED, stage != 1)
@@ -132,5 +133,5 @@ def attention_dkdv(
                 ds = p * slope * (tl.dot(v, tl.trans(dout), input_precision=PRECISION) - delta[None, :])
                 dk = tl.dot(ds.to(q.dtype), q, dk, input_precision=PRECISION)
 
-    store_rows(dKdV + part * DIM, dk * scale, start, queries, parts * DIM, DIM)
-    store_rows(dKdV + (tl.cast(queries, tl.int64) * parts + part) * DIM, dv, start, queries, parts * DIM, DIM)
+    store_rows(dKdV + part * DIM, dk * scale, start, keys, parts * DIM, DIM)
+    store_rows(dKdV + (tl.cast(keys, tl.int64) * parts + part) * DIM, dv, start, keys, parts * DIM, DIM)

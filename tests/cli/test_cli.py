@@ -22,16 +22,17 @@ def _leave_malloc_alone(monkeypatch):
     monkeypatch.setattr(machine, "keep_freed_memory", lambda: False)
 
 
-def test_demo(saved_model, capsys, spy):
-    backward = spy(spans_cpu, "backward")
-    assert main(["demo", "--model", str(saved_model), "--tokens", "64", "--steps", "6", "--device", "cpu"]) == 0
+@pytest.mark.parametrize("data", [[], ["--data", str(ROOT / "README.md")]], ids=["chats", "packed text"])
+def test_demo(saved_model, capsys, data):
+    options = ["--tokens", "128", "--steps", "3", "--batch", "2", "--device", "cpu"]
+    assert main(["demo", "--model", str(saved_model), *options, *data]) == 0
     printed = capsys.readouterr().out
     for name in ("backward time", "step time", "peak memory"):
-        assert re.search(rf"{name} +[\d.]+ \w+ +[\d.]+ \w+ +[\d.]+x", printed)
-    start, stock, patched = map(float, re.search(r"\(from (\S+)\) +(\S+) +(\S+)", printed).groups())
-    assert max(stock, patched) < start
-    assert len(backward) == 2 * 7
-    assert all(31 <= len(call[0]) <= 33 for call in backward)
+        assert re.search(rf"{name} +[\d.]+ \w+( +[\d.]+ \w+ +[\d.]+x){{2}}", printed)
+    start, stock, exact, filtered = map(float, re.search(r"\(from (\S+)\) +(\S+) +(\S+) +(\S+)", printed).groups())
+    assert max(stock, filtered) < start
+    assert exact == pytest.approx(stock, abs=0.003)  # a shared row has one dropout for all its copies
+    assert ("% shared" in printed) == (not data)
 
 
 @pytest.mark.parametrize(

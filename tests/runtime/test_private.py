@@ -376,6 +376,13 @@ def _():
     assert private.parallelism(AcceleratorState) is None
 
 
+@checks("after_generation")
+def _():
+    trl = pytest.importorskip("trl")
+    for trainer in (trl.GRPOTrainer, trl.RLOOTrainer):
+        assert "self._buffered_inputs[self._step % " in inspect.getsource(trainer._prepare_inputs)
+
+
 @checks("callers")
 def _():
     from transformers import Trainer

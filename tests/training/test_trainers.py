@@ -9,6 +9,7 @@ from transformers import AutoTokenizer, Trainer, TrainerCallback, TrainingArgume
 
 import centrifuge
 from centrifuge._training.ops import spans_cpu
+from centrifuge._training.replay.segment import Segment
 
 Dataset = pytest.importorskip("datasets").Dataset
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -217,3 +218,49 @@ def test_grpo_drops_the_rows_that_its_entropy_mask_zeroed_first(tmp_path, trl_pa
     if quantile < 0.5:
         torch.testing.assert_close(step.weight, whole)
     assert watch.error() < 1e-4
+
+
+PROMPTS = [f"{text} {text} Now answer this, in a few words:" for text in SENTENCES]
+
+
+def trl_trainer(kind, folder, model, tokenizer):
+    import trl
+
+    options = QUIET | {"max_steps": 2, "save_strategy": "no", "optim": "sgd", "learning_rate": 0.01}
+    options |= {"output_dir": folder, "per_device_train_batch_size": 4}
+    data = {"prompt": PROMPTS[:1] * 4, "completion": SENTENCES}
+    extra = {"ref_model": copy.deepcopy(model)} if kind in ("DPO", "KTO") else {}
+    if kind == "DPO":
+        data = {"prompt": PROMPTS, "chosen": SENTENCES, "rejected": SENTENCES[::-1]}
+    elif kind == "KTO":
+        data["label"] = [True, False] * 2
+    elif kind != "SFT":
+        data = {"prompt": PROMPTS}
+        options |= {"num_generations": 4, "max_completion_length": 6, "gradient_accumulation_steps": 2, "beta": 0.0}
+        extra = {"reward_funcs": lambda completions, **_: [float(sum(map(ord, text))) for text in completions]}
+    arguments = getattr(trl, f"{kind}Config")(**options)
+    parts = {"model": model, "args": arguments, "train_dataset": Dataset.from_dict(data), "processing_class": tokenizer}
+    return getattr(trl, f"{kind}Trainer")(**parts, **extra)
+
+
+@pytest.mark.parametrize("kind", ["SFT", "DPO", "KTO", "RLOO", "GRPO"])
+def test_exact_savings_under_trl_end_at_the_stock_weights(kind, tmp_path, trl_parts, spy):
+    import trl.trainer.utils
+
+    start, changes = centrifuge.unpatch(trl_parts["model"]), []
+    for patched in (False, True):
+        trainer = trl_trainer(kind, tmp_path, copy.deepcopy(start), trl_parts["processing_class"])
+        if patched:
+            centrifuge.patch(trainer.model, drop=0)
+            passes, heads = spy(Segment, "without_backward"), spy(trl.trainer.utils._ChunkedLogProbFunction, "apply")
+        trainer.train()
+        before, after = (torch.nn.utils.parameters_to_vector(m.parameters()) for m in (start, trainer.model))
+        changes.append(after - before)
+    assert (changes[1] - changes[0]).norm() < 1e-3 * changes[0].norm()
+    logs = trainer.state.log_history[1]
+    assert sum(share for name, share in logs.items() if name.startswith("rows/")) == pytest.approx(1)
+    assert logs["rows/shared"] > (0.6 if kind in ("RLOO", "GRPO") else 0.2)  # a micro-batch is one group
+    assert all((call[3] > 0).all() and len(call[0]) < 250 for call in heads)
+    if kind in ("DPO", "KTO"):
+        assert passes[-1][-1].copies > 0
+        assert "forward" not in vars(trainer.ref_model.model)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from transformers import PreTrainedConfig
 from centrifuge._hf.interface import unknown_tensors
 from centrifuge._runtime import backends
 from centrifuge._runtime.inputs import autocast_inputs
-from centrifuge._training.hf import masks as hf_masks
+from centrifuge._training.hf.compacting import Compactor
 from centrifuge._training.ops.attention import check_inputs
 from centrifuge._training.ops.passes import Attention
 from centrifuge._training.ops.visibility import Visibility
@@ -31,7 +31,7 @@ class Running:
     passed_through: set[str]  # the caller's own keywords, which reach attention unread
     recomputed: set[nn.Module]
     around_layer: Callable[[], AbstractContextManager[Any]]
-    masks: dict[tuple[int, int], tuple[object, Visibility]] = field(default_factory=dict)
+    compactor: Compactor
 
 
 running: ContextVar[Running | None] = ContextVar("centrifuge_forward", default=None)
@@ -52,15 +52,7 @@ def _visibility(now: Running, module: Any, mask: object, q: Tensor, options: dic
     causal = options.get("is_causal")
     if mask is None and not (getattr(module, "is_causal", True) if causal is None else causal):
         raise ReplayError("its attention is not causal")
-    boundaries = options.get("cu_seq_lens_q")
-    key, batch, seq = (id(mask), id(boundaries)), q.shape[0], q.shape[2]
-    if key not in now.masks:
-        found = hf_masks.read(mask, batch, seq)
-        if boundaries is not None:
-            found = hf_masks.with_documents(found, boundaries, batch, seq)
-        now.masks[key] = (mask, boundaries), found  # held, so that their ids stay theirs
-    now.step.layout.visibility = now.masks[key][1]
-    return now.masks[key][1]
+    return now.compactor.visibility(mask, options.get("cu_seq_lens_q"), q)
 
 
 def attention(

@@ -13,6 +13,7 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from centrifuge._hf.interface import engaged, stock_name
+from centrifuge._hf.wrapper import PREFILL
 from centrifuge._runtime import private
 from centrifuge._runtime.private import takes_our_attention
 from centrifuge._training.hf import scoring, trl
@@ -29,6 +30,8 @@ from centrifuge._training.selection.step import Step
 
 # From the model's pre-hook to its backbone, and whether the loss may take the place of the logits.
 _arriving: ContextVar[tuple[Batch, bool] | None] = ContextVar("centrifuge_batch", default=None)
+_head_rows: ContextVar[trl.HeadRows | None] = ContextVar("centrifuge_head_rows", default=None)
+_NOT_WITH_PACKING = "use_cache", "output_attentions"
 
 
 def _backbone(model: PreTrainedModel, layers: Layers) -> nn.Module:
@@ -118,7 +121,7 @@ class CausalLMPatch(Patch):
         model.loss_function = _LossWrapper(model, self.latest)
         # Hooks, as TRL and accelerate replace the model's `forward`.
         self.hooks.append(model.register_forward_pre_hook(self._before, with_kwargs=True))
-        self.hooks.append(model.register_forward_hook(self._after, with_kwargs=True, prepend=True))
+        self.hooks.append(model.register_forward_hook(self._after, with_kwargs=True, prepend=True, always_call=True))
 
     @property
     def config(self) -> PreTrainedConfig:
@@ -138,7 +141,30 @@ class CausalLMPatch(Patch):
     def _before(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if torch.is_grad_enabled() and self.applies():
             return args, self._read_batch(args, dict(kwargs))
+        if kwargs.get("fused_lm_head") or (self.settings.compact and kwargs.get("labels") is not None):
+            return args, self._read_labels(dict(kwargs))
         return None
+
+    @torch.compiler.disable
+    def _read_labels(self, kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Of a pass that does not train."""
+        if self.settings.compact is not False and isinstance(kwargs.get("labels"), Tensor):
+            self.latest.is_scoring = True
+            if self.can_compact((), kwargs | {"use_cache": False} if kwargs.get("fused_lm_head") else kwargs):
+                _arriving.set((Batch(scored=_targets(**kwargs) != kwargs.get("ignore_index", -100)), False))
+                self._narrow_trls_head(kwargs)
+            else:
+                self.latest.is_scoring = False
+        return kwargs
+
+    def _narrow_trls_head(self, kwargs: dict[str, Any]) -> None:
+        if kwargs.get("fused_lm_head") and self.settings.compact is not False and self.model.base_model is self.module:
+            _head_rows.set(trl.HeadRows.of(kwargs, _targets(**kwargs)))
+
+    def can_compact(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        wants = (getattr(self.config, x, False) if kwargs.get(x) is None else kwargs[x] for x in _NOT_WITH_PACKING)
+        is_sparse = PREFILL in vars(self.model) and not self.module.training
+        return not (any(wants) or is_sparse or any(isinstance(x, Cache) for x in (*args, *kwargs.values())))
 
     @torch.compiler.disable
     def _read_batch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -148,8 +174,10 @@ class CausalLMPatch(Patch):
             if reference is not None and batch.reference_loss is None and batch.keep is None:
                 ids = args[0] if args else kwargs.get("input_ids")
                 batch.reference_loss = scoring.losses(reference, ids, targets, kwargs, self.settings.backend)
+            batch.scored = targets != kwargs.get("ignore_index", -100)
+            self._narrow_trls_head(kwargs)
             if not kwargs.get("fused_lm_head"):  # TRL's loss is not known before the backward
-                batch.labelled = targets != kwargs.get("ignore_index", -100)
+                batch.labelled = batch.scored
                 as_tuple = kwargs.get("return_dict", self.model.config.return_dict) is False
                 defer = self.settings.fused_head is not False and not as_tuple
         _arriving.set((batch, defer))
@@ -175,13 +203,23 @@ class CausalLMPatch(Patch):
         batch, defer = _arriving.get() or (take_batch(kwargs), False)
         _arriving.set(None)
         kwargs = self._training_keywords(args, kwargs)
-        with self.stepping(batch, set(kwargs), self.config), self.around_layer():
+        self.latest.is_scoring = False
+        with self.stepping(batch, (args, kwargs), self.config) as now, self.around_layer():
             out = self.__wrapped__(*args, **kwargs)
         self.latest.defer_logits = defer
+        hidden = now.compactor.finish(out[0])
+        hidden = rows.gathered(hidden) if (rows := _head_rows.get()) else hidden
+        if isinstance(out, tuple):
+            return hidden, *out[1:]
+        if hidden is not out[0]:
+            out[next(iter(out))] = hidden
         return out
 
     def _after(self, _: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> Any:
-        return self._finish(kwargs, output) if torch.is_grad_enabled() else None
+        if kwargs.get("fused_lm_head") and (rows := _head_rows.get()):
+            _head_rows.set(None)
+            rows.restore(output)
+        return self._finish(kwargs, output) if torch.is_grad_enabled() and output is not None else None
 
     @torch.compiler.disable
     def _finish(self, kwargs: dict[str, Any], output: Any) -> Any:

@@ -39,11 +39,12 @@ def patch(
     *,
     layers: Layers | None = None,
     fused_head: bool | None = None,
+    compact: bool | None = None,
     backend: str = "auto",
 ) -> Model:
     """Makes the model's backward pass skip a share of its tokens. Works in place, and returns the model.
 
-    The forward pass and the loss's value stay as they are; the gradient becomes approximate.
+    The forward pass and the loss's value stay as they are; with `drop` above 0 the gradient becomes approximate.
     Patching again changes the settings.
 
     Args:
@@ -57,9 +58,12 @@ def patch(
         layers: the class, or a tuple of classes, of the model's decoder layers.
         fused_head: whether a pass with labels leaves the logits to be computed when asked for.
             None does so wherever the head allows it, and True raises where it does not.
+        compact: whether to skip the rows that change nothing. None computes copies once, and skips padding where
+            labels show that nothing reads it. True skips all padding without a label, and acts in eval mode and
+            under `no_grad` too, with `use_cache=False`. False computes every row.
         backend: "auto", "cpu", "triton" or "reference".
     """
-    settings, state = Settings(drop, select, backend, reference, fused_head), patch_of(model, TRAINING)
+    settings, state = Settings(drop, select, backend, reference, fused_head, compact), patch_of(model, TRAINING)
     classes = layers if isinstance(layers, tuple) else () if layers is None else (layers,)
     if not all(isinstance(kind, type) and issubclass(kind, nn.Module) for kind in classes):
         raise TypeError(f"layers must be the class of the model's decoder layers; got {type(layers).__name__}")
@@ -76,7 +80,7 @@ def patch(
 
 
 def last_step(model: nn.Module) -> StepView:
-    """The `keep`, `token_loss` and `weight` of the model's latest training forward pass."""
+    """The `keep`, `token_loss`, `weight` and `rows` of the model's latest training forward pass."""
     state = patch_of(model, TRAINING)
     if state is None:
         raise ValueError("This model is not patched; call centrifuge.patch(model) first.")

@@ -117,5 +117,7 @@ class PlainPatch(Patch):
 
     @torch.compiler.disable
     def filtered(self, *args: Any, **kwargs: Any) -> Any:
-        with self.stepping(take_batch(kwargs), set()) as step, _HeadAndLoss(step):
-            return self.__wrapped__(*args, **kwargs)
+        with self.stepping(take_batch(kwargs), (args, kwargs)) as now, _HeadAndLoss(now.step):
+            output = self.__wrapped__(*args, **kwargs)
+        self.latest.compactor = None  # it is for a head of ours
+        return output

@@ -5,13 +5,15 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from centrifuge._hf.wrapper import TRAINING, Wrapper
-from centrifuge._runtime.private import modules_of
+from centrifuge._runtime.private import modules_of, pytree
 from centrifuge._runtime.swapping import swapped
 from centrifuge._training.hf import stacks, trainers
 from centrifuge._training.hf.attention import Running, running
+from centrifuge._training.hf.compacting import Compactor
 from centrifuge._training.hf.wrappers import Latest, LayerWrapper
 from centrifuge._training.replay.tape import refusals
 from centrifuge._training.selection.audit import History
@@ -80,15 +82,47 @@ class Patch(Wrapper):
         """Makes a layer's attention ours, in the dense pass and in the replay."""
         raise NotImplementedError
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.active and torch.is_grad_enabled() and self.applies():
+            return self.filtered(*args, **kwargs)
+        if self.active and (self.settings.compact or self.latest.is_scoring) and self.can_compact(args, kwargs):
+            return self._outside_training(*args, **kwargs)
+        if self.latest.compactor is not None:
+            self.latest.compactor = None
+        return self.__wrapped__(*args, **kwargs)
+
+    def can_compact(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """A pass in eval mode, or with no gradient."""
+        return True
+
+    @torch.compiler.disable
+    def _outside_training(self, *args: Any, **kwargs: Any) -> Any:
+        enabled, LayerWrapper.passes = torch.is_grad_enabled(), LayerWrapper.passes + 1
+        try:
+            with torch.inference_mode(False), torch.set_grad_enabled(enabled):  # the guard needs autograd
+                args, kwargs = pytree.tree_map_only(
+                    Tensor, lambda x: x.clone() if x.is_inference() else x, (args, kwargs)
+                )
+                return self.filtered(*args, **kwargs)
+        finally:
+            LayerWrapper.passes -= 1
+
+    def _new_step(self, batch: Batch) -> Step:
+        if not (torch.is_grad_enabled() and self.applies()):
+            return Step(self.settings, 0, History(warnings=self.history.warnings), Batch(scored=batch.scored), 0)
+        trainer, adapter = stacks.callers(self.model)
+        progress = None if trainer is None else trainers.join(trainer, self.history, batch, self.settings)
+        virtual = self.virtual_tokens if adapter is None else stacks.virtual_tokens(adapter)
+        return Step(self.settings, self.settings.next_drop(progress), self.history, batch, virtual)
+
     @contextmanager
-    def stepping(self, batch: Batch, passed_through: set[str], config: Any = None) -> Iterator[Step]:
+    def stepping(self, batch: Batch, given: tuple[Any, dict[str, Any]], config: Any = None) -> Iterator[Running]:
+        """`given` is the backbone's arguments."""
         self.attach()
         stacks.check_parameters(self.model)
         stacks.check_accelerator()
-        trainer, adapter = stacks.callers(self.model)
-        progress = None if trainer is None else trainers.join(trainer, self.history, batch)
-        virtual = self.virtual_tokens if adapter is None else stacks.virtual_tokens(adapter)
-        step = Step(self.settings, self.settings.next_drop(progress), self.history, batch, virtual)
+        step = self._new_step(batch)
+        compactor = Compactor(step, given, (wrapper.segment for wrapper in self.layers.values()))
         with ExitStack() as stack:
             # The replay does the recomputing, on the kept rows.
             checkpoints = stacks.checkpoints_among(modules_of(self.module))
@@ -98,11 +132,13 @@ class Patch(Wrapper):
                 if getattr(layer, "gradient_checkpointing", False) and layer.training:
                     stack.enter_context(swapped(vars(layer), "gradient_checkpointing", False))
                     recomputed.add(layer)
-            now = Running(step, config, passed_through, recomputed, self.around_layer)
+            now = Running(step, config, set(given[1] if config else ()), recomputed, self.around_layer, compactor)
             stack.callback(running.reset, running.set(now))
             stack.enter_context(refusals(type(self.model).__name__))
-            yield step
-        self.latest.step = step
+            yield now
+        self.latest.compactor = compactor if step.layout.packing else None
+        if step.history is self.history:
+            self.latest.step = step
 
     def remove(self) -> None:
         super().remove()

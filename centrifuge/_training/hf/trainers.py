@@ -1,31 +1,65 @@
-"""Joins a `Trainer` that is training a patched model: reads its progress, and adds to its logs."""
+"""Joins the `Trainer` of a patched model: reads its progress, adds to its logs, and compacts its batches."""
 
+import copy
+import operator
+from collections.abc import Callable
 from typing import Any
 
+from torch import nn
 from transformers import TrainerCallback
 
-from centrifuge._training.selection.audit import History
+from centrifuge._hf.wrapper import TRAINING, patch_of
+from centrifuge._training.hf import groups
+from centrifuge._training.selection.audit import FATES, History
 from centrifuge._training.selection.choice import Batch
+from centrifuge._training.selection.settings import Settings
 
 
-class _KeptShare(TrainerCallback):
-    """Logs the share of this process's real tokens that were kept since the last training log."""
+class _Joined(TrainerCallback):
+    """Logs where this process's rows went since the last training log, and undoes what `join` did to the trainer."""
 
     def __init__(self, history: History) -> None:
-        self.history, self.kept, self.real = history, history.kept, history.real
+        self.history, self.logged, self.undo = history, copy.copy(history), list[Callable[[], object]]()
+        self.is_training = False
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
-        kept, real = self.history.kept - self.kept, self.history.real - self.real
-        if real and ("loss" in logs or "train_loss" in logs):
-            logs["kept_share"] = state.log_history[-1]["kept_share"] = kept / real
-            self.kept, self.real = self.history.kept, self.history.real
+        now, before = self.history, self.logged
+        if now.real > before.real and ("loss" in logs or "train_loss" in logs):
+            rows = list(map(operator.sub, now.rows, before.rows))
+            shares = {f"rows/{name}": count / sum(rows) for name, count in zip(FATES, rows, strict=True)}
+            for record in (logs, state.log_history[-1]):
+                record.update(shares, kept_share=(now.kept - before.kept) / (now.real - before.real))
+            self.logged = copy.copy(now)
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        self.is_training = False
+        while self.undo:
+            self.undo.pop()()
 
 
-def join(trainer: Any, history: History, batch: Batch) -> tuple[int, int]:
+def _compact_reference(trainer: Any, joined: _Joined, settings: Settings) -> None:
+    """TRL's reference model, for as long as the run lasts."""
+    from centrifuge._training.hf.patch import patch
+
+    reference = getattr(trainer, "ref_model", None)
+    if isinstance(reference, nn.Module) and patch_of(reference, TRAINING) is None:
+        try:
+            state = patch_of(patch(reference, 0, backend=settings.backend), TRAINING)
+            joined.undo.append(state.remove)
+        except (NotImplementedError, TypeError) as error:
+            joined.history.warn_once(f"Centrifuge computes every row of the reference model: {error}")
+
+
+def join(trainer: Any, history: History, batch: Batch, settings: Settings) -> tuple[int, int]:
     """Returns the optimizer steps done, and the run's number of them."""
     callbacks = trainer.callback_handler.callbacks
-    if not any(isinstance(callback, _KeptShare) and callback.history is history for callback in callbacks):
-        callbacks.insert(0, _KeptShare(history))  # before those that report the logs
+    joined = next((x for x in callbacks if isinstance(x, _Joined) and x.history is history), None)
+    if joined is None:
+        callbacks.insert(0, joined := _Joined(history))  # before those that report the logs
+    if not joined.is_training and settings.compact is not False:
+        joined.is_training = True
+        _compact_reference(trainer, joined, settings)
+        joined.undo.append(groups.keep_together(trainer))
     if batch.keep is None and "keep" in (getattr(trainer.train_dataset, "column_names", None) or ()):
         history.warn_once(
             "Centrifuge got no keep in this batch, though the data set has such a column. To use it, set "

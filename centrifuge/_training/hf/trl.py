@@ -10,6 +10,36 @@ from centrifuge._training.selection.step import Step
 _DIFFERENTIABLE = ("log_probs", "entropy", "score_log_probs")
 
 
+class HeadRows:
+    """On a CPU, TRL's head computes every row. So it is given the labelled ones alone, as one sequence."""
+
+    def __init__(self, labelled: Tensor, length: int) -> None:
+        self.labelled, self.length = labelled, length
+
+    @classmethod
+    def of(cls, kwargs: dict[str, Any], targets: Tensor) -> "HeadRows | None":
+        """Changes the model's `kwargs` to match."""
+        labelled, shift = targets != -100, int(kwargs.get("shift_labels") is None)
+        if targets.is_cuda or targets.dim() != 2 or not labelled.any():
+            return None
+        length = targets.shape[1] - shift
+        kwargs["shift_labels"] = targets[labelled][None]
+        for name in ("support_ids", "score_ids"):
+            if kwargs.get(name) is not None:
+                kwargs[name] = kwargs[name][:, shift:][labelled[:, :length]][None]
+        return cls(labelled, length)
+
+    def gathered(self, hidden: Tensor) -> Tensor:
+        return hidden[self.labelled][None]
+
+    def restore(self, output: Any) -> None:
+        """Puts each per-token field back in the batch's shape. After an error there is no output."""
+        mask = self.labelled[:, : self.length]
+        for name, x in list((output or {}).items()):
+            if isinstance(x, Tensor) and x.dim() >= 2:
+                output[name] = x.new_zeros(*mask.shape, *x.shape[2:]).index_put((mask,), x[0])
+
+
 def has_log_probs(output: Any) -> bool:
     return all(isinstance(getattr(output, name, None), Tensor) for name in ("log_probs", "label_mask"))
 

@@ -13,8 +13,9 @@ from centrifuge._runtime.private import backward_pass, modules_of
 from centrifuge._runtime.swapping import swapped
 from centrifuge._training.hf import stacks
 from centrifuge._training.hf.attention import running
+from centrifuge._training.hf.compacting import Compactor
 from centrifuge._training.hf.deferred import DeferredLogits
-from centrifuge._training.replay.call import tensors_in
+from centrifuge._training.replay.call import Arguments, tensors_in
 from centrifuge._training.replay.segment import Segment
 from centrifuge._training.selection.graph import steps_behind
 from centrifuge._training.selection.step import Step
@@ -26,6 +27,8 @@ class Latest:
     """A model's latest step. Copies start without one."""
 
     step: Step | None = None
+    compactor: Compactor | None = None  # of the latest pass, with or without a backward
+    is_scoring = False  # one of TRL's passes with no backward is on its way to the backbone
     defer_logits = False  # the head's next call feeds the model's own loss
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -33,12 +36,16 @@ class Latest:
 
 
 class LayerWrapper(Wrapper):
+    passes = 0  # with no gradient, that are running. `torch.compile` can read this, and no context variable
+
     def __init__(self, module: nn.Module, name: str) -> None:
         super().__init__(module)
         self.segment = Segment(f"{name} ({type(module).__name__})")
 
-    def applies(self) -> bool:
-        return not inside_segment.get()
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.active and (torch.is_grad_enabled() or self.passes) and not inside_segment.get():
+            return self.filtered(*args, **kwargs)
+        return self.__wrapped__(*args, **kwargs)
 
     @torch.compiler.disable
     def filtered(self, *args: Any, **kwargs: Any) -> Any:
@@ -74,7 +81,7 @@ class LayerWrapper(Wrapper):
         inside = inside_segment.set(True)
         try:
             with stacks.offloading(self.module, now.step.history) if recompute else nullcontext():
-                out, side = self.segment.run(modules, forward, args, kwargs, now.step, recompute)
+                out, side = now.compactor.run(self.segment, modules, forward, Arguments.of(args, kwargs), recompute)
         finally:
             inside_segment.reset(inside)
         for key, values in side.items():
@@ -86,6 +93,21 @@ class HeadWrapper(Wrapper):
     def __init__(self, module: nn.Module, latest: Latest) -> None:
         super().__init__(module)
         self.segment, self.latest = Segment(f"the LM head ({type(module).__name__})", is_head=True), latest
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.active and self.latest.compactor is not None and not torch.is_grad_enabled():
+            return self._without_backward(*args, **kwargs)
+        return super().__call__(*args, **kwargs)
+
+    @torch.compiler.disable
+    def _without_backward(self, *args: Any, **kwargs: Any) -> Any:
+        compactor, arguments = self.latest.compactor, Arguments.of(args, kwargs)
+        if compactor and not inside_segment.get() and (packed := compactor.for_head(arguments)):
+            with torch.inference_mode(False), torch.no_grad():
+                return self.segment.run(
+                    modules_of(self.module), self._forward, arguments, compactor.step, False, packed
+                )[0]
+        return self.__wrapped__(*args, **kwargs)
 
     def applies(self) -> bool:
         return super().applies() and self.latest.step is not None and not inside_segment.get()
@@ -113,7 +135,9 @@ class HeadWrapper(Wrapper):
         return self._project(step, *args, **kwargs)
 
     def _project(self, step: Step, /, *args: Any, **kwargs: Any) -> Any:
-        return self.segment.run(modules_of(self.module), self._forward, args, kwargs, step)[0]
+        arguments, compactor = Arguments.of(args, kwargs), self.latest.compactor
+        packed = compactor.for_head(arguments) if compactor and compactor.step is step else None
+        return self.segment.run(modules_of(self.module), self._forward, arguments, step, False, packed)[0]
 
     def _is_plain(self, hidden: Tensor) -> bool:
         """Whether a call is `F.linear` and nothing else, so that the weight may be read directly."""

@@ -12,7 +12,7 @@ from torch import Tensor
 from centrifuge._runtime import backends
 from centrifuge._runtime.inputs import without_autocast
 from centrifuge._training.ops import libraries, spans_cpu, spans_reference
-from centrifuge._training.ops.rows import Rows, gather, gather_or_zeros
+from centrifuge._training.ops.rows import Rows, gather
 from centrifuge._training.ops.visibility import Visibility
 
 
@@ -93,9 +93,8 @@ class Attention:
             return Saved(q, k, v, *_with_sinks(*self._own_forward(q, k, v, rows), sinks))
 
     def _own_forward(self, q: Tensor, k: Tensor, v: Tensor, rows: Rows | None = None) -> tuple[Tensor, Tensor]:
-        order, spans = self.visibility.forward_spans(k.shape[0], k.shape[1], q.device)
+        order, spans = self.visibility.forward_spans(k.shape[0], k.shape[1], q.device, rows)
         k, v = (x.flatten(0, 1).contiguous() if order is None else gather(x, order, self.backend) for x in (k, v))
-        spans = spans if rows is None else spans.index_select(1, rows.index)
         return self._kernels().forward(q.contiguous(), k, v, spans, self.scale, self.softcap)
 
     def backward(self, saved: Saved, rows: Rows, dout: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -104,14 +103,14 @@ class Attention:
             dq, dk, dv = (x.new_zeros(rows.count, *x.shape[-2:]) for x in saved[:3])
             return dq, dk, dv
         with without_autocast(dout.device):
-            order, spans = self.visibility.backward_spans(rows)
+            order, spans, kept = self.visibility.backward_spans(rows)
             q, out, lse = saved.q, saved.out, saved.lse
             k, v = (gather(x, order, self.backend) for x in (saved.k, saved.v))
-            dq, dk, dv = self._kernels().backward(dout.contiguous(), q, k, v, out, lse, spans, self.scale, self.softcap)
-            if self.visibility.key_mask is not None:
-                if (places := rows.derived.get((self.visibility, "places"))) is None:
-                    # A masked row is not in the list of keys; any other is the last key that it sees.
-                    real = rows.gather(self.visibility.key_mask.to(q.device))
-                    places = rows.derived[self.visibility, "places"] = torch.where(real, spans[1].long() - 1, -1)
-                dk, dv = (gather_or_zeros(x, places, self.backend) for x in (dk, dv))
-            return dq, dk, dv
+            inputs = dout.contiguous(), q, k, v, out, lse, spans
+            dq, dk, dv = self._kernels().backward(*inputs, self.scale, self.softcap, kept)
+            return dq, self.visibility.by_row(dk, rows, self.backend), self.visibility.by_row(dv, rows, self.backend)
+
+
+def sink_gradient(sinks: Tensor, saved: Saved, dout: Tensor) -> Tensor:
+    delta = (dout.to(saved.lse.dtype) * saved.out).sum(-1)
+    return -((sinks - saved.lse).exp() * delta).sum(0)

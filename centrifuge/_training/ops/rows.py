@@ -35,6 +35,8 @@ def gather_or_zeros(x: Tensor, index: Tensor, backend: str) -> Tensor:
 class Rows:
     """Building one waits for the device, unless `count`, the number of kept rows, is given."""
 
+    merged = False  # each is a first copy, and stands for the others
+
     def __init__(self, keep: Tensor, backend: str, count: int | None = None) -> None:
         self.keep = keep.clone(memory_format=torch.contiguous_format)
         self.backend = backend
@@ -47,6 +49,7 @@ class Rows:
             return self
         if device not in self.derived:
             self.derived[device] = Rows(self.keep.to(device), self.backend, self.count)
+            self.derived[device].merged = self.merged
         return self.derived[device]
 
     def gather(self, x: Tensor) -> Tensor:

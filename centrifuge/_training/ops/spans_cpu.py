@@ -9,7 +9,7 @@ from torch import Tensor
 from centrifuge._runtime import native
 
 _Problem = native.structure(
-    "queries keys kv_heads group dim splits", "scale softcap", "spans q dout k v out dq lse dk dv scratch"
+    "queries keys kv_heads group dim splits kept", "scale softcap", "spans q dout k v out dq lse dk dv scratch"
 )
 
 
@@ -28,10 +28,10 @@ def _narrow(x: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
 def _launch(kernel: str, scale: float, softcap: float | None, splits: int, **tensors: Tensor) -> None:
     q, threads = tensors["q"], torch.get_num_threads()
     (queries, heads, dim), (kv_heads, keys, _) = q.shape, tensors["k"].shape
-    kernels = native.library()
+    kernels, kept = native.library(), tensors["dk"].shape[-2] if "dk" in tensors else 0
     tensors["scratch"] = q.new_empty(threads, kernels.centrifuge_attention_scratch(dim))
     pointers = {name: tensor.data_ptr() for name, tensor in tensors.items()}
-    problem = _Problem(queries, keys, kv_heads, heads // kv_heads, dim, splits, scale, softcap or 0.0, **pointers)
+    problem = _Problem(queries, keys, kv_heads, heads // kv_heads, dim, splits, kept, scale, softcap or 0.0, **pointers)
     getattr(kernels, f"centrifuge_attention_{kernel}")(ctypes.byref(problem), native.best_isa(), threads)
 
 
@@ -55,12 +55,13 @@ def backward(
     spans: Tensor,
     scale: float,
     softcap: float | None,
+    kept: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
     dtype, dim, kv_heads, threads = q.dtype, q.shape[-1], k.shape[1], torch.get_num_threads()
     q, dout, out, k, v = map(_widen, (q, dout, out, k.transpose(0, 1), v.transpose(0, 1)))
     # Enough tasks to give every thread an equal number, or failing that, four each.
     splits = min(threads // math.gcd(threads, kv_heads), math.ceil(4 * threads / kv_heads))
-    dq, dkv = torch.empty_like(q), q.new_zeros(2, splits, kv_heads, q.shape[0], q.shape[2])
+    dq, dkv = torch.empty_like(q), q.new_zeros(2, splits, kv_heads, kept, q.shape[2])
     gradients = dict(zip(("dout", "dq", "dk", "dv"), (dout, dq, *dkv.unbind()), strict=True))
     _launch("backward", scale, softcap, splits, spans=spans, q=q, k=k, v=v, out=out, lse=lse, **gradients)
     dk, dv = _narrow((dkv.sum(1) if splits > 1 else dkv.squeeze(1)).transpose(1, 2), dim, dtype).unbind()

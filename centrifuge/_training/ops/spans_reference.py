@@ -56,22 +56,23 @@ def backward(
     spans: Tensor,
     scale: float,
     softcap: float | None,
+    kept: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """dq, and dk and dv of the first `queries` keys; those that are in no kept span get zeros."""
+    """dq, and dk and dv of the first `kept` keys; those that are in no kept span get zeros."""
     dtype, queries = q.dtype, len(q)
     dout, q, k, v, out, lse = (_grouped(x, k.shape[1]) for x in (dout, q, k, v, out, lse[..., None]))
-    dq, dk, dv = (torch.zeros_like(x[:, :, :queries]) for x in (q, k, v))
+    dq, dk, dv = map(torch.zeros_like, (q, k[:, :, :kept], v[:, :, :kept]))
     delta = (dout * out).sum(-1, keepdim=True)
     for start in range(0, queries, _QUERIES_AT_ONCE):
         rows = slice(start, start + _QUERIES_AT_ONCE)
-        for kept, span in ((True, spans[:2, rows]), (False, spans[2:, rows])):
+        for is_kept, span in ((True, spans[:2, rows]), (False, spans[2:, rows])):
             scores, visible, keys = _scores(q[:, :, rows], k, span, scale, softcap)
             p = torch.where(visible, (scores - lse[:, :, rows]).exp(), 0)
             ds = p * (dout[:, :, rows] @ v[:, :, keys].mT - delta[:, :, rows]) * scale
             if softcap is not None:
                 ds *= 1 - (scores / softcap) ** 2
             dq[:, :, rows] += ds @ k[:, :, keys]
-            if kept:
+            if is_kept:
                 dk[:, :, keys] += (ds.mT @ q[:, :, rows]).sum(1, keepdim=True)
                 dv[:, :, keys] += (p.mT @ dout[:, :, rows]).sum(1, keepdim=True)
     return _packed(dq).to(dtype), _packed(dk).to(dtype), _packed(dv).to(dtype)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from centrifuge._training.ops.rows import Rows
+from centrifuge._training.ops.rows import Rows, gather_or_zeros
 
 
 def document_starts(is_start: Tensor) -> Tensor:
@@ -48,15 +48,18 @@ class Visibility:
             start = start + self.first.to(queries.device).flatten()[queries]
         return before[torch.stack((start, queries + 1))]
 
-    def forward_spans(self, batch: int, seq: int, device: torch.device) -> tuple[Tensor | None, Tensor]:
-        """The order of the keys (None: as they are), masked ones last, and every row's span in it."""
+    def forward_spans(
+        self, batch: int, seq: int, device: torch.device, rows: Rows | None = None
+    ) -> tuple[Tensor | None, Tensor]:
+        """The order of the keys (None: as they are), masked ones last, and the spans in it of `rows`, or of all."""
         if device not in self._forward:
             order, real = None, torch.ones(batch, seq, dtype=torch.bool, device=device)
             if self.key_mask is not None:
                 real = self.key_mask.to(device)
                 order = (~real).flatten().argsort(stable=True)
             self._forward[device] = order, self._spans(real, torch.arange(batch * seq, device=device))
-        return self._forward[device]
+        order, spans = self._forward[device]
+        return order, spans if rows is None else spans.index_select(1, rows.index)
 
     def runs(self, batch: int, seq: int, device: torch.device) -> Runs | None:
         """None with a window, or with padding amid a document. The first call waits for the device."""
@@ -84,14 +87,27 @@ class Visibility:
         padding = torch.nonzero_static(~real, size=padded)[:, 0].contiguous()
         return Runs(boundaries, longest, padding, torch.stack((stop - seen, stop))[:, padding].int().contiguous())
 
-    def backward_spans(self, rows: Rows) -> tuple[Tensor, Tensor]:
-        """The order of the keys (kept, dropped, masked), and each kept row's kept and dropped spans."""
+    def _sorted(self, kept: Tensor, queries: Tensor) -> tuple[Tensor, Tensor]:
+        dropped = ~kept
+        if self.key_mask is not None:
+            real = self.key_mask.to(kept.device)
+            kept, dropped = kept & real, dropped & real
+        order = (2 - 2 * kept.byte() - dropped.byte()).flatten().argsort(stable=True)
+        later = self._spans(dropped, queries) + kept.sum(dtype=torch.int32)
+        return order, torch.cat((self._spans(kept, queries), later))
+
+    def backward_spans(self, rows: Rows) -> tuple[Tensor, Tensor, int]:
+        """The order of the keys (kept, dropped, masked); each row's kept and dropped spans; the most kept keys."""
         if self not in rows.derived:
-            kept, dropped = rows.keep, ~rows.keep
-            if self.key_mask is not None:
-                real = self.key_mask.to(kept.device)
-                kept, dropped = kept & real, dropped & real
-            order = (2 - 2 * kept.byte() - dropped.byte()).flatten().argsort(stable=True)
-            later = self._spans(dropped, rows.index) + kept.sum(dtype=torch.int32)
-            rows.derived[self] = order, torch.cat((self._spans(kept, rows.index), later))
+            rows.derived[self] = *self._sorted(rows.keep, rows.index), rows.count
         return rows.derived[self]
+
+    def by_row(self, gradient: Tensor, rows: Rows, backend: str) -> Tensor:
+        """From that of the kept keys, in their order."""
+        if self.key_mask is None:
+            return gradient
+        if (places := rows.derived.get((self, "places"))) is None:
+            # A masked row is not in the list of keys; any other is the last key that it sees.
+            real, spans = rows.gather(self.key_mask.to(gradient.device)), self.backward_spans(rows)[1]
+            places = rows.derived[self, "places"] = torch.where(real, spans[1].long() - 1, -1)
+        return gather_or_zeros(gradient, places, backend)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -24,7 +24,7 @@ def tensors_in(tree: Any) -> list[Tensor]:
     return [x for x in pytree.tree_leaves(tree) if isinstance(x, Tensor)]
 
 
-def _token_axis(x: Tensor, batch: int, seq: int) -> int | None:
+def token_axis(x: Tensor, batch: int, seq: int) -> int | None:
     """Where an argument has an entry for each token. Position tables come in three layouts."""
     shape = x.shape
     if len(shape) > 1 and shape[1] == seq and shape[0] in (1, batch):
@@ -36,18 +36,40 @@ def _token_axis(x: Tensor, batch: int, seq: int) -> int | None:
     return 2 if len(shape) == 4 and shape[2] == seq and shape[0] in (1, batch) else None
 
 
+def by_token(x: Tensor, axis: int | None) -> Tensor:
+    return x[None] if axis == 0 else x.transpose(1, 2) if axis == 2 else x
+
+
+def as_sequence(rows: Tensor, axis: int | None) -> Tensor:
+    """The reverse, for some rows."""
+    return rows[None].transpose(1, axis) if axis else rows.view_as(rows)
+
+
+def output_rows(x: Tensor, shape: tuple[int, ...]) -> Tensor:
+    if x.shape[:2] == shape and x.dim() > 2:
+        return x
+    if x.dim() > 1 and len(x) == shape[0] * shape[1]:
+        return x.unflatten(0, shape)
+    raise ReplayError(f"it returns a tensor of shape {list(x.shape)}, which has no row for each token")
+
+
 class Arguments(NamedTuple):
     """A layer's `(args, kwargs)`, flattened."""
 
     tensors: list[Tensor]
     others: dict[int, Any]  # by their place among all leaves
     structure: pytree.TreeSpec
+    given: tuple[Any, Any]
 
     @classmethod
     def of(cls, args: Any, kwargs: Any) -> Arguments:
         leaves, structure = pytree.tree_flatten((args, kwargs))
         others = {i: x for i, x in enumerate(leaves) if not isinstance(x, Tensor)}
-        return cls([x for i, x in enumerate(leaves) if i not in others], others, structure)
+        return cls([x for i, x in enumerate(leaves) if i not in others], others, structure, (args, kwargs))
+
+    def rebuilt(self, tensors: Iterable[Tensor]) -> tuple[Any, Any]:
+        remaining, places = iter(tensors), range(self.structure.num_leaves)
+        return self.structure.unflatten([self.others[i] if i in self.others else next(remaining) for i in places])
 
 
 class Call:
@@ -55,9 +77,9 @@ class Call:
 
     def __init__(self, modules: list[nn.Module], forward: Forward, arguments: Arguments) -> None:
         """`modules` is the layer, and then all that is in it."""
-        inputs, self._other_leaves, self._structure = arguments
+        inputs, self._arguments = arguments.tensors, arguments._replace(tensors=[], given=((), {}))
         self.forward, self.shape = forward, tuple(inputs[0].shape[:2])
-        self.axes = [_token_axis(x, *self.shape) for x in inputs]
+        self.axes = [token_axis(x, *self.shape) for x in inputs]
         self._modes = [(m, m.training) for m in modules]
         self._slots = [(m, name, p) for m in modules for name, p in parameters_of(m).items() if p is not None]
         self.parameters = list({id(p): p for _, _, p in self._slots}.values())
@@ -83,8 +105,7 @@ class Call:
 
     def by_token(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """Those with an entry for each token as [batch or 1, seq, ...]."""
-        pairs = zip(inputs, self.axes, strict=True)
-        return [x[None] if axis == 0 else x.transpose(1, 2) if axis == 2 else x for x, axis in pairs]
+        return list(map(by_token, inputs, self.axes))
 
     def leaves(self, inputs: Sequence[Tensor], needed: Sequence[bool]) -> list[Tensor]:
         """`by_token`, cut off from their graph. `needed` says which take a gradient."""
@@ -95,20 +116,13 @@ class Call:
         with torch.no_grad():
             source = (x if axis is None else rows.gather(x)).detach().requires_grad_(x.requires_grad)
         with torch.enable_grad():
-            return source, source[None].transpose(1, axis) if axis else source.view_as(source)
+            return source, as_sequence(source, axis)
 
     def check_parameters(self) -> None:
         if self._versions != [*map(version_of, self.parameters)]:
             raise ReplayError("a parameter was changed in place after the forward pass; step after the backward")
         if not all(p.requires_grad for p in self.trained):
             raise ReplayError(CHANGED)
-
-    def output_rows(self, x: Tensor) -> Tensor:
-        if x.shape[:2] == self.shape and x.dim() > 2:
-            return x
-        if x.dim() > 1 and len(x) == self.shape[0] * self.shape[1]:
-            return x.unflatten(0, self.shape)
-        raise ReplayError(f"it returns a tensor of shape {list(x.shape)}, which has no row for each token")
 
     def replay(
         self,
@@ -119,12 +133,7 @@ class Call:
     ) -> tuple[list[Tensor], list[Tensor]]:
         """Runs the layer on `rows` of inputs from `leaves`. Returns its outputs, and its inputs as leaves."""
         sources, given = zip(*map(self._on_rows, inputs, self.axes, [rows] * len(inputs)), strict=True)
-        remaining = iter(given)
-        leaves = [
-            self._other_leaves[i] if i in self._other_leaves else next(remaining)
-            for i in range(self._structure.num_leaves)
-        ]
-        args, kwargs = pytree.tree_unflatten(leaves, self._structure)
+        args, kwargs = self._arguments.rebuilt(given)
         slots = ((parameters_of(module), name, p) for module, name, p in self._slots)
         modes = ((vars(module), "training", training) for module, training in self._modes)
         with (

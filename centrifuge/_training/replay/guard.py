@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from centrifuge._runtime.private import has_backward_hooks
 from centrifuge._runtime.sharding import local
 from centrifuge._training.ops.rows import Rows
-from centrifuge._training.replay.call import Call
+from centrifuge._training.replay.call import Call, output_rows
 from centrifuge._training.replay.player import Player
 from centrifuge._training.replay.tape import Func, Gemm, Record, ReplayError
 
@@ -117,7 +117,7 @@ def check(
             raise ReplayError(f"it fails when given only some of its rows ({error})") from error
         if not all(map(torch.equal, before, _random_state(device))):
             raise ReplayError("it draws random numbers in a way that cannot be recorded; use F.dropout")
-        pairs.extend(zip(replayed, (rows.gather(call.output_rows(y.detach())) for y in outputs), strict=True))
+        pairs.extend(zip(replayed, (rows.gather(output_rows(y.detach(), call.shape)) for y in outputs), strict=True))
         if _differs(pairs, tolerance(call, [x for _, x in pairs], device)):
             raise ReplayError(
                 f"some rows alone give other results: {_MIXES}, or takes positions from its input's length"

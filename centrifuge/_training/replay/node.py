@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from centrifuge._training.ops.rows import refuse_second_derivative
-from centrifuge._training.replay.call import Call
+from centrifuge._training.ops.packing import Packing
+from centrifuge._training.ops.rows import Rows, refuse_second_derivative
+from centrifuge._training.replay.call import Call, output_rows
 from centrifuge._training.replay.plan.lessons import Learnt
 from centrifuge._training.replay.tape import Record, Records, refusals
 from centrifuge._training.selection.step import Step
@@ -20,18 +21,29 @@ class Node(NamedTuple):
     step: Step
     own_outputs: int  # the rest are side outputs
     plan: Learnt | None
+    packing: Packing | None  # that the call's rows follow. The node's own inputs and outputs are the whole batch's
+
+
+def expanded(outputs: list[Tensor], packing: Packing | None) -> list[Tensor]:
+    """A call's outputs for the whole batch, cut off from its graph."""
+    if packing is None:
+        return list(map(Tensor.detach, outputs))
+    shape = 1, packing.rows.count
+    whole = [packing.expand(output_rows(y.detach(), shape)[0]) for y in outputs]
+    return [(x if x.dim() == y.dim() else x.flatten(0, 1)).detach() for x, y in zip(whole, outputs, strict=True)]
 
 
 class Filtered(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, node: Node, records: Records, outputs: list[Tensor], *sources: Tensor) -> tuple[Tensor, ...]:
-        ctx.save_for_backward(
-            *sources[: len(node.call.axes)], *[x for r in records.values() for x in r.tensors + r.kept]
-        )
+    def forward(
+        ctx: Any, node: Node, records: Records, inputs: list[Tensor], outputs: list[Tensor], *sources: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.save_for_backward(*inputs, *[x for r in records.values() for x in r.tensors + r.kept])
         ctx.layout = [(key, len(r.tensors), len(r.kept), r[2:]) for key, r in records.items()]
         ctx.node, ctx.centrifuge_step = node, node.step
         ctx.set_materialize_grads(False)
-        fresh = tuple(map(Tensor.detach, outputs))
+        ctx.shapes = [x.shape for x in sources[: len(inputs)]]
+        fresh = tuple(expanded(outputs, node.packing))
         if constant := [new for new, y in zip(fresh, outputs, strict=True) if not y.requires_grad]:
             ctx.mark_non_differentiable(*constant)
         return fresh
@@ -40,32 +52,47 @@ class Filtered(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
         node: Node = ctx.node
+        shape = tuple(node.packing.first.shape) if node.packing else node.call.shape
         with refusals(node.name):
-            arrived = {i: node.call.output_rows(g) for i, g in enumerate(gradients) if g is not None}
-            needed = ctx.needs_input_grad[3:]
-            found = _backward(node, ctx.saved_tensors, ctx.layout, needed, arrived) if arrived else [None] * len(needed)
-        return None, None, None, *found
+            arrived = {i: output_rows(g, shape) for i, g in enumerate(gradients) if g is not None}
+            needed = ctx.needs_input_grad[4:]
+            found = _backward(ctx, needed, arrived) if arrived else [None] * len(needed)
+        return None, None, None, None, *found
 
 
-def _backward(
-    node: Node, saved: tuple[Tensor, ...], layout: list[Any], needed: tuple[bool, ...], arrived: dict[int, Tensor]
-) -> list[Tensor | None]:
-    call, step = node.call, node.step
-    inputs, settle = saved[: len(call.axes)], step.audit.active_rows if node.is_head else step.audit.kept_rows
+def _seeds(node: Node, arrived: dict[int, Tensor], kept: Rows, rows: Rows) -> dict[int, Tensor]:
+    seeds, probability = {}, node.step.choice.probability
     for i, gradient in arrived.items():
-        if i < node.own_outputs or i == min(arrived):
-            rows = settle(gradient, node.name)
-    if not rows.count:
-        return [torch.zeros_like(x) if need else None for x, need in zip((*inputs, *call.trained), needed, strict=True)]
+        if node.packing and kept.merged and not node.step.audit.is_vouched(gradient, kept):
+            seeds[i] = rows.gather(node.packing.total(gradient)[None])
+        else:
+            seeds[i] = kept.gather(gradient)
+        if i >= node.own_outputs and probability is not None:
+            # A loss on a side output covers all rows, so the kept ones stand in for the dropped.
+            odds = kept.gather(probability.to(gradient.device))[:, None]
+            seeds[i] = (seeds[i].flatten(1) / odds).to(gradient.dtype).view_as(seeds[i])
+    return seeds
+
+
+def _backward(ctx: Any, needed: tuple[bool, ...], arrived: dict[int, Tensor]) -> list[Tensor | None]:
+    node, saved, layout = ctx.node, ctx.saved_tensors, ctx.layout
+    call, step, packing = node.call, node.step, node.packing
+    inputs, everywhere = saved[: len(call.axes)], max(arrived) >= node.own_outputs
+    for i, gradient in arrived.items():
+        if node.is_head:
+            kept = step.audit.active_rows(gradient, node.name)
+        elif i < node.own_outputs or i == min(arrived):
+            kept = step.audit.kept_rows(gradient, node.name, packing is not None, everywhere)
+    if not kept.count:
+        like = zip((*inputs, *call.trained), (*ctx.shapes, *(None for _ in call.trained)), needed, strict=True)
+        return [
+            (torch.zeros_like(x) if not packing or s is None else x.new_zeros(s)) if n else None for x, s, n in like
+        ]
 
     call.check_parameters()
-    seeds = {i: rows.gather(gradient) for i, gradient in arrived.items()}
-    for i, seed in seeds.items():
-        if i >= node.own_outputs and step.choice.probability is not None:
-            # A loss on a side output covers all rows, so the kept ones stand in for the dropped.
-            odds = rows.gather(step.choice.probability.to(seed.device))[:, None]
-            seeds[i] = (seed.flatten(1) / odds).to(seed.dtype).view_as(seed)
-    fits = not any([kept for _, _, kept, _ in layout]) or step.audit.saved_for(rows)
+    rows = packing.replayed(kept) if packing else kept
+    seeds = _seeds(node, arrived, kept, rows)
+    fits = not any([count for _, _, count, _ in layout]) or step.audit.has_saved()
     if node.plan is not None and fits:
         attentions = [rest[0] for *_, rest in layout]
         found = iter(node.plan(call, rows, call.by_token(inputs), seeds, attentions, saved[len(inputs) :]))
@@ -76,12 +103,12 @@ def _backward(
         found = iter(call.gradients(call.leaves(inputs, needed), records, rows, seeds))
 
     results: list[Tensor | None] = []
-    for x, axis, need in zip(inputs, call.axes, needed, strict=False):
+    for shape, axis, need in zip(ctx.shapes, call.axes, needed, strict=False):
         dx = next(found) if need else None
         if dx is not None and axis is not None:
-            dx = rows.scatter(dx)
-            dx = dx if dx.shape == x.shape else dx.sum_to_size(x.shape)
+            dx = kept.scatter(dx)
+            dx = dx if dx.shape == shape else dx.sum_to_size(shape)
             if not results and not node.is_head:
-                step.audit.vouch(dx, rows)
+                step.audit.vouch(dx, kept)
         results.append(dx)
     return [*results, *found]

@@ -9,7 +9,7 @@ from torch import Tensor
 from centrifuge._runtime import private
 from centrifuge._runtime.private import TorchDispatchMode
 from centrifuge._training.ops.linear import linear_gradients
-from centrifuge._training.ops.passes import Attention, Saved
+from centrifuge._training.ops.passes import Attention, Saved, sink_gradient
 from centrifuge._training.ops.rows import Rows
 
 
@@ -72,8 +72,5 @@ class RecordedAttention(torch.autograd.Function):
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
         (sinks,), (attention, saved, rows) = ctx.saved_tensors, ctx.call
         gradients = rows.whole(_attention_gradients, attention, dout[0].contiguous(), *saved)
-        dsinks = None
-        if ctx.needs_input_grad[3]:
-            delta = (dout[0].to(saved.lse.dtype) * saved.out).sum(-1)
-            dsinks = -((sinks - saved.lse).exp() * delta).sum(0)
+        dsinks = sink_gradient(sinks, saved, dout[0]) if ctx.needs_input_grad[3] else None
         return *(x.transpose(0, 1)[None] for x in gradients), dsinks, None, None, None

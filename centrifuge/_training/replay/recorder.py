@@ -11,11 +11,12 @@ from torch import Tensor
 from centrifuge._runtime import private
 from centrifuge._runtime.private import ALL_REDUCE, version_of
 from centrifuge._runtime.sharding import is_sharded, local, map_rows, splits_rows
+from centrifuge._training.ops.packing import Packing
 from centrifuge._training.ops.passes import Saved
 from centrifuge._training.ops.rows import Rows
 from centrifuge._training.replay.plan.script import Script
 from centrifuge._training.replay.recorded import RecordedAttention
-from centrifuge._training.replay.tape import Func, Gemm, Pass, Record, ReplayError
+from centrifuge._training.replay.tape import FILLS, Func, Gemm, Pass, Record, ReplayError
 
 
 class Recorder(Pass):
@@ -31,10 +32,11 @@ class Recorder(Pass):
         script: Script,
         overwritten: set[Hashable],
         watch: bool,
+        packing: Packing | None,
     ) -> None:
         super().__init__(shape, parameters, {}, script)
         self.weights = 0  # that each token is multiplied by
-        self._overwritten, self._watch = overwritten, watch
+        self._overwritten, self._watch, self._packing = overwritten, watch, packing
         # How things stood when each record was made: its versions, the count of saves, and the next node's number.
         self._moments: dict[Hashable, tuple[list[int], int, int]] = {}
         self._originals: dict[Hashable, Tensor] = {}
@@ -86,18 +88,35 @@ class Recorder(Pass):
             raise ReplayError(f"it draws random numbers of shape {list(value.shape)}, not a row for each token")
         self._add(key, Record((rows,)))
 
+    def _drawn(self, draw: Func, x: Tensor) -> Tensor:
+        """`draw(x)`. The stock model draws for every row of the batch, so a packed call does, and takes its own."""
+        if self._packing is None:
+            return draw(x)
+        if (rows := self.by_token(x.detach())) is None:
+            raise ReplayError(f"it draws random numbers of shape {list(x.shape)}, not a row for each token")
+        return self._packing.rows.gather(draw(self._packing.expand(rows[0]))).view(x.shape)
+
     def dropout(self, key: Hashable, x: Tensor, p: float) -> Tensor:
         # Each branch is what F.dropout does on that device, so the same numbers are drawn.
-        if x.is_cuda and p < 1:
+        if x.is_cuda and p < 1 and self._packing is None:
             out, mask = torch.native_dropout(x, p, True)
+        elif x.is_cuda and p < 1:
+            mask = self._drawn(lambda whole: torch.native_dropout(whole, p, True)[1], x)
+            out = torch.ops.aten.native_dropout_backward(x, mask, 1 / (1 - p))
         else:
-            noise = F.dropout(torch.ones_like(x), p)
+            noise = self._drawn(lambda whole: F.dropout(torch.ones_like(whole), p), x)
             out, mask = x * noise, noise != 0
         self._record_random(key, x, mask)
         return out
 
     def draw(self, key: Hashable, func: Func, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-        out = func(*args, **kwargs)
+        if self._packing is None:
+            out = func(*args, **kwargs)
+        elif args and isinstance(args[0], Tensor) and not args[0].requires_grad:
+            out = self._drawn(lambda whole: func(whole, *args[1:], **kwargs), args[0])
+            out = args[0].copy_(out) if func in FILLS else out
+        else:
+            raise ReplayError("it draws random numbers by their shape")
         self._record_random(key, args[0] if args and isinstance(args[0], Tensor) else out, out.detach().clone())
         return out
 

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from centrifuge._runtime import private
-from centrifuge._runtime.private import have_hooks, pytree, version_of
+from centrifuge._runtime.private import has_backward_hooks, have_hooks, pytree, version_of
 from centrifuge._runtime.sharding import is_sharded, splits_rows
+from centrifuge._training.ops.packing import Packing
 from centrifuge._training.replay import guard
 from centrifuge._training.replay.call import Arguments, Call, Forward, tensors_in
-from centrifuge._training.replay.node import Filtered, Node
+from centrifuge._training.replay.node import Filtered, Node, expanded
 from centrifuge._training.replay.plan import lessons
 from centrifuge._training.replay.plan.lessons import Learnt, Lesson, Run
 from centrifuge._training.replay.recorded import RecordedAttention
@@ -38,6 +39,11 @@ class Segment:
     _longest: int = 0
     _checked: set[Hashable] = field(default_factory=set)
     _plans: int = 0
+    mixes: bool = False  # the guard has refused it in a pass with no backward
+
+    @property
+    def is_checked(self) -> bool:
+        return bool(self._checked)
 
     def _refuse_inner_gradient(self, _: object) -> NoReturn:
         raise NotImplementedError(
@@ -99,20 +105,54 @@ class Segment:
                 )
         return lesson.plans.get(saving, "its operations keep changing")
 
-    def run(
-        self, modules: list[nn.Module], forward: Forward, args: Any, kwargs: Any, step: Step, recompute: bool = False
+    def without_backward(
+        self, modules: list[nn.Module], forward: Forward, arguments: Arguments, step: Step, packing: Packing | None
     ) -> tuple[Any, Any]:
-        """The dense forward pass. With `recompute`, the backward gets only the input, keys and values."""
-        arguments = Arguments.of(args, kwargs)
+        """Packed rows need the guard as the replay does, and the tape for their random numbers."""
         inputs, call = arguments.tensors, Call(modules, forward, arguments)
-        step.enter(inputs[0])
-        if not inputs[0].numel() or not any([x.requires_grad for x in (*inputs, *call.parameters)]):
+        with refusals(self.name), torch.no_grad():
+            if have_hooks(modules[1:]) and any(map(has_backward_hooks, modules[1:])):
+                raise ReplayError("a module in it has a backward hook")
+            due, (args, kwargs) = self._is_due(call) and not self.is_head, arguments.given
+            with Recorder(call.shape, call.numbering, call.script(inputs), self._overwritten, due, packing) as tape:
+                leaves, structure = pytree.tree_flatten(forward(*args, **kwargs))
+            outputs, call.constants = [x for x in leaves if isinstance(x, Tensor)], tape.script.floats
+            if due:
+                tape.settle_overwrites()
+                self._guard(Run(call, inputs, outputs, tape, step.layout.backend(inputs[0].device), False, False))
+            fresh = iter(expanded(outputs, packing))
+        return structure.unflatten([next(fresh) if isinstance(x, Tensor) else x for x in leaves])
+
+    def run(
+        self,
+        modules: list[nn.Module],
+        forward: Forward,
+        whole: Arguments,
+        step: Step,
+        recompute: bool = False,
+        packed: tuple[Packing, Arguments] | None = None,
+    ) -> tuple[Any, Any]:
+        """The forward pass, on all rows or on the `packed` ones.
+
+        With `recompute`, the backward gets only the input, keys and values.
+        """
+        packing, arguments = packed or (None, whole)
+        inputs, call = arguments.tensors, Call(modules, forward, arguments)
+        args, kwargs = arguments.given
+        if not torch.is_grad_enabled() or not any([x.requires_grad for x in (*inputs, *call.parameters)]):
+            return (
+                self.without_backward(modules, forward, arguments, step, packing)
+                if packed
+                else forward(*args, **kwargs)
+            )
+        if not inputs[0].numel():
             return forward(*args, **kwargs)
+
         device, versions = inputs[0].device, [*map(version_of, inputs)]
         with refusals(self.name):
             obstacle, due = self._check_surroundings(call, modules, inputs, step), self._is_due(call)
             watch, first_node = due and not self.is_head, private.next_node_number()
-            tape = Recorder(call.shape, call.numbering, call.script(inputs), self._overwritten, watch)
+            tape = Recorder(call.shape, call.numbering, call.script(inputs), self._overwritten, watch, packing)
             # Gradients stay enabled, as layers take other paths without them, but nothing is saved.
             with torch.autograd.graph.saved_tensors_hooks(tape.count_save, self._refuse_inner_gradient), tape:
                 result = forward(*args, **kwargs)
@@ -132,7 +172,9 @@ class Segment:
                 lesson = Lesson(trained) if obstacle else lessons.remember(self, script, call.shape, Lesson(trained))
             call.trained, call.constants = [call.parameters[i] for i in lesson.trained], tape.script.floats
             tape.settle_overwrites()
-            ahead = None if self.is_head else step.choice.rows_ahead(device)
+            known = None if self.is_head else step.choice.rows_ahead()
+            ahead = known.rows(device, packing is not None) if known else None
+            ahead = packing.replayed(ahead) if packing and ahead else ahead
             run = Run(call, inputs, outputs, tape, step.layout.backend(device), recompute, ahead is not None)
             if due:
                 self._guard(run)
@@ -142,8 +184,8 @@ class Segment:
         if not self.is_head:
             step.audit.layers.append((tape.weights, plan if isinstance(plan, str) else None))
         own = 1 if isinstance(result[0], Tensor) else len(tensors_in(result[0]))
-        node = Node(self.name, self.is_head, call, step, own, None if isinstance(plan, str) else plan)
-        fresh = iter(Filtered.apply(node, records, outputs, *inputs, *call.trained))
+        node = Node(self.name, self.is_head, call, step, own, None if isinstance(plan, str) else plan, packing)
+        fresh = iter(Filtered.apply(node, records, inputs, outputs, *whole.tensors, *call.trained))
         return structure.unflatten([next(fresh) if isinstance(x, Tensor) else x for x in leaves])
 
 

@@ -28,8 +28,8 @@ BOF4 = TapeHook
 _MATMULS = {torch.mm, torch.matmul, Tensor.mm, Tensor.matmul, Tensor.__matmul__}
 _GEMMS = {F.linear, torch.addmm, private.grouped_mm, *_MATMULS}
 _TOPK = {torch.topk, Tensor.topk}
-_FILLS = {Tensor.uniform_, Tensor.normal_, Tensor.bernoulli_, Tensor.exponential_}
-_DRAWS = {torch.rand, torch.randn, torch.rand_like, torch.randn_like, torch.bernoulli, Tensor.bernoulli, *_FILLS}
+FILLS = {Tensor.uniform_, Tensor.normal_, Tensor.bernoulli_, Tensor.exponential_}
+_DRAWS = {torch.rand, torch.randn, torch.rand_like, torch.randn_like, torch.bernoulli, Tensor.bernoulli, *FILLS}
 _DEALING = ("all_to_all", "reduce_scatter")  # collectives that give each rank other tokens
 _SPECIAL, _LOOK = "special", "look"
 # These read no values, and nothing that a script leaves out.

@@ -1,5 +1,7 @@
 """Checks that no gradient lies on a dropped row, and gives each backward pass its rows."""
 
+import math
+import operator
 import warnings
 import weakref
 from dataclasses import dataclass, field
@@ -12,7 +14,10 @@ from centrifuge._runtime import sharding
 from centrifuge._runtime.private import backward_pass, version_of
 from centrifuge._training.ops.rows import Rows
 from centrifuge._training.selection.choice import Choice
+from centrifuge._training.selection.layout import Kept, read
 from centrifuge._training.selection.size import too_small
+
+FATES = "padding", "shared", "no_gradient", "dropped", "computed"
 
 
 def _row_peaks(gradient: Any) -> Tensor:
@@ -29,6 +34,7 @@ class History:
     kept: int = 0
     real: int = 0
     warnings: set[str] = field(default_factory=set)
+    rows: tuple[int, ...] = (0,) * len(FATES)
 
     def warn_once(self, message: str, topic: str | None = None) -> None:
         if (topic or message) not in self.warnings:
@@ -41,7 +47,10 @@ class Audit:
         self.choice, self.layout, self.history = choice, choice.layout, history
         self.layers: list[tuple[int, str | None]] = []  # each one's weights for a token, and why it has no plan
         self._bound_in: int | None = None  # the backward pass for which `keep` is final
-        self._rows: tuple[int, Rows] | None = None
+        self.counts: dict[str, int] | None = None
+        self._settled_in: int | None = None
+        self._kept: list[Kept] = []  # the first is in use; a second has the rows that no gradient has reached too
+        self._reached: Tensor | None = None
         self._vouched: tuple[weakref.ref[Tensor], int, Rows] | None = None
 
     def bind(self) -> None:
@@ -61,12 +70,22 @@ class Audit:
             return self._vouched[2]
         return None
 
-    def _stray_rows(self, peaks: Tensor) -> Tensor:
-        if self.choice.keep is None or peaks.shape != self.layout.shape or not self._is_final:
-            return peaks.new_zeros((), dtype=torch.int64)
-        return ((peaks > 0) & ~self.choice.keep.to(peaks.device)).sum()
+    def _stray_rows(self, peaks: Tensor) -> tuple[Tensor, Tensor]:
+        """The rows with gradient that are dropped, and those that were skipped."""
+        dropped = skipped = peaks.new_zeros((), dtype=torch.int64)
+        if peaks.shape == self.layout.shape:
+            if self.choice.keep is not None and self._is_final:
+                dropped = ((peaks > 0) & ~self.choice.keep.to(peaks.device)).sum()
+            if (packing := self.layout.packing) and packing.skipped:
+                skipped = ((peaks > 0) & ~packing.on(peaks.device).present).sum()
+        return dropped, skipped
 
-    def _refuse_stray(self, count: int, where: str) -> None:
+    def _refuse_stray(self, count: int, skipped: int, where: str) -> None:
+        if skipped:
+            raise RuntimeError(
+                f"Gradient reached {skipped} rows of padding at {where}, which were not computed. Mask the loss with "
+                "attention_mask, or patch with compact=False."
+            )
         if not count:
             return
         way_out = (
@@ -77,9 +96,9 @@ class Audit:
         )
         raise RuntimeError(f"Gradient reached {count} dropped rows at {where}, and would be lost. {way_out}")
 
-    def saved_for(self, rows: Rows) -> bool:
-        """Whether these are the rows whose activations were saved."""
-        if self.choice.ahead is not None and self.choice.ahead.on(rows.keep.device) is rows:
+    def has_saved(self) -> bool:
+        """Whether this backward pass has the rows whose activations were saved."""
+        if self._kept[0] is self.choice.ahead:
             return True
         self.history.warn_once(
             "Centrifuge is computing activations again, as it saved them for other rows than those with gradient. "
@@ -92,36 +111,62 @@ class Audit:
         if rows := self._vouched_rows(gradient):
             return rows
         peaks = _row_peaks(gradient)
-        count, stray = torch.stack(((peaks != 0).sum(), self._stray_rows(peaks))).tolist()
-        self._refuse_stray(stray, where)
+        count, stray, skipped = torch.stack(((peaks != 0).sum(), *self._stray_rows(peaks))).tolist()
+        self._refuse_stray(stray, skipped, where)
         return self.layout.rows(peaks != 0, count)
 
-    def kept_rows(self, gradient: Tensor, where: str) -> Rows:
-        """The rows of this backward pass, which the first layer to run settles for all."""
-        if self._rows is not None and self._rows[0] == backward_pass():
-            if self._vouched_rows(gradient) is None:
-                self._refuse_stray(int(self._stray_rows(_row_peaks(gradient))), where)
-            return self._rows[1].on(gradient.device)
-        peaks = _row_peaks(gradient)
-        saving = peaks.new_ones((), dtype=torch.int64) if self._is_final else self.choice.follow(peaks != 0)
+    def is_vouched(self, gradient: Tensor, rows: Rows) -> bool:
+        return self._vouched_rows(gradient) is rows
+
+    def kept_rows(self, gradient: Tensor, where: str, packed: bool, everywhere: bool) -> Rows:
+        """The rows of this backward pass, which the first layer to run settles for all.
+
+        Those that no gradient has reached are left out, until one does or a layer gets gradient `everywhere`.
+        """
+        if self._settled_in != backward_pass():
+            self._settle(_row_peaks(gradient), where, everywhere)
+        elif self._vouched_rows(gradient) is None:
+            peaks = _row_peaks(gradient)
+            beyond = peaks != 0 if self._reached is None else (peaks != 0) & ~self._reached.to(peaks.device)
+            stray, skipped, further = torch.stack((*self._stray_rows(peaks), beyond.sum())).tolist()
+            self._refuse_stray(stray, skipped, where)
+            everywhere |= further > 0
+        if everywhere:
+            del self._kept[:-1]
+        return self._kept[0].rows(gradient.device, packed)
+
+    def _settle(self, peaks: Tensor, where: str, everywhere: bool) -> None:
+        choice, layout, device = self.choice, self.layout, peaks.device
+        saving = peaks.new_ones((), dtype=torch.int64) if self._is_final else choice.follow(peaks != 0)
         self.bind()
-        assert self.choice.keep is not None
-        keep = self.choice.keep.to(peaks.device)
-        ahead = self.choice.ahead and self.choice.ahead.on(peaks.device)
-        moving = keep != ahead.keep if ahead else keep
-        counts = keep.sum(), (keep | self.layout.real(keep.device)).sum(), self._stray_rows(peaks), saving, moving.sum()
-        count, real, stray, saved, moved = torch.stack(counts).tolist()
-        self._refuse_stray(stray, where)
-        if not saved and self.choice.share < 1:
+        assert choice.keep is not None
+        keep, ahead = choice.keep.to(device), choice.ahead
+        kept, self._reached = [Kept(layout, keep)], None
+        if layout.compact and not everywhere and ahead is None:
+            self._reached = layout.reached(peaks != 0)
+            kept.insert(0, Kept(layout, keep & self._reached, self._reached))
+        idle = peaks.new_zeros((), dtype=torch.int64)
+        if self._reached is not None:
+            packing = layout.packing and layout.packing.on(device)
+            idle = (packing.rows.keep & ~packing.any(self._reached) if packing else ~self._reached).sum()
+        moved = (kept[-1].masks[0] != ahead.masks[0].to(device) if ahead else keep).sum()
+        counts = keep.sum(), (keep | layout.real(device)).sum(), *self._stray_rows(peaks), saving, moved, idle
+        count, real, stray, skipped, saved, has_moved, unreached = read(kept, *counts)
+        self._refuse_stray(stray, skipped, where)
+        self._kept, self._settled_in = [ahead] if ahead and not has_moved else kept, backward_pass()
+        if not saved and choice.share < 1:
             self.history.warn_once(
                 "Centrifuge drops nothing: without labels it follows your loss, which has gradient on every token. "
                 "Pass labels and use the model's loss, or mask yours."
             )
-        elif (self.choice.share < 1 or self.choice.is_given) and (
-            message := too_small(keep.device, keep.numel(), count, self.layers)
-        ):
+        elif (choice.share < 1 or choice.is_given) and (message := too_small(device, keep.numel(), count, self.layers)):
             self.history.warn_once(message, "size")
-        self.history.kept += count
-        self.history.real += real
-        self._rows = backward_pass(), ahead if ahead and not moved else self.layout.rows(keep, count)
-        return self._rows[1]
+        self._count(count, real, unreached, kept[0].counts[len(kept[0].masks) - 1])
+
+    def _count(self, kept: int, real: int, unreached: int, computed: int) -> None:
+        packing, history = self.layout.packing, self.history
+        before = (packing.skipped, packing.copies, unreached) if packing else (0, 0, unreached)
+        fates = *before, math.prod(self.layout.shape) - sum(before) - computed, computed
+        self.counts = dict(zip(FATES, fates, strict=True))
+        history.kept, history.real = history.kept + kept, history.real + real
+        history.rows = tuple(map(operator.add, history.rows, fates))

@@ -9,9 +9,8 @@ from torch import Tensor
 
 from centrifuge._runtime import sharding
 from centrifuge._runtime.inputs import check_mask
-from centrifuge._training.ops.rows import Rows
 from centrifuge._training.ops.visibility import document_starts
-from centrifuge._training.selection.layout import Layout
+from centrifuge._training.selection.layout import Kept, Layout, read
 from centrifuge._training.selection.rules import Evidence, choose, draw, rate
 from centrifuge._training.selection.settings import Select
 
@@ -27,6 +26,7 @@ class Batch:
     keep: Tensor | None = None
     reference_loss: Tensor | None = None
     labelled: Tensor | None = None  # if the model's own loss will be computed
+    scored: Tensor | None = None  # the rows with a label, whoever computes the loss
 
 
 class Choice:
@@ -38,7 +38,7 @@ class Choice:
         self.token_loss: Tensor | None = None
         self.weight: Tensor | None = None
         self.probability: Tensor | None = None
-        self.ahead: Rows | None = None
+        self.ahead: Kept | None = None
         self.overridden = False
         self._mesh: Any = None
         self._dense_weight: Tensor | None = None
@@ -49,10 +49,11 @@ class Choice:
         batch, layout = self.batch, self.layout
         if batch.labelled is not None and batch.labelled.shape != layout.shape:
             batch.labelled = None  # the loss says what is wrong
+        if batch.scored is not None and batch.scored.shape != layout.shape:
+            batch.scored = None
         if batch.keep is not None:
-            self.keep = batch.keep = check_mask("keep", layout.padded(batch.keep), layout.shape) | layout.virtual(
-                layout.device
-            )
+            keep = check_mask("keep", layout.padded(batch.keep), layout.shape)
+            self.keep = batch.keep = keep | layout.virtual(layout.device)
         if batch.reference_loss is not None:
             losses = batch.reference_loss = layout.padded(batch.reference_loss)
             if not isinstance(losses, Tensor) or not losses.is_floating_point() or losses.shape != layout.shape:
@@ -69,22 +70,45 @@ class Choice:
     def _agreed(self, *tensors: Tensor) -> list[Tensor]:
         return list(tensors) if self._mesh is None else sharding.agree(self._mesh, *tensors)
 
-    def rows_ahead(self, device: torch.device) -> Rows | None:
+    def rows_ahead(self) -> Kept | None:
         """The kept rows, if they do not depend on the loss. Call it once a layer has read the mask."""
         keep, labelled, layout = self.batch.keep, self.batch.labelled, self.layout
         if self.ahead is None:
             if keep is None and labelled is not None and self.rule == "random" and self.share < 1:
                 with torch.random.fork_rng([]):  # the layers must draw what the stock ones do
                     generator = torch.Generator(layout.device).manual_seed(_seed())
-                labelled = labelled.to(layout.device)
-                parts = [
-                    draw(self.share * rows, generator) for rows in (labelled, layout.real(layout.device) & ~labelled)
-                ]
+                labelled, real = labelled.to(layout.device), layout.real(layout.device)
+                if packing := layout.shared(layout.device):
+                    labelled, real = packing.any(labelled) & packing.rows.keep, real & packing.rows.keep
+                parts = [draw(self.share * rows, generator) for rows in (labelled, real & ~labelled)]
                 (keep,) = self._agreed(parts[0] | parts[1] | layout.virtual(layout.device))
+                keep = packing.spread(keep) if packing else keep
             if keep is None:
                 return None
-            self.ahead = layout.rows(keep, int(keep.sum()))
-        return self.ahead.on(device)
+            self.ahead, self._keep_ahead = Kept(layout, keep), keep
+            read([self.ahead])
+        return self.ahead
+
+    @property
+    def merges(self) -> bool:
+        """Whether all copies of a row are sure to be kept or dropped together."""
+        return not self.is_given and not callable(self.rule)
+
+    def _chosen(self, evidence: Evidence, real: Tensor) -> tuple[Tensor, Tensor]:
+        """A rule sees a shared row once, with the mean of its labelled copies."""
+        if not (self.merges and (packing := self.layout.shared(real.device))):
+            return choose(self.rule, self.share, evidence, real)
+        count = packing.summed(evidence.labelled.float())
+
+        def merged(x: Tensor | None, among: Tensor | int) -> Any:
+            return x if x is None else packing.summed(x.to(real.device).where(evidence.labelled, 0)) / among
+
+        means = (
+            merged(x, count.clamp(min=1)) for x in (evidence.token_loss, evidence.entropy, evidence.reference_loss)
+        )
+        once = Evidence(next(means), count > 0, next(means), next(means), merged(evidence.emphasis, 1))
+        keep, probability = choose(self.rule, self.share, once, real & packing.rows.keep)
+        return packing.spread(keep), packing.spread(probability)
 
     def thin(self, evidence: Evidence) -> Tensor:
         """Chooses the rows, and returns the factor by which each row's loss makes up for those dropped."""
@@ -94,10 +118,10 @@ class Choice:
             probability = torch.where(active, rate(keep, active), rate(keep, real & ~active))
         elif self.ahead is not None:
             _seed()  # now that the layers have drawn, so that the next step keeps other rows
-            keep, probability = self.ahead.keep.to(active.device), torch.full_like(evidence.token_loss, self.share)
+            keep, probability = self._keep_ahead.to(active.device), torch.full_like(evidence.token_loss, self.share)
         else:
             evidence.reference_loss = self.batch.reference_loss
-            keep, probability = self._agreed(*choose(self.rule, self.share, evidence, real))
+            keep, probability = self._agreed(*self._chosen(evidence, real))
         virtual = self.layout.virtual(keep.device)
         self.keep, self.probability = keep | virtual, probability.masked_fill(virtual, 1)
         return torch.where(self.keep & active, 1 / self.probability, 0)
@@ -125,6 +149,8 @@ class Choice:
         prompt = real & (position < first_active.gather(1, document) % layout.shape[1])  # none active: no prompt
         if self._lottery is None:
             self._lottery = real if share == 1 else self._agreed(draw(share * real))[0]
+        if packing := layout.shared(device):
+            active, prompt, self._lottery = packing.any(active), packing.any(prompt), packing.spread(self._lottery)
         virtual = layout.virtual(device)
         self.keep = active | virtual | (real if share == 1 else prompt & self._lottery)
         self.weight, self.probability = None, torch.where(prompt & ~virtual, share, 1.0)

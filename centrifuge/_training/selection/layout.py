@@ -7,18 +7,22 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from centrifuge._runtime import backends
+from centrifuge._training.ops.packing import Packing
 from centrifuge._training.ops.rows import Rows
-from centrifuge._training.ops.visibility import Visibility
+from centrifuge._training.ops.visibility import Visibility, document_starts
 
 
 class Layout:
     """Maps [batch, seq] to the rows that are computed, and back. The first layer gives it its shape."""
 
-    def __init__(self, backend: str, virtual_tokens: int) -> None:
-        self.virtual_tokens = virtual_tokens
+    def __init__(self, backend: str, virtual_tokens: int, compact: bool) -> None:
+        self.virtual_tokens, self.compact = virtual_tokens, compact
         self.shape: tuple[int, ...] = ()
         self.device = torch.device("cpu")
-        self.visibility = Visibility()
+        self.visibility = Visibility()  # the latest layer's
+        self.visibilities: list[Visibility] = []
+        self.packing: Packing | None = None  # None: every row is computed where it lies
+        self.is_whole = True  # every layer has followed the packing
         self._wanted, self._backends = backend, dict[torch.device, str]()
 
     def padded(self, x: Any) -> Any:
@@ -43,6 +47,20 @@ class Layout:
         first = self.visibility.first
         return self.positions(device) == (0 if first is None else first.to(device))
 
+    def reached(self, active: Tensor) -> Tensor:
+        """The rows from which some layer's attention leads to an `active` one."""
+        firsts, position = [v.first for v in self.visibilities], self.positions(active.device)
+        if not firsts or any(first is None for first in firsts):
+            return active.flip(1).cummax(1).values.flip(1)
+        starts = torch.stack([position == first.to(active.device) for first in firsts if first is not None]).all(0)
+        document = document_starts(starts)
+        last = torch.full_like(document, -1).scatter_reduce_(1, document, position.masked_fill(~active, -1), "amax")
+        return position <= last.gather(1, document)
+
+    def shared(self, device: torch.device) -> Packing | None:
+        """The packing, if it has copies."""
+        return self.packing.on(device) if self.packing and self.packing.copies else None
+
     def backend(self, device: torch.device) -> str:
         """That moves the rows."""
         if device not in self._backends:
@@ -51,3 +69,35 @@ class Layout:
 
     def rows(self, keep: Tensor, count: int) -> Rows:
         return Rows(keep, self.backend(keep.device), count)
+
+
+class Kept:
+    """The `Rows` of a mask. `counts` must be read first, so that several masks can share one wait for the device.
+
+    Copies are merged unless one that `matters` is dropped while another is kept.
+    """
+
+    def __init__(self, layout: Layout, keep: Tensor, matters: Tensor | bool = True) -> None:
+        self.layout, self.masks = layout, [keep & layout.packing.on(keep.device).present if layout.packing else keep]
+        checks = []
+        if packing := layout.shared(keep.device):
+            some = packing.any(self.masks[0])
+            self.masks.append(some & packing.rows.keep)
+            checks = [some & ~keep & matters]
+        self.counts: list[Any] = [mask.sum() for mask in (*self.masks, *checks)]
+        self._rows: dict[bool, Rows] = {}
+
+    def rows(self, device: torch.device, packed: bool) -> Rows:
+        merged = packed and len(self.masks) > 1 and not self.counts[2]
+        if merged not in self._rows:
+            self._rows[merged] = self.layout.rows(self.masks[merged], self.counts[merged])
+            self._rows[merged].merged = merged
+        return self._rows[merged].on(device)
+
+
+def read(kept: list[Kept], *others: Tensor) -> list[int]:
+    """Reads the counts of each, and returns the values of the `others`."""
+    values = iter(torch.stack([*(count for each in kept for count in each.counts), *others]).tolist())
+    for each in kept:
+        each.counts = [next(values) for _ in each.counts]
+    return list(values)

@@ -9,7 +9,9 @@ from torch import Tensor
 from centrifuge._runtime import backends
 from centrifuge._runtime.sharding import is_sharded
 from centrifuge._training.ops.head import CrossEntropy
+from centrifuge._training.ops.packing import Packing, differs
 from centrifuge._training.ops.rows import Rows, refuse_second_derivative
+from centrifuge._training.selection.layout import Layout
 from centrifuge._training.selection.rules import Evidence
 from centrifuge._training.selection.step import Step
 
@@ -24,13 +26,24 @@ class Logits(NamedTuple):
     cap: float | None = None
 
 
-def token_losses(logits: Logits, targets: Tensor, ignore: int, backend: str) -> tuple[Evidence, Tensor, CrossEntropy]:
-    """Also each row's log-sum-exp, and the op for the backward. A head runs on the labelled rows alone."""
+def _twins(logits: Logits, targets: Tensor, ignore: int, layout: Layout) -> tuple[Tensor, Packing] | None:
+    """The labelled rows whose first copy has the same input to the head, and the same label."""
+    if logits.weight is None or not layout.is_whole or (packing := layout.shared(targets.device)) is None:
+        return None
+    alike = (targets == packing.spread(targets)) & ~differs(logits.x, packing.first)
+    return alike & (targets != ignore) & ~packing.rows.keep & packing.present, packing
+
+
+def token_losses(
+    logits: Logits, targets: Tensor, ignore: int, backend: str, twins: tuple[Tensor, Packing] | None = None
+) -> tuple[Evidence, Tensor, CrossEntropy]:
+    """Also each row's log-sum-exp, and the op for the backward. A head runs on the labelled rows that are no twins."""
     x, labelled = logits.x, targets != ignore
     classes = x.shape[-1] if logits.weight is None else len(logits.weight)
     if targets.dtype != torch.int64:
         raise TypeError(f"labels must be token ids, as int64; got {targets.dtype}")
-    count, outside = torch.stack((labelled.sum(), (labelled & ((targets < 0) | (targets >= classes))).sum())).tolist()
+    wanted = labelled & ~twins[0] if twins else labelled
+    count, outside = torch.stack((wanted.sum(), (labelled & ((targets < 0) | (targets >= classes))).sum())).tolist()
     if outside:
         raise IndexError(f"{outside} labels are neither {ignore} nor in the vocabulary of {classes} tokens")
     op = CrossEntropy(backends.choose(backend, x.device, x.dtype, 0), logits.scale, logits.cap)
@@ -38,9 +51,10 @@ def token_losses(logits: Logits, targets: Tensor, ignore: int, backend: str) -> 
         found = torch.stack(op.of_logits(x.flatten(0, 1), targets.flatten()), 1).view(*targets.shape, -1)
         found = found.masked_fill(~labelled[..., None], 0)
     else:
-        rows = Rows(labelled, op.backend, count)
+        rows = Rows(wanted, op.backend, count)
         losses = op.of_head(rows.gather(x), logits.weight, logits.bias, rows.gather(targets))
         found = rows.scatter(torch.stack(losses, 1))
+        found = torch.where(twins[0][..., None], twins[1].spread(found), found) if twins else found
     loss, entropy, lse = found.permute(2, 0, 1).contiguous()
     return Evidence(loss, labelled, entropy), lse, op
 
@@ -49,7 +63,8 @@ class _SelectedLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, step: Step, targets: Tensor, items: Tensor | int | None, ignore: int, *parts: Any) -> Tensor:
         logits = Logits(*parts)
-        evidence, lse, ctx.op = token_losses(logits, targets, ignore, step.settings.backend)
+        ctx.twins = _twins(logits, targets, ignore, step.layout)
+        evidence, lse, ctx.op = token_losses(logits, targets, ignore, step.settings.backend, ctx.twins)
         items = evidence.labelled.sum() if items is None else items
         items = items.to(lse.device) if isinstance(items, Tensor) else torch.full((), items, device=lse.device)
         items = items.masked_fill(items == 0, 1)
@@ -66,6 +81,9 @@ class _SelectedLoss(torch.autograd.Function):
             step.choice.keep, step.choice.weight, step.choice.probability = ctx.selection
         step.audit.bind()
         dlosses = torch.where(step.choice.weight != 0, step.choice.weight * dloss, 0)
+        if ctx.twins and step.choice.merges:
+            twins, packing = ctx.twins
+            dlosses = dlosses.masked_fill(twins, 0) + packing.summed(dlosses * twins)
         rows = step.audit.active_rows(dlosses[..., None], "the loss")
         kept, *per_row = map(rows.gather, (x, targets, lse, dlosses))
         if weight is None:

@@ -59,6 +59,7 @@ class Settings:
     backend: str
     reference: nn.Module | None = None
     fused_head: bool | None = None
+    compact: bool | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.drop, DropSchedule):
@@ -69,8 +70,9 @@ class Settings:
             raise TypeError(f"reference must be a loaded model; got {type(self.reference).__name__}")
         if self.reference is not None and self.select != "excess_loss":
             raise ValueError("Only select='excess_loss' reads a reference model; choose it, or leave reference out.")
-        if self.fused_head is not None and not isinstance(self.fused_head, bool):
-            raise TypeError(f"fused_head must be True, False or None; got {self.fused_head!r}")
+        for name in ("fused_head", "compact"):
+            if not isinstance(getattr(self, name), bool | None):
+                raise TypeError(f"{name} must be True, False or None; got {getattr(self, name)!r}")
         backends.check_name(self.backend)
 
     def next_drop(self, trainer_progress: tuple[int, int] | None) -> float:

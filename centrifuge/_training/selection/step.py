@@ -11,7 +11,7 @@ from centrifuge._training.selection.settings import Settings
 class Step:
     def __init__(self, settings: Settings, drop: float, history: History, batch: Batch, virtual_tokens: int) -> None:
         self.settings, self.history = settings, history
-        self.layout = Layout(settings.backend, virtual_tokens)
+        self.layout = Layout(settings.backend, virtual_tokens, settings.compact is not False)
         self.choice = Choice(self.layout, batch, settings.select, 1 - drop)
         self.audit = Audit(self.choice, history)
 
@@ -45,3 +45,8 @@ class StepView:
     def weight(self) -> Tensor | None:
         """[batch, seq]: the model's loss has the gradient of `(weight * token_loss).sum()`."""
         return self._copy(self._step.choice.weight)
+
+    @property
+    def rows(self) -> dict[str, int] | None:
+        """How many were "padding", "shared", "no_gradient", "dropped" and "computed". None until the backward."""
+        return self._step.audit.counts and dict(self._step.audit.counts)

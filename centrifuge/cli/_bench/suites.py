@@ -15,7 +15,7 @@ from torch import Tensor, nn
 import centrifuge
 from centrifuge._runtime.swapping import all_swapped
 from centrifuge._training.options import DROP
-from centrifuge.cli._bench import bof4_suites, host_suite, prefill_suites, serve_suite
+from centrifuge.cli._bench import bof4_suites, compact_suite, host_suite, prefill_suites, serve_suite
 from centrifuge.cli._bench.cases import (
     FILTERED,
     SMOLLM2,
@@ -35,10 +35,15 @@ from centrifuge.cli._shared.machine import Peak, now, peak_memory, timed_step
 AHEAD, WITH_LIGER = "filtered, mask ahead", "filtered, Liger's layers"
 COMPILED, LIGER = "torch.compile", "Liger"
 CHECKPOINTED, LORA = "stock checkpointing", "stock LoRA"
-SAVED, ABOVE = "saved activations", "peak above gradients"
+SAVED, ABOVE = "saved activations", compact_suite.ABOVE
 
 # (device, suite, candidate, baseline, metric, drop): the highest ratio, at the default size.
 TARGETS = {
+    **{
+        (device, "compact", *key, 0.0): value
+        for device in ("cpu", "cuda")
+        for key, value in compact_suite.TARGETS.items()
+    },
     ("cpu", "train", FILTERED, STOCK, "backward", 0.5): 0.50,
     ("cpu", "train", FILTERED, STOCK, "step", 0.5): 0.67,
     ("cpu", "attention", FILTERED, STOCK, "backward", 0.5): 0.50,
@@ -251,6 +256,7 @@ SUITES = {
         gpu_batch=1,
         cpu_dtype=torch.float32,  # in bf16, a CPU spends longer in each op, which would flatter us
     ),
+    "compact": Suite(compact_suite.compact, (0.0,), (512,)),
     "prefill": Suite(
         prefill_suites.attention,
         drops=(),

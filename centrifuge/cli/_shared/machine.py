@@ -43,11 +43,11 @@ def now(device: torch.device) -> float:
     return time.perf_counter()
 
 
-def timed_step(model: nn.Module, ids: Tensor, autocast: bool = False) -> tuple[float, float]:
+def timed_step(model: nn.Module, ids: Tensor, autocast: bool = False, **inputs: Tensor) -> tuple[float, float]:
     """Seconds for the forward and for the backward."""
     start = now(ids.device)
     with torch.autocast(ids.device.type, torch.bfloat16, enabled=autocast):
-        loss = model(input_ids=ids, labels=ids, use_cache=False).loss
+        loss = model(input_ids=ids, use_cache=False, **{"labels": ids} | inputs).loss
     middle = now(ids.device)
     loss.backward()
     return middle - start, now(ids.device) - middle

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from centrifuge._runtime.inputs import without_autocast
 from centrifuge._training.ops.rows import Rows
-from centrifuge._training.replay.call import Call
+from centrifuge._training.replay.call import Call, output_rows
 from centrifuge._training.replay.guard import some_rows, tolerance
 from centrifuge._training.replay.plan.plan import Plan
 from centrifuge._training.replay.plan.program import NoPlan, Program, generalize
@@ -100,7 +100,7 @@ class _Rehearsal:
         self.call, self.rows = call, some_rows(call.shape, count, device, run.backend)
         generator = torch.Generator(device).manual_seed(0)
         self.seeds = {
-            i: torch.randn(count, *call.output_rows(y).shape[2:], generator=generator, device=device).to(y.dtype)
+            i: torch.randn(count, *output_rows(y, call.shape).shape[2:], generator=generator, device=device).to(y.dtype)
             for i, y in enumerate(run.outputs)
             if y.requires_grad
         }

@@ -1,0 +1,174 @@
+"""What `centrifuge bench` measures of exact savings, and its targets. docs/benchmarks.md describes the batches."""
+
+import copy
+import functools
+import importlib.util
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import PrinterCallback, TrainerCallback
+
+import centrifuge
+from centrifuge._training.selection import copies
+from centrifuge.cli._bench.cases import SMOLLM2, TINYLLAMA, Candidate, Case, Skip, llama, twin, word_tokenizer
+from centrifuge.cli._shared.machine import now, peak_memory
+
+ABOVE, FINDING, PEER = "peak above gradients", "finding the copies", "padding-free"
+GROUP = 8
+_NOTHING, _SCALED = "nothing to save", "our step, scaled to as many tokens"
+_MANY = 256, 16  # the sequences in which copies are found, and how many times as long they are
+_RATIOS = {"half padding": 0.58, "one prompt": 0.42, "half idle": 0.34, "DPOTrainer": 0.68, "GRPOTrainer": 0.45}
+
+# (candidate, baseline, metric): the highest ratio.
+TARGETS = {(name, f"stock, {name}", metric): x for name, x in _RATIOS.items() for metric in ("step", ABOVE)}
+TARGETS |= {(_NOTHING, f"stock, {_NOTHING}", "step"): 1.05, (FINDING, _SCALED, "step"): 0.01}
+
+Loss = Callable[[nn.Module], Tensor]
+
+
+def _step(model: nn.Module, loss: Loss, device: torch.device) -> Callable[[], dict[str, float]]:
+    """The gradients exist beforehand, as under accumulation. The profiler would slow a timed step."""
+    peaks: list[int] = []
+
+    def run() -> dict[str, float]:
+        start = now(device)
+        loss(model).backward()
+        metrics = {"step": now(device) - start}
+        if not peaks:
+            with peak_memory(device) as peak:
+                loss(model).backward()
+            peaks.append(peak.bytes)
+            metrics[ABOVE] = peak.bytes
+        return metrics
+
+    return run
+
+
+def _with_labels(ids: Tensor, labels: Tensor, **inputs: Tensor) -> Loss:
+    return lambda model: model(input_ids=ids, labels=labels, use_cache=False, **inputs).loss
+
+
+def _by_advantage(ids: Tensor, prompt: int, advantages: Tensor) -> Loss:
+    def loss(model: nn.Module) -> Tensor:
+        logits = model(input_ids=ids, use_cache=False).logits[:, prompt - 1 : -1]
+        losses = F.cross_entropy(logits.flatten(0, 1).float(), ids[:, prompt:].flatten(), reduction="none")
+        return (losses.view(len(ids), -1).mean(1) * advantages).mean()
+
+    return loss
+
+
+def _grouped(ids: Tensor, prompt: int, size: int) -> Tensor:
+    return torch.cat((ids[::size, :prompt].repeat_interleave(size, 0), ids[:, prompt:]), 1)
+
+
+class _Clock(TrainerCallback):
+    """Of the latest step, without its optimizer."""
+
+    def on_step_begin(self, args: Any, *_: Any, **__: Any) -> None:
+        self.start = now(args.device)
+
+    def on_pre_optimizer_step(self, args: Any, *_: Any, **__: Any) -> None:
+        self.seconds = now(args.device) - self.start
+
+
+def _trained(name: str, stock: Any, ids: Tensor, drop: float | None) -> dict[str, float]:
+    """The second step of a run, with TRL's defaults, which include gradient checkpointing."""
+    import trl
+    from datasets import Dataset
+
+    def words(rows: Tensor) -> list[str]:
+        return ["".join(f" w{i}" for i in row) for row in rows.tolist()]
+
+    def rollout(prompts: list[str], _: object) -> dict[str, Any]:
+        asked = [[int(word[1:]) for word in text.split()] for text in prompts]
+        answers = torch.randint(2, stock.config.vocab_size, (len(prompts), length - len(asked[0])))
+        return {"prompt_ids": asked, "completion_ids": answers.tolist(), "logprobs": None}
+
+    model, (count, length), clock = copy.deepcopy(stock), ids.shape, _Clock()
+    tokenizer = word_tokenizer(stock.config.vocab_size)
+    tokenizer.pad_token, tokenizer.eos_token = "w0", "w1"
+    parts = {"model": model if drop is None else centrifuge.patch(model, drop), "processing_class": tokenizer}
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "You are using 'rollout_func'")
+        options = {"max_steps": 2, "use_cpu": ids.is_cpu, "bf16": False, "report_to": [], "save_strategy": "no"}
+        options |= {"output_dir": folder, "disable_tqdm": True}
+        if name == "DPOTrainer":
+            prompt, chosen, rejected = (
+                words(ids[::2, : length * 3 // 4]),
+                *map(words, (ids[i::2, length * 3 // 4 : -1] for i in (0, 1))),
+            )
+            data = Dataset.from_dict({"prompt": prompt, "chosen": chosen, "rejected": rejected})
+            arguments = trl.DPOConfig(per_device_train_batch_size=count // 2, max_length=length, **options)
+            trainer = trl.DPOTrainer(args=arguments, train_dataset=data, ref_model=copy.deepcopy(stock), **parts)
+        else:
+            data = Dataset.from_dict({"prompt": words(ids[:, : length * 5 // 6])})
+            options |= {"per_device_train_batch_size": count // 2, "gradient_accumulation_steps": 2}
+            trainer = trl.GRPOTrainer(
+                reward_funcs=lambda completions, **_: torch.rand(len(completions)).tolist(),
+                args=trl.GRPOConfig(num_generations=GROUP // 2, max_completion_length=length, **options),
+                **{"train_dataset": data, "rollout_func": rollout} | parts,
+            )
+        trainer.remove_callback(PrinterCallback)
+        trainer.add_callback(clock)
+        trainer.train()
+    return {"step": clock.seconds}
+
+
+def _finding(stock: Any, case: Case, step: Callable[[], dict[str, float]], tokens: int) -> Iterator[Candidate]:
+    """Against the time that a step would take for as many tokens."""
+    shape = max(1, _MANY[0] * case.tokens // 512), _MANY[1] * case.tokens
+    ids = torch.randint(stock.config.vocab_size, (-(-shape[0] // GROUP) * GROUP, shape[1]), device=case.device)
+    ids = _grouped(ids, shape[1] * 3 // 4, GROUP)
+
+    @torch.no_grad()
+    def find() -> dict[str, float]:
+        real, hidden = torch.ones_like(ids, dtype=torch.bool), stock.get_input_embeddings()(ids)
+        starts, start = real.cumsum(1) == 1, now(case.device)
+        copies.find(real, starts, real, [hidden, ids], "cpu" if ids.is_cpu else "triton")
+        return {"step": now(case.device) - start}
+
+    scaled = Candidate(_SCALED, lambda: {"step": step()["step"] * ids.numel() / tokens})
+    yield from (scaled, Candidate(FINDING, find, case.drops[0], (scaled,)))
+
+
+def compact(case: Case, skip: Skip) -> Iterator[Candidate]:
+    stock = llama(case, SMOLLM2 if case.device.type == "cpu" else TINYLLAMA)
+    for p in stock.parameters():
+        p.grad = torch.zeros_like(p)
+    count, length, device = GROUP * case.batch, case.tokens, case.device
+    ids, position = (
+        torch.randint(2, stock.config.vocab_size, (count, length), device=device),
+        torch.arange(length, device=device),
+    )
+    real = position < torch.linspace(length, 0, count, device=device).clamp(min=2)[:, None]
+    prompt = max(1, length * 3 // 4)
+    grouped, turns = _grouped(ids, prompt, GROUP), torch.arange(count, device=device) % 2
+    losses = {
+        "half padding": _with_labels(ids, ids.masked_fill(~real, -100), attention_mask=real),
+        "one prompt": _with_labels(grouped, grouped.masked_fill(position < prompt, -100)),
+        "half idle": _by_advantage(grouped, prompt, turns),
+        _NOTHING: _with_labels(ids, ids),
+    }
+    flat, places = ids[real][None], position.expand_as(ids)[real][None]
+    peer = Candidate(
+        PEER, _step(stock, _with_labels(flat, flat.masked_fill(places == 0, -100), position_ids=places), device)
+    )
+    yield peer
+    for name, loss in losses.items():
+        yield (baseline := Candidate(f"stock, {name}", _step(stock, loss, device)))
+        for drop in case.drops:
+            step = _step(centrifuge.patch(twin(stock), drop), loss, device)
+            yield Candidate(name, step, drop, (baseline, peer) if name == "half padding" else (baseline,))
+    yield from _finding(stock, case, _step(centrifuge.patch(twin(stock), 0), losses["one prompt"], device), ids.numel())
+    if not all(map(importlib.util.find_spec, ("trl", "datasets"))):
+        skip("DPOTrainer and GRPOTrainer: not measured, as trl is not installed")
+        return
+    for name in ("DPOTrainer", "GRPOTrainer"):
+        yield (baseline := Candidate(f"stock, {name}", functools.partial(_trained, name, stock, ids, None)))
+        for drop in case.drops:
+            yield Candidate(name, functools.partial(_trained, name, stock, ids, drop), drop, (baseline,))
