@@ -55,7 +55,7 @@ def test_the_filtered_backward_runs_on_kept_rows_and_repeats_no_product():
         loss.backward()
     assert not ops.calls[products._LINEAR]
     gradients = ops.calls[products._INPUT_GRADIENT]
-    kept = int(centrifuge.last_step(model).keep.sum())
+    kept = centrifuge.last_step(model).rows["computed"]
     assert [dy.shape[:-1].numel() for dy, *_ in gradients] == [kept] * 11  # the first q, k and v need none
     assert kept < 40
 

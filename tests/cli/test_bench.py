@@ -13,7 +13,7 @@ import torch
 from centrifuge._bof4 import on_cpu
 from centrifuge._quoka import on_cpu as quoka_on_cpu
 from centrifuge._training.ops import spans_cpu
-from centrifuge.cli._bench import bof4_suites, cases, host_suite
+from centrifuge.cli._bench import bof4_suites, cases, compact_suite, host_suite
 from centrifuge.cli._bench import command as bench_command
 from centrifuge.cli._bench.results import Results
 from centrifuge.cli._main import main
@@ -257,3 +257,16 @@ def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
     with pytest.raises(OSError, match="No space"):
         results.write(path)
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+
+
+def test_the_compact_suite(tmp_path, spy):
+    pytest.importorskip("trl")
+    backward, out = spy(spans_cpu, "backward"), tmp_path / "results.json"
+    arguments = ["--suite", "compact", "--tokens", "48", "--layers", "1", "--repeats", "1", "--dtype", "float32"]
+    assert main(["bench", *arguments, "--device", "cpu", "--out", str(out)]) == 0
+    found = {(row.settings["candidate"], row.baseline, row.metric) for row in Results.read(out).rows}
+    assert found >= compact_suite.TARGETS.keys() - {
+        (f"{x}Trainer", f"stock, {x}Trainer", compact_suite.ABOVE) for x in ("DPO", "GRPO")
+    }
+    assert ("half padding", "padding-free", "step") in found
+    assert {36 + 8 * 11, 36 + 4 * 11, 8 * 47} <= {len(call[0]) for call in backward}

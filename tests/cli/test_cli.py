@@ -1,10 +1,12 @@
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
+from models import build
 
 from centrifuge._bof4 import on_cpu
 from centrifuge._quoka import on_cpu as quoka_on_cpu
@@ -23,15 +25,16 @@ def _leave_malloc_alone(monkeypatch):
 
 
 @pytest.mark.parametrize("data", [[], ["--data", str(ROOT / "README.md")]], ids=["chats", "packed text"])
-def test_demo(saved_model, capsys, data):
+def test_demo(saved_model, tmp_path, capsys, data):
+    build(vocab_size=260).save_pretrained(shutil.copytree(saved_model, tmp_path, dirs_exist_ok=True))
     options = ["--tokens", "128", "--steps", "3", "--batch", "2", "--device", "cpu"]
-    assert main(["demo", "--model", str(saved_model), *options, *data]) == 0
+    assert main(["demo", "--model", str(tmp_path), *options, *data]) == 0
     printed = capsys.readouterr().out
     for name in ("backward time", "step time", "peak memory"):
         assert re.search(rf"{name} +[\d.]+ \w+( +[\d.]+ \w+ +[\d.]+x){{2}}", printed)
     start, stock, exact, filtered = map(float, re.search(r"\(from (\S+)\) +(\S+) +(\S+) +(\S+)", printed).groups())
     assert max(stock, filtered) < start
-    assert exact == pytest.approx(stock, abs=0.003)  # a shared row has one dropout for all its copies
+    assert exact == stock
     assert ("% shared" in printed) == (not data)
 
 
@@ -94,7 +97,7 @@ def test_bad_data_files(tmp_path, monkeypatch, name, content, message):
 def test_doctor(capsys):
     assert main(["doctor", "--device", "cpu"]) == 0
     printed = capsys.readouterr().out
-    assert printed.count("ok, error") == 30
+    assert printed.count("ok, error") == 33
     assert f"backward: C++ ({native.ISAS[native.best_isa()]})" in printed
 
 
@@ -104,7 +107,7 @@ def test_doctor_finds_a_wrong_kernel(capsys, monkeypatch, factor):
     right = spans_cpu.backward
     monkeypatch.setattr(spans_cpu, "backward", lambda *args: tuple(factor * x for x in right(*args)))
     assert main(["doctor", "--device", "cpu"]) == 1
-    assert len(re.findall("(attention|patch).*(WRONG|FAILED)", capsys.readouterr().out)) == 12
+    assert len(re.findall("(attention|patch).*(WRONG|FAILED)", capsys.readouterr().out)) == 15
 
 
 def test_doctor_prints_as_it_goes(capsys, monkeypatch):

@@ -173,7 +173,7 @@ def test_steps_of_new_lengths_compile_nothing(gpu, variants, more):
         model(ids, attention_mask=real, labels=ids.masked_fill(~real, -100)).loss.backward()
         if not step:
             first = set(variants)
-    assert {name for name, *_ in first} >= {"attention_dq", "attention_forward", "fused_rows", "logits_gradient"}
+    assert {name for name, *_ in first} >= {"attention_dq", "fused_rows", "logits_gradient"}
     assert variants - first == set()
 
 

@@ -312,8 +312,9 @@ def test_a_four_dimensional_mask_with_as_many_computed_rows_as_columns():
 def test_your_own_model():
     from test_plain import Block, Net
 
-    stock, ids = Net(), grouped()["input_ids"]
-    stock.phases = stock.phases.repeat(2, 1)
+    stock, ids = Net((48, 8)), grouped()["input_ids"]
+    for block in stock.blocks:
+        block.mlp[-1].p = 0
     model = centrifuge.patch(copy.deepcopy(stock), 0, layers=Block)
     for each in (model, stock):
         F.cross_entropy(each(ids).flatten(0, 1), ids.roll(-1, 1).flatten()).backward()

@@ -58,7 +58,7 @@ def test_with_labels_the_head_covers_the_kept_labelled_rows(fused, head_gemms):
     dense, head = backward_flops(stock(ids, labels=labels).loss) // 72, 4 * stock.lm_head.weight.numel()
     filtered = backward_flops(model(ids, labels=labels).loss)
     step = centrifuge.last_step(model)
-    assert filtered == (dense - head) * step.keep.sum() + head // 2 * head_gemms * (step.weight != 0).sum()
+    assert filtered == (dense - head) * step.rows["computed"] + head // 2 * head_gemms * (step.weight != 0).sum()
 
 
 def saved_bytes(model):

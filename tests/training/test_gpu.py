@@ -118,7 +118,7 @@ def test_a_model_loaded_with_flash_attention_2(case, spy):
     step = centrifuge.last_step(model)
     (token_losses(oracle_forward(stock, step.keep, **inputs).logits, labels) * step.weight).sum().backward()
     assert loss.item() == pytest.approx(dense, rel=1e-2)
-    assert [len(call[0]) for call in backward] == [step.keep.sum()] * 2
+    assert [len(call[0]) for call in backward] == [step.rows["computed"]] * 2
     assert gradient_error(model, stock) < 6e-2
 
 

@@ -36,7 +36,7 @@ def test_liger_layers(backend, family, case, spy, monkeypatch):
     if not ON_GPU:
         complete_the_interpreter(rms_norm, monkeypatch)
     stock, ids = build(family).to(device_of(backend)), tokens(2, 10).to(device_of(backend))
-    model = centrifuge.patch(copy.deepcopy(stock), select="random" if case == "random" else "sample")
+    model = centrifuge.patch(copy.deepcopy(stock), select="random" if case == "random" else "sample", compact=False)
     if case == "checkpointing":
         model.gradient_checkpointing_enable()
     # Liger replaces names in transformers' module, which the oracle must not see.

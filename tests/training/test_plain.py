@@ -74,7 +74,9 @@ def test_the_models_own_loss_is_thinned(phases, mask, spy):
     stock, backward = Net(phases, mask), spy(spans_cpu, "backward")
     model = pickle.loads(pickle.dumps(centrifuge.patch(copy.deepcopy(stock), layers=Block)))
     assert error_of(model, stock) < 1e-4
-    assert [35 <= len(call[0]) <= 37 or len(call[0]) for call in backward] == [True, True]
+    step = centrifuge.last_step(model)
+    assert 35 <= step.keep.sum() <= 37
+    assert [len(call[0]) for call in backward] == [step.rows["computed"]] * 2
 
 
 def test_a_version_1_pickle_of_a_model_that_has_trained():
@@ -99,7 +101,7 @@ def test_checkpoint_wrappers(spy):
     model = centrifuge.patch(copy.deepcopy(stock), layers=Block)
     model.blocks[0], model.blocks[1].mlp = checkpoint_wrapper(model.blocks[0]), checkpoint_wrapper(model.blocks[1].mlp)
     assert error_of(model, stock) < 1e-4
-    assert [len(call[0]) for call in recomputed] == [centrifuge.last_step(model).keep.sum()] * 2
+    assert [len(call[0]) for call in recomputed] == [centrifuge.last_step(model).rows["computed"]] * 2
 
 
 def test_evaluation_is_stock_and_unpatch_restores():

@@ -38,7 +38,7 @@ def test_loss_and_logits_are_stock_and_weights_are_inverse_probabilities(rule):
     ids, real = tokens(), POSITION < 20
     inputs = {"input_ids": ids, "attention_mask": real.long(), "labels": ids.masked_fill(~real | (POSITION < 4), -100)}
     got, want, step = model(**inputs), stock(**inputs), centrifuge.last_step(model)
-    torch.testing.assert_close((got.loss, got.logits), (want.loss, want.logits))
+    torch.testing.assert_close((got.loss, got.logits[real]), (want.loss, want.logits[real]))
     torch.testing.assert_close(step.token_loss, token_losses(want.logits, inputs["labels"]))
     labelled = (POSITION >= 3) & (POSITION < 19)
     assert torch.equal(step.weight != 0, step.keep & labelled)

@@ -71,9 +71,9 @@ def test_offsets_past_two_to_the_31_elements(backend):
         by_column = k[:, 0].T[None]  # here a column's offset passes the limit
         assert torch.equal(_rows.gather(by_column[:, :, :: keys - 1], torch.arange(2)), by_column[0, :2, :: keys - 1])
     out, lse = _attention.forward(q, k, k, far[2:], 0.1, None)
-    dq = _attention.backward(dout, q, k, k, out, lse, far, 0.1, None)[0]
+    dq = _attention.backward(dout, q, k, k, out, lse, far, 0.1, None, 3)[0]
     want = spans_reference.forward(q, k[-4:], k[-4:], near[2:], 0.1, None)
-    want_dq = spans_reference.backward(dout, q, k[-4:], k[-4:], *want, near, 0.1, None)[0]
+    want_dq = spans_reference.backward(dout, q, k[-4:], k[-4:], *want, near, 0.1, None, 3)[0]
     torch.testing.assert_close((out, lse, dq), (*want, want_dq), rtol=1e-2, atol=3e-3)
 
 

@@ -216,6 +216,8 @@ class CausalLMPatch(Patch):
         return out
 
     def _after(self, _: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> Any:
+        if self.latest.is_scoring:  # the pass failed before the backbone
+            self.latest.is_scoring = False
         if kwargs.get("fused_lm_head") and (rows := _head_rows.get()):
             _head_rows.set(None)
             rows.restore(output)
