@@ -69,6 +69,14 @@ def tokens(batch=3, seq=24, seed=1):
     return torch.randint(3, VOCAB, (batch, seq), generator=torch.Generator().manual_seed(seed))
 
 
+def grouped():
+    """Four rows with a prompt of 34 tokens, of which the last two share 4 more. Two end in padding."""
+    ids, real = tokens(4, 48), torch.tensor([[48], [44], [48], [41]]) > torch.arange(48)
+    ids[:, :34], ids[3, :38] = ids[0, :34].clone(), torch.cat((ids[0, :34], ids[2, 34:38]))
+    ids[:, 34], ids[2:, 38] = torch.tensor([3, 4, 5, 5]), torch.tensor([3, 4])
+    return {"input_ids": ids, "attention_mask": real, "labels": ids.masked_fill(~real, -100)}
+
+
 def words(ids):
     """As the tokenizer of the fixture `saved_llama` writes them."""
     return " ".join(f"w{i}" for i in ids.tolist())

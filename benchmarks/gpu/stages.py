@@ -153,7 +153,7 @@ def _benchmarks(name: str, seconds: int, *cases: str) -> tuple[str, Stage]:
 
 
 def _most(case: str) -> int:
-    return 240 if case == "peers" else 40
+    return {"peers": 240, "compact": 120}.get(case, 40)
 
 
 def _lengths(suite: str) -> Iterator[str]:
@@ -201,9 +201,10 @@ STAGES = dict(
         ("doctor", Stage(30, _check)),
         _benchmarks("headline", 40, *HEADLINE),
         ("profile", Stage(20, _profile)),
-        ("tests", Stage(100, _tests)),
-        ("tune", Stage(65, _tune)),
+        ("tests", Stage(90, _tests)),
+        ("tune", Stage(55, _tune)),
         _benchmarks("train", 25, "train", "train --drop 0.5 --batch 1"),
+        _benchmarks("compact", 20, "compact"),
         _benchmarks("prefill", 30, "prefill --tokens 131072", "first-token", *list(_lengths("prefill"))[:-1]),
         _benchmarks("bof4", 15, *_lengths("bof4")),
         _benchmarks("host", 10, "host"),

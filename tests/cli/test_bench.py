@@ -265,8 +265,6 @@ def test_the_compact_suite(tmp_path, spy):
     arguments = ["--suite", "compact", "--tokens", "48", "--layers", "1", "--repeats", "1", "--dtype", "float32"]
     assert main(["bench", *arguments, "--device", "cpu", "--out", str(out)]) == 0
     found = {(row.settings["candidate"], row.baseline, row.metric) for row in Results.read(out).rows}
-    assert found >= compact_suite.TARGETS.keys() - {
-        (f"{x}Trainer", f"stock, {x}Trainer", compact_suite.ABOVE) for x in ("DPO", "GRPO")
-    }
-    assert ("half padding", "padding-free", "step") in found
+    assert found >= compact_suite.TARGETS.keys()
+    assert {("half padding", peer, "step") for peer in ("padding-free", "packing")} <= found
     assert {36 + 8 * 11, 36 + 4 * 11, 8 * 47} <= {len(call[0]) for call in backward}

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.distributed as dist
-from models import build, gradients, oracle_forward, token_losses, tokens
+from models import build, gradients, grouped, oracle_forward, token_losses, tokens
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -31,9 +31,10 @@ def whole(g):
     return torch.cat([piece for pair in pieces for piece in pair], placement.dim)
 
 
-def assert_oracle(model, stock, step, labels, average):
+def assert_oracle(model, stock, step, labels, average, ids=None):
     stock.zero_grad()
-    (token_losses(oracle_forward(stock, step.keep, input_ids=tokens()).logits, labels) * step.weight).sum().backward()
+    logits = oracle_forward(stock, step.keep, input_ids=tokens() if ids is None else ids).logits
+    (token_losses(logits, labels) * step.weight).sum().backward()
     want = list(gradients(stock).values())
     for g in want if average else ():
         dist.all_reduce(g.div_(2))
@@ -55,10 +56,25 @@ def data_parallel(model, wrapped, backward=torch.Tensor.backward):
         assert_oracle(model, stock, step, labels, average=True)
 
 
+def assert_exact_savings(model, wrapped, stock, average):
+    """Under data parallelism, only rank 0 has copies."""
+    inputs = grouped()
+    if has_none := average and dist.get_rank():
+        inputs["input_ids"][:, 0] = torch.arange(3, 7)
+    for drop in (0, 0.5):
+        centrifuge.patch(model, drop).zero_grad()
+        wrapped(**inputs).loss.backward()
+        step = centrifuge.last_step(model)
+        assert (step.rows["padding"], step.rows["shared"]) == (11, 0 if has_none else 106)
+        assert_oracle(model, stock, step, inputs["labels"], average, inputs["input_ids"])
+
+
 def ddp():
     for options in ({}, {"find_unused_parameters": True}):
         model = centrifuge.patch(build(), fused_head=True)
-        data_parallel(model, torch.nn.parallel.DistributedDataParallel(model, **options))
+        wrapped = torch.nn.parallel.DistributedDataParallel(model, **options)
+        data_parallel(model, wrapped)
+        assert_exact_savings(model, wrapped, build(), average=True)
 
 
 def fsdp2():
@@ -70,6 +86,7 @@ def fsdp2():
         for module in (*model.model.layers, *[model.lm_head] * own_head, model):
             fully_shard(module, mesh=mesh, reshard_after_forward=reshard)
         data_parallel(model, model)
+        assert_exact_savings(model, model, build(), average=True)
         if not own_head:
             out = model(tokens(), labels=tokens())
             out.loss.backward()
@@ -184,6 +201,8 @@ def tensor_parallel(model, stock):
             filtered, step = backward_traffic(model), centrifuge.last_step(model)
             assert checkpointing or 0.4 * dense < filtered < 0.53 * dense, (filtered, dense)
             assert_oracle(model, stock, step, tokens(), average=False)
+        if select == "sample":
+            assert_exact_savings(model, model, stock, average=False)
 
 
 def parallelize(model, **row_options):

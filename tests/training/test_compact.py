@@ -7,7 +7,18 @@ import pytest
 import torch
 import torch.nn.functional as F
 from backends import ALL, device_of, relative_error
-from models import FAMILIES, USUAL, build, gradient_error, oracle_forward, pair, step_error, token_losses, tokens
+from models import (
+    FAMILIES,
+    USUAL,
+    build,
+    gradient_error,
+    grouped,
+    oracle_forward,
+    pair,
+    step_error,
+    token_losses,
+    tokens,
+)
 
 import centrifuge
 from centrifuge._training.ops.head import CrossEntropy
@@ -19,14 +30,6 @@ POSITION = torch.arange(48)
 
 def exact(family="llama", drop=0, options=None, **overrides):
     return pair(family, {"drop": drop} | (options or {}), **NO_NOISE | overrides)
-
-
-def grouped():
-    """Four rows with a prompt of 34 tokens, of which the last two share 4 more. Two end in padding."""
-    ids, real = tokens(4, 48), torch.tensor([[48], [44], [48], [41]]) > POSITION
-    ids[:, :34], ids[3, :38] = ids[0, :34].clone(), torch.cat((ids[0, :34], ids[2, 34:38]))
-    ids[:, 34], ids[2:, 38] = torch.tensor([3, 4, 5, 5]), torch.tensor([3, 4])
-    return {"input_ids": ids, "attention_mask": real, "labels": ids.masked_fill(~real, -100)}
 
 
 def rows_seen(model):

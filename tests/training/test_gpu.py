@@ -5,7 +5,7 @@ import warnings
 import pytest
 import torch
 from backends import relative_error, results
-from models import build, gradient_error, oracle_forward, pair, step_error, token_losses, tokens
+from models import build, gradient_error, grouped, oracle_forward, pair, step_error, token_losses, tokens
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import centrifuge
@@ -133,9 +133,18 @@ def test_checkpointing_and_the_fused_head(select, spy):
     assert [len(call[0]) for call in head] == [(centrifuge.last_step(model).weight != 0).sum()]
 
 
-def test_waits_for_the_device_do_not_grow_with_depth():
+@pytest.mark.parametrize("drop", [0, 0.5])
+def test_a_bf16_step_with_padding_and_copies(drop):
+    (model, stock), inputs = (m.cuda() for m in pair(head_dim=64)), {k: x.cuda() for k, x in grouped().items()}
+    assert step_error(centrifuge.patch(model.bfloat16(), drop), stock, **inputs) < 6e-2
+    assert centrifuge.last_step(model).rows["shared"] == 106
+
+
+@pytest.mark.parametrize("has_copies", [False, True])
+def test_waits_for_the_device_do_not_grow_with_depth(has_copies):
     def waits(layers):
-        model, ids = pair(num_hidden_layers=layers, head_dim=64)[0].cuda().bfloat16(), tokens().cuda()
+        model = pair(num_hidden_layers=layers, head_dim=64)[0].cuda().bfloat16()
+        ids = (grouped()["input_ids"] if has_copies else tokens()).cuda()
         for mode in ("default", "warn"):
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always")

@@ -13,6 +13,8 @@ from centrifuge._runtime.sharding import map_rows
 from centrifuge._training.ops.rows import Rows
 from centrifuge._training.ops.visibility import Visibility
 
+_WORDS_IN_CACHE = 2**17
+
 
 def bits(x: Tensor) -> Tensor:
     """[batch, seq, ...] as whole numbers [batch, seq, n], which are equal where the rows are, NaN or not."""
@@ -22,9 +24,13 @@ def bits(x: Tensor) -> Tensor:
 
 def differs(x: Tensor, first: Tensor) -> Tensor:
     """Whether any row of x [batch or 1, seq, ...] is not that at its place in `first`."""
-    x, (batch, seq) = bits(x), first.shape
-    theirs = x.flatten(0, 1).index_select(0, first.flatten() % (len(x) * seq))
-    return (theirs.view(batch, seq, -1) != x).any()
+    x, seq = bits(x), first.shape[1]
+    rows, theirs = x.flatten(0, 1), first % (len(x) * seq)
+    if x.is_cuda:
+        return (rows[theirs] != x).any()
+    own = torch.arange(first.numel()).view_as(first) % len(rows)
+    pairs = torch.stack((own, theirs))[:, own != theirs].split(max(1, _WORDS_IN_CACHE // x.shape[2]), 1)
+    return torch.tensor(not all(torch.equal(rows.index_select(0, a), rows.index_select(0, b)) for a, b in pairs))
 
 
 class Packing:

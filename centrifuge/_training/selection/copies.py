@@ -9,6 +9,7 @@ from centrifuge._training.ops.rows import Rows
 from centrifuge._training.ops.visibility import document_starts
 
 LEAST_RUN = 32  # two documents share rows only if they agree on this many
+_HASHED_WORDS = 16  # of each input's row. The exact comparison reads them all
 
 
 def _mixed(x: Tensor) -> Tensor:
@@ -30,7 +31,7 @@ def _first_copies(real: Tensor, starts: Tensor, inputs: list[Tensor]) -> tuple[T
     start, rank = document_starts(starts), ranks(real, starts)
     digest = rank
     for x in inputs:
-        digest = _mixed(digest) + bits(x).sum(2, dtype=torch.int32)
+        digest = _mixed(digest) + bits(x)[..., :_HASHED_WORDS].sum(2, dtype=torch.int32)
     sums = F.pad((_mixed(digest) * real).cumsum(1), (1, 0))
     past = sums[:, 1:] - sums.gather(1, start)
     opening = torch.zeros_like(past).scatter_add_(1, start, past * (real & (rank == LEAST_RUN))).gather(1, start)

@@ -14,10 +14,10 @@ from tqdm import tqdm
 
 from centrifuge.cli import _report
 from centrifuge.cli._bench.cases import FILTERED, Candidate, Case, Skip
+from centrifuge.cli._bench.compact_suite import GROUP
 from centrifuge.cli._bench.host_suite import CALL, LAUNCHES
 from centrifuge.cli._bench.results import Results, Row
 from centrifuge.cli._bench.suites import ONE_SEQUENCE_TARGETS, SUITES, TARGETS
-from centrifuge.cli._defaults import BENCH_BATCH
 from centrifuge.cli._shared import machine, writing
 from centrifuge.cli._shared.errors import UsageError
 
@@ -42,7 +42,7 @@ def _standard(name: str, device: torch.device) -> Case:
     return Case(
         device,
         suite.dtype or (None if on_gpu else suite.cpu_dtype) or _usual_dtype(device),
-        suite.gpu_batch if on_gpu else BENCH_BATCH[0],
+        suite.gpu_batch if on_gpu else suite.cpu_batch,
         suite.lengths[0],
         layers,
         suite.drops,
@@ -121,6 +121,8 @@ def measure(options: argparse.Namespace) -> Results:
         raise UsageError("--tokens must be at least 2, so that there is a token to predict")
     if (options.tokens or options.batch) and set(options.suite) == {"quantize"}:
         raise UsageError("--tokens and --batch do not apply to the quantize suite")
+    if "compact" in options.suite and (options.batch or 0) % GROUP:
+        raise UsageError(f"The compact suite has groups of {GROUP} sequences; --batch must be a multiple of that")
     if options.out:
         writing.prepare(options.out)
     notes = ["glibc keeps freed memory, for all candidates alike"] if machine.keep_freed_memory() else []

@@ -6,11 +6,13 @@ import importlib.util
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 from transformers import PrinterCallback, TrainerCallback
 
 import centrifuge
@@ -18,7 +20,8 @@ from centrifuge._training.selection import copies
 from centrifuge.cli._bench.cases import SMOLLM2, TINYLLAMA, Candidate, Case, Skip, llama, twin, word_tokenizer
 from centrifuge.cli._shared.machine import now, peak_memory
 
-ABOVE, FINDING, PEER = "peak above gradients", "finding the copies", "padding-free"
+ABOVE, FINDING = "peak above gradients", "finding the copies"
+_PEERS = {"padding-free": None, "packing": 2}  # documents in a sequence
 GROUP = 8
 _NOTHING, _SCALED = "nothing to save", "our step, scaled to as many tokens"
 _MANY = 256, 16  # the sequences in which copies are found, and how many times as long they are
@@ -53,9 +56,17 @@ def _with_labels(ids: Tensor, labels: Tensor, **inputs: Tensor) -> Loss:
     return lambda model: model(input_ids=ids, labels=labels, use_cache=False, **inputs).loss
 
 
+def _packed(ids: Tensor, real: Tensor, size: int | None) -> Loss:
+    """The layout of TRL's collators, with the longest document beside the shortest."""
+    order = torch.arange(len(ids), device=ids.device)
+    bins = torch.stack((order, order.flip(0)), 1)[: len(ids) // 2].reshape(-1, size or len(ids))
+    flat, places = (pad_sequence([x[i][real[i]] for i in bins], batch_first=True) for x in (ids, real.cumsum(1) - 1))
+    return _with_labels(flat, flat.masked_fill(places == 0, -100), position_ids=places)
+
+
 def _by_advantage(ids: Tensor, prompt: int, advantages: Tensor) -> Loss:
     def loss(model: nn.Module) -> Tensor:
-        logits = model(input_ids=ids, use_cache=False).logits[:, prompt - 1 : -1]
+        logits = model(input_ids=ids, use_cache=False, logits_to_keep=ids.shape[1] - prompt + 1).logits[:, :-1]
         losses = F.cross_entropy(logits.flatten(0, 1).float(), ids[:, prompt:].flatten(), reduction="none")
         return (losses.view(len(ids), -1).mean(1) * advantages).mean()
 
@@ -67,17 +78,28 @@ def _grouped(ids: Tensor, prompt: int, size: int) -> Tensor:
 
 
 class _Clock(TrainerCallback):
-    """Of the latest step, without its optimizer."""
+    """Times the second step, and takes the memory of a third if there is one. Both are without the optimizer."""
 
-    def on_step_begin(self, args: Any, *_: Any, **__: Any) -> None:
+    def __init__(self) -> None:
+        self.metrics, self.watching = dict[str, float](), ExitStack()
+
+    def on_step_begin(self, args: Any, state: Any, *_: Any, model: nn.Module, **__: Any) -> None:
+        if state.global_step == 2:
+            for p in model.parameters():
+                p.grad = torch.zeros_like(p)
+            self.peak = self.watching.enter_context(peak_memory(args.device))
         self.start = now(args.device)
 
-    def on_pre_optimizer_step(self, args: Any, *_: Any, **__: Any) -> None:
-        self.seconds = now(args.device) - self.start
+    def on_pre_optimizer_step(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
+        if state.global_step < 2:
+            self.metrics["step"] = now(args.device) - self.start
+        else:
+            self.watching.close()
+            self.metrics[ABOVE] = self.peak.bytes
 
 
-def _trained(name: str, stock: Any, ids: Tensor, drop: float | None) -> dict[str, float]:
-    """The second step of a run, with TRL's defaults, which include gradient checkpointing."""
+def _trained(name: str, stock: Any, ids: Tensor, drop: float | None, steps: Iterator[int]) -> dict[str, float]:
+    """A run with TRL's defaults, which include gradient checkpointing."""
     import trl
     from datasets import Dataset
 
@@ -92,10 +114,18 @@ def _trained(name: str, stock: Any, ids: Tensor, drop: float | None) -> dict[str
     model, (count, length), clock = copy.deepcopy(stock), ids.shape, _Clock()
     tokenizer = word_tokenizer(stock.config.vocab_size)
     tokenizer.pad_token, tokenizer.eos_token = "w0", "w1"
+    for config in (model.config, model.generation_config):
+        config.pad_token_id, config.eos_token_id, config.bos_token_id = 0, 1, None
     parts = {"model": model if drop is None else centrifuge.patch(model, drop), "processing_class": tokenizer}
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "You are using 'rollout_func'")
-        options = {"max_steps": 2, "use_cpu": ids.is_cpu, "bf16": False, "report_to": [], "save_strategy": "no"}
+        options = {
+            "max_steps": next(steps, 2),
+            "use_cpu": ids.is_cpu,
+            "bf16": False,
+            "report_to": [],
+            "save_strategy": "no",
+        }
         options |= {"output_dir": folder, "disable_tqdm": True}
         if name == "DPOTrainer":
             prompt, chosen, rejected = (
@@ -116,7 +146,7 @@ def _trained(name: str, stock: Any, ids: Tensor, drop: float | None) -> dict[str
         trainer.remove_callback(PrinterCallback)
         trainer.add_callback(clock)
         trainer.train()
-    return {"step": clock.seconds}
+    return clock.metrics
 
 
 def _finding(stock: Any, case: Case, step: Callable[[], dict[str, float]], tokens: int) -> Iterator[Candidate]:
@@ -140,7 +170,7 @@ def compact(case: Case, skip: Skip) -> Iterator[Candidate]:
     stock = llama(case, SMOLLM2 if case.device.type == "cpu" else TINYLLAMA)
     for p in stock.parameters():
         p.grad = torch.zeros_like(p)
-    count, length, device = GROUP * case.batch, case.tokens, case.device
+    count, length, device = case.batch, case.tokens, case.device
     ids, position = (
         torch.randint(2, stock.config.vocab_size, (count, length), device=device),
         torch.arange(length, device=device),
@@ -154,21 +184,18 @@ def compact(case: Case, skip: Skip) -> Iterator[Candidate]:
         "half idle": _by_advantage(grouped, prompt, turns),
         _NOTHING: _with_labels(ids, ids),
     }
-    flat, places = ids[real][None], position.expand_as(ids)[real][None]
-    peer = Candidate(
-        PEER, _step(stock, _with_labels(flat, flat.masked_fill(places == 0, -100), position_ids=places), device)
-    )
-    yield peer
+    peers = [Candidate(name, _step(stock, _packed(ids, real, size), device)) for name, size in _PEERS.items()]
+    yield from peers
     for name, loss in losses.items():
         yield (baseline := Candidate(f"stock, {name}", _step(stock, loss, device)))
         for drop in case.drops:
             step = _step(centrifuge.patch(twin(stock), drop), loss, device)
-            yield Candidate(name, step, drop, (baseline, peer) if name == "half padding" else (baseline,))
+            yield Candidate(name, step, drop, (baseline, *peers) if name == "half padding" else (baseline,))
     yield from _finding(stock, case, _step(centrifuge.patch(twin(stock), 0), losses["one prompt"], device), ids.numel())
     if not all(map(importlib.util.find_spec, ("trl", "datasets"))):
         skip("DPOTrainer and GRPOTrainer: not measured, as trl is not installed")
         return
     for name in ("DPOTrainer", "GRPOTrainer"):
-        yield (baseline := Candidate(f"stock, {name}", functools.partial(_trained, name, stock, ids, None)))
+        yield (baseline := Candidate(f"stock, {name}", functools.partial(_trained, name, stock, ids, None, iter([3]))))
         for drop in case.drops:
-            yield Candidate(name, functools.partial(_trained, name, stock, ids, drop), drop, (baseline,))
+            yield Candidate(name, functools.partial(_trained, name, stock, ids, drop, iter([3])), drop, (baseline,))

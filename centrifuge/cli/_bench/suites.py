@@ -229,6 +229,7 @@ class Suite:
     layers: tuple[int, int] | None = BENCH_LAYERS  # on a CPU, on a GPU
     rounds: tuple[int, int] = BENCH_ROUNDS
     compiles: bool = False  # for one shape, or is slow to build, so it warms up at full size
+    cpu_batch: int = BENCH_BATCH[0]
     gpu_batch: int = BENCH_BATCH[1]
     gpu_lengths: tuple[int, ...] = ()  # more, that would take a CPU too long
     budgeted: bool = False
@@ -256,7 +257,7 @@ SUITES = {
         gpu_batch=1,
         cpu_dtype=torch.float32,  # in bf16, a CPU spends longer in each op, which would flatter us
     ),
-    "compact": Suite(compact_suite.compact, (0.0,), (512,)),
+    "compact": Suite(compact_suite.compact, (0.0,), (512,), cpu_batch=8, gpu_batch=32),
     "prefill": Suite(
         prefill_suites.attention,
         drops=(),
