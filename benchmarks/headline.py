@@ -11,9 +11,17 @@ from matplotlib.figure import Figure
 from centrifuge.cli._bench.results import Results, Row
 
 RESULTS = Path(__file__).with_name("results")
-COLOURS = {"training": "#1f77b4", "prefill": "#2ca02c", "4-bit": "#ff7f0e"}
+COLOURS = {"exact": "#9467bd", "training": "#1f77b4", "prefill": "#2ca02c", "4-bit": "#ff7f0e"}
 # The method, what is timed, the baseline, the file, and what picks the row.
 FIGURES: list[tuple[str, str, str, str, dict[str, Any]]] = [
+    (
+        "exact",
+        "a step, half of it padding",
+        "stock",
+        "cpu-compact",
+        {"metric": "step", "baseline": "stock, half padding"},
+    ),
+    ("exact", "TRL's GRPO update", "stock", "cpu-compact", {"metric": "step", "candidate": "GRPOTrainer"}),
     ("training", "backward, half of the tokens dropped", "stock", "cpu-train", {"metric": "backward", "drop": 0.5}),
     ("training", "forward and backward, the same", "stock", "cpu-train", {"metric": "step", "drop": 0.5}),
     ("prefill", "attention at 32k tokens", "SDPA", "cpu-prefill", {"tokens": 32768, "candidate": "pooled"}),
@@ -48,7 +56,7 @@ def pick(file: str, wanted: dict[str, Any]) -> Row:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--plot", type=Path, default=RESULTS / "headline.png")
-    figure = Figure(figsize=(8, 2.7), layout="constrained")
+    figure = Figure(figsize=(8, 3.3), layout="constrained")
     axes = figure.subplots()
     print("| method | what is timed | against | time |\n|---|---|---|---|")
     for y, (method, what, baseline, file, wanted) in enumerate(FIGURES):
