@@ -1,14 +1,21 @@
 """Tiny models from configs, and the oracle: ordinary autograd with dropped keys and values detached."""
 
+import contextlib
 import copy
+import re
 import sys
 
 import torch
 import torch.nn.functional as F
 from transformers import AttentionInterface, AttentionMaskInterface, AutoConfig, AutoModelForCausalLM
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import eager_mask
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.pytorch_utils import Conv1D
 
 import centrifuge
+from centrifuge.nn import BOF4Linear
+from centrifuge.ops import quoka_attention
 
 VOCAB = 97
 SHAPE = {
@@ -87,24 +94,94 @@ def token_losses(logits, labels):
     return F.cross_entropy(logits.float().flatten(0, 1), targets.flatten(), reduction="none").view_as(labels)
 
 
-def oracle_forward(model, keep, **inputs):
-    """Runs the model's own eager attention, so it shares no code with the product."""
+def eager(module, *args, **options):
+    """The model's own eager attention, so the oracles share no code with the product."""
+    home = sys.modules[type(module).__module__]
+    return getattr(home, "eager_attention_forward", sdpa_attention_forward)(module, *args, **options)
 
+
+@contextlib.contextmanager
+def attending(model, attention):
+    AttentionInterface.register("oracle", attention)
+    AttentionMaskInterface.register("oracle", eager_mask)
+    config = model.config.get_text_config(decoder=True) if model.config.sub_configs else model.config
+    before = config._attn_implementation
+    if model.get_decoder()._can_set_attn_implementation() if hasattr(model.get_decoder(), "post_init") else True:
+        config._attn_implementation_internal = "oracle"
+    try:
+        yield
+    finally:
+        config._attn_implementation_internal = before
+
+
+def oracle_forward(model, keep, **inputs):
     def attention(module, q, k, v, attention_mask, **options):
         mask = attention_mask
         k, v = (torch.where(keep[:, None, :, None], x, x.detach()) for x in (k, v))
-        out, _ = sys.modules[type(module).__module__].eager_attention_forward(module, q, k, v, mask, **options)
+        out, _ = eager(module, q, k, v, mask, **options)
         if mask is not None:  # as in SDPA, a row that sees no key gives zeros
             out = out * (mask == 0).any(-1).transpose(1, 2)[..., None]
         return out, None
 
-    AttentionInterface.register("oracle", attention)
-    AttentionMaskInterface.register("oracle", eager_mask)
-    before, model.config._attn_implementation = model.config._attn_implementation, "oracle"
-    try:
+    with attending(model, attention):
         return model(**inputs, use_cache=False)
-    finally:
-        model.config._attn_implementation = before
+
+
+@contextlib.contextmanager
+def detaching(model, keep):
+    """The oracle's part for layers that mix tokens otherwise: their input, and each linear's output."""
+
+    def cut(x):
+        axis = next((i for i in (0, 1) if x.shape[i : i + 2] == keep.shape and x.dim() > i + 2), None)
+        return x if axis is None else torch.where(keep.view(*keep.shape, *[1] * (x.dim() - axis - 2)), x, x.detach())
+
+    with contextlib.ExitStack() as hooks:
+        decoder = model.get_decoder()
+        for layer in (decoder if len(list(decoder.children())) else model).modules():
+            if isinstance(layer, GradientCheckpointingLayer):
+                hooks.enter_context(layer.register_forward_pre_hook(lambda _, args: (cut(args[0]), *args[1:])))
+                for module in layer.modules():
+                    if isinstance(module, torch.nn.Linear | Conv1D | BOF4Linear):
+                        hook = module.register_forward_hook(lambda _, __, y: cut(y) if torch.is_tensor(y) else y)
+                        hooks.enter_context(hook)
+        yield
+
+
+def mixer_oracle(model, stock, labels, **inputs):
+    """As `step_error`, for any model."""
+    model.zero_grad()
+    stock.zero_grad()
+    torch.manual_seed(5)
+    model(**inputs, labels=labels).loss.backward()
+    step = centrifuge.last_step(model)
+    torch.manual_seed(5)
+    with detaching(stock, step.keep):
+        logits = oracle_forward(stock, step.keep, **inputs).logits
+    (token_losses(logits, labels) * step.weight).sum().backward()
+    return gradient_error(model, stock)
+
+
+def sparse_oracle(stock, ids, **options):
+    """The logits with attention masked to the keys that QuoKA's reference keeps."""
+
+    def attention(module, q, k, v, attention_mask, **rest):
+        if attention_mask[0, 0, -1, 0] == 0 and q.shape[2] == k.shape[2]:  # not a sliding window
+            one_hot = torch.eye(k.shape[2]).expand(*k.shape[:2], -1, -1)
+            kept = quoka_attention(q, k, one_hot, **options, scale=rest.get("scaling"), backend="reference") > 0
+            attention_mask = torch.where(kept, 0.0, -1e30)
+        return eager(module, q, k, v, attention_mask, **rest)
+
+    with attending(stock, attention):
+        return stock(ids, use_cache=False).logits
+
+
+def without_noise(model):
+    """A shared row takes its first copy's dropout, so only a model with none can match the stock one."""
+    for owner in (each for module in model.modules() for each in (module, getattr(module, "config", module))):
+        for name, value in vars(owner).items():
+            if type(value) is float and (name == "p" or re.search("drop|jitter", name)):
+                vars(owner)[name] = 0.0
+    return model
 
 
 def gradients(model):

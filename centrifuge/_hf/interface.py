@@ -64,6 +64,15 @@ def stock_mask(**arguments: Any) -> Any:
     return masks[name](**arguments) if name in masks else None
 
 
+def stock_mask_for(mask: object) -> Any:
+    """What the stock attention takes in place of this mask."""
+    if not isinstance(mask, Deferred):
+        return mask
+    if not mask.stock:
+        mask.stock.append(stock_mask(**mask.arguments))
+    return mask.stock[0]
+
+
 def stock_attention(module: Any, *args: Any, **options: Any) -> tuple[Any, Any]:
     name = stock_name(module.config)
     if name == "eager":

@@ -6,6 +6,7 @@ from torch import Tensor
 
 ENTRIES_AT_ONCE = 2**24
 HIDDEN = -1e4  # an additive mask at or below this hides a key
+_READ = "the model reads or changes its attention mask itself"
 
 
 class MaskRead(AttributeError):
@@ -16,9 +17,19 @@ class Deferred:
     """What layers get in place of a mask. It is read on first use, as models also build masks they never use."""
 
     def __init__(self, arguments: dict[str, Any]) -> None:
-        self.arguments = arguments
+        self.arguments, self.stock = arguments, list[Any]()
+
+    def __getitem__(self, index: Any) -> "Deferred":
+        """A model may leave out its first queries, in layers whose output only the last ones need."""
+        match index:
+            case (a, b, slice(stop=None, step=None) as rows, c) if a == b == c == slice(None):
+                count, offset = self.arguments["q_length"], self.arguments.get("q_offset", 0)
+                start = rows.indices(count)[0]
+                fewer = {"q_length": count - start, "q_offset": offset + start, "allow_is_causal_skip": False}
+                return Deferred(self.arguments | fewer) if start else self
+        raise MaskRead(_READ)
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_") or not hasattr(Tensor, name):
             raise AttributeError(name)
-        raise MaskRead("the model reads or changes its attention mask itself")
+        raise MaskRead(_READ)

@@ -41,6 +41,15 @@ class Wrapper:
     def filtered(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
 
+    def restore(self) -> bool:
+        """Wraps the method again if this wrapper is surely gone, as when accelerate removes a hook that is older."""
+        top = link = vars(self.module).get(self.method)
+        while link is not None and getattr(link, "__func__", None) is not getattr(type(self.module), self.method):
+            if link is self or (link := getattr(link, "__wrapped__", None)) is None:
+                return False
+        self.previous, vars(self.module)[self.method] = None if top is link else top, self
+        return True
+
     def remove(self) -> None:
         """If something has wrapped this wrapper since, it stays, and only passes calls on."""
         self.active = False

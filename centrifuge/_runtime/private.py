@@ -171,6 +171,13 @@ def takes_our_attention(model: Any) -> bool:
     return bool(takes_kernels and model._can_set_attn_implementation())
 
 
+@functools.lru_cache(maxsize=1024)
+def calls_attention(kind: type) -> bool:
+    """Whether a class of modules looks its attention up in transformers' interface. transformers reads source too."""
+    methods = (inspect.unwrap(x) for base in kind.__mro__ for x in vars(base).values() if inspect.isfunction(x))
+    return any("ALL_ATTENTION_FUNCTIONS" in getattr(getattr(x, "__code__", None), "co_names", ()) for x in methods)
+
+
 @functools.cache
 def output_collector() -> Any:
     """The context variable in which a model gathers its layers' side outputs, such as router logits."""

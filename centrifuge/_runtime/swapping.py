@@ -1,21 +1,29 @@
 """Changes an entry of a dict, or an attribute through `vars`, for the length of a block."""
 
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+_MISSING, _lock = object(), threading.Lock()
+_values: dict[tuple[int, str], dict[object, Any]] = {}  # the first value, then those of the blocks that are open
+
 
 @contextmanager
 def swapped(table: dict[str, Any], name: str, value: Any) -> Iterator[None]:
-    missing = object()
-    before, table[name] = table.get(name, missing), value
+    """Blocks in several threads may end in any order."""
+    key, block = (id(table), name), object()
+    with _lock:
+        values = _values.setdefault(key, {None: table.get(name, _MISSING)})
+        table[name] = values[block] = value
     try:
         yield
     finally:
-        if before is missing:
-            del table[name]
-        else:
-            table[name] = before
+        with _lock:
+            del values[block]
+            table[name] = next(reversed(values.values()))
+            if len(values) == 1 and _values.pop(key)[None] is _MISSING:
+                del table[name]
 
 
 def all_swapped(changes: Iterable[tuple[dict[str, Any], str, Any]]) -> ExitStack:

@@ -8,7 +8,7 @@ import threading
 import pytest
 import torch
 from backends import TRITON, device_of
-from models import FAMILIES, build, step_error, tokens
+from models import FAMILIES, build, sparse_oracle, step_error, tokens
 from transformers import AttentionInterface, AttentionMaskInterface, AutoModel, DynamicCache, StaticCache
 from transformers.masking_utils import eager_mask, flash_attention_mask
 
@@ -38,18 +38,7 @@ def pair(family="llama", options=None, **overrides):
 
 
 def oracle(stock, ids, **options):
-    def attention(module, q, k, v, attention_mask, **rest):
-        if attention_mask[0, 0, -1, 0] == 0:  # not a sliding window
-            one_hot = torch.eye(k.shape[2]).expand(*k.shape[:2], -1, -1)
-            kept = quoka_attention(q, k, one_hot, **OPTIONS | options, scale=rest["scaling"], backend="reference") > 0
-            attention_mask = torch.where(kept, 0.0, -1e30)
-        return sys.modules[type(module).__module__].eager_attention_forward(module, q, k, v, attention_mask, **rest)
-
-    AttentionInterface.register("sparse oracle", attention)
-    AttentionMaskInterface.register("sparse oracle", eager_mask)
-    model = copy.deepcopy(stock)
-    model.config._attn_implementation_internal = "sparse oracle"
-    return model(ids).logits
+    return sparse_oracle(stock, ids, **OPTIONS | options)
 
 
 def generated(model, ids, **options):

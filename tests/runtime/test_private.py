@@ -325,6 +325,12 @@ def _():
         assert (function.func is torch.utils.checkpoint.checkpoint, offloads) == (not offload, offload)
 
 
+@checks("calls_attention")
+def _():
+    found = {name for name, module in build().model.layers[0].named_modules() if private.calls_attention(type(module))}
+    assert found == {"self_attn"}
+
+
 @checks("kept_in_fp32")
 def _():
     assert "e_score_correction_bias" in private.kept_in_fp32(build("deepseek_v3"))

@@ -166,6 +166,6 @@ def test_a_step_frees_its_activations_without_the_garbage_collector(backward):
 @pytest.mark.parametrize("layers", [1, 5])
 def test_the_backward_looks_at_its_gradient_twice_whatever_the_depth(layers, spy):
     loss = centrifuge.patch(build(num_hidden_layers=layers))(tokens(), labels=tokens()).loss
-    looks = spy(audit, "_row_peaks")
+    looks = spy(audit, "row_peaks")
     loss.backward()
     assert len(looks) == 2

@@ -15,6 +15,7 @@ from transformers.pytorch_utils import Conv1D
 from centrifuge._bof4.linear import BOF4Linear
 from centrifuge._bof4.options import Recipe
 from centrifuge._bof4.quantizer import quantize
+from centrifuge._hf.wrapper import Wrapper
 from centrifuge._runtime import private
 from centrifuge._runtime.private import parameters_of
 
@@ -28,7 +29,8 @@ def is_plain(module: nn.Module) -> bool:
     """A dense layer that computes x W^T + b and no more. MultiheadAttention never calls its projection."""
     kind = type(module)
     stock = kind.forward in (nn.Linear.forward, Conv1D.forward) and "weight" in parameters_of(module)
-    wrapped = "forward" in vars(module) and private.device_hook(module) is None
+    own = vars(module).get("forward")
+    wrapped = (own.previous if isinstance(own, Wrapper) else own) is not None and private.device_hook(module) is None
     return stock and not wrapped and kind is not nn.modules.linear.NonDynamicallyQuantizableLinear
 
 

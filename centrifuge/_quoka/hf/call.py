@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers.masking_utils import causal_mask_function, sdpa_mask
 
-from centrifuge._hf.interface import stock_attention, stock_mask, unknown_tensors
+from centrifuge._hf.interface import stock_attention, stock_mask_for, unknown_tensors
 from centrifuge._hf.masks import ENTRIES_AT_ONCE, HIDDEN, Deferred
 from centrifuge._quoka.op import Prefill, check_inputs, choose_backend
 from centrifuge._quoka.options import Rule
@@ -66,7 +66,6 @@ class Call:
         self.given, self.full_layers = given, 0
         # By the id of a mask, which is held too, so that the id stays its own.
         self.prefills: dict[int, tuple[object, Prefill]] = {}
-        self.stock_masks: dict[int, tuple[object, object]] = {}
 
     def _verify(self, rows_of: Callable[[int, int], Tensor], real: Tensor) -> None:
         """That each real query sees the real keys up to itself and no others. Checks a band of rows at a time."""
@@ -122,11 +121,7 @@ class Call:
         return None if real.all() else real
 
     def _stock(self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: object, options: dict[str, Any]) -> Any:
-        if isinstance(mask, Deferred):
-            if id(mask) not in self.stock_masks:
-                self.stock_masks[id(mask)] = mask, stock_mask(**mask.arguments)
-            mask = self.stock_masks[id(mask)][1]
-        return stock_attention(module, q, k, v, mask, **options)
+        return stock_attention(module, q, k, v, stock_mask_for(mask), **options)
 
     def _is_causal(self, module: Any, stated: bool | None) -> bool:
         return getattr(module, "is_causal", True) if stated is None else stated
@@ -145,6 +140,8 @@ class Call:
     def _full(self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: object, options: dict[str, Any]) -> Any:
         if options.get("cu_seq_lens_q") is not None:
             raise unsupported("its sequences are packed into one row")
+        if q.shape[2] < self.new <= k.shape[2]:  # the model computes only the rows whose logits are asked for
+            return self._stock(module, q, k, v, mask, options)
         if q.shape[2] != self.new or k.shape[2] < self.keys:
             raise unsupported(f"its cache reports {self.keys} tokens, and attention got {k.shape[2]}")
         if id(mask) not in self.prefills:

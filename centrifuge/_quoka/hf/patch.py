@@ -65,11 +65,18 @@ class _Generate(Wrapper):
 class PrefillPatch(Wrapper):
     """The backbone's `forward`. A call that would leave no key out runs the stock code, untouched."""
 
+    hook: Any = None
+
     def __init__(self, outer: nn.Module, rule: Rule, backend: str) -> None:
         self.model, backbone = _model_and_backbone(outer)
         super().__init__(backbone)
         self.rule, self.backend, self.generate = rule, backend, _Generate(self.model)
+        self.hook = self.model.register_forward_pre_hook(self._before)
         vars(self.model)[PREFILL] = self
+
+    def _before(self, *_: object) -> None:
+        if not torch.compiler.is_compiling():
+            self.restore()
 
     def __call__(self, *args: Any, prompt_length: int | None = None, **kwargs: Any) -> Any:
         if not self.active or self.module.training:
@@ -126,6 +133,8 @@ class PrefillPatch(Wrapper):
     def remove(self) -> None:
         super().remove()
         self.generate.remove()
+        if self.hook is not None:
+            self.hook.remove()
         del vars(self.model)[PREFILL]
 
 
@@ -155,4 +164,5 @@ def patch_prefill(
         PrefillPatch(model, chosen, backend)
     else:
         state.rule, state.backend = chosen, backend
+        state.restore()
     return model

@@ -1,23 +1,25 @@
 """The attention of a training forward pass and of its replay."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import PreTrainedConfig
 
-from centrifuge._hf.interface import unknown_tensors
+from centrifuge._hf.interface import stock_attention, stock_mask_for, unknown_tensors
 from centrifuge._runtime import backends
 from centrifuge._runtime.inputs import autocast_inputs
 from centrifuge._training.hf.compacting import Compactor
+from centrifuge._training.hf.parts import NeedsParts, between
 from centrifuge._training.ops.attention import check_inputs
 from centrifuge._training.ops.passes import Attention
 from centrifuge._training.ops.visibility import Visibility
+from centrifuge._training.replay.gates import detached_where_dropped
 from centrifuge._training.replay.tape import ReplayError, attend
 from centrifuge._training.selection.step import Step
 
@@ -27,25 +29,39 @@ class Running:
     """The training forward pass that is under way."""
 
     step: Step
-    config: PreTrainedConfig | None
     passed_through: set[str]  # the caller's own keywords, which reach attention unread
     recomputed: set[nn.Module]
     around_layer: Callable[[], AbstractContextManager[Any]]
     compactor: Compactor
 
+    @contextmanager
+    def resumed(self) -> Iterator[None]:
+        token = running.set(self)
+        try:
+            yield
+        finally:
+            running.reset(token)
+
 
 running: ContextVar[Running | None] = ContextVar("centrifuge_forward", default=None)
 
 
-def _refuse_dropout(config: PreTrainedConfig | None, dropout: float) -> None:
-    names = (
-        [k for k, v in vars(config).items() if "att" in k and "drop" in k and isinstance(v, float)] if config else []
+def _with_dropout(now: Running, stock: Callable[..., Any], *qkv: Tensor) -> Any:
+    """The stock kernel draws the stock numbers. It runs between the parts, on all rows."""
+    now.step.history.warn_once(
+        "Centrifuge leaves attention on all rows, as it has dropout; the rest of each layer shrinks. "
+        "With the model's attention dropout at 0, attention shrinks too."
     )
-    setting = names[0] if names else "attention_dropout" if config else "dropout_p"
-    raise NotImplementedError(
-        f"Centrifuge does not support attention dropout ({setting}={dropout}). "
-        f"Build the model with {setting}=0.0; its other dropout can stay."
-    )
+    k, v = (detached_where_dropped(x.transpose(1, 2), 0, now.step, "attention").transpose(1, 2) for x in qkv[1:])
+    return stock(qkv[0], k, v)
+
+
+def _stock(now: Running, module: Any, mask: Any, options: dict[str, Any], q: Tensor, k: Tensor, v: Tensor) -> Any:
+    now.compactor.visibility(mask, options.get("cu_seq_lens_q"), q)
+    if module is None:
+        names = {"dropout_p": options["dropout"], "is_causal": options["is_causal"], "scale": options["scaling"]}
+        return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True, **names).transpose(1, 2), None
+    return stock_attention(module, q, k, v, stock_mask_for(mask), **options)
 
 
 def _visibility(now: Running, module: Any, mask: object, q: Tensor, options: dict[str, Any]) -> Visibility:
@@ -59,12 +75,19 @@ def attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
 ) -> tuple[Tensor, Any]:
     now, sinks, width = running.get(), options.get("s_aux"), value.shape[-1]
+    if key.dim() == 4 and key.shape[2] != query.shape[2]:
+        raise ReplayError("its attention takes keys from another sequence, as cross-attention does")
+    if (layer := between.get()) and now:
+        if options.get("dropout"):
+            stock = functools.partial(_stock, now, module, attention_mask, options)
+            return _with_dropout(now, stock, query, key, value)
+        return layer.attend(functools.partial(attention, module), query, key, value, attention_mask, **options)
     padded = F.pad(value, (0, query.shape[-1] - width)) if width < query.shape[-1] else value  # latent attention
 
     def describe() -> Attention:
         assert now is not None
         if options.get("dropout"):
-            _refuse_dropout(now.config, options["dropout"])
+            raise NeedsParts
         if reason := unknown_tensors(options, now.passed_through):
             raise ReplayError(reason)
         q, k, v = autocast_inputs(query, key, padded)

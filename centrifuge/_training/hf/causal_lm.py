@@ -1,61 +1,31 @@
 """The patch of a transformers causal language model: hooks on the model, and its head and loss."""
 
-import warnings
-from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import Cache, PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 from transformers.loss.loss_utils import ForCausalLMLoss
-from transformers.modeling_layers import GradientCheckpointingLayer
 
-from centrifuge._hf.interface import engaged, stock_name
-from centrifuge._hf.wrapper import PREFILL
 from centrifuge._runtime import private
-from centrifuge._runtime.private import takes_our_attention
 from centrifuge._training.hf import scoring, trl
-from centrifuge._training.hf.attention import attention
+from centrifuge._training.hf.backbone import BackbonePatch, arriving, warn_of_eval_mode
 from centrifuge._training.hf.deferred import DeferredLogits, resolved, resolving_output
-from centrifuge._training.hf.state import Layers, Patch, find_layers, take_batch
+from centrifuge._training.hf.state import Layers, take_batch
 from centrifuge._training.hf.wrappers import HeadWrapper, Latest
-from centrifuge._training.replay.tape import ReplayError
 from centrifuge._training.selection.choice import Batch
 from centrifuge._training.selection.graph import steps_behind
 from centrifuge._training.selection.loss import Logits, selected_loss
 from centrifuge._training.selection.settings import Settings
 from centrifuge._training.selection.step import Step
 
-# From the model's pre-hook to its backbone, and whether the loss may take the place of the logits.
-_arriving: ContextVar[tuple[Batch, bool] | None] = ContextVar("centrifuge_batch", default=None)
 _head_rows: ContextVar[trl.HeadRows | None] = ContextVar("centrifuge_head_rows", default=None)
-_NOT_WITH_PACKING = "use_cache", "output_attentions"
-
-
-def _backbone(model: PreTrainedModel, layers: Layers) -> nn.Module:
-    name = type(model).__name__
-    if model.config.is_encoder_decoder or model.get_output_embeddings() is None or not model.can_generate():
-        raise TypeError(f"{name} is not a causal language model; load one with AutoModelForCausalLM.")
-    # `get_decoder` goes by attribute names, and some models give it themselves or their head.
-    for module in (model.get_decoder(), *model.children()):
-        if module is not model and (layer := next(find_layers(module, layers), None)):
-            if takes_our_attention(model):
-                return module
-            raise NotImplementedError(
-                f"Centrifuge cannot replay {layer[0]} ({type(layer[1]).__name__}) of {name}: it mixes tokens by other "
-                "means than transformers' AttentionInterface. Train this model without centrifuge.patch."
-            )
-    raise NotImplementedError(f"Centrifuge found no decoder layers in {name}; name their class with layers=.")
 
 
 def _targets(labels: Tensor, shift_labels: Tensor | None = None, ignore_index: int = -100, **_: Any) -> Tensor:
     return F.pad(labels, (0, 1), value=ignore_index)[..., 1:] if shift_labels is None else shift_labels
-
-
-def _warn_of_eval_mode(_: Tensor) -> None:
-    warnings.warn("Centrifuge drops nothing in eval mode; call model.train() before training.", stacklevel=1)
 
 
 class _LossWrapper:
@@ -111,24 +81,21 @@ def _causal_lm_loss(
     return selected_loss(source, targets.reshape(step.layout.shape), step, num_items_in_batch, ignore_index)
 
 
-class CausalLMPatch(Patch):
+class CausalLMPatch(BackbonePatch):
     head: HeadWrapper | None = None
 
     def __init__(self, model: PreTrainedModel, settings: Settings, layers: Layers | None) -> None:
-        layers = layers or GradientCheckpointingLayer
-        super().__init__(model, _backbone(model, layers), settings, layers)
+        if model.config.is_encoder_decoder or model.get_output_embeddings() is None or not model.can_generate():
+            raise TypeError(
+                f"{type(model).__name__} is not a causal language model or a classifier; load one with "
+                "AutoModelForCausalLM."
+            )
+        super().__init__(model, settings, layers)
         self.had_own_loss = private.OWN_LOSS in vars(model)
         model.loss_function = _LossWrapper(model, self.latest)
-        # Hooks, as TRL and accelerate replace the model's `forward`.
-        self.hooks.append(model.register_forward_pre_hook(self._before, with_kwargs=True))
-        self.hooks.append(model.register_forward_hook(self._after, with_kwargs=True, prepend=True, always_call=True))
 
-    @property
-    def config(self) -> PreTrainedConfig:
-        return getattr(self.module, "config", self.model.config)
-
-    def around_layer(self) -> AbstractContextManager[Any]:
-        return engaged(self.config, attention, ReplayError)
+    def for_head(self, hidden: Tensor) -> Tensor:
+        return rows.gathered(hidden) if (rows := _head_rows.get()) else hidden
 
     def attach(self) -> None:
         super().attach()
@@ -137,6 +104,7 @@ class CausalLMPatch(Patch):
             if self.head is not None:
                 self.head.remove()
             self.head = HeadWrapper(head, self.latest)
+        self.head.restore()
 
     def _before(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if torch.is_grad_enabled() and self.applies():
@@ -151,7 +119,7 @@ class CausalLMPatch(Patch):
         if self.settings.compact is not False and isinstance(kwargs.get("labels"), Tensor):
             self.latest.is_scoring = True
             if self.can_compact((), kwargs | {"use_cache": False} if kwargs.get("fused_lm_head") else kwargs):
-                _arriving.set((Batch(scored=_targets(**kwargs) != kwargs.get("ignore_index", -100)), False))
+                arriving.set((Batch(scored=_targets(**kwargs) != kwargs.get("ignore_index", -100)), False))
                 self._narrow_trls_head(kwargs)
             else:
                 self.latest.is_scoring = False
@@ -160,11 +128,6 @@ class CausalLMPatch(Patch):
     def _narrow_trls_head(self, kwargs: dict[str, Any]) -> None:
         if kwargs.get("fused_lm_head") and self.settings.compact is not False and self.model.base_model is self.module:
             _head_rows.set(trl.HeadRows.of(kwargs, _targets(**kwargs)))
-
-    def can_compact(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        wants = (getattr(self.config, x, False) if kwargs.get(x) is None else kwargs[x] for x in _NOT_WITH_PACKING)
-        is_sparse = PREFILL in vars(self.model) and not self.module.training
-        return not (any(wants) or is_sparse or any(isinstance(x, Cache) for x in (*args, *kwargs.values())))
 
     @torch.compiler.disable
     def _read_batch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -180,40 +143,8 @@ class CausalLMPatch(Patch):
                 batch.labelled = batch.scored
                 as_tuple = kwargs.get("return_dict", self.model.config.return_dict) is False
                 defer = self.settings.fused_head is not False and not as_tuple
-        _arriving.set((batch, defer))
+        arriving.set((batch, defer))
         return kwargs
-
-    def _training_keywords(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        if any(isinstance(x, Cache) for x in (*args, *kwargs.values())):
-            raise NotImplementedError(
-                "Centrifuge cannot train on top of a KV cache, as prefix tuning does. Pass the whole sequence; "
-                "to generate, call model.eval() or use torch.no_grad()."
-            )
-        if kwargs.get("output_attentions", self.config.output_attentions):
-            raise NotImplementedError("Centrifuge never forms attention weights; ask for them in eval mode.")
-        if kwargs.get("use_cache"):
-            warnings.warn("Centrifuge keeps no KV cache in training; pass use_cache=False.", stacklevel=1)
-        mask = kwargs.get("attention_mask")
-        if "flash" in stock_name(self.config) and isinstance(mask, Tensor) and mask.dim() == 2 and mask.all():
-            kwargs = kwargs | {"attention_mask": None}  # flash-attn then reads documents from position_ids
-        return kwargs | {"use_cache": False}
-
-    @torch.compiler.disable
-    def filtered(self, *args: Any, **kwargs: Any) -> Any:
-        batch, defer = _arriving.get() or (take_batch(kwargs), False)
-        _arriving.set(None)
-        kwargs = self._training_keywords(args, kwargs)
-        self.latest.is_scoring = False
-        with self.stepping(batch, (args, kwargs), self.config) as now, self.around_layer():
-            out = self.__wrapped__(*args, **kwargs)
-        self.latest.defer_logits = defer
-        hidden = now.compactor.finish(out[0])
-        hidden = rows.gathered(hidden) if (rows := _head_rows.get()) else hidden
-        if isinstance(out, tuple):
-            return hidden, *out[1:]
-        if hidden is not out[0]:
-            out[next(iter(out))] = hidden
-        return out
 
     def _after(self, _: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> Any:
         if self.latest.is_scoring:  # the pass failed before the backbone
@@ -230,13 +161,13 @@ class CausalLMPatch(Patch):
         loss = loss if isinstance(loss, Tensor) and loss.requires_grad and loss.dim() == 0 else None
         if not self.applies() or step is None:
             if loss is not None:
-                loss.register_hook(_warn_of_eval_mode)
+                loss.register_hook(warn_of_eval_mode)
             return None
         self.latest.defer_logits = False
         if trl.has_log_probs(output):
             trl.thin(output, step, kwargs.get("num_items_in_batch"))
             return output
-        if loss is not None and step.choice.token_loss is None:
+        if loss is not None and step.choice.token_loss is None and kwargs.get("labels") is not None:
             raise NotImplementedError(
                 f"{type(self.model).__name__} computed its loss without the loss_function that centrifuge.patch set, "
                 "so no tokens were selected. Leave out labels and compute a masked loss from the logits; or, if its "

@@ -19,7 +19,7 @@ from centrifuge._training.replay.tape import ReplayError
 from centrifuge._training.selection import copies
 from centrifuge._training.selection.step import Step
 
-_FAULTS = RuntimeError, ValueError, LookupError, TypeError, AttributeError
+FAULTS = RuntimeError, ValueError, LookupError, TypeError, AttributeError
 _BOUNDARIES = "cu_seq_lens_q", "cu_seq_lens_k"
 
 
@@ -37,10 +37,16 @@ def _has_backward(layer: nn.Module, arguments: Arguments) -> bool:
 
 
 class Compactor:
-    """Of one pass. `given` is the backbone's own arguments, and `segments` are those of all its layers."""
+    """Of one pass. `given` is the backbone's own arguments, and `segments` are those of its whole layers.
 
-    def __init__(self, step: Step, given: tuple[Any, dict[str, Any]], segments: Iterable[Segment]) -> None:
+    With `frozen_encoder`, all other arguments than those by token reach the layers as embeddings with no gradient.
+    """
+
+    def __init__(
+        self, step: Step, given: tuple[Any, dict[str, Any]], segments: Iterable[Segment], frozen_encoder: bool
+    ) -> None:
         self.step, self.layout, self.given, self.segments = step, step.layout, given, list(segments)
+        self._frozen_encoder = frozen_encoder
         self.is_packed = False  # the layer that is running
         self._has_begun = self._has_packed = self._is_trial = False
         self._masks: dict[tuple[int, int], tuple[object, Visibility]] = {}
@@ -57,6 +63,9 @@ class Compactor:
             "patch with compact=False.",
             f"compact: {what}",
         )
+
+    def say_failed(self, what: str, segment: Segment, fault: object) -> None:
+        self._say(what, f"{segment.name} fails on fewer ({str(fault).partition('. centrifuge.unpatch')[0]})")
 
     def _read(self, mask: object, boundaries: Tensor | None, shape: tuple[int, ...]) -> Visibility:
         if (key := (id(mask), id(boundaries))) not in self._masks:
@@ -95,6 +104,9 @@ class Compactor:
         seen = before[:, 1:] - (0 if other.first is None else before.gather(1, other.first))
         starts = layout.positions(device) == (0 if self._assumed.first is None else self._assumed.first)
         unlike = (seen != packing.spread(seen)) | (seen > packing.spread(copies.ranks(real, starts)))
+        if other.last is not None:
+            ahead, most = other.last - layout.positions(device), self._assumed.last
+            unlike |= (ahead != packing.spread(ahead)) | (ahead > 0 if most is None else other.last > most)
         unlike &= packing.any(packing.present & ~packing.rows.keep)
         lost, wrong = torch.stack(((theirs & ~packing.present).any(), (unlike | (real != theirs)).any())).tolist()
         if lost and self._has_packed:
@@ -138,19 +150,20 @@ class Compactor:
                 found.append(x)
             elif x.dim() == 3 and x.shape[1:] == (batch, seq):
                 found.append(x.permute(1, 2, 0))
-            elif x.dim() and not _is_square(x, seq):
+            elif x.dim() and not _is_square(x, seq) and not self._frozen_encoder:
                 reason = f"the model takes a tensor of shape {list(x.shape)}, which has no row for each token"
         return [x.to(self.layout.device) for x in found], reason
 
     def _find(self, arguments: Arguments, layer: nn.Module) -> Packing | None:
         layout, batch, hidden = self.layout, self.step.choice.batch, arguments.tensors[0]
         if (
-            hidden.dim() != 3
+            hidden.dim() < 3
             or not hidden.numel()
             or any(type(x) not in (Tensor, nn.Parameter) for x in arguments.tensors)
         ):
             return None
-        layout.visibility = self._assumed = self._mask_among(arguments)[1]
+        if not layout.mixes:
+            layout.visibility = self._assumed = self._mask_among(arguments)[1]
         skips = self._assumed.key_mask is not None and (self.step.settings.compact or batch.scored is not None)
         shares = layout.shape[1] >= copies.LEAST_RUN and (layout.shape[0] > 1 or self._assumed.first is not None)
         if not skips and not shares:
@@ -163,10 +176,11 @@ class Compactor:
             pairs = zip(arguments.tensors, self._axes(arguments), strict=True)
             origins, reason = self._origins()
             inputs = [by_token(x, axis) for x, axis in pairs if axis is not None] + origins
+            inputs += [x for x in (self._assumed.key_mask, self._assumed.first) if x is not None and layout.mixes]
             self._alike = set(map(_mark, arguments.tensors))
-        task = real, layout.starts(layout.device), needed
-        packing = copies.find(*task, inputs, layout.backend(layout.device))
-        if packing and packing.copies and reason and any(x.requires_grad for x in arguments.tensors):
+        task = real, layout.positions(layout.device) == 0 if layout.mixes else layout.starts(layout.device), needed
+        packing = copies.find(*task, inputs, layout.backend(layout.device), self._assumed.last)
+        if packing and packing.copies and reason and (layout.mixes or any(x.requires_grad for x in arguments.tensors)):
             self._say("every copy of a shared row", reason)
             packing = copies.find(*task, [], layout.backend(layout.device))
         if packing and not _has_backward(layer, arguments) and not all(segment.is_checked for segment in self.segments):
@@ -174,31 +188,51 @@ class Compactor:
             return None
         return packing
 
-    def _pack(self, arguments: Arguments, packing: Packing) -> Arguments:
-        """Arguments that every layer gets are checked and gathered once."""
+    def _pack(self, arguments: Arguments, packing: Packing, is_part: bool = False) -> Arguments:
+        """Arguments that every layer gets are checked and gathered once. A part's follow from its layer's."""
         tensors, unknown = list[Tensor](), list[Tensor]()
         for x, axis in zip(arguments.tensors, self._axes(arguments), strict=True):
             if axis is None or (mark := _mark(x)) in self._gathered:
                 tensors.append(x if axis is None else self._gathered[mark])
                 continue
-            if packing.copies and mark not in self._alike:
+            if packing.copies and not is_part and mark not in self._alike:
                 unknown.append(differs(by_token(x, axis), packing.first))
             rows = as_sequence(packing.rows.gather(by_token(x.detach(), axis)), axis).detach()
-            if tensors and not x.requires_grad:
+            if tensors and not x.requires_grad and not is_part:
                 self._gathered[mark] = rows
             tensors.append(rows.requires_grad_(x.requires_grad and torch.is_grad_enabled()))
         if unknown and torch.stack(unknown).any():
             raise ValueError("its input differs between copies")
         return Arguments(tensors, arguments.others, arguments.structure, arguments.rebuilt(tensors))
 
+    def _mask_given(self, arguments: Arguments) -> Visibility:
+        """For a model whose first layer may get no mask. Without knowing the mask, nothing is left out."""
+        mask, given = self._mask_among(arguments), self.given[1].get("attention_mask")
+        if isinstance(given, Tensor) and given.shape == self.layout.shape and mask[0] is None:
+            return masks.read(masks.Padding(given.to(self.layout.device)), *self.layout.shape)
+        self.layout.compact &= given is None or mask[0] is not None
+        return mask[1]
+
+    def _begin(self, arguments: Arguments, layer: nn.Module) -> None:
+        self.step.enter(arguments.tensors[0])
+        if not self._has_begun and self.layout.mixes:
+            self.layout.visibility = self._assumed = self._mask_given(arguments)
+            self.layout.visibilities.append(self._assumed)
+        if not self._has_begun and self.layout.compact:
+            self.layout.packing = self._find(arguments, layer)
+        self._has_begun = True
+
+    def _give_up(self) -> None:
+        self.layout.is_whole = False
+        if not self._has_packed:
+            self.layout.packing, self.step.choice.ahead = None, None
+
     def run(
         self, segment: Segment, modules: list[nn.Module], forward: Forward, arguments: Arguments, recompute: bool
     ) -> tuple[Any, Any]:
         layout, step = self.layout, self.step
-        step.enter(arguments.tensors[0])
-        if not self._has_begun and layout.compact:
-            layout.packing = self._find(arguments, modules[0])
-        self._has_begun, fault = True, None
+        self._begin(arguments, modules[0])
+        fault = None
         try:
             if layout.packing and layout.is_whole:
                 packing = layout.packing.on(arguments.tensors[0].device)
@@ -211,20 +245,61 @@ class Compactor:
                 return segment.without_backward(modules, forward, arguments, step, None)
         except torch.OutOfMemoryError:
             raise
-        except _FAULTS as error:
-            fault, segment.mixes, layout.is_whole = (
-                str(error).partition(". centrifuge.unpatch")[0],
-                self._is_trial,
-                False,
-            )
-            if not self._has_packed:
-                layout.packing, step.choice.ahead = None, None
+        except FAULTS as error:
+            fault, segment.mixes = str(error), self._is_trial
+            self._give_up()
         finally:
             self.is_packed = False
         result = segment.run(modules, forward, arguments, step, recompute)
         if fault:
-            self._say("every row from some layer on", f"{segment.name} fails on fewer ({fault})")
+            self.say_failed("every row from some layer on", segment, fault)
         return result
+
+    def batch_axis(self, hidden: Tensor, certain: bool = False) -> int:
+        """1 if a layer's input is several streams, [streams, batch, seq, hidden]."""
+        if hidden.dim() != 4:
+            return 0
+        args, kwargs = self.given
+        tokens = tensors_in((args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds")))
+        first, second = (bool(tokens) and hidden.shape[i : i + 2] == tokens[0].shape[:2] for i in (0, 1))
+        if certain and first and second:
+            raise ReplayError(f"its input of shape {list(hidden.shape)} leaves open which axes are the rows")
+        return int(second and not first)
+
+    def enter_parts(self, arguments: Arguments, layer: nn.Module) -> Packing | None:
+        """The packing that this layer's parts follow."""
+        self._begin(arguments, layer)
+        hidden, layout = arguments.tensors[0], self.layout
+        if hidden.shape[:2] != layout.shape:
+            raise ReplayError("it has other rows than the first layer")
+        packing = layout.packing.on(hidden.device) if layout.packing and layout.is_whole else None
+        if packing and packing.copies and _mark(hidden) not in self._alike and differs(hidden, packing.first):
+            self._say("every row from some layer on", "a layer's input differs between copies")
+            self._give_up()
+            return None
+        return packing
+
+    def run_part(
+        self,
+        segment: Segment,
+        modules: list[nn.Module],
+        forward: Forward,
+        arguments: Arguments,
+        packing: Packing | None,
+    ) -> tuple[Any, Any]:
+        if packing is None:
+            return segment.run(modules, forward, arguments, self.step)
+        try:
+            packed, self.is_packed = (packing, self._pack(arguments, packing, is_part=True)), True
+            result = segment.run(modules, forward, arguments, self.step, False, packed)
+        finally:
+            self.is_packed = False
+        self._has_packed = True
+        return result
+
+    def leave_parts(self, hidden: Tensor) -> None:
+        if self.layout.packing:
+            self._alike.add(_mark(hidden))
 
     def finish(self, hidden: Tensor) -> Tensor:
         """Takes the backbone's output. A final norm may have given the skipped rows its bias."""

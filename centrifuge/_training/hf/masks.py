@@ -1,7 +1,7 @@
 """Reads transformers' attention masks into a `Visibility`, and refuses those that it cannot hold."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,38 +11,48 @@ from centrifuge._hf.masks import ENTRIES_AT_ONCE, HIDDEN, Deferred
 from centrifuge._training.ops.visibility import Visibility
 
 _UNSUPPORTED = (
-    "Centrifuge supports causal masks with padding, packed documents and sliding windows, and this mask is "
-    "something else: it looks ahead, has gaps, differs by head or adds a bias. Pass a 2-D attention_mask or "
-    "position_ids to a causal model, or call centrifuge.unpatch(model)."
+    "Centrifuge supports causal masks with padding, packed documents, sliding windows and blocks that see each other. "
+    "This mask is something else: it looks ahead otherwise, has gaps, differs by head or adds a bias. Pass a 2-D "
+    "attention_mask or position_ids to a causal model, or call centrifuge.unpatch(model)."
 )
 
 
-def _read(rows_of: Callable[[int, int], Tensor], batch: int, seq: int, real: Tensor | None) -> Tensor | None:
-    """Each row's first visible key. Checks every entry, a band of rows at a time."""
-    band, firsts, faults = max(1, ENTRIES_AT_ONCE // (batch * seq)), [], []
+def _read(rows_of: Callable[[int, int], Tensor], batch: int, seq: int, real: Tensor | None) -> list[Tensor | None]:
+    """Each row's first and last visible key. Checks every entry, a band of rows at a time."""
+    band, ends, faults = max(1, ENTRIES_AT_ONCE // (batch * seq)), [], []
     for start in range(0, seq, band):
         mask = rows_of(start, min(start + band, seq))
         key = torch.arange(seq, device=mask.device, dtype=torch.int32)
         row = key[start : start + band]
         any_seen, first = mask.view(torch.uint8).max(-1)
         first = torch.where(any_seen > 0, first.int(), row)
-        expected = (first[..., None] <= key) & (key <= row[:, None])
+        last = torch.where(any_seen > 0, seq - 1 - mask.flip(-1).view(torch.uint8).argmax(-1).int(), 0).maximum(row)
+        expected = (first[..., None] <= key) & (key <= last[..., None])
         faults.append((mask != (expected if real is None else expected & real[:, None])).any())
-        firsts.append(first)
-    first = torch.cat(firsts, 1).long()
-    unsupported, restricts = torch.stack((torch.stack(faults).any() | (first.diff() < 0).any(), first.any())).tolist()
+        ends.append(torch.stack((first, last)))
+    first, last = both = torch.cat(ends, 2).long()
+    faults += (both.diff() < 0).any(), (last.gather(1, last) != last).any()
+    unsupported, restricts, widens = torch.stack((torch.stack(faults).any(), first.any(), (last > key).any())).tolist()
     if unsupported:
         raise NotImplementedError(_UNSUPPORTED)
-    return first if restricts else None
+    return [first if restricts else None, last if widens else None]
 
 
 def _padding(real: Tensor | None) -> Tensor | None:
     return None if real is None or real.all() else real.clone()
 
 
+class Padding(NamedTuple):
+    """A model's own 2-D `attention_mask`."""
+
+    real: Tensor
+
+
 def read(mask: object, batch: int, seq: int) -> Visibility:
     if mask is None:
         return Visibility()
+    if isinstance(mask, Padding):
+        return Visibility(None, _padding(mask.real.bool()))
     return _from_function(**mask.arguments) if isinstance(mask, Deferred) else _from_tensor(mask, batch, seq)
 
 
@@ -69,8 +79,8 @@ def _from_function(
         assert band is not None
         return band[:, 0]
 
-    first = None if mask_function is causal_mask_function else _read(rows_of, batch_size, q_length, None)
-    return Visibility(first, _padding(attention_mask))
+    first, last = (None, None) if mask_function is causal_mask_function else _read(rows_of, batch_size, q_length, None)
+    return Visibility(first, _padding(attention_mask), last)
 
 
 def _from_tensor(mask: object, batch: int, seq: int) -> Visibility:
@@ -85,7 +95,8 @@ def _from_tensor(mask: object, batch: int, seq: int) -> Visibility:
         mask = mask == 0
     visible = mask[:, 0].expand(batch, seq, seq)
     real = visible.diagonal(dim1=1, dim2=2)
-    return Visibility(_read(lambda start, stop: visible[:, start:stop], batch, seq, real), _padding(real))
+    first, last = _read(lambda start, stop: visible[:, start:stop], batch, seq, real)
+    return Visibility(first, _padding(real), last)
 
 
 def with_documents(visibility: Visibility, boundaries: Tensor, batch: int, seq: int) -> Visibility:
@@ -95,4 +106,6 @@ def with_documents(visibility: Visibility, boundaries: Tensor, batch: int, seq: 
     first = (starts - (row - row % seq)).clamp(min=0).view(batch, seq)
     if visibility.first is not None:
         first = torch.maximum(first.to(visibility.first.device), visibility.first)
+    if visibility.last is not None:
+        raise NotImplementedError(_UNSUPPORTED)
     return Visibility(first, visibility.key_mask)

@@ -9,6 +9,7 @@ from centrifuge._runtime import private
 from centrifuge._runtime.private import takes_our_attention
 from centrifuge._training.hf import stacks
 from centrifuge._training.hf.causal_lm import CausalLMPatch
+from centrifuge._training.hf.classifier import ClassifierPatch, is_classifier
 from centrifuge._training.hf.plain import PlainPatch
 from centrifuge._training.hf.state import Layers, Patch
 from centrifuge._training.options import DROP, SELECT
@@ -20,7 +21,7 @@ def _new_state(model: nn.Module, settings: Settings, layers: Layers | None) -> P
     """On the model itself, inside any wrapper such as PEFT's, DDP or `torch.compile`."""
     inner = next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
     if inner is not None and (layers is None or takes_our_attention(inner)):
-        return CausalLMPatch(inner, settings, layers)
+        return (ClassifierPatch if is_classifier(inner) else CausalLMPatch)(inner, settings, layers)
     if layers is None:
         raise TypeError(
             f"Expected a transformers causal language model; got {type(model).__name__}. For your own model, "
@@ -48,7 +49,7 @@ def patch(
     Patching again changes the settings.
 
     Args:
-        model: a transformers causal language model, bare or wrapped; with `layers`, any PyTorch one.
+        model: a transformers language model or classifier, bare or wrapped; with `layers`, any PyTorch one.
         drop: the share of real tokens to skip, at least 0 and below 1. 0 gives the exact gradient.
         select: how labelled tokens are chosen. "sample" favours those with a high loss, and "random"
             is uniform; both weigh a kept loss by 1/probability. "loss", "excess_loss" and "entropy"
@@ -75,6 +76,7 @@ def patch(
     elif layers not in (None, state.layer_classes):
         raise ValueError("This model is patched with other layers; call centrifuge.unpatch(model) first.")
     state.configure(settings)
+    state.restore()
     state.virtual_tokens = stacks.virtual_tokens(model)
     return model
 
@@ -84,8 +86,8 @@ def last_step(model: nn.Module) -> StepView:
     state = patch_of(model, TRAINING)
     if state is None:
         raise ValueError("This model is not patched; call centrifuge.patch(model) first.")
-    if state.latest.step is None:
+    if (step := state.latest.newest()) is None:
         raise RuntimeError(
             "This model has run no training step: call model.train(), then run it with gradients enabled."
         )
-    return StepView(state.latest.step)
+    return StepView(step)

@@ -12,8 +12,9 @@ from centrifuge._hf.wrapper import TRAINING, Wrapper
 from centrifuge._runtime.private import modules_of, pytree
 from centrifuge._runtime.swapping import swapped
 from centrifuge._training.hf import stacks, trainers
-from centrifuge._training.hf.attention import Running, running
+from centrifuge._training.hf.attention import Running
 from centrifuge._training.hf.compacting import Compactor
+from centrifuge._training.hf.parts import PART, has_convolution
 from centrifuge._training.hf.wrappers import Latest, LayerWrapper
 from centrifuge._training.replay.tape import refusals
 from centrifuge._training.selection.audit import History
@@ -24,11 +25,17 @@ from centrifuge._training.selection.step import Step
 Layers = type[nn.Module] | tuple[type[nn.Module], ...]
 
 
+def _is_another_model(child: nn.Module, parent: nn.Module) -> bool:
+    """Such as a vision tower inside a decoder."""
+    theirs, ours = (vars(module).get("config") for module in (child, parent))
+    return theirs is not None and ours is not None and theirs is not ours and hasattr(parent, "embed_tokens")
+
+
 def find_layers(module: nn.Module, classes: Layers, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
     for name, child in module.named_children():
         if isinstance(child, classes):
             yield f"{prefix}{name}", child
-        else:
+        elif not _is_another_model(child, module):
             yield from find_layers(child, classes, f"{prefix}{name}.")
 
 
@@ -53,6 +60,8 @@ class _Signature(Wrapper):
 class Patch(Wrapper):
     """The backbone's `forward`, which starts each step, and the owner of all other wrappers."""
 
+    inner: nn.Module | None = None  # the decoder, if the backbone also has encoders, as for images
+
     def __init__(self, model: nn.Module, backbone: nn.Module, settings: Settings, layer_classes: Layers) -> None:
         super().__init__(backbone)
         self.model: Any = model
@@ -61,9 +70,25 @@ class Patch(Wrapper):
         self.virtual_tokens = 0
         self.layers: dict[nn.Module, LayerWrapper] = {}
         self.signature: _Signature | None = None
-        self.hooks = [model.register_forward_pre_hook(stacks.refuse_replica)]
+        self.hooks = [model.register_forward_pre_hook(hook) for hook in (stacks.refuse_replica, self._outlast)]
         vars(model)[TRAINING] = self
         self.attach()
+
+    def _outlast(self, *_: object) -> None:
+        """Hooks stay where another library puts a module's `forward` back."""
+        if not torch.compiler.is_compiling() and self.restore() and self.module is self.model:
+            self.history.warn_once(
+                "Centrifuge's wrapper was removed from this model by another library. It is back for the next call; "
+                "this one computes every row."
+            )
+
+    @property
+    def decoder(self) -> nn.Module:
+        return self.inner or self.module
+
+    def mixes(self, layer: nn.Module) -> bool:
+        """Whether tokens meet in it by other means than our attention."""
+        return has_convolution(modules_of(layer))
 
     def configure(self, settings: Settings) -> None:
         self.settings = settings
@@ -72,11 +97,15 @@ class Patch(Wrapper):
 
     def attach(self) -> None:
         """Runs each step, as PEFT and others replace modules after `patch`."""
-        prefix = next(name for name, module in self.model.named_modules() if module is self.module)
-        found = {layer: name for name, layer in find_layers(self.module, self.layer_classes, prefix and f"{prefix}.")}
+        prefix = next(name for name, module in self.model.named_modules() if module is self.decoder)
+        found = {layer: name for name, layer in find_layers(self.decoder, self.layer_classes, prefix and f"{prefix}.")}
         for layer in self.layers.keys() - found:
             self.layers.pop(layer).remove()
-        self.layers |= {layer: LayerWrapper(layer, name) for layer, name in found.items() if layer not in self.layers}
+        for layer, name in found.items():
+            if layer in self.layers:
+                self.layers[layer].restore()
+            else:
+                self.layers[layer] = LayerWrapper(layer, name, self.mixes(layer))
 
     def around_layer(self) -> AbstractContextManager[Any]:
         """Makes a layer's attention ours, in the dense pass and in the replay."""
@@ -115,6 +144,12 @@ class Patch(Wrapper):
         virtual = self.virtual_tokens if adapter is None else stacks.virtual_tokens(adapter)
         return Step(self.settings, self.settings.next_drop(progress), self.history, batch, virtual)
 
+    def _has_frozen_encoder(self) -> bool:
+        if self.inner is None:
+            return False
+        own = set(self.inner.parameters())
+        return not any(p.requires_grad for p in self.module.parameters() if p not in own)
+
     @contextmanager
     def stepping(self, batch: Batch, given: tuple[Any, dict[str, Any]], config: Any = None) -> Iterator[Running]:
         """`given` is the backbone's arguments."""
@@ -122,27 +157,30 @@ class Patch(Wrapper):
         stacks.check_parameters(self.model)
         stacks.check_accelerator()
         step = self._new_step(batch)
-        compactor = Compactor(step, given, (wrapper.segment for wrapper in self.layers.values()))
+        step.layout.mixes = any([wrapper.parts and wrapper.parts.mixes for wrapper in self.layers.values()])
+        whole = (wrapper.segment for wrapper in self.layers.values() if wrapper.parts is None)
+        compactor = Compactor(step, given, whole, self._has_frozen_encoder())
         with ExitStack() as stack:
             # The replay does the recomputing, on the kept rows.
-            checkpoints = stacks.checkpoints_among(modules_of(self.module))
+            checkpoints = stacks.checkpoints_among(modules_of(self.decoder))
             stack.enter_context(stacks.without_checkpoints(checkpoints))
             recomputed = {m for checkpoint in checkpoints for m in checkpoint.modules()}
             for layer in self.layers:
                 if getattr(layer, "gradient_checkpointing", False) and layer.training:
                     stack.enter_context(swapped(vars(layer), "gradient_checkpointing", False))
                     recomputed.add(layer)
-            now = Running(step, config, set(given[1] if config else ()), recomputed, self.around_layer, compactor)
-            stack.callback(running.reset, running.set(now))
+            now = Running(step, set(given[1] if config else ()), recomputed, self.around_layer, compactor)
+            stack.enter_context(now.resumed())
             stack.enter_context(refusals(type(self.model).__name__))
             yield now
         self.latest.compactor = compactor if step.layout.packing else None
         if step.history is self.history:
-            self.latest.step = step
+            self.latest.step = self.latest.of_any_thread = step
 
     def remove(self) -> None:
         super().remove()
-        copies = [w for m in self.model.modules() if isinstance(w := vars(m).get("forward"), Wrapper)]
+        copies = [w for m in self.model.modules() for w in (vars(m).get("forward"), vars(m).get(PART))]
+        copies = [w for w in copies if isinstance(w, Wrapper)]
         for wrapper in {*self.layers.values(), *copies, *filter(None, [self.signature])}:
             wrapper.remove()
         for hook in self.hooks:

@@ -3,15 +3,20 @@
 import copy
 import operator
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
-from torch import nn
+import torch.nn.functional as F
+from torch import Tensor, nn
 from transformers import TrainerCallback
 
 from centrifuge._hf.wrapper import TRAINING, patch_of
+from centrifuge._runtime.swapping import all_swapped
 from centrifuge._training.hf import groups
 from centrifuge._training.selection.audit import FATES, History
 from centrifuge._training.selection.choice import Batch
+from centrifuge._training.selection.graph import steps_behind
+from centrifuge._training.selection.loss import thin_at_logits
 from centrifuge._training.selection.settings import Settings
 
 
@@ -50,16 +55,37 @@ def _compact_reference(trainer: Any, joined: _Joined, settings: Settings) -> Non
             joined.history.warn_once(f"Centrifuge computes every row of the reference model: {error}")
 
 
+def _thinning(loss: Callable[..., Tensor], is_causal: bool) -> Callable[..., Tensor]:
+    def thinned(output: Any, labels: Any, *args: Any, **kwargs: Any) -> Tensor:
+        logits = output.get("logits") if isinstance(output, dict) else output[0]
+        if isinstance(logits, Tensor) and isinstance(labels, Tensor) and logits.requires_grad and logits.dim() == 3:
+            for step in steps_behind(logits):
+                targets = F.pad(labels[:, 1:], (0, 1), value=-100) if is_causal else labels
+                thin_at_logits(step, logits, targets)
+        return loss(output, labels, *args, **kwargs)
+
+    return thinned
+
+
+def _thin_own_loss(trainer: Any) -> ExitStack:
+    """With either of these, a trainer keeps the labels from the model. It looks them up after the forward pass."""
+    losses = {name: getattr(trainer, name, None) for name in ("label_smoother", "compute_loss_func")}
+    is_causal = patch_of(trainer.model, TRAINING).model.can_generate()
+    return all_swapped((vars(trainer), name, _thinning(loss, is_causal)) for name, loss in losses.items() if loss)
+
+
 def join(trainer: Any, history: History, batch: Batch, settings: Settings) -> tuple[int, int]:
     """Returns the optimizer steps done, and the run's number of them."""
     callbacks = trainer.callback_handler.callbacks
     joined = next((x for x in callbacks if isinstance(x, _Joined) and x.history is history), None)
     if joined is None:
         callbacks.insert(0, joined := _Joined(history))  # before those that report the logs
-    if not joined.is_training and settings.compact is not False:
+    if not joined.is_training:
         joined.is_training = True
-        _compact_reference(trainer, joined, settings)
-        joined.undo.append(groups.keep_together(trainer))
+        joined.undo.append(_thin_own_loss(trainer).close)
+        if settings.compact is not False:
+            _compact_reference(trainer, joined, settings)
+            joined.undo.append(groups.keep_together(trainer))
     if batch.keep is None and "keep" in (getattr(trainer.train_dataset, "column_names", None) or ()):
         history.warn_once(
             "Centrifuge got no keep in this batch, though the data set has such a column. To use it, set "

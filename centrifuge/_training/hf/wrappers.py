@@ -1,5 +1,7 @@
 """What `patch` puts on a model's layers and head."""
 
+import threading
+from collections.abc import Callable
 from contextlib import nullcontext
 from contextvars import ContextVar
 from typing import Any
@@ -12,10 +14,12 @@ from centrifuge._runtime import private
 from centrifuge._runtime.private import backward_pass, modules_of
 from centrifuge._runtime.swapping import swapped
 from centrifuge._training.hf import stacks
-from centrifuge._training.hf.attention import running
+from centrifuge._training.hf.attention import Running, running
 from centrifuge._training.hf.compacting import Compactor
 from centrifuge._training.hf.deferred import DeferredLogits
-from centrifuge._training.replay.call import Arguments, tensors_in
+from centrifuge._training.hf.parts import Isolate, NeedsParts, Parts, without_stores
+from centrifuge._training.replay.call import Arguments, Forward, tensors_in
+from centrifuge._training.replay.guard import random_rewinder
 from centrifuge._training.replay.segment import Segment
 from centrifuge._training.selection.graph import steps_behind
 from centrifuge._training.selection.step import Step
@@ -23,13 +27,18 @@ from centrifuge._training.selection.step import Step
 inside_segment: ContextVar[bool] = ContextVar("centrifuge_inside_segment", default=False)
 
 
-class Latest:
-    """A model's latest step. Copies start without one."""
+class Latest(threading.local):
+    """A model's latest step, in this thread. Copies start without one."""
 
+    __slots__ = ("of_any_thread",)
+    of_any_thread: Step | None
     step: Step | None = None
     compactor: Compactor | None = None  # of the latest pass, with or without a backward
     is_scoring = False  # one of TRL's passes with no backward is on its way to the backbone
     defer_logits = False  # the head's next call feeds the model's own loss
+
+    def newest(self) -> Step | None:
+        return self.step or getattr(self, "of_any_thread", None)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Latest, ()
@@ -38,9 +47,13 @@ class Latest:
 class LayerWrapper(Wrapper):
     passes = 0  # with no gradient, that are running. `torch.compile` can read this, and no context variable
 
-    def __init__(self, module: nn.Module, name: str) -> None:
+    parts: Parts | None = None  # None: it is replayed whole
+    has_trained = False
+
+    def __init__(self, module: nn.Module, name: str, mixes: bool) -> None:
         super().__init__(module)
         self.segment = Segment(f"{name} ({type(module).__name__})")
+        self.parts = Parts(self.segment.name, True) if mixes else None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.active and (torch.is_grad_enabled() or self.passes) and not inside_segment.get():
@@ -63,30 +76,49 @@ class LayerWrapper(Wrapper):
         modules = modules_of(self.module)
         checkpoints = stacks.checkpoints_among(modules)
 
-        def forward(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
-            side: dict[str, list[Tensor]] = {key: [] for key in side_keys}
-            outer, inside = collecting.set(side), inside_segment.set(True)
-            try:
-                with (
-                    around(),
-                    swapped(vars(self.module), "gradient_checkpointing", False),
-                    stacks.without_checkpoints(checkpoints),
-                ):
-                    return self.__wrapped__(*args, **kwargs), side
-            finally:
-                inside_segment.reset(inside)
-                collecting.reset(outer)
+        def isolate(code: Callable[..., Any]) -> Forward:
+            def forward(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+                side: dict[str, list[Tensor]] = {key: [] for key in side_keys}
+                outer, inside = collecting.set(side), inside_segment.set(True)
+                try:
+                    with (
+                        around(),
+                        swapped(vars(self.module), "gradient_checkpointing", False),
+                        stacks.without_checkpoints(checkpoints),
+                    ):
+                        return code(*args, **kwargs), side
+                finally:
+                    inside_segment.reset(inside)
+                    collecting.reset(outer)
+
+            return forward
 
         recompute = not now.recomputed.isdisjoint(modules)
         inside = inside_segment.set(True)
         try:
             with stacks.offloading(self.module, now.step.history) if recompute else nullcontext():
-                out, side = now.compactor.run(self.segment, modules, forward, Arguments.of(args, kwargs), recompute)
+                out, side = self._run(now, modules, isolate, Arguments.of(args, kwargs), recompute)
         finally:
             inside_segment.reset(inside)
         for key, values in side.items():
             collector[key].extend(values)
         return out
+
+    def _run(
+        self, now: Running, modules: list[nn.Module], isolate: Isolate, arguments: Arguments, recompute: bool
+    ) -> tuple[Any, Any]:
+        compactor, hidden = now.compactor, arguments.tensors[0]
+        if self.parts is None and not compactor.batch_axis(hidden):
+            rewind = random_rewinder(hidden.device, not self.has_trained)
+            try:
+                whole = isolate(self.__wrapped__)
+                result = compactor.run(self.segment, modules, whole, without_stores(arguments), recompute)
+                self.has_trained |= self.module.training
+                return result
+            except NeedsParts:
+                rewind()
+        self.parts = self.parts or Parts(self.segment.name, False)
+        return self.parts.run(compactor, modules, self.__wrapped__, isolate, arguments, recompute, now.resumed)
 
 
 class HeadWrapper(Wrapper):
@@ -110,7 +142,7 @@ class HeadWrapper(Wrapper):
         return self.__wrapped__(*args, **kwargs)
 
     def applies(self) -> bool:
-        return super().applies() and self.latest.step is not None and not inside_segment.get()
+        return super().applies() and self.latest.newest() is not None and not inside_segment.get()
 
     def _forward(self, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         inside = inside_segment.set(True)

@@ -93,11 +93,13 @@ class Packing:
     def seen(self, visibility: Visibility) -> Visibility:
         """The same mask, for the computed rows."""
         if self.copies:
-            return Shared(visibility.first, visibility.key_mask, packing=self)
-        index, seq = self.rows.index, self.first.shape[1]
-        start = index - index % seq + (0 if visibility.first is None else self.rows.gather(visibility.first))
+            return Shared(visibility.first, visibility.key_mask, visibility.last, packing=self)
+        index, before = self.rows.index, F.pad(self.rows.keep.flatten().cumsum(0), (1, 0))
+        start = index - index % self.first.shape[1]
+        first = before[start + (0 if visibility.first is None else self.rows.gather(visibility.first))]
         real = None if visibility.key_mask is None else self.rows.gather(visibility.key_mask)[None]
-        return Visibility(F.pad(self.rows.keep.flatten().cumsum(0), (1, 0))[start][None], real)
+        last = None if visibility.last is None else before[start + self.rows.gather(visibility.last) + 1][None] - 1
+        return Visibility(first[None], real, last)
 
 
 class _Replayed(Rows):

@@ -26,27 +26,30 @@ class Runs(NamedTuple):
 
 @dataclass(eq=False)
 class Visibility:
-    """Row t sees the keys `first[t] <= j <= t` for which `key_mask[j]` holds.
+    """Row t sees the keys `first[t] <= j <= last[t]` for which `key_mask[j]` holds.
 
-    Both are [batch, seq], and None restricts nothing. `first` never decreases along a sequence.
+    All are [batch, seq], and None leaves the plain causal mask. `first` and `last` never decrease along a sequence.
+    `last` ends a block of rows that see each other, such as an image's.
     """
 
     first: Tensor | None = None
     key_mask: Tensor | None = None
+    last: Tensor | None = None
     _forward: dict[torch.device, tuple[Tensor | None, Tensor]] = field(default_factory=dict, repr=False)
     _runs: dict[torch.device, Runs | None] = field(default_factory=dict, repr=False)
 
     @property
     def is_plain(self) -> bool:
-        return self.first is None and self.key_mask is None
+        return self.first is None and self.key_mask is None and self.last is None
 
     def _spans(self, listed: Tensor, queries: Tensor) -> Tensor:
         """Each query's [start, stop) in the list of the keys that `listed` [batch, seq] marks."""
         before = F.pad(listed.flatten().cumsum(0, dtype=torch.int32), (1, 0))
         start = queries - queries % listed.shape[1]
+        last = queries if self.last is None else start + self.last.to(queries.device).flatten()[queries]
         if self.first is not None:
             start = start + self.first.to(queries.device).flatten()[queries]
-        return before[torch.stack((start, queries + 1))]
+        return before[torch.stack((start, last + 1))]
 
     def forward_spans(
         self, batch: int, seq: int, device: torch.device, rows: Rows | None = None
@@ -62,9 +65,9 @@ class Visibility:
         return order, spans if rows is None else spans.index_select(1, rows.index)
 
     def runs(self, batch: int, seq: int, device: torch.device) -> Runs | None:
-        """None with a window, or with padding amid a document. The first call waits for the device."""
+        """None with a window, a block, or padding amid a document. The first call waits for the device."""
         if device not in self._runs:
-            self._runs[device] = self._find_runs(batch, seq, device)
+            self._runs[device] = self._find_runs(batch, seq, device) if self.last is None else None
         return self._runs[device]
 
     def _find_runs(self, batch: int, seq: int, device: torch.device) -> Runs | None:
@@ -107,7 +110,6 @@ class Visibility:
         if self.key_mask is None:
             return gradient
         if (places := rows.derived.get((self, "places"))) is None:
-            # A masked row is not in the list of keys; any other is the last key that it sees.
-            real, spans = rows.gather(self.key_mask.to(gradient.device)), self.backward_spans(rows)[1]
-            places = rows.derived[self, "places"] = torch.where(real, spans[1].long() - 1, -1)
+            real = rows.gather(self.key_mask.to(gradient.device))  # a masked row is not in the list of keys
+            places = rows.derived[self, "places"] = torch.where(real, real.cumsum(0) - 1, -1)
         return gather_or_zeros(gradient, places, backend)

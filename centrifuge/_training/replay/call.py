@@ -85,7 +85,7 @@ class Call:
         self.parameters = list({id(p): p for _, _, p in self._slots}.values())
         self.buffers = [x for own in map(private.buffers_of, modules) if own for x in own.values() if x is not None]
         self.numbering = {id(p): i for i, p in enumerate(self.parameters)}
-        self._versions = [*map(version_of, self.parameters)]
+        self._watched, self._versions = self.parameters, [*map(version_of, self.parameters)]
         self.trained: list[Tensor] = []  # the parameters that the forward pass reached
         self.constants: set[float] = set()  # the numbers that it computed with
         kind = inputs[0].device.type
@@ -118,8 +118,14 @@ class Call:
         with torch.enable_grad():
             return source, as_sequence(source, axis)
 
+    def note_rewrites(self) -> None:
+        """After the forward pass. A parameter that the layer itself rewrites, as some adapters do, is not watched."""
+        if (versions := [*map(version_of, self.parameters)]) != self._versions:
+            self._watched = [p for p, a, b in zip(self.parameters, versions, self._versions, strict=True) if a == b]
+            self._versions = [*map(version_of, self._watched)]
+
     def check_parameters(self) -> None:
-        if self._versions != [*map(version_of, self.parameters)]:
+        if self._versions != [*map(version_of, self._watched)]:
             raise ReplayError("a parameter was changed in place after the forward pass; step after the backward")
         if not all(p.requires_grad for p in self.trained):
             raise ReplayError(CHANGED)
@@ -140,6 +146,7 @@ class Call:
             all_swapped((table, name, x) for table, name, x in (*slots, *modes) if table[name] is not x),
             torch.enable_grad(),
             torch.autocast(*self.autocast, cache_enabled=False),
+            torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x),  # hides it from offloading hooks
             player(rows, self.numbering, records) as tape,
         ):
             outputs = tensors_in(self.forward(*args, **kwargs))

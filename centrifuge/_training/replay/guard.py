@@ -1,7 +1,7 @@
 """Checks that a layer treats each token alone, outside attention, and so can be replayed."""
 
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -10,8 +10,10 @@ from centrifuge._runtime.private import has_backward_hooks
 from centrifuge._runtime.sharding import local
 from centrifuge._training.ops.rows import Rows
 from centrifuge._training.replay.call import Call, output_rows
+from centrifuge._training.replay.gates import rows_first
 from centrifuge._training.replay.player import Player
 from centrifuge._training.replay.tape import Func, Gemm, Record, ReplayError
+from centrifuge._training.selection.layout import Layout
 
 _PROBE_ROWS = 32
 _MIXES = "it mixes tokens outside attention, as a convolution or a recurrence does"
@@ -48,6 +50,17 @@ class _Checker(Player):
 
 def _random_state(device: torch.device) -> list[Tensor]:
     return [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
+
+
+def random_rewinder(device: torch.device, needed: bool) -> Callable[[], None]:
+    """What sets the generators back to where they are now, for a call that is made again."""
+    state = _random_state(device) if needed else []
+
+    def rewind() -> None:
+        for x, put in zip(state, (torch.set_rng_state, lambda x: torch.cuda.set_rng_state(x, device)), strict=False):
+            put(x)
+
+    return rewind
 
 
 def some_rows(shape: tuple[int, ...], count: int, device: torch.device, backend: str) -> Rows:
@@ -124,3 +137,24 @@ def check(
             )
         if _leaks(replayed, sources, torch.Generator().manual_seed(0)):
             raise ReplayError(_MIXES)
+
+
+@torch.no_grad()
+def check_causal(layer: Callable[[Tensor], Tensor], hidden: Tensor, axis: int, layout: Layout) -> None:
+    """For a layer that mixes tokens by its own means: half of the first sequence must depend on no other row."""
+    x, mask = rows_first(hidden, axis), layout.visibility.key_mask
+    real = x.new_ones(x.shape[1], dtype=torch.bool) if mask is None else mask[0].to(x.device)
+    early = real.cumsum(0) <= real.sum() // 2
+    changed, results = x.flip(-1), []
+    changed[0, early] = x[0, early]
+    for each in (x.clone(), changed):
+        with torch.random.fork_rng([x.device] if x.is_cuda else []):
+            out = layer(each.movedim((0, 1), (axis, axis + 1)))
+        results.append(output_rows(rows_first(out, axis), layout.shape)[0, early & real].float())
+    kind, (want, got), given = x.device.type, results, x[0, early & real]
+    eps = max(torch.finfo(torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype).eps, 1e-6)
+    branch = want - given if want.shape == given.shape else want  # the residual stream would hide it
+    if (got - want).norm() > max(4 * eps, 1e-4) * branch.norm() + eps * want.norm():
+        raise ReplayError(
+            "it lets a token see later ones, or other sequences, outside transformers' AttentionInterface"
+        )

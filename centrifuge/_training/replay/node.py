@@ -17,6 +17,7 @@ from centrifuge._training.selection.step import Step
 class Node(NamedTuple):
     name: str
     is_head: bool
+    is_part: bool
     call: Call
     step: Step
     own_outputs: int  # the rest are side outputs
@@ -67,7 +68,7 @@ def _seeds(node: Node, arrived: dict[int, Tensor], kept: Rows, rows: Rows) -> di
             seeds[i] = rows.gather(node.packing.total(gradient)[None])
         else:
             seeds[i] = kept.gather(gradient)
-        if i >= node.own_outputs and probability is not None:
+        if i >= node.own_outputs and probability is not None and not node.is_part:
             # A loss on a side output covers all rows, so the kept ones stand in for the dropped.
             odds = kept.gather(probability.to(gradient.device))[:, None]
             seeds[i] = (seeds[i].flatten(1) / odds).to(gradient.dtype).view_as(seeds[i])
@@ -81,6 +82,8 @@ def _backward(ctx: Any, needed: tuple[bool, ...], arrived: dict[int, Tensor]) ->
     for i, gradient in arrived.items():
         if node.is_head:
             kept = step.audit.active_rows(gradient, node.name)
+        elif node.is_part:
+            kept = step.audit.settled_rows(gradient.device, packing is not None, node.name)
         elif i < node.own_outputs or i == min(arrived):
             kept = step.audit.kept_rows(gradient, node.name, packing is not None, everywhere)
     if not kept.count:
@@ -108,7 +111,7 @@ def _backward(ctx: Any, needed: tuple[bool, ...], arrived: dict[int, Tensor]) ->
         if dx is not None and axis is not None:
             dx = kept.scatter(dx)
             dx = dx if dx.shape == shape else dx.sum_to_size(shape)
-            if not results and not node.is_head:
+            if not results and not (node.is_head or node.is_part):
                 step.audit.vouch(dx, kept)
         results.append(dx)
     return [*results, *found]

@@ -92,8 +92,10 @@ class Player(Pass):
     def draw(self, key: Hashable, func: Func, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
         with torch.random.fork_rng([self.rows.keep.device] if self.rows.keep.is_cuda else []):
             out = func(*args, **{name: value for name, value in kwargs.items() if name != "generator"})
+        if (record := self.take(key)).whole and out.numel() > 1:
+            raise ReplayError(CHANGED)
         with torch.no_grad():
-            return out.copy_(self._kept(self.take(key), out.shape))
+            return out.copy_(record.tensors[0].view(out.shape) if record.whole else self._kept(record, out.shape))
 
     def topk(self, key: Hashable, x: Tensor, dim: int, compute: Func) -> Any:
         record = self.take(key)

@@ -19,6 +19,22 @@ from centrifuge._training.replay.recorded import RecordedAttention
 from centrifuge._training.replay.tape import FILLS, Func, Gemm, Pass, Record, ReplayError
 
 
+class _Coin(Tensor):
+    """One random number in a packed call, where it may have been meant as one for each sequence."""
+
+    @classmethod
+    def __torch_function__(cls, func: Func, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        out = super().__torch_function__(func, types, args, kwargs)
+        if isinstance(out, Tensor) and out.as_subclass(Tensor).numel() > 1:
+            raise ReplayError("it draws random numbers by their shape")
+        return out
+
+
+def _size_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int, ...]:
+    size = kwargs.get("size", args)
+    return tuple(size[0] if size and isinstance(size[0], tuple | list) else size)
+
+
 class Recorder(Pass):
     """`overwritten` lists the results that the layer is known to change later, and gains new ones.
 
@@ -110,6 +126,10 @@ class Recorder(Pass):
         return out
 
     def draw(self, key: Hashable, func: Func, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+        if func in (torch.rand, torch.randn) and _size_of(args, kwargs) in ((), (1,)):
+            out = func(*args, **kwargs)
+            self._add(key, Record((out.clone(),), whole=True))
+            return out.as_subclass(_Coin) if self._packing else out
         if self._packing is None:
             out = func(*args, **kwargs)
         elif args and isinstance(args[0], Tensor) and not args[0].requires_grad:

@@ -29,10 +29,11 @@ _PLAIN = {Tensor, nn.Parameter}
 
 @dataclass(eq=False)
 class Segment:
-    """A decoder layer or the head, and what has been learnt about it."""
+    """A decoder layer, a part of one, or the head, and what has been learnt about it."""
 
     name: str
     is_head: bool = False
+    is_part: bool = False  # of a layer that is not replayed whole
     _overwritten: set[Hashable] = field(default_factory=set)
     _calls: int = 0
     _next_check: int = 1
@@ -156,6 +157,7 @@ class Segment:
             # Gradients stay enabled, as layers take other paths without them, but nothing is saved.
             with torch.autograd.graph.saved_tensors_hooks(tape.count_save, self._refuse_inner_gradient), tape:
                 result = forward(*args, **kwargs)
+            call.note_rewrites()
             nodes = private.next_node_number() - first_node  # shows even a Function that calls nothing
             if versions != [*map(version_of, inputs)]:
                 raise ReplayError("it changes its input in place")
@@ -184,7 +186,8 @@ class Segment:
         if not self.is_head:
             step.audit.layers.append((tape.weights, plan if isinstance(plan, str) else None))
         own = 1 if isinstance(result[0], Tensor) else len(tensors_in(result[0]))
-        node = Node(self.name, self.is_head, call, step, own, None if isinstance(plan, str) else plan, packing)
+        learnt = None if isinstance(plan, str) else plan
+        node = Node(self.name, self.is_head, self.is_part, call, step, own, learnt, packing)
         fresh = iter(Filtered.apply(node, records, inputs, outputs, *whole.tensors, *call.trained))
         return structure.unflatten([next(fresh) if isinstance(x, Tensor) else x for x in leaves])
 

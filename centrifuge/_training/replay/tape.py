@@ -82,6 +82,7 @@ class Record(NamedTuple):
     attention: Attention | None = None
     computable: bool = False  # the replay could do without it
     routed: bool = False
+    whole: bool = False  # random numbers that all tokens share
     unread: bool = False  # the backward does not depend on its value; `tensors` has at most one row, of zeros
 
 

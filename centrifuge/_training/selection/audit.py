@@ -20,7 +20,7 @@ from centrifuge._training.selection.size import too_small
 FATES = "padding", "shared", "no_gradient", "dropped", "computed"
 
 
-def _row_peaks(gradient: Any) -> Tensor:
+def row_peaks(gradient: Any) -> Tensor:
     """The largest magnitude in each row. `!= 0` counts NaN as gradient, and `> 0` does not."""
     gradient = gradient.flatten(2)
     peaks: Any = torch.maximum(gradient.amax(2), -gradient.amin(2))
@@ -110,7 +110,7 @@ class Audit:
         """The rows with any gradient. Above the last attention, skipping the others is exact."""
         if rows := self._vouched_rows(gradient):
             return rows
-        peaks = _row_peaks(gradient)
+        peaks = row_peaks(gradient)
         count, stray, skipped = torch.stack(((peaks != 0).sum(), *self._stray_rows(peaks))).tolist()
         self._refuse_stray(stray, skipped, where)
         return self.layout.rows(peaks != 0, count)
@@ -124,9 +124,9 @@ class Audit:
         Those that no gradient has reached are left out, until one does or a layer gets gradient `everywhere`.
         """
         if self._settled_in != backward_pass():
-            self._settle(_row_peaks(gradient), where, everywhere)
+            self._settle(row_peaks(gradient), where, everywhere)
         elif self._vouched_rows(gradient) is None:
-            peaks = _row_peaks(gradient)
+            peaks = row_peaks(gradient)
             beyond = peaks != 0 if self._reached is None else (peaks != 0) & ~self._reached.to(peaks.device)
             stray, skipped, further = torch.stack((*self._stray_rows(peaks), beyond.sum())).tolist()
             self._refuse_stray(stray, skipped, where)
@@ -134,6 +134,15 @@ class Audit:
         if everywhere:
             del self._kept[:-1]
         return self._kept[0].rows(gradient.device, packed)
+
+    def settled_rows(self, device: torch.device, packed: bool, where: str) -> Rows:
+        """For a part of a layer, which discards the gradient on all other rows."""
+        if self._settled_in != backward_pass():
+            raise NotImplementedError(
+                f"Gradient reached {where} from a tensor inside its layer, before any rows were chosen. "
+                "Take the loss from the layer's output, or call centrifuge.unpatch(model)."
+            )
+        return self._kept[0].rows(device, packed)
 
     def _settle(self, peaks: Tensor, where: str, everywhere: bool) -> None:
         choice, layout, device = self.choice, self.layout, peaks.device

@@ -147,6 +147,8 @@ class Choice:
         first_active = torch.full_like(document, layout.shape[1])
         first_active.scatter_reduce_(1, document, position.masked_fill(~active, layout.shape[1]), "amin")
         prompt = real & (position < first_active.gather(1, document) % layout.shape[1])  # none active: no prompt
+        if layout.looks_ahead:
+            prompt = real & layout.reached(active) & ~active
         if self._lottery is None:
             self._lottery = real if share == 1 else self._agreed(draw(share * real))[0]
         if packing := layout.shared(device):

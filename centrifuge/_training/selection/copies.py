@@ -25,7 +25,7 @@ def ranks(real: Tensor, starts: Tensor) -> Tensor:
     return before[:, 1:] - before.gather(1, document_starts(starts))
 
 
-def _first_copies(real: Tensor, starts: Tensor, inputs: list[Tensor]) -> tuple[Tensor, Tensor]:
+def _first_copies(real: Tensor, starts: Tensor, inputs: list[Tensor], last: Tensor | None) -> tuple[Tensor, Tensor]:
     """The place of each row's first copy, by a hash of its past; and whether an exact comparison finds that wrong."""
     place = torch.arange(real.numel(), device=real.device).view_as(real)
     start, rank = document_starts(starts), ranks(real, starts)
@@ -34,6 +34,7 @@ def _first_copies(real: Tensor, starts: Tensor, inputs: list[Tensor]) -> tuple[T
         digest = _mixed(digest) + bits(x)[..., :_HASHED_WORDS].sum(2, dtype=torch.int32)
     sums = F.pad((_mixed(digest) * real).cumsum(1), (1, 0))
     past = sums[:, 1:] - sums.gather(1, start)
+    past = past if last is None else past.gather(1, last) + _mixed(rank)  # a row's past then ends with its block
     opening = torch.zeros_like(past).scatter_add_(1, start, past * (real & (rank == LEAST_RUN))).gather(1, start)
     keys, order = torch.where(real & (opening != 0), past + _mixed(opening), place).flatten().sort(stable=True)
     leaders = document_starts(F.pad(keys[1:] != keys[:-1], (1, 0))[None])[0]
@@ -42,17 +43,20 @@ def _first_copies(real: Tensor, starts: Tensor, inputs: list[Tensor]) -> tuple[T
     # By induction: a row is a copy if its inputs are, and the real row before it is a copy of the one before its first.
     previous = first.flatten()[F.pad(document_starts(real.view(1, -1))[0, :-1], (1, 0))].view_as(real)
     links = torch.stack((rank, real, previous * (rank > 1)), 2)
+    inputs = inputs if last is None else [*inputs, first.gather(1, last)]
     return first, torch.stack([differs(x, first) for x in (links, *inputs)]).any()
 
 
-def find(real: Tensor, starts: Tensor, needed: Tensor, inputs: list[Tensor], backend: str) -> Packing | None:
+def find(
+    real: Tensor, starts: Tensor, needed: Tensor, inputs: list[Tensor], backend: str, last: Tensor | None = None
+) -> Packing | None:
     """None if nothing is saved. The masks are [batch, seq], and `inputs` all that a row's first layer reads.
 
     Rows that are not `needed` are skipped. With no `inputs`, no copies are looked for.
     """
     first = place = torch.arange(real.numel(), device=real.device).view_as(real)
     if inputs and real.shape[1] >= LEAST_RUN:
-        first, wrong = _first_copies(real.contiguous(), starts, inputs)
+        first, wrong = _first_copies(real.contiguous(), starts, inputs, last)
         first = torch.where(wrong, place, first)
     computed = needed & (first == place)
     count, copies = torch.stack((computed.sum(), (first != place).sum())).tolist()

@@ -12,6 +12,10 @@ from centrifuge._training.ops.rows import Rows
 from centrifuge._training.ops.visibility import Visibility, document_starts
 
 
+def _up_to_the_last(mask: Tensor) -> Tensor:
+    return mask.flip(1).cummax(1).values.flip(1)
+
+
 class Layout:
     """Maps [batch, seq] to the rows that are computed, and back. The first layer gives it its shape."""
 
@@ -23,6 +27,7 @@ class Layout:
         self.visibilities: list[Visibility] = []
         self.packing: Packing | None = None  # None: every row is computed where it lies
         self.is_whole = True  # every layer has followed the packing
+        self.mixes = False  # some layer mixes tokens with no mask, and so reads all earlier rows of the sequence
         self._wanted, self._backends = backend, dict[torch.device, str]()
 
     def padded(self, x: Any) -> Any:
@@ -39,19 +44,35 @@ class Layout:
         return self.positions(device) < self.virtual_tokens
 
     def real(self, device: torch.device) -> Tensor:
-        mask = self.visibility.key_mask
-        return torch.ones(self.shape, dtype=torch.bool, device=device) if mask is None else mask.to(device)
+        """The rows that a token may depend on."""
+        if (mask := self.visibility.key_mask) is None:
+            return torch.ones(self.shape, dtype=torch.bool, device=device)
+        return _up_to_the_last(mask.to(device)) if self.mixes else mask.to(device)
+
+    @property
+    def looks_ahead(self) -> bool:
+        return any(each.last is not None for each in (self.visibility, *self.visibilities))
 
     def starts(self, device: torch.device) -> Tensor:
         """The rows that see no earlier one."""
         first = self.visibility.first
         return self.positions(device) == (0 if first is None else first.to(device))
 
+    def with_blocks(self, active: Tensor) -> Tensor:
+        """Adds the last row of each block that has an `active` one. The blocks of different masks may overlap."""
+        lasts = [v.last.to(active.device) for v in self.visibilities if v.last is not None]
+        if not lasts:
+            return active
+        is_end = torch.stack([last == self.positions(active.device) for last in lasts]).all(0)
+        ends = self.shape[1] - 1 - document_starts(is_end.flip(1)).flip(1)
+        return active | (torch.zeros_like(ends).scatter_add_(1, ends, active.long()) > 0)
+
     def reached(self, active: Tensor) -> Tensor:
         """The rows from which some layer's attention leads to an `active` one."""
         firsts, position = [v.first for v in self.visibilities], self.positions(active.device)
-        if not firsts or any(first is None for first in firsts):
-            return active.flip(1).cummax(1).values.flip(1)
+        active = self.with_blocks(active)
+        if self.mixes or not firsts or any(first is None for first in firsts):
+            return _up_to_the_last(active)
         starts = torch.stack([position == first.to(active.device) for first in firsts if first is not None]).all(0)
         document = document_starts(starts)
         last = torch.full_like(document, -1).scatter_reduce_(1, document, position.masked_fill(~active, -1), "amax")

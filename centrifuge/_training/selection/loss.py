@@ -11,6 +11,7 @@ from centrifuge._runtime.sharding import is_sharded
 from centrifuge._training.ops.head import CrossEntropy
 from centrifuge._training.ops.packing import Packing, differs
 from centrifuge._training.ops.rows import Rows, refuse_second_derivative
+from centrifuge._training.selection.audit import row_peaks
 from centrifuge._training.selection.layout import Layout
 from centrifuge._training.selection.rules import Evidence
 from centrifuge._training.selection.step import Step
@@ -142,3 +143,27 @@ def thinned(step: Step, labelled: Tensor, entropy: Tensor | None, log_probs: Ten
     step.choice.token_loss = token_loss = token_loss.masked_fill(~labelled, 0)
     evidence = Evidence(token_loss, labelled, None if entropy is None else F.pad(entropy.detach().float(), padding))
     return list(_Thinned.apply(step, evidence, log_probs, *others))
+
+
+def thin_at_logits(step: Step, logits: Tensor, targets: Tensor) -> None:
+    """For a loss that someone else computes from the logits, a term for each row. Its gradient chooses the rows."""
+    choice, layout = step.choice, step.layout
+    if choice.share == 1 and choice.batch.keep is None and not callable(choice.rule):
+        return
+    if not logits.shape[:2] == targets.shape == layout.shape:
+        raise NotImplementedError(
+            f"To select tokens, Centrifuge needs logits and labels for all {list(layout.shape)} rows; got "
+            f"{list(logits.shape)} and {list(targets.shape)}. Patch with drop=0."
+        )
+    evidence = token_losses(Logits(logits.detach()), targets.to(logits.device), -100, step.settings.backend)[0]
+    choice.token_loss = evidence.token_loss
+
+    def thin(gradient: Tensor) -> Tensor:
+        if choice.overridden:
+            return gradient
+        evidence.labelled = row_peaks(gradient) != 0
+        factor = choice.thin(evidence)[..., None]
+        step.audit.bind()
+        return (gradient * factor.to(gradient.dtype)).masked_fill_(factor == 0, 0)
+
+    logits.register_hook(thin)
