@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from centrifuge._degradation.mcnemar import degradation_test
     from centrifuge._hf.wrapper import unpatch
     from centrifuge._quoka.hf.patch import patch_prefill
+    from centrifuge._training.hf.callback import PatchCallback
     from centrifuge._training.hf.patch import last_step, patch
     from centrifuge._training.selection.graph import backward_filter
     from centrifuge._training.selection.settings import DropSchedule
@@ -21,6 +22,7 @@ __version__ = "0.1.0"
 __all__ = [
     "BOF4Config",
     "DropSchedule",
+    "PatchCallback",
     "backward_filter",
     "degradation_test",
     "last_step",
@@ -36,6 +38,7 @@ __all__ = [
 _HOMES = {
     "BOF4Config": "_bof4.hf.config",
     "DropSchedule": "_training.selection.settings",
+    "PatchCallback": "_training.hf.callback",
     "backward_filter": "_training.selection.graph",
     "degradation_test": "_degradation.mcnemar",
     "last_step": "_training.hf.patch",

@@ -14,6 +14,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
 import centrifuge
+from centrifuge._hf.wrapper import TRAINING, patch_of
 from centrifuge.nn import BOF4Linear
 from centrifuge.ops import quoka_attention
 
@@ -129,21 +130,29 @@ def oracle_forward(model, keep, **inputs):
 
 @contextlib.contextmanager
 def detaching(model, keep):
-    """The oracle's part for layers that mix tokens otherwise: their input, and each linear's output."""
+    """The oracle's part for layers that mix tokens otherwise: their input, and the output of each module by token."""
 
     def cut(x):
         axis = next((i for i in (0, 1) if x.shape[i : i + 2] == keep.shape and x.dim() > i + 2), None)
         return x if axis is None else torch.where(keep.view(*keep.shape, *[1] * (x.dim() - axis - 2)), x, x.detach())
+
+    def cut_if_by_token(module, args, kwargs, y):
+        x, some = (*args, *kwargs.values())[0], keep & (torch.arange(keep.shape[1], device=keep.device) % 2 == 0)
+        if not torch.is_tensor(y) or isinstance(module, torch.nn.Linear | Conv1D | BOF4Linear):
+            return cut(y) if torch.is_tensor(y) else y
+        if torch.is_tensor(x) and x.requires_grad and y.requires_grad and x.shape[:2] == y.shape[:2] == keep.shape:
+            (reach,) = torch.autograd.grad(y[some].square().sum(), x, retain_graph=True)
+            return y if reach[~some].any() else cut(y)
+        return y
 
     with contextlib.ExitStack() as hooks:
         decoder = model.get_decoder()
         for layer in (decoder if len(list(decoder.children())) else model).modules():
             if isinstance(layer, GradientCheckpointingLayer):
                 hooks.enter_context(layer.register_forward_pre_hook(lambda _, args: (cut(args[0]), *args[1:])))
-                for module in layer.modules():
-                    if isinstance(module, torch.nn.Linear | Conv1D | BOF4Linear):
-                        hook = module.register_forward_hook(lambda _, __, y: cut(y) if torch.is_tensor(y) else y)
-                        hooks.enter_context(hook)
+                for module in list(layer.modules())[1:]:
+                    if any(p.dim() > 1 for p in module.parameters()):
+                        hooks.enter_context(module.register_forward_hook(cut_if_by_token, with_kwargs=True))
         yield
 
 
@@ -156,7 +165,8 @@ def mixer_oracle(model, stock, labels, **inputs):
     step = centrifuge.last_step(model)
     torch.manual_seed(5)
     with detaching(stock, step.keep):
-        logits = oracle_forward(stock, step.keep, **inputs).logits
+        is_ours = patch_of(model, TRAINING).attends
+        logits = (oracle_forward(stock, step.keep, **inputs) if is_ours else stock(**inputs, use_cache=False)).logits
     (token_losses(logits, labels) * step.weight).sum().backward()
     return gradient_error(model, stock)
 

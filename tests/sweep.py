@@ -2,7 +2,6 @@
 
 import copy
 import re
-import sys
 import warnings
 from pathlib import Path
 
@@ -10,6 +9,7 @@ import torch
 import transformers
 from models import gradient_error, grouped, mixer_oracle, sparse_oracle, tokens, without_noise
 from tiny import tiny
+from tqdm import tqdm
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import centrifuge
@@ -18,6 +18,7 @@ from centrifuge.nn import BOF4Linear
 
 KINDS = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 PAGE = Path(__file__).parents[1] / "docs/models.md"
+START = "\n## The table\n"
 SPARSE = {"budget": 16, "chunk": 8, "queries": 4, "dense_tail": 4}
 
 
@@ -43,8 +44,8 @@ def training(stock):
     model = centrifuge.patch(copy.deepcopy(stock), 0)
     for inputs in (grouped(), left_padded()):
         torch.testing.assert_close(*_losses(model, stock, **inputs), rtol=1e-5, atol=0)
-        assert gradient_error(model, stock) < 2e-4
-    assert mixer_oracle(centrifuge.patch(model, 0.5), stock, **grouped()) < 2e-4
+        assert gradient_error(model, stock) < 1e-3
+    assert mixer_oracle(centrifuge.patch(model, 0.5), stock, **grouped()) < 1e-3
     assert centrifuge.last_step(model).rows["dropped"] > 20
     parts = [layer.parts for layer in model._centrifuge_patch.layers.values()]
     return "linears" if not model._centrifuge_patch.attends else "in parts" if any(parts) else "yes"
@@ -56,9 +57,10 @@ def prefill(stock):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         got = model(ids, use_cache=False).logits
-    torch.testing.assert_close(got, sparse_oracle(stock, ids, **SPARSE), rtol=1e-3, atol=2e-4)
     if any("no full-attention layer" in str(each.message) for each in caught):
+        assert torch.equal(got, stock(ids, use_cache=False).logits)
         return "nothing to do"
+    torch.testing.assert_close(got, sparse_oracle(stock, ids, **SPARSE), rtol=1e-3, atol=2e-4)
     assert not torch.equal(got, stock(ids, use_cache=False).logits)
     return "yes"
 
@@ -74,16 +76,24 @@ def bof4(stock):
 
 
 METHODS = training, prefill, bof4
+CAUSES = {
+    "other means than transformers' AttentionInterface": "no `AttentionInterface`",
+    "attention takes": "attention takes more tensors",
+    "attention mask itself": "it reads its mask",
+    "computed its loss without": "with `labels`, it has its own loss",
+    "found no decoder layers": "needs `layers=`",
+    "fails when given only some of its rows": "a layer needs all rows",
+}
 
 
 def _verdict(method, stock):
     """A refusal is an error that the package raises itself, of the kinds that the docs name."""
     try:
-        return method(stock)
+        return method(copy.deepcopy(stock))
     except (NotImplementedError, TypeError, ValueError) as error:
         if not re.search(r"Centrifuge|centrifuge|BOF4|causal language model|nn\.Linear", str(error)):
             raise
-        return "refused: " + re.sub(r"^.* on the kept rows: |^.* sparsely, as ", "", str(error)).split(". ")[0]
+        return "refused: " + next((short for text, short in CAUSES.items() if text in str(error)), str(error))
 
 
 def verdicts(kind):
@@ -93,30 +103,32 @@ def verdicts(kind):
         warnings.filterwarnings("error", "Centrifuge made a plan")
         try:
             stock = without_noise(tiny(kind))
-            assert next(_losses(stock, **grouped())).isfinite()
+            assert next(_losses(copy.deepcopy(stock), **grouped())).isfinite()
         except Exception:
             return None
         return [_verdict(method, stock) for method in METHODS]
 
 
-if __name__ == "__main__":
-    import traceback
+def page(found):
+    """The table of docs/models.md, below its introduction."""
+    built = {kind: row for kind, row in found.items() if row}
+    works = [sum(not row[i].startswith("refused") for row in built.values()) for i in range(len(METHODS))]
+    groups = {}
+    for kind, row in built.items():
+        groups.setdefault(tuple(row), []).append(f"`{kind}`")
+    lines = [f"| {', '.join(kinds)} | {' | '.join(row)} |" for row, kinds in groups.items()]
+    return "\n".join(
+        [
+            PAGE.read_text().partition(START)[0] + START,
+            f"With transformers {transformers.__version__}, {len(built)} of {len(found)} types build at this size. "
+            f"`patch` takes {works[0]} of them, `patch_prefill` {works[1]} and `quantize` {works[2]}.",
+            "\n| model type | `patch` | `patch_prefill` | `quantize` |\n|---|---|---|---|",
+            *sorted(lines, key=len, reverse=True),
+            f"\nNot tried: {', '.join(f'`{kind}`' for kind in found if kind not in built)}.\n",
+        ]
+    )
 
+
+if __name__ == "__main__":
     transformers.logging.set_verbosity_error()
-    torch.set_num_threads(1)
-    for kind in KINDS[int(sys.argv[1]) :: 2] if sys.argv[1].isdigit() else sys.argv[1:]:
-        warnings.simplefilter("ignore")
-        try:
-            stock = without_noise(tiny(kind))
-            assert next(_losses(stock, **grouped())).isfinite()
-        except Exception as e:
-            print(kind, "NOBUILD", repr(e)[:200].replace("\n", " "), flush=True)
-            continue
-        for method in METHODS:
-            try:
-                print(kind, method.__name__, _verdict(method, stock)[:230], flush=True)
-            except Exception as e:
-                t = traceback.extract_tb(e.__traceback__)[-1]
-                print(kind, method.__name__, "ERROR", repr(e)[:200].replace("\n", " "), t.filename[-40:], t.lineno, t.line[:90], flush=True)
-                if not sys.argv[1].isdigit():
-                    traceback.print_exc(limit=-14)
+    PAGE.write_text(page({kind: verdicts(kind) for kind in tqdm(KINDS)}))

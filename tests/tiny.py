@@ -6,7 +6,7 @@ import torch
 import transformers
 from transformers import AutoModelForCausalLM, PreTrainedConfig
 
-VOCAB, MOST_WEIGHTS = 256, 12_000_000
+VOCAB, MOST_WEIGHTS = 256, 15_000_000
 _SIZES = {
     VOCAB: "vocab_size vocab_size_per_layer_input max_position_embeddings n_positions max_seq_len max_target_positions",
     128: "d_inner n_inner mamba_d_ssm projection_dim",
@@ -18,7 +18,8 @@ _SIZES = {
     "expert_ffn_hidden_size expert_intermediate_size",
     16: "head_dim global_head_dim swa_head_dim kv_channels kv_lora_rank q_lora_rank o_lora_rank v_head_dim "
     "swa_v_head_dim linear_key_head_dim linear_value_head_dim linear_head_dim mamba_head_dim mamba_d_head "
-    "mamba_headdim chunk_size mamba_chunk_size index_head_dim hidden_size_per_layer_input dim_head",
+    "mamba_headdim chunk_size mamba_chunk_size "
+    "sliding_window attention_chunk_size local_attention index_head_dim hidden_size_per_layer_input dim_head",
     8: "qk_rope_head_dim qk_nope_head_dim rotary_dim mamba_n_heads mamba_num_heads n_mamba_heads ssm_state_size "
     "mamba_d_state state_size laurel_rank",
     4: "num_attention_heads num_key_value_heads n_head n_heads num_heads decoder_attention_heads "
@@ -42,6 +43,12 @@ EXTRA = {
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "gemma3n_text": {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2},
     "gemma4_text": {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2},
+    "zaya": {"num_experts_per_tok": 1},
+    "dots1": {"n_shared_experts": 1},
+    "kimi_linear": {"num_experts_per_token": 2},
+    "mimo_v2_flash": {"num_key_value_heads": 2},
+    **{kind: {"head_dim": 8} for kind in ("deepseek_v3", "axk1", "longcat_flash", "youtu")},
+    **{kind: {"attention_hidden_size": 128, "attention_head_dim": 32} for kind in ("zamba", "zamba2")},
     "xmod": {"default_language": "en_XX"},
 }
 

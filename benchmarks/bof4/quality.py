@@ -22,7 +22,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import centrifuge
 from centrifuge.cli import _quantize
-from centrifuge.cli._shared import machine, reading
+from centrifuge.cli._shared import layouts, machine
 
 FORMAT = {"format": "centrifuge-bof4-quality", "version": 1}
 ROWS, LENGTH, CALIBRATION = 6, 1024, 16384
@@ -62,7 +62,7 @@ def run(options: argparse.Namespace) -> None:
         stock = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device)
         tokenizer = AutoTokenizer.from_pretrained(name)
         text, other = (
-            torch.tensor(tokenizer.encode("\n\n".join(reading.documents(path)), verbose=False), device=device)
+            torch.tensor(tokenizer.encode("\n\n".join(layouts.documents(path)), verbose=False), device=device)
             for path in (options.text, options.other)
         )
         if len(text) < ROWS * (LENGTH + 1) + CALIBRATION or len(other) < CALIBRATION:

@@ -211,6 +211,6 @@ STAGES = dict(
         _benchmarks("attention", 5, *_lengths("attention")),
         _benchmarks("peers", 20, "peers"),
         _benchmarks("generate", 15, "generate", "quantize"),
-        _benchmarks("stacks", 25, "checkpointing", "memory", "lora"),
+        _benchmarks("stacks", 25, "checkpointing", "memory", "lora", "hybrid"),
     ]
 )

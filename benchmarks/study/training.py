@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import centrifuge
 from centrifuge._training.selection import rules
-from centrifuge.cli._shared.reading import documents
+from centrifuge.cli._shared.layouts import documents
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 BATCH, TOKENS, RATE, WARM_UP = 4, 256, 2e-4, 5

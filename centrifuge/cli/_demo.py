@@ -11,13 +11,13 @@ import torch
 from tabulate import tabulate
 from torch import Tensor, nn
 from tqdm import tqdm
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import centrifuge
 from centrifuge.cli._defaults import DEMO_BATCH
 from centrifuge.cli._report import amount
-from centrifuge.cli._shared import machine, reading
+from centrifuge.cli._shared import layouts, machine
 from centrifuge.cli._shared.errors import UsageError
+from centrifuge.cli._shared.loading import Source
 
 _LEARNING_RATE = 1e-4
 _HELD_OUT = 4  # sequences
@@ -111,21 +111,16 @@ class _Run:
 
 
 def _load(options: argparse.Namespace, batch: int) -> tuple[nn.Module, Examples]:
-    documents = reading.documents(options.data)
-    try:
-        config, tokenizer = AutoConfig.from_pretrained(options.model), AutoTokenizer.from_pretrained(options.model)
-        longest = getattr(config, "max_position_embeddings", None) or options.tokens
-        if not 2 <= options.tokens <= longest:
-            raise UsageError(f"--tokens must be from 2 to {longest} for {options.model}")
-        build = _sequences if options.data else _chats
-        examples = build(tokenizer, documents, _HELD_OUT + options.steps * batch, options.tokens)
-        for name in ("attention_dropout", "attn_pdrop"):
-            if getattr(config, name, 0):
-                print(f"All runs use {name}=0, as Centrifuge has no attention dropout.")
-                setattr(config, name, 0.0)
-        return AutoModelForCausalLM.from_pretrained(options.model, config=config, dtype=torch.float32), examples
-    except (OSError, ValueError) as error:
-        raise UsageError(f"cannot load {options.model} as a causal language model: {error}") from None
+    if options.fields and not options.data:
+        raise UsageError("--fields applies to --data alone")
+    documents, source = layouts.documents(options.data, options.fields), Source(options.model)
+    longest = getattr(source.config.get_text_config(), "max_position_embeddings", None) or options.tokens
+    if not 2 <= options.tokens <= longest:
+        raise UsageError(f"--tokens must be from 2 to {longest} for {options.model}")
+    build = _sequences if options.data else _chats
+    examples = build(source.tokenizer, documents, _HELD_OUT + options.steps * batch, options.tokens)
+    model = source.model(dtype=torch.float32)
+    return model.requires_grad_(True) if source.adapter else model, examples
 
 
 def _table(runs: list[_Run], losses: list[float]) -> str:

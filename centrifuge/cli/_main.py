@@ -13,7 +13,7 @@ from centrifuge._bof4.levels import BLOCK_SIZES, METRICS
 from centrifuge._bof4.options import VARIANTS, Recipe
 from centrifuge._degradation import ALPHA, COMBINATIONS
 from centrifuge._quoka.options import BUDGET, QUERIES
-from centrifuge._training.options import DROP
+from centrifuge._training.options import DROP, SELECT
 from centrifuge.cli._defaults import (
     BENCH_BATCH,
     BENCH_LAYERS,
@@ -33,6 +33,7 @@ _SUITES = (
     "attention",
     "checkpointing",
     "lora",
+    "hybrid",
     "peers",
     "memory",
     "host",
@@ -88,6 +89,21 @@ def _add_serve(commands: Any) -> None:
     serve.add_argument("--port", type=_port, default=8000, help="0 takes any free one (default: %(default)s)")
     serve.add_argument("--dtype", choices=_DTYPES, help="default: the model's own")
     serve.add_argument("--device", help="cpu, cuda or cuda:N (default: all GPUs, or else the CPU)")
+
+
+def _add_run(commands: Any) -> None:
+    run = commands.add_parser(
+        "run",
+        help="run a training script as it is, with the model that its Trainer trains patched",
+        usage="%(prog)s [--drop SHARE] [--select RULE] (SCRIPT | -m MODULE) [its arguments]",
+        epilog="With several processes: torchrun --nproc-per-node 2 -m centrifuge run SCRIPT",
+        allow_abbrev=False,
+    )
+    run.add_argument("--drop", type=_share, default=DROP, help="0 keeps the exact gradient (default: %(default)s)")
+    rules = "sample", "random", "loss", "entropy"
+    run.add_argument("--select", choices=rules, default=SELECT, help="which tokens to keep (default: %(default)s)")
+    run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module, and its arguments")
+    run.add_argument("script", nargs=argparse.REMAINDER, help="a Python file, and its arguments")
 
 
 def _add_compare(commands: Any) -> argparse.ArgumentParser:
@@ -216,8 +232,13 @@ def _parser() -> argparse.ArgumentParser:
     quantize.add_argument("--tokens", type=_count, help=f"how many to calibrate on (default: {CALIBRATION_TOKENS})")
     quantize.add_argument("--dtype", choices=_DTYPES, help="of what is not quantized (default: the model's own)")
 
+    _add_run(commands)
     _add_serve(commands)
-    for command in (demo, doctor, bench, score, quantize, _add_compare(commands)):
+    compare = _add_compare(commands)
+    for command in (demo, score, quantize, compare):
+        what = "a text, or a prompt and its answer" if command is compare else "the text, in order"
+        command.add_argument("--fields", nargs="+", metavar="NAME", help=f"the fields of a record that hold {what}")
+    for command in (demo, doctor, bench, score, quantize, compare):
         command.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
 
     report = commands.add_parser("report", help="print the results that `bench --out` or `compare --out` wrote")
@@ -232,10 +253,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     options.others = others
     if options.others and options.command != "serve":
         parser.error(f"unrecognized arguments: {' '.join(options.others)}")
-    folder = ".command" * (options.command in ("bench", "compare", "serve"))
+    folder = ".command" * (options.command in ("bench", "compare", "run", "serve"))
     try:
         return importlib.import_module(f"centrifuge.cli._{options.command}{folder}").run(options)
     except (UsageError, OSError, NotImplementedError) as error:
+        if options.command == "run" and not isinstance(error, UsageError):
+            raise  # the script's own
         print(f"centrifuge {options.command}: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:

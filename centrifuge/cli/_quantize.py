@@ -2,7 +2,6 @@
 
 import argparse
 import shutil
-import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -10,19 +9,18 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-import transformers
 from huggingface_hub import snapshot_download
 from safetensors import SafetensorError
 from tabulate import tabulate
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import centrifuge
 from centrifuge._bof4.hf import replacing
 from centrifuge._bof4.hf.calibrate import in_rows
 from centrifuge.cli._defaults import CALIBRATION_TOKENS
-from centrifuge.cli._shared import machine, reading
+from centrifuge.cli._shared import layouts, machine, writing
 from centrifuge.cli._shared.errors import UsageError
+from centrifuge.cli._shared.loading import Source
 from centrifuge.nn import BOF4Linear
 
 _COMPANIONS = [
@@ -69,27 +67,25 @@ def tallying() -> Iterator[dict[str, Tally]]:
         replacing.observer.reset(token)
 
 
-def _calibration(options: argparse.Namespace, config: Any) -> list[Tensor]:
-    documents, wanted = reading.documents(options.calibrate), options.tokens or CALIBRATION_TOKENS
+def _calibration(options: argparse.Namespace, source: Source) -> list[Tensor]:
+    documents, wanted = layouts.documents(options.calibrate, options.fields), options.tokens or CALIBRATION_TOKENS
     text = "\n\n".join(documents)[: 64 * wanted]
-    ids = AutoTokenizer.from_pretrained(options.model).encode(text, verbose=False)[:wanted]
+    ids = source.tokenizer.encode(text, verbose=False)[:wanted]
     if len(ids) < wanted:
         print(f"{options.calibrate} has {len(ids):,} tokens, fewer than {wanted:,}; calibrating on all of them.")
-    return in_rows(ids, config.get_text_config())
+    return in_rows(ids, source.config.get_text_config())
 
 
-def _quantized(options: argparse.Namespace, device: torch.device) -> Any:
+def _quantized(options: argparse.Namespace, source: Source, device: torch.device) -> Any:
     settings = centrifuge.BOF4Config(
         options.variant, options.metric, options.block_size, options.outlier_quantile, options.search, options.skip
     )
-    config = AutoConfig.from_pretrained(options.model)
-    if getattr(config, "quantization_config", None):
-        raise UsageError(f"{options.model} is already quantized; name the original model")
-    kind = getattr(transformers, (config.architectures or [""])[0], AutoModelForCausalLM)
-    loading = {"dtype": options.dtype or "auto", "device_map": device}
+    if source.is_quantized:
+        raise UsageError(f"{source.base} is already quantized; name the original model")
+    loading: dict[str, Any] = {"dtype": options.dtype or "auto", "device_map": device, "must_generate": False}
     if options.calibrate is None:
-        return kind.from_pretrained(options.model, quantization_config=settings, **loading)
-    rows, model = _calibration(options, config), kind.from_pretrained(options.model, **loading)
+        return source.model(bof4=settings, **loading)
+    rows, model = _calibration(options, source), source.model(**loading)
     return centrifuge.quantize(model, settings, calibration=rows, progress=True)
 
 
@@ -117,22 +113,24 @@ def run(options: argparse.Namespace) -> int:
     device, out = machine.pick_device(options.device), options.out.resolve()
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UsageError(f"{options.out} exists and is not an empty folder; name a new one")
-    if options.tokens and not options.calibrate:
-        raise UsageError("--tokens applies to --calibrate alone")
+    if (options.tokens or options.fields) and not options.calibrate:
+        raise UsageError(f"--{'tokens' if options.tokens else 'fields'} applies to --calibrate alone")
+    source = Source(options.model)
     out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=out.parent) as scratch, tallying() as tallies:
+    with writing.scratch(out.parent) as scratch, tallying() as tallies:
         try:
-            model = _quantized(options, device)
+            model = _quantized(options, source, device)
         except (ValueError, TypeError, SafetensorError) as error:
             raise UsageError(f"cannot quantize {options.model}: {error}") from None
-        partial, source = Path(scratch) / "model", Path(options.model)
+        partial = scratch / "model"
         try:
             model.save_pretrained(partial)
         except SafetensorError as error:
             raise UsageError(f"cannot write {options.out}: {error}") from None
-        source = source if source.is_dir() else Path(snapshot_download(options.model, allow_patterns=_COMPANIONS))
-        for path in {path for pattern in _COMPANIONS for path in source.glob(pattern) if path.is_file()}:
-            shutil.copyfile(path, partial / path.name)
+        for name in dict.fromkeys((source.base, source.name)):  # an adapter's own files win
+            home = Path(name if Path(name).is_dir() else snapshot_download(name, allow_patterns=_COMPANIONS))
+            for path in {path for pattern in _COMPANIONS for path in home.glob(pattern) if path.is_file()}:
+                shutil.copyfile(path, partial / path.name)
         partial.replace(out)
     print(_report(tallies, model, options.out))
     return 0

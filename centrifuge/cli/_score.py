@@ -1,7 +1,6 @@
 """`centrifuge score`: a data set with a reference model's token losses. Its format is in docs/selection.md."""
 
 import argparse
-import functools
 import itertools
 import json
 from collections.abc import Iterator
@@ -14,12 +13,12 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 from tqdm import tqdm
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from centrifuge._training.hf import scoring
 from centrifuge.cli._defaults import SCORE_TOKENS
-from centrifuge.cli._shared import machine, reading, writing
+from centrifuge.cli._shared import layouts, machine, reading, writing
 from centrifuge.cli._shared.errors import UsageError
+from centrifuge.cli._shared.loading import Source
 
 VERSION_KEY, VERSION = "centrifuge_scores_version", 1
 _INPUTS = ("input_ids", "attention_mask", "position_ids")
@@ -32,21 +31,21 @@ def _has_ids(record: object) -> bool:
 
 
 @dataclass
-class _Source:
+class _Rows:
     """The rows to score: records that are tokenized already, or text packed to one length."""
 
     path: Path
-    model: str
-    config: Any
+    source: Source
     tokens: int | None
+    fields: list[str] | None
+
+    def __post_init__(self) -> None:
+        self.model, self.config = self.source.name, self.source.config.get_text_config()
+        self.texts = layouts.Texts(self.path, self.fields)
 
     @property
     def longest(self) -> int:
         return getattr(self.config, "max_position_embeddings", None) or 2**31
-
-    @functools.cached_property
-    def tokenizer(self) -> Any:
-        return AutoTokenizer.from_pretrained(self.model)
 
     def _checked(self, place: str, record: Any) -> Record:
         if not _has_ids(record):
@@ -64,14 +63,14 @@ class _Source:
         return record
 
     def _packed(self, length: int) -> Iterator[Record]:
-        end, rest = self.tokenizer.eos_token_id, list[int]()
+        end, rest = self.source.tokenizer.eos_token_id, list[int]()
         if end is None:
             raise UsageError(f"{self.model} has no end-of-text token to put between documents; pass input_ids")
         for place, record in reading.records(self.path):
             if _has_ids(record):
                 raise UsageError(f"{place} has input_ids, and the first record has none; use text or tokens throughout")
-            if text := reading.text_of(record):
-                rest += [*self.tokenizer(text, verbose=False)["input_ids"], end]
+            if text := self.texts.of(place, record):
+                rest += [*self.source.tokenizer(text, verbose=False)["input_ids"], end]
             whole = len(rest) // length * length
             for start in range(0, whole, length):
                 yield {"input_ids": rest[start : start + length], "labels": rest[start : start + length]}
@@ -81,15 +80,16 @@ class _Source:
 
     def __iter__(self) -> Iterator[Record]:
         if any(_has_ids(record) for _, record in itertools.islice(reading.records(self.path), 1)):
-            if self.tokens:
-                raise UsageError(f"--tokens packs text, and {self.path} has input_ids; leave it out")
+            if self.tokens or self.fields:
+                flag = "--tokens packs" if self.tokens else "--fields names"
+                raise UsageError(f"{flag} text, and {self.path} has input_ids; leave it out")
             return itertools.starmap(self._checked, reading.records(self.path))
         if self.tokens and not 2 <= self.tokens <= self.longest:
             raise UsageError(f"--tokens must be from 2 to {self.longest} for {self.model}")
         return self._packed(self.tokens or min(SCORE_TOKENS, self.longest))
 
 
-def _batches(rows: _Source, size: int) -> Iterator[list[Record]]:
+def _batches(rows: _Rows, size: int) -> Iterator[list[Record]]:
     for _, alike in itertools.groupby(rows, lambda row: [name in row for name in _INPUTS]):
         while batch := list(itertools.islice(alike, size)):
             yield batch
@@ -115,16 +115,13 @@ def run(options: argparse.Namespace) -> int:
     writing.prepare(options.out)
     if options.out.exists() and options.out.samefile(options.data):
         raise UsageError(f"--out would replace the data; name another file than {options.data}")
-    try:
-        config = AutoConfig.from_pretrained(options.model).get_text_config()
-        source = _Source(options.data, options.model, config, options.tokens)
-        count = sum(1 for _ in tqdm(source, "checking", unit=" rows", leave=False))  # before hours of scoring
-        if not count:
-            raise UsageError(f"{options.data} has no text in it")
-        dtype = options.dtype or ("float32" if device.type == "cpu" else "auto")
-        model = AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype).to(device)
-    except ValueError as error:
-        raise UsageError(f"cannot load {options.model} as a causal language model: {error}") from None
+    source = _Rows(options.data, Source(options.model), options.tokens, options.fields)
+    count = sum(1 for _ in tqdm(source, "checking", unit=" rows", leave=False))  # before hours of scoring
+    if not count:
+        raise UsageError(f"{options.data} has no text in it")
+    source.texts.report()
+    dtype = options.dtype or ("float32" if device.type == "cpu" else "auto")
+    model = source.source.model(dtype=dtype, device_map=device)
     rows = (row for batch in _batches(source, options.batch) for row in _scored(model, batch, device))
     with writing.replacing(options.out) as partial, partial.open("w", encoding="utf-8") as file:
         for row in tqdm(rows, "scoring", count, unit=" rows", leave=False):

@@ -13,7 +13,7 @@ import torch
 from centrifuge._bof4 import on_cpu
 from centrifuge._quoka import on_cpu as quoka_on_cpu
 from centrifuge._training.ops import spans_cpu
-from centrifuge.cli._bench import bof4_suites, cases, compact_suite, host_suite
+from centrifuge.cli._bench import bof4_suites, cases, compact_suite, host_suite, suites
 from centrifuge.cli._bench import command as bench_command
 from centrifuge.cli._bench.results import Results
 from centrifuge.cli._main import main
@@ -268,3 +268,11 @@ def test_the_compact_suite(tmp_path, spy):
     assert found >= compact_suite.TARGETS.keys()
     assert {("half padding", peer, "step") for peer in ("padding-free", "packing")} <= found
     assert {36 + 8 * 11, 36 + 4 * 11, 8 * 47} <= {len(call[0]) for call in backward}
+
+
+def test_the_hybrid_suite_counts_the_backwards_gemms(tmp_path, monkeypatch):
+    small = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 16, "vocab_size": 2048, "linear_num_key_heads": 2}
+    monkeypatch.setattr(suites, "QWEN3_5_4B", cases.QWEN3_5_4B | small | {"linear_num_value_heads": 2})
+    with pytest.warns(UserWarning, match="linear layers and MLPs"):  # its first layers have no attention
+        (row,) = (row for row in bench(tmp_path, "hybrid").rows if row.metric == suites.GEMMS)
+    assert 0.45 < row.samples[0] / row.baseline_samples[0] < 0.6

@@ -13,7 +13,7 @@ from centrifuge._quoka import on_cpu as quoka_on_cpu
 from centrifuge._runtime import native
 from centrifuge._training.ops import logits_cpu, spans_cpu
 from centrifuge.cli._main import _parser, main
-from centrifuge.cli._shared import machine, reading
+from centrifuge.cli._shared import layouts, machine, reading
 from centrifuge.cli._shared.errors import UsageError
 
 ROOT = Path(__file__).parents[2]
@@ -71,9 +71,9 @@ def test_data_files_as_editors_save_them(tmp_path, bom, newline):
         "  ",
     ]
     (tmp_path / "a.JSONL").write_bytes((bom + newline.join(lines)).encode())
-    assert reading.documents(tmp_path / "a.JSONL") == ["caf\u00e9\u2028au lait", "Why?\nSo.", "Hi\nHello"]
+    assert layouts.documents(tmp_path / "a.JSONL") == ["caf\u00e9\u2028au lait", "Why?\nSo.", "Hi\nHello"]
     (tmp_path / "a.txt").write_bytes(f"{bom}one{newline}two{newline}".encode())
-    assert reading.documents(tmp_path / "a.txt") == ["one\ntwo"]
+    assert layouts.documents(tmp_path / "a.txt") == ["one\ntwo"]
 
 
 @pytest.mark.parametrize(
@@ -91,7 +91,7 @@ def test_bad_data_files(tmp_path, monkeypatch, name, content, message):
     monkeypatch.setattr(reading, "_MOST_BYTES", 100)
     (tmp_path / name).write_bytes(content)
     with pytest.raises(UsageError, match=message):
-        reading.documents(tmp_path / name)
+        layouts.documents(tmp_path / name)
 
 
 def test_doctor(capsys):

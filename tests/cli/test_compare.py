@@ -246,15 +246,16 @@ def test_the_median_bound_holds_and_is_tight():
     assert 0.025 < np.mean([compare_command.median_bound(list(x), 0.05) < 0 for x in draws]) <= 0.06
 
 
-@pytest.mark.parametrize("suffix", [".jsonl", ".txt"])
+@pytest.mark.parametrize("suffix", [".jsonl", ".jl", ".jsonl.txt", "", ".md"])
 def test_a_bom_crlf_and_blank_lines_change_nothing(tmp_path, suffix):
     clean = '{"prompt": "café", "answer": 4}\n{"prompt": "b\u2028c", "answer": "d"}\n'
+    clean = clean.replace("{", "") if suffix == ".md" else clean
     found = []
     for text in (clean, "\ufeff\r\n" + clean.replace("\n", "\r\n \r\n"), clean.rstrip()):
         (path := tmp_path / f"a{suffix}").write_bytes(text.encode())
         found.append([entry[1:] for entry in samples.read(path, None, None, pytest.fail)])
     assert found[0] == found[1] == found[2]
-    assert found[0] == ([("café", ("4",)), ("b\u2028c", ("d",))] if suffix == ".jsonl" else [(clean.rstrip(), ())])
+    assert found[0] == ([("café", ("4",)), ("b\u2028c", ("d",))] if suffix != ".md" else [(clean.rstrip(), ())])
 
 
 @pytest.mark.parametrize(

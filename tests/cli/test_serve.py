@@ -174,9 +174,7 @@ def test_the_model_loads_in_a_thread_that_ends(monkeypatch):
     """Or that thread's OpenMP workers would stay, and slow down those of the thread that generates."""
     from centrifuge.cli._serve import server as serve_server
 
-    monkeypatch.setattr(
-        serve_server.ModelLoader, "load_model_and_processor", lambda *_: (threading.current_thread(), None)
-    )
+    monkeypatch.setattr(serve_server.Loader, "_load", lambda *_: (threading.current_thread(), None))
     thread, _ = serve_server.Loader(serve_server.ModelLoader("cpu"), Methods(None, True)).load_model_and_processor(
         "model"
     )
@@ -188,3 +186,16 @@ def test_an_old_transformers_is_named(saved_llama, monkeypatch, capsys):
     monkeypatch.setattr(serve_command.transformers, "__version__", "5.17.0")
     assert main(["serve", str(saved_llama)]) == 2
     assert "transformers 5.27 or later; in a clone, run pip install '.[serve]'" in capsys.readouterr().err
+
+
+@recent
+def test_the_loader_takes_an_adapters_folder(saved_llama, tmp_path):
+    from test_inputs import adapter_of
+
+    from centrifuge.cli._serve import server as serve_server
+
+    trained = adapter_of(saved_llama, tmp_path)
+    loader = serve_server.Loader(serve_server.ModelLoader("cpu"), Methods(None, False))
+    model, processor = loader.load_model_and_processor(str(tmp_path))
+    assert (loader.load_config(str(tmp_path))[0].model_type, processor.encode("w7")) == ("llama", [7])
+    torch.testing.assert_close(model(tokens()).logits, trained(tokens()).logits, rtol=1e-3, atol=1e-4)

@@ -46,7 +46,7 @@ def test_an_installed_copy_runs_the_demo(source, tmp_path, saved_model):
     for folder in ("kernels", "csrc"):
         shipped = [p.relative_to(ROOT) for p in (ROOT / folder).rglob("*.*") if p.suffix != ".pyc"]
         assert [p for p in shipped if not (site / "centrifuge" / p).exists()] == []
-    strict = "error:Centrifuge,ignore:Centrifuge expects no gain"
+    strict = "error:Centrifuge,ignore:Centrifuge expects no gain,ignore:Centrifuge leaves attention"
     options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site), "PYTHONWARNINGS": strict}}
     assert str(site) in run(sys.executable, "-c", "import centrifuge; print(centrifuge.__file__)", **options)
     command = [site / "bin/centrifuge"] if source == "wheel" else [sys.executable, "-m", "centrifuge"]

@@ -2,7 +2,6 @@
 
 import copy
 import pickle
-import sys
 import threading
 
 import pytest
@@ -10,11 +9,10 @@ import torch
 from backends import TRITON, device_of
 from models import FAMILIES, build, sparse_oracle, step_error, tokens
 from transformers import AttentionInterface, AttentionMaskInterface, AutoModel, DynamicCache, StaticCache
-from transformers.masking_utils import eager_mask, flash_attention_mask
+from transformers.masking_utils import flash_attention_mask
 
 import centrifuge
 from centrifuge._quoka import on_cpu
-from centrifuge.ops import quoka_attention
 
 OPTIONS = {"budget": 16, "chunk": 8, "queries": 4, "dense_tail": 4}
 GREEDY = {"max_new_tokens": 4, "min_new_tokens": 4, "return_dict_in_generate": True, "output_logits": True}

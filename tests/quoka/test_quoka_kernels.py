@@ -41,8 +41,8 @@ def test_each_instruction_set_that_this_cpu_has(isa, monkeypatch):
 def test_the_avx512_code_in_emulation(monkeypatch, tmp_path):
     if native.best_isa() != 1:
         pytest.skip("for CPUs with AVX2 and no AVX-512")
-    sources = shutil.copytree(native._SOURCES, tmp_path / "cpu", ignore=shutil.ignore_patterns("att*", "head*"))
-    monkeypatch.setattr(native, "_SOURCES", sources)
+    sources = shutil.copytree(native.SOURCES, tmp_path / "cpu", ignore=shutil.ignore_patterns("training", "bof4"))
+    monkeypatch.setattr(native, "SOURCES", sources)
     monkeypatch.setenv("CXX", f"{os.environ.get('CXX') or 'c++'} -DCENTRIFUGE_EMULATE")
     monkeypatch.setenv("CENTRIFUGE_CACHE", str(tmp_path))
     library = ctypes.CDLL(str(native.build()))

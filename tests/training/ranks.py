@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from models import build, gradients, grouped, oracle_forward, token_losses, tokens
+from tiny import tiny
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -92,6 +93,19 @@ def fsdp2():
             out.loss.backward()
             with pytest.raises(RuntimeError, match="fused_head=False"):
                 out.logits.sum()
+
+
+def hybrid_fsdp2():
+    """Both ranks have the same batch, so the mean of their exact gradients is the stock one."""
+    stock, inputs = tiny("qwen3_5_text"), grouped()
+    model, mesh = centrifuge.patch(copy.deepcopy(stock), 0), dist.init_device_mesh("cpu", (2,))
+    for module in (*model.model.layers, model):
+        fully_shard(module, mesh=mesh)
+    for each in (model, stock, model, stock):
+        each(**inputs, use_cache=False).loss.backward()
+    assert centrifuge.last_step(model).rows["shared"] > 100
+    got = [whole(g) for g in gradients(model).values()]
+    torch.testing.assert_close(got, list(gradients(stock).values()), rtol=1e-3, atol=1e-5)
 
 
 def qlora(wrap):

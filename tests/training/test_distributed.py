@@ -36,6 +36,7 @@ def verdicts(tmp_path_factory, request):
         "ddp",
         "fsdp2",
         "fsdp1",
+        "hybrid_fsdp2",
         "torch_tp",
         "transformers_tp",
         "sequence_parallel",

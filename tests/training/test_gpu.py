@@ -1,11 +1,13 @@
 """What only a GPU can show. The kernels' own tests also run there, under the same marker."""
 
+import copy
 import warnings
 
 import pytest
 import torch
 from backends import relative_error, results
-from models import build, gradient_error, grouped, oracle_forward, pair, step_error, token_losses, tokens
+from models import build, gradient_error, grouped, mixer_oracle, oracle_forward, pair, step_error, token_losses, tokens
+from tiny import tiny
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import centrifuge
@@ -156,3 +158,10 @@ def test_waits_for_the_device_do_not_grow_with_depth(has_copies):
         return sum("called a synchronizing" in str(warning.message) for warning in caught)
 
     assert 0 < waits(1) == waits(4)
+
+
+@pytest.mark.parametrize("kind", ["qwen3_5_text", "gemma3n_text"])
+def test_layers_that_run_in_parts(kind):
+    stock = tiny(kind).cuda()
+    inputs = {name: x.cuda() for name, x in grouped().items()}
+    assert mixer_oracle(centrifuge.patch(copy.deepcopy(stock)), stock, **inputs) < 5e-3

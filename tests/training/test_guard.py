@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from models import GQA, build, gradients, tokens
+from models import build, gradients, tokens
 from torch import nn
 from transformers import DynamicCache
 
@@ -70,27 +70,6 @@ def test_mixing_that_starts_at_zero_is_caught_later():
         model(tokens())
 
 
-@pytest.mark.parametrize(
-    ("family", "options", "name"),
-    [
-        ("lfm2", {**GQA, "layer_types": ["full_attention", "conv"]}, r"layers\.1 \(Lfm2DecoderLayer\)"),
-        ("mamba", {}, r"layers\.0 \(MambaBlock\)"),
-        ("doge", GQA, r"layers\.0 \(DogeDecoderLayer\).*attention mask itself"),
-        ("bloom", {}, r"h\.0 \(BloomBlock\)"),
-    ],
-)
-def test_real_architectures_that_mix_tokens_otherwise(family, options, name):
-    model = build(family, **options)
-    with pytest.raises(NotImplementedError, match=name):
-        centrifuge.patch(model)(tokens(), labels=tokens())
-
-
-@pytest.mark.parametrize(("family", "setting"), [("gpt2", "attn_pdrop"), ("llama", "attention_dropout")])
-def test_attention_dropout_names_its_setting(family, setting):
-    with pytest.raises(NotImplementedError, match=f"{setting}=0.0"):
-        centrifuge.patch(build(family, **{setting: 0.1}))(tokens())
-
-
 def causal(change):
     mask = torch.ones(1, 1, 24, 24).tril().bool()
     return change(mask)
@@ -100,12 +79,10 @@ def causal(change):
     ("inputs", "error", "message"),
     [
         ({"attention_mask": torch.ones(3, 23)}, ValueError, r"attention_mask must have shape \[3, 24\]"),
-        ({"attention_mask": causal(torch.ones_like)}, NotImplementedError, "looks ahead"),
+        ({"attention_mask": causal(lambda m: torch.ones_like(m).tril(2))}, NotImplementedError, "looks ahead"),
         ({"attention_mask": causal(lambda m: m.triu(-2) | (torch.arange(24) == 0))}, NotImplementedError, "has gaps"),
         ({"attention_mask": causal(lambda m: torch.where(m, 0.5, -1e9))}, NotImplementedError, "adds a bias"),
         ({"attention_mask": causal(lambda m: m.repeat(1, 4, 1, 1))}, NotImplementedError, "differs by head"),
-        ({"is_causal": False}, NotImplementedError, "looks ahead|not causal"),
-        ({"position_bias": torch.zeros(1, 4, 24, 24)}, NotImplementedError, "position_bias"),
         ({"past_key_values": DynamicCache()}, NotImplementedError, "KV cache"),
         ({"output_attentions": True}, NotImplementedError, "attention weights"),
         ({"labels": tokens()[:, 1:]}, ValueError, r"labels must have shape \[3, 24\]"),

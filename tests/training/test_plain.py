@@ -68,6 +68,12 @@ def error_of(model, stock):
     return gradient_error(model, stock)
 
 
+def test_attention_dropout_draws_the_stock_numbers():
+    stock = Net(dropout=0.2)
+    with pytest.warns(UserWarning, match="leaves attention on all rows"):
+        assert error_of(centrifuge.patch(copy.deepcopy(stock), layers=Block), stock) < 1e-4
+
+
 @pytest.mark.parametrize("phases", [(24, 8), (1, 1, 24, 8), (3, 1, 24, 8)])
 @pytest.mark.parametrize("mask", [None, torch.ones(24, 24).tril().triu(-5).bool()], ids=["causal", "window"])
 def test_the_models_own_loss_is_thinned(phases, mask, spy):
@@ -115,8 +121,7 @@ def test_evaluation_is_stock_and_unpatch_restores():
     ("options", "message"),
     [
         ({"phases": None}, r"blocks\.0 \(Block\).*positions from its input's length"),
-        ({"mask": torch.ones(24, 24).bool()}, "looks ahead"),
-        ({"dropout": 0.1}, "dropout_p=0.0"),
+        ({"mask": torch.ones(24, 24).tril(2).bool()}, "looks ahead"),
     ],
 )
 def test_refusals(options, message):

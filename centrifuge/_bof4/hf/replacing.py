@@ -1,5 +1,6 @@
 """Which of a model's layers are quantized, and how one module takes another's place."""
 
+import copy
 import fnmatch
 import re
 import warnings
@@ -20,15 +21,48 @@ from centrifuge._runtime import private
 from centrifuge._runtime.private import parameters_of
 
 _LARGE = 64  # a matrix with a shorter side, such as a router's, is not worth a warning
+_LINEAR_OPS = {"t", "permute", "transpose", "view", "_unsafe_view", "mm", "addmm", "add", "add_"}
 
 # Is shown each layer's name, its dense weight and the result, while that weight is still in memory.
 observer: ContextVar[Callable[[str, Tensor, BOF4Linear], None] | None] = ContextVar("centrifuge_bof4", default=None)
 
 
+class _Ops(private.TorchDispatchMode):
+    names: frozenset[str] = frozenset()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.names |= {func.overloadpacket.__name__}
+        return func(*args, **kwargs or {})
+
+
+def _multiplies_and_adds(module: nn.Module) -> bool:
+    """Whether a subclass's own forward is a plain linear: it is traced on small weights, and then run on them."""
+    own = {name for name, _ in (*module.named_parameters(), *module.named_buffers())}
+    if not isinstance(module, nn.Linear) or not {"weight"} <= own <= {"weight", "bias"}:
+        return False
+    probe, x = copy.copy(module), torch.arange(-12.0, 12.0, device="cpu", dtype=torch.float32).view(2, 3, 4)
+    small: dict[str, Any] = {"weight": x[1].cos(), "bias": x[0, :, 0].sin() if "bias" in own else None}
+    vars(probe).update(small)
+    try:
+        with torch.autocast("cpu", enabled=False), _Ops() as ops:
+            y = type(module).forward(probe, x)
+    except (RuntimeError, TypeError, ValueError, AssertionError):
+        return False
+    want = nn.functional.linear(x, **small)
+    return (
+        ops.names <= _LINEAR_OPS
+        and isinstance(y, Tensor)
+        and y.shape == want.shape
+        and torch.allclose(y, want, atol=1e-5)
+    )
+
+
 def is_plain(module: nn.Module) -> bool:
     """A dense layer that computes x W^T + b and no more. MultiheadAttention never calls its projection."""
     kind = type(module)
-    stock = kind.forward in (nn.Linear.forward, Conv1D.forward) and "weight" in parameters_of(module)
+    stock = "weight" in parameters_of(module) and (
+        kind.forward in (nn.Linear.forward, Conv1D.forward) or _multiplies_and_adds(module)
+    )
     own = vars(module).get("forward")
     wrapped = (own.previous if isinstance(own, Wrapper) else own) is not None and private.device_hook(module) is None
     return stock and not wrapped and kind is not nn.modules.linear.NonDynamicallyQuantizableLinear

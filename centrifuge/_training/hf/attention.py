@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -22,6 +22,10 @@ from centrifuge._training.ops.visibility import Visibility
 from centrifuge._training.replay.gates import detached_where_dropped
 from centrifuge._training.replay.tape import ReplayError, attend
 from centrifuge._training.selection.step import Step
+
+
+class OwnAttention(Exception):
+    """Why the model's attention cannot be ours."""
 
 
 @dataclass
@@ -89,7 +93,7 @@ def attention(
         if options.get("dropout"):
             raise NeedsParts
         if reason := unknown_tensors(options, now.passed_through):
-            raise ReplayError(reason)
+            raise OwnAttention(reason)
         q, k, v = autocast_inputs(query, key, padded)
         check_inputs(q, k, v)
         scale = options.get("scaling")

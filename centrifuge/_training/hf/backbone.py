@@ -13,11 +13,12 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from centrifuge._hf.interface import engaged, stock_name
 from centrifuge._hf.wrapper import PREFILL
 from centrifuge._runtime.private import calls_attention, modules_of
-from centrifuge._training.hf.attention import attention
+from centrifuge._training.hf.attention import OwnAttention, attention
+from centrifuge._training.hf.parts import Parts
 from centrifuge._training.hf.state import Layers, Patch, find_layers, take_batch
-from centrifuge._training.replay.tape import ReplayError
+from centrifuge._training.replay.guard import random_rewinder
 from centrifuge._training.selection.choice import Batch
-from centrifuge._training.selection.settings import Settings
+from centrifuge._training.selection.settings import DropSchedule, Settings
 
 # From the model's pre-hook to its backbone, and whether the loss may take the place of the logits.
 arriving: ContextVar[tuple[Batch, bool] | None] = ContextVar("centrifuge_batch", default=None)
@@ -43,7 +44,9 @@ def warn_of_eval_mode(_: Tensor) -> None:
 
 
 class BackbonePatch(Patch):
-    attends = True  # some layer calls transformers' AttentionInterface
+    attends = True  # by our kernels
+    why_not = "it mixes tokens by other means than transformers' AttentionInterface"
+    has_run = False
 
     def __init__(self, model: PreTrainedModel, settings: Settings, layers: Layers | None) -> None:
         layers = layers or GradientCheckpointingLayer
@@ -69,10 +72,10 @@ class BackbonePatch(Patch):
         return getattr(self.decoder, "config", self.model.config)
 
     def mixes(self, layer: nn.Module) -> bool:
-        return super().mixes(layer) or not _attends(layer)
+        return super().mixes(layer) or not (self.attends and _attends(layer))
 
     def around_layer(self) -> AbstractContextManager[Any]:
-        return engaged(self.config, attention, ReplayError) if self.attends else nullcontext()
+        return engaged(self.config, attention, OwnAttention) if self.attends else nullcontext()
 
     def for_head(self, hidden: Tensor) -> Tensor:
         return hidden
@@ -107,14 +110,27 @@ class BackbonePatch(Patch):
         arriving.set(None)
         kwargs = self._training_keywords(args, kwargs)
         self.latest.is_scoring = False
+        rewind, done = random_rewinder(self.model.device, not self.has_run), getattr(self.settings.drop, "done", 0)
+        try:
+            return self._pass(batch, defer, args, kwargs)
+        except OwnAttention as reason:
+            self.attends, self.why_not = False, str(reason)
+        for wrapper in self.layers.values():
+            wrapper.parts = Parts(wrapper.segment.name, True)
+        rewind()
+        if isinstance(self.settings.drop, DropSchedule):
+            self.settings.drop.done = done
+        return self._pass(batch, defer, args, kwargs)
+
+    def _pass(self, batch: Batch, defer: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self.attends and torch.is_grad_enabled():
             self.history.warn_once(
-                f"Centrifuge shrinks the linear layers and MLPs of {type(self.model).__name__}, and no more: it mixes "
-                "tokens by other means than transformers' AttentionInterface, and that stays on all rows."
+                f"Centrifuge shrinks the linear layers and MLPs of {type(self.model).__name__}, and no more: "
+                f"{self.why_not}, and that stays on all rows."
             )
         with self.stepping(batch, (args, kwargs), self.config) as now, self.around_layer():
             out = self.__wrapped__(*args, **kwargs)
-        self.latest.defer_logits = defer
+        self.latest.defer_logits, self.has_run = defer, True
         hidden = self.for_head(now.compactor.finish(out[0]))
         if isinstance(out, tuple):
             return hidden, *out[1:]

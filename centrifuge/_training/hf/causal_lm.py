@@ -1,5 +1,6 @@
 """The patch of a transformers causal language model: hooks on the model, and its head and loss."""
 
+import inspect
 from contextvars import ContextVar
 from typing import Any
 
@@ -168,10 +169,11 @@ class CausalLMPatch(BackbonePatch):
             trl.thin(output, step, kwargs.get("num_items_in_batch"))
             return output
         if loss is not None and step.choice.token_loss is None and kwargs.get("labels") is not None:
+            is_ligers = getattr(inspect.unwrap(self.model.forward), "__module__", "").startswith("liger_kernel")
+            way = "Leave out labels, and compute a masked loss from the logits."
             raise NotImplementedError(
                 f"{type(self.model).__name__} computed its loss without the loss_function that centrifuge.patch set, "
-                "so no tokens were selected. Leave out labels and compute a masked loss from the logits; or, if its "
-                "forward was replaced to fuse the loss, turn that off (in Liger, fused_linear_cross_entropy=False)."
+                f"so no tokens were selected. {'Give Liger fused_linear_cross_entropy=False.' if is_ligers else way}"
             )
         return resolving_output(output)
 

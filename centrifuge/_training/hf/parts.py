@@ -32,6 +32,10 @@ class NeedsParts(Exception):
     """Stops a call that has turned out not to be replayable whole."""
 
 
+class _NotByToken(ValueError):
+    pass
+
+
 class _Tripwire:
     """Stands in for a store through which layers pass tensors on, such as shared keys and values."""
 
@@ -94,6 +98,17 @@ def _has_matrix(module: nn.Module) -> bool:
     return not isinstance(module, nn.Conv1d | nn.Embedding) and any(p.dim() > 1 for p in weights)
 
 
+def _state_keeper(modules: list[nn.Module]) -> Callable[[], None]:
+    """What puts back the tensors that a trial call stores on its modules, as a recurrence may its state."""
+    held = [(m, name, x) for m in modules for name, x in vars(m).items() if x is None or isinstance(x, Tensor)]
+
+    def restore() -> None:
+        for module, name, x in held:
+            vars(module)[name] = x
+
+    return restore
+
+
 def _attach(parent: nn.Module, name: str, is_layer: bool) -> None:
     """At each call, as PEFT and others replace modules."""
     for key, child in children_of(parent).items():
@@ -116,7 +131,7 @@ class _Part(Wrapper):
     def __init__(self, module: nn.Module, name: str, may_be_flat: bool) -> None:
         """Further in, an expert may get as many rows as there are tokens."""
         super().__init__(module)
-        self.name, self.may_be_flat = name, may_be_flat
+        self.name, self.may_be_flat, self.has_run = name, may_be_flat, False
         self.segment: Segment | None = Segment(f"{name} ({type(module).__name__})", is_part=True)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -128,7 +143,7 @@ class _Part(Wrapper):
         (batch, seq), tensors = now.compactor.layout.shape, arguments.tensors
         is_flat = [self.may_be_flat and x.dim() == 2 and len(x) == batch * seq for x in tensors]
         if not (tensors and (is_flat[0] or (tensors[0].dim() > 2 and tensors[0].shape[:2] == (batch, seq)))):
-            raise ValueError("its input has no row for each token")
+            raise _NotByToken("its input has no row for each token")
         if not is_flat[0]:
             return now.run(segment, modules_of(self.module), self.__wrapped__, without_stores(arguments))
         blank = arguments._replace(tensors=[], given=((), {}))
@@ -144,17 +159,21 @@ class _Part(Wrapper):
     def _run(self, now: Between, arguments: Arguments) -> Any:
         if (segment := self.segment) is not None:
             rewind = guard.random_rewinder(now.compactor.layout.device, not segment.is_checked)
+            restore = _state_keeper([] if segment.is_checked else modules_of(self.module))
             try:
-                return self._as_one(now, segment, arguments)
+                out, self.has_run = self._as_one(now, segment, arguments), True
+                return out
             except torch.OutOfMemoryError:
                 raise
             except (*FAULTS, NeedsParts) as error:
                 rewind()
+                restore()
                 fault = error
         args, kwargs = arguments.given
         _attach(self.module, self.name, False)
         out = self.__wrapped__(*args, **kwargs)
-        if segment is not None:  # so the fault was not the module's own
+        # So the fault was not the module's own. One that has run on the tokens may also be called on something else.
+        if segment is not None and not (isinstance(fault, _NotByToken) and self.has_run):
             self.segment = None
             if not any(map(_has_matrix, modules_of(self.module)[1:])):
                 now.compactor.say_failed("every row of a module", segment, fault)
@@ -211,7 +230,15 @@ class Parts:
 
             size = step.layout.shape[0] > 1, step.layout.shape[1] > 15
             if self.mixes and size not in self._probed and not step.layout.looks_ahead:
-                guard.check_causal(lambda x: tensors_in(call(None, x, *others))[0], hidden, axis, step.layout)
+                restore = _state_keeper(modules)
+
+                def probe(x: Tensor) -> Tensor:
+                    try:
+                        return tensors_in(call(None, x, *others))[0]
+                    finally:
+                        restore()
+
+                guard.check_causal(probe, hidden, axis, step.layout)
                 self._probed.add(size)
         tensors = gates.detached_where_dropped(hidden, axis, step, self.name), *others
         if recompute and torch.is_grad_enabled():

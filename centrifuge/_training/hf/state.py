@@ -175,7 +175,7 @@ class Patch(Wrapper):
             yield now
         self.latest.compactor = compactor if step.layout.packing else None
         if step.history is self.history:
-            self.latest.step = self.latest.of_any_thread = step
+            self.latest.step = step
 
     def remove(self) -> None:
         super().remove()

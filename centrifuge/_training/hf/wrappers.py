@@ -27,18 +27,32 @@ from centrifuge._training.selection.step import Step
 inside_segment: ContextVar[bool] = ContextVar("centrifuge_inside_segment", default=False)
 
 
-class Latest(threading.local):
+def _per_thread(name: str, default: object) -> Any:
+    """`torch.compile` cannot read a thread's own value, so it gets the last that any thread set."""
+
+    def get(self: "Latest") -> object:
+        return self.shared.get(name, default) if torch.compiler.is_compiling() else getattr(self.own, name, default)
+
+    @torch.compiler.disable
+    def put(self: "Latest", value: object) -> None:
+        self.shared[name] = vars(self.own)[name] = value
+
+    return property(get, put)
+
+
+class Latest:
     """A model's latest step, in this thread. Copies start without one."""
 
-    __slots__ = ("of_any_thread",)
-    of_any_thread: Step | None
-    step: Step | None = None
-    compactor: Compactor | None = None  # of the latest pass, with or without a backward
-    is_scoring = False  # one of TRL's passes with no backward is on its way to the backbone
-    defer_logits = False  # the head's next call feeds the model's own loss
+    step: Step | None = _per_thread("step", None)
+    compactor: Compactor | None = _per_thread("compactor", None)  # of the latest pass, with or without a backward
+    is_scoring: bool = _per_thread("is_scoring", False)  # one of TRL's passes with no backward is on its way
+    defer_logits: bool = _per_thread("defer_logits", False)  # the head's next call feeds the model's own loss
+
+    def __init__(self) -> None:
+        self.own, self.shared = threading.local(), dict[str, Any]()
 
     def newest(self) -> Step | None:
-        return self.step or getattr(self, "of_any_thread", None)
+        return self.step or self.shared.get("step")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Latest, ()

@@ -18,8 +18,10 @@ _WORDS_IN_CACHE = 2**17
 
 def bits(x: Tensor) -> Tensor:
     """[batch, seq, ...] as whole numbers [batch, seq, n], which are equal where the rows are, NaN or not."""
-    raw = x.detach().reshape(*x.shape[:2], -1).contiguous().view(-1).view(torch.uint8).view(*x.shape[:2], -1)
-    return raw.view(torch.int32) if not (raw.shape[2] | raw.storage_offset()) % 4 else raw
+    raw = x.detach().reshape(-1).contiguous()
+    raw = raw.as_strided(raw.shape, (1,)).view(torch.uint8)  # one element is contiguous at any stride
+    is_aligned = not (len(raw) // (x.shape[0] * x.shape[1]) | raw.storage_offset()) % 4
+    return (raw.view(torch.int32) if is_aligned else raw).view(*x.shape[:2], -1)
 
 
 def differs(x: Tensor, first: Tensor) -> Tensor:
@@ -29,7 +31,7 @@ def differs(x: Tensor, first: Tensor) -> Tensor:
     if x.is_cuda:
         return (rows[theirs] != x).any()
     own = torch.arange(first.numel()).view_as(first) % len(rows)
-    pairs = torch.stack((own, theirs))[:, own != theirs].split(max(1, _WORDS_IN_CACHE // x.shape[2]), 1)
+    pairs = torch.stack((own, theirs))[:, own != theirs].split(max(1, _WORDS_IN_CACHE // max(1, x.shape[2])), 1)
     return torch.tensor(not all(torch.equal(rows.index_select(0, a), rows.index_select(0, b)) for a, b in pairs))
 
 

@@ -154,10 +154,9 @@ class Audit:
         if layout.compact and not everywhere and ahead is None:
             self._reached = layout.reached(peaks != 0)
             kept.insert(0, Kept(layout, keep & self._reached, self._reached))
-        idle = peaks.new_zeros((), dtype=torch.int64)
-        if self._reached is not None:
-            packing = layout.packing and layout.packing.on(device)
-            idle = (packing.rows.keep & ~packing.any(self._reached) if packing else ~self._reached).sum()
+        live, packing = keep | layout.real(device), layout.packing and layout.packing.on(device)
+        live = live if self._reached is None else live & self._reached
+        idle = (packing.rows.keep & ~packing.any(live) if packing else ~live).sum()
         moved = (kept[-1].masks[0] != ahead.masks[0].to(device) if ahead else keep).sum()
         counts = keep.sum(), (keep | layout.real(device)).sum(), *self._stray_rows(peaks), saving, moved, idle
         count, real, stray, skipped, saved, has_moved, unreached = read(kept, *counts)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from torch import nn
-from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from centrifuge._quoka.options import BUDGET
 
@@ -37,6 +37,20 @@ SMOLLM2_360M = SMOLLM2 | {
     "num_attention_heads": 15,
     "num_key_value_heads": 5,
     "num_hidden_layers": 32,
+}
+
+QWEN3_5_4B: dict[str, Any] = {
+    "model_type": "qwen3_5_text",
+    "hidden_size": 2560,
+    "intermediate_size": 9216,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "num_hidden_layers": 32,
+    "vocab_size": 248320,
+    "tie_word_embeddings": True,
 }
 
 FILTERED, STOCK = "filtered", "stock SDPA"
@@ -71,7 +85,9 @@ def llama(case: Case, shape: dict[str, Any] = TINYLLAMA) -> Any:
     sizes = {"num_hidden_layers": case.layers, "vocab_size": vocabulary, "max_position_embeddings": case.tokens}
     with case.device:
         return AutoModelForCausalLM.from_config(
-            LlamaConfig(**shape | sizes), dtype=case.dtype, attn_implementation="sdpa"
+            AutoConfig.for_model(**{"model_type": "llama"} | shape | sizes),
+            dtype=case.dtype,
+            attn_implementation="sdpa",
         ).train()
 
 

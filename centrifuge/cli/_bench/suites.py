@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
 
 import centrifuge
 from centrifuge._runtime.swapping import all_swapped
@@ -18,6 +19,7 @@ from centrifuge._training.options import DROP
 from centrifuge.cli._bench import bof4_suites, compact_suite, host_suite, prefill_suites, serve_suite
 from centrifuge.cli._bench.cases import (
     FILTERED,
+    QWEN3_5_4B,
     SMOLLM2,
     SMOLLM2_360M,
     STOCK,
@@ -35,6 +37,8 @@ from centrifuge.cli._shared.machine import Peak, now, peak_memory, timed_step
 AHEAD, WITH_LIGER = "filtered, mask ahead", "filtered, Liger's layers"
 COMPILED, LIGER = "torch.compile", "Liger"
 CHECKPOINTED, LORA = "stock checkpointing", "stock LoRA"
+_aten = torch.ops.aten
+GEMMS = "backward GEMM operations"
 SAVED, ABOVE = "saved activations", compact_suite.ABOVE
 
 # (device, suite, candidate, baseline, metric, drop): the highest ratio, at the default size.
@@ -64,6 +68,7 @@ TARGETS = {
             ("train", FILTERED, STOCK, "peak memory", 0.5): 1.0,
             ("train", FILTERED, STOCK, "step", 0.0): 1.03,
             ("checkpointing", FILTERED, CHECKPOINTED, SAVED, 0.5): 1.3,
+            ("hybrid", FILTERED, STOCK, GEMMS, 0.5): 0.55,
             ("memory", FILTERED, STOCK, ABOVE, 0.5): 0.4,
             ("memory", AHEAD, FILTERED, ABOVE, 0.5): 0.65,
             ("host", FILTERED, STOCK, "step", 0.5): 2.0,
@@ -75,7 +80,7 @@ TARGETS = {
 ONE_SEQUENCE_TARGETS = {("cuda", "train", FILTERED, STOCK, "step", 0.5): 0.85}  # the same, with --batch 1
 
 
-def _saved_by_layers(model: Any, ids: Tensor) -> int:
+def _saved_by_layers(model: Any, ids: Tensor) -> dict[str, float]:
     """The bytes that a forward pass has saved for the backward when it reaches the final norm, without weights."""
     sizes: dict[int, int] = {}
     weights, totals = {p.untyped_storage().data_ptr() for p in model.parameters()}, []
@@ -89,7 +94,16 @@ def _saved_by_layers(model: Any, ids: Tensor) -> int:
 
     with model.model.norm.register_forward_pre_hook(total), torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
         model(input_ids=ids, labels=ids, use_cache=False)
-    return totals[0]
+    return {SAVED: totals[0]}
+
+
+def _gemms(model: Any, ids: Tensor) -> dict[str, float]:
+    """Without the batched products inside attention and a mixer."""
+    loss = model(input_ids=ids, labels=ids, use_cache=False).loss
+    with FlopCounterMode(display=False) as counter:
+        loss.backward()
+    model.zero_grad()
+    return {GEMMS: sum(counter.get_flop_counts()["Global"].get(op, 0) for op in (_aten.mm, _aten.addmm))}
 
 
 @dataclass
@@ -98,7 +112,7 @@ class _Step:
 
     model: nn.Module
     ids: Tensor
-    count_saved: bool = False
+    count: Callable[[Any, Tensor], dict[str, float]] | None = None  # further metrics, which are taken once
     around: Callable[[], AbstractContextManager[Any]] = nullcontext
     first: bool = True
 
@@ -110,27 +124,31 @@ class _Step:
         metrics = {"backward": backward, "step": forward + backward}
         if count:
             metrics["peak memory"] = peak.bytes + sum(p.nbytes for p in self.model.parameters())
-        if self.first and self.count_saved:
-            metrics[SAVED] = _saved_by_layers(self.model, self.ids)
+        if self.first and self.count:
+            metrics |= self.count(self.model, self.ids)
         self.first = False
         return metrics
 
 
-def _against(name: str, stock: nn.Module, case: Case, count_saved: bool = False) -> Iterator[Candidate]:
+def _against(name: str, stock: nn.Module, case: Case, count: Any = None) -> Iterator[Candidate]:
     ids = tokens(case, stock)
-    yield (baseline := Candidate(name, _Step(stock, ids, count_saved)))
+    yield (baseline := Candidate(name, _Step(stock, ids, count)))
     for drop in case.drops:
-        yield Candidate(FILTERED, _Step(centrifuge.patch(twin(stock), drop), ids, count_saved), drop, (baseline,))
+        yield Candidate(FILTERED, _Step(centrifuge.patch(twin(stock), drop), ids, count), drop, (baseline,))
 
 
 def _train(case: Case, _: Skip) -> Iterator[Candidate]:
     return _against(STOCK, llama(case), case)
 
 
+def _hybrid(case: Case, _: Skip) -> Iterator[Candidate]:
+    return _against(STOCK, llama(case, QWEN3_5_4B), case, _gemms)
+
+
 def _checkpointing(case: Case, _: Skip) -> Iterator[Candidate]:
     stock = llama(case)
     stock.gradient_checkpointing_enable({"use_reentrant": False})
-    return _against(CHECKPOINTED, stock, case, count_saved=True)
+    return _against(CHECKPOINTED, stock, case, _saved_by_layers)
 
 
 def _lora(case: Case, skip: Skip) -> Iterator[Candidate]:
@@ -246,6 +264,7 @@ SUITES = {
     "attention": Suite(_attention, (DROP, 0.25, 0.75), (TRAINING_TOKENS, 512, 1024, 2048, 8192, 16384), layers=None),
     "checkpointing": Suite(_checkpointing),
     "lora": Suite(_lora),
+    "hybrid": Suite(_hybrid, lengths=(1024,), layers=(4, 8)),
     "peers": Suite(_peers, compiles=True),
     "memory": Suite(_memory, layers=(SMOLLM2["num_hidden_layers"],) * 2, rounds=(1, 1)),
     "host": Suite(

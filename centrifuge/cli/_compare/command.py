@@ -23,7 +23,7 @@ from centrifuge.cli._shared.errors import UsageError
 from centrifuge.cli._shared.methods import Methods
 
 _FOR_TEXTS, _FOR_PROMPTS, _FOR_LOGS = ("tokens", "tolerance"), ("match", "new_tokens", "chat"), ("metric", "filter")
-_FOR_MODELS = "quoka", "budget", "queries", "bof4", "limit", "dtype", "device", *_FOR_TEXTS, *_FOR_PROMPTS
+_FOR_MODELS = "quoka", "budget", "queries", "bof4", "limit", "fields", "dtype", "device", *_FOR_TEXTS, *_FOR_PROMPTS
 
 
 def _refuse(options: argparse.Namespace, names: tuple[str, ...], scope: str) -> None:
@@ -94,7 +94,9 @@ def _check_sparsity(samples: list[Sample], pair: Pair, note: Note) -> None:
 def _entries(options: argparse.Namespace, note: Note) -> dict[Path, list[Entry]]:
     if len({path.resolve() for path in options.data}) < len(options.data):
         raise UsageError("--data names a file twice, which would count its samples twice")
-    entries = {path: compare_samples.read(path, options.limit, options.match, note) for path in options.data}
+    entries = {
+        path: compare_samples.read(path, options.limit, options.match, note, options.fields) for path in options.data
+    }
     kinds = {bool(found[0].answers) for found in entries.values()}
     _refuse(options, () if True in kinds else _FOR_PROMPTS, "prompts with answers")
     _refuse(options, () if False in kinds else _FOR_TEXTS, "texts")

@@ -9,9 +9,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
-from safetensors import SafetensorError
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, DynamicCache
+from transformers import DynamicCache
 
 import centrifuge
 from centrifuge._hf.wrapper import PREFILL
@@ -19,6 +18,7 @@ from centrifuge.cli._bench import cases
 from centrifuge.cli._compare.samples import Sample
 from centrifuge.cli._shared import machine
 from centrifuge.cli._shared.errors import UsageError
+from centrifuge.cli._shared.loading import Source
 from centrifuge.cli._shared.methods import Methods
 
 SIDES = "baseline", "candidate"
@@ -55,13 +55,12 @@ class Pair:
         self.names, self.methods = (options.baseline, options.candidate or options.baseline), methods
         self.device = machine.pick_device(options.device)
         self.dtype = options.dtype or ("float32" if self.device.type == "cpu" else "auto")
-        configs = [self._read(AutoConfig, name) for name in self.names]
+        self.sources = [Source(name) for name in self.names]
+        configs = [source.config for source in self.sources]
         methods.check(self.names[1], configs[1])
         texts = [config.get_text_config() for config in configs]
         self.longest = min(getattr(config, "max_position_embeddings", None) or 2**31 for config in texts)
-        self.tokenizer = self._read(AutoTokenizer, self.names[0])
-        if not _has_words(self.tokenizer):
-            raise UsageError(f"{self.names[0]} has no tokenizer; save one into it")
+        self.tokenizer = self.sources[0].tokenizer
         if texts[0].vocab_size != texts[1].vocab_size or self._other_words():
             raise UsageError(
                 f"{' and '.join(self.names)} have different vocabularies, so their tokens cannot be paired; "
@@ -71,31 +70,17 @@ class Pair:
 
     def _other_words(self) -> bool:
         try:
-            other = AutoTokenizer.from_pretrained(self.names[1])
-        except (ValueError, OSError):  # saved without one, as `save_pretrained` leaves a model
+            return bool(self.sources[1].tokenizer.get_vocab() != self.tokenizer.get_vocab())
+        except UsageError:  # saved without one, as `save_pretrained` leaves a model
             return False
-        return _has_words(other) and bool(other.get_vocab() != self.tokenizer.get_vocab())
-
-    @staticmethod
-    def _read(kind: Any, name: str, **options: Any) -> Any:
-        try:
-            return kind.from_pretrained(name, **options)
-        except (ValueError, SafetensorError) as error:
-            raise UsageError(f"cannot load {name}: {error}") from None
-
-    def _model(self, name: str, **options: Any) -> Any:
-        options |= {"dtype": self.dtype, "device_map": self.device, "output_loading_info": True}
-        model, report = self._read(AutoModelForCausalLM, name, **options)
-        if absent := report["missing_keys"]:
-            raise UsageError(f"{name} has no weights for {min(absent)}, which would be random; name a whole model")
-        return model.eval()
 
     def load(self) -> None:
-        baseline = self._model(self.names[0])
-        if self.methods.bof4:
-            candidate = self._model(self.names[1], quantization_config=centrifuge.BOF4Config())
+        options: dict[str, Any] = {"dtype": self.dtype, "device_map": self.device}
+        baseline = self.sources[0].model(**options)
+        if self.methods.bof4 or self.names[0] != self.names[1]:
+            candidate = self.sources[1].model(bof4=centrifuge.BOF4Config() if self.methods.bof4 else None, **options)
         else:
-            candidate = cases.twin(baseline) if self.names[0] == self.names[1] else self._model(self.names[1])
+            candidate = cases.twin(baseline)
         self.models = [baseline, self.methods.patch(candidate)]
 
     def _log_probs(self, model: Any, ids: Tensor, prompt: int) -> Iterator[Tensor]:
@@ -161,8 +146,3 @@ class Pair:
         found = {"first_token_seconds": waits, "tokens_per_second": rates, "weight_bytes": weights, "peak_bytes": peaks}
         medians = {name: {side: statistics.median(x[side]) for side in SIDES} for name, x in found.items()}
         return {"prompt_tokens": len(prompt), **medians}
-
-
-def _has_words(tokenizer: Any) -> bool:
-    """From a folder without a tokenizer, transformers may build an empty one."""
-    return len(tokenizer) > len(tokenizer.all_special_ids) + 1

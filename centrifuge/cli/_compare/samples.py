@@ -3,6 +3,7 @@
 import functools
 import itertools
 import re
+import unicodedata
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from decimal import Decimal
@@ -11,10 +12,9 @@ from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
 
-from centrifuge.cli._shared import reading
+from centrifuge.cli._shared import layouts, reading
 from centrifuge.cli._shared.errors import UsageError
 
-_PROMPTS, _ANSWERS = ("prompt", "question"), ("answer", "completion")
 _SHAPES = '{"text": ...}, {"prompt": ..., "answer": ...} or {"messages": [...]}'
 _NUMBER = re.compile(r"(?:(?<!\w)-)?(?:\d+(?:,\d{3}(?!\d))*(?:\.\d+)?|\.\d+)")
 
@@ -44,11 +44,18 @@ def _last_number(text: str) -> Decimal | None:
     return next((Decimal(x.replace(",", "")) for x in reversed(_NUMBER.findall(text))), None)
 
 
+def _folded(text: str) -> str:
+    return unicodedata.normalize("NFC", unicodedata.normalize("NFD", text).casefold())
+
+
 def is_right(reply: str, answers: tuple[str, ...], match: str) -> bool:
-    """Case and spacing do not count. An answer must be whole: 1 is not in 12, -1 or 1.5."""
+    """Case, spacing and how accents are encoded do not count.
+
+    An answer must be whole: 1 is not in 12, -1 or 1.5.
+    """
     if match == "number":
         return _last_number(reply) in set(map(_last_number, answers)) - {None}
-    reply, *wanted = (" ".join(x.casefold().split()) for x in (reply, *answers))
+    reply, *wanted = (" ".join(_folded(x).split()) for x in (reply, *answers))
     for answer in wanted:
         before = r"(?<!\w)(?<!\d[.,])" * bool(re.match(r"\w", answer[0], re.ASCII)) + "(?<!-)" * answer[0].isdigit()
         after = r"(?!\w)" * bool(re.match(r"\w", answer[-1], re.ASCII)) + r"(?![.,]\d)" * answer[-1].isdigit()
@@ -60,9 +67,7 @@ def is_right(reply: str, answers: tuple[str, ...], match: str) -> bool:
 def _string(place: str, name: str, value: object) -> str:
     if not isinstance(value, str) or not value.strip():
         raise UsageError(f"{place}: {name} must be a string with some text; got {value!r:.60}")
-    if re.search("[\ud800-\udfff]", value):
-        raise UsageError(f"{place}: {name} has half of a surrogate pair, which is no character; remove it")
-    return value
+    return layouts.checked(place, name, value)
 
 
 def _messages(place: str, given: object) -> list[dict[str, Any]]:
@@ -73,11 +78,15 @@ def _messages(place: str, given: object) -> list[dict[str, Any]]:
     return given
 
 
-def _entry(place: str, record: Any) -> tuple[Entry, set[str]]:
+def _entry(place: str, record: Any, fields: list[str] | None) -> tuple[Entry, set[str]]:
     """Also returns the fields that it used."""
     record = {"text": record} if isinstance(record, str) else record if isinstance(record, dict) else {}
-    asks, tells = (next((name for name in names if name in record), None) for names in (_PROMPTS, _ANSWERS))
-    if asks and tells:
+    if fields and len(found := layouts.named(place, record, fields)) == 1:
+        return _entry(place, {"messages" if isinstance(found[0], list) else "text": found[0]}, None)[0], set(fields)
+    filled = layouts.filled(record)
+    record = filled if layouts.pair_in(filled) or filled.keys() & {"text", "messages"} else record
+    if names := fields or layouts.pair_in(record):
+        asks, tells = names
         prompt, answers = record[asks], record[tells] if isinstance(record[tells], list) else [record[tells]]
         answers = [
             x.get("content") if isinstance(x, dict) else str(x) if isinstance(x, int | float) else x for x in answers
@@ -91,28 +100,29 @@ def _entry(place: str, record: Any) -> tuple[Entry, set[str]]:
         return Entry(place, earlier, (last["content"],)), {"messages"}
     if "text" in record:
         return Entry(place, _string(place, "text", record["text"])), {"text"}
-    raise UsageError(f"{place}: expected {_SHAPES}")
+    raise UsageError(f"{place}: expected {_SHAPES}; or name its fields with --fields")
 
 
-def read(path: Path, limit: int | None, match: str | None, note: Note) -> list[Entry]:
-    if path.suffix.lower() in (".csv", ".tsv"):
-        raise UsageError(f"{path} is a table; save it as JSON Lines, with {_SHAPES} on each line")
+def read(path: Path, limit: int | None, match: str | None, note: Note, fields: list[str] | None = None) -> list[Entry]:
+    if fields and (len(fields) > 2 or not reading.is_json_lines(path)):
+        raise UsageError("--fields names a text, or a prompt and its answer, in JSON Lines")
+    is_prose = not reading.is_json_lines(path)
     found: dict[str, Entry] = {}
     unused: set[str] = set()
     repeats = 0
     for place, record in reading.records(path):
-        if not reading.is_json_lines(path):
+        if is_prose:
             text = "\n".join(line for line in str(record).split("\n") if line.strip())
             found = {text: Entry(place, text)} if text else {}
             break
-        entry, used = _entry(place, record)
+        entry, used = _entry(place, record, fields)
         if found and bool(entry.answers) != bool(next(iter(found.values())).answers):
             raise UsageError(f"{place}: this file has both texts and prompts; give each kind a file of its own")
         if match == "number" and None in map(_last_number, entry.answers):
             raise UsageError(f"{place}: the answer has no number, which --match number needs")
         if isinstance(record, dict):
             unused |= record.keys() - used
-        repeats += found.setdefault(repr(entry.text), entry) is not entry
+        repeats += found.setdefault(unicodedata.normalize("NFC", repr(entry.text)), entry) is not entry
         if len(found) == limit:
             break
     if not found:
@@ -176,10 +186,11 @@ class Encoder:
         return Sample(place, [asked + told], len(asked), entry.answers, min(new, self.longest - len(asked)))
 
     def samples(self, path: Path, entries: list[Entry], limit: int | None) -> Iterator[Sample]:
+        is_prose = not reading.is_json_lines(path)
         for entry in entries:
             if entry.answers:
                 yield self._pair(entry)
-            elif reading.is_json_lines(path):
+            elif not is_prose:
                 yield Sample(entry.place, self._windows(entry.place, str(entry.text)))
             else:
                 text = str(entry.text)[: limit and 64 * limit * self.tokens]

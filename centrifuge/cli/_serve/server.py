@@ -7,14 +7,16 @@ from typing import Any
 import typer
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
+from transformers import AutoProcessor
 from transformers.cli.serve import Serve
 from transformers.cli.serving.model_manager import ModelLoader
 from transformers.cli.serving.server import build_server
-from transformers.cli.serving.utils import canonical_model_id
+from transformers.cli.serving.utils import canonical_model_id, decision_model_class, parse_model_id
 
 import centrifuge
 from centrifuge._runtime import private
 from centrifuge.cli._shared.errors import UsageError
+from centrifuge.cli._shared.loading import Source
 from centrifuge.cli._shared.methods import Methods
 
 
@@ -52,11 +54,31 @@ class Loader(ModelLoader):
     def get_quantization_config(self) -> Any:
         return centrifuge.BOF4Config() if self.methods.bof4 else super().get_quantization_config()
 
+    def _source(self, model_id: str) -> Source | None:
+        """None for what only transformers' server can load."""
+        name, revision, gguf = parse_model_id(model_id)
+        is_special = gguf or self.quantization or decision_model_class(model_id)
+        return None if is_special else Source(name, revision=revision, trust_remote_code=self.trust_remote_code)
+
+    def load_config(self, model_id: str) -> Any:
+        source = self._source(model_id)
+        return super().load_config(source.base if source and source.adapter else model_id)
+
+    def load_processor(self, model_id: str) -> Any:
+        source = self._source(model_id)
+        return source.processor(AutoProcessor) if source else super().load_processor(model_id)
+
+    def _load(self, model_id: str, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        if (source := self._source(model_id)) is None:
+            return super().load_model_and_processor(model_id, *args, **kwargs)
+        options = {"dtype": self.dtype, "device_map": self.device, "attn_implementation": self.attn_implementation}
+        return source.model(False, self.get_quantization_config(), **options), self.load_processor(model_id)
+
     def load_model_and_processor(self, model_id: str, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         """In a thread that ends, and its OpenMP workers with it. While two threads have workers, libgomp puts
         them to sleep after every op, which slows decoding on a CPU."""
         with ThreadPool(1) as pool:
-            model, processor = pool.apply(super().load_model_and_processor, (model_id, *args), kwargs)
+            model, processor = pool.apply(self._load, (model_id, *args), kwargs)
         return self.methods.patch(model), processor
 
 
@@ -70,7 +92,7 @@ class Server(Serve):
         super().__init__(**settings)
 
     def run(self) -> None:
-        self.methods.check(self.force_model, self.loader.load_config(canonical_model_id(self.force_model))[0])
         self.loader = Loader(self.loader, self.methods)
+        self.methods.check(self.force_model, self.loader.load_config(canonical_model_id(self.force_model))[0])
         with private.server_building(_app):
             super().run(self.listener)

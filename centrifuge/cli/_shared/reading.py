@@ -1,5 +1,6 @@
-"""Data files: UTF-8 text, JSON Lines, or Python's language reference."""
+"""Data files: UTF-8 text, or JSON Lines."""
 
+import itertools
 import json
 import re
 from collections.abc import Iterator
@@ -7,27 +8,28 @@ from pathlib import Path
 
 from centrifuge.cli._shared.errors import UsageError
 
-_JSON_LINES = (".jsonl", ".ndjson", ".json")
+_JSON_LINES, _TABLES = {".jsonl", ".ndjson", ".json", ".jl", ".jsonlines"}, {".csv", ".tsv"}
 _BAD_BYTE = re.compile("[\udc80-\udcff]")
 _MOST_BYTES = 2**26  # of a file that is held whole
 
 
-def text_of(record: object) -> str:
-    """A record's `text`, else its messages, else all of its strings, such as a question and an answer."""
-    if isinstance(record, str):
-        return record
-    if isinstance(record, list):
-        return "\n".join(filter(None, map(text_of, record)))
-    if not isinstance(record, dict):
-        return ""
-    for key in ("text", "messages", "content"):
-        if key in record:
-            return text_of(record[key])
-    return text_of(list(record.values()))
+def _suffix(path: Path) -> str:
+    """Editors and browsers add .txt."""
+    return Path(path.name.lower().removesuffix(".txt")).suffix
 
 
 def is_json_lines(path: Path) -> bool:
-    return path.suffix.lower() in _JSON_LINES
+    """By its name; or else by its first lines, unless it is a pipe, which can be read but once."""
+    if _suffix(path) in _JSON_LINES or not path.is_file():
+        return _suffix(path) in _JSON_LINES
+    with path.open("rb") as file:
+        if b"{" not in file.read(64):
+            return False
+    first = list(itertools.islice(filter(str.strip, _lines(path)), 3))
+    try:
+        return bool(first) and all(isinstance(json.loads(line), dict) for line in first)
+    except json.JSONDecodeError:
+        return False
 
 
 def _lines(path: Path) -> Iterator[str]:
@@ -40,15 +42,19 @@ def _lines(path: Path) -> Iterator[str]:
             yield line
 
 
-def _check_size(path: Path) -> None:
+def check_size(path: Path) -> None:
     if path.stat().st_size > _MOST_BYTES:
         raise UsageError(f"{path} is over {_MOST_BYTES >> 20} MiB, and would be held whole; pass a part of it")
 
 
 def records(path: Path) -> Iterator[tuple[str, object]]:
     """Each record, after its place for messages. A text file is one record."""
+    if _suffix(path) in _TABLES:
+        raise UsageError(
+            f'{path} is a table; save it as JSON Lines, with a record such as {{"text": ...}} on each line'
+        )
     if not is_json_lines(path):
-        _check_size(path)
+        check_size(path)
         yield str(path), "".join(_lines(path)).strip()
         return
     for number, line in enumerate(_lines(path), 1):
@@ -58,15 +64,3 @@ def records(path: Path) -> Iterator[tuple[str, object]]:
                 yield place, json.loads(line)
             except json.JSONDecodeError as error:
                 raise UsageError(f"{place}: not JSON ({error.msg}); JSON Lines has one record on each line") from None
-
-
-def documents(path: Path | None) -> list[str]:
-    if path is None:
-        from pydoc_data.topics import topics
-
-        return list(dict.fromkeys(topics.values()))
-    _check_size(path)
-    found = [text for _, record in records(path) if (text := text_of(record))]
-    if not found:
-        raise UsageError(f"{path} has no text in it")
-    return found

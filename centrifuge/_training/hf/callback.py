@@ -1,0 +1,33 @@
+"""`patch`, as a callback of transformers' `Trainer`."""
+
+import inspect
+from typing import Any
+
+from torch import nn
+from transformers import TrainerCallback
+
+from centrifuge._training.hf.patch import patch
+from centrifuge._training.options import DROP, SELECT
+from centrifuge._training.selection.settings import DropSchedule, Select, Settings
+
+
+class PatchCallback(TrainerCallback):
+    """Patches the model that its `Trainer` trains, also one from `model_init`. It takes `patch`'s other arguments."""
+
+    def __init__(
+        self,
+        drop: float | DropSchedule = DROP,
+        select: Select = SELECT,
+        reference: nn.Module | None = None,
+        **options: Any,
+    ) -> None:
+        self._options: dict[str, Any] = {"drop": drop, "select": select, "reference": reference, **options}
+        inspect.signature(patch).bind(None, **self._options)
+        Settings(
+            drop, select, options.get("backend", "auto"), reference, options.get("fused_head"), options.get("compact")
+        )
+
+    def on_init_end(self, args: Any, state: Any, control: Any, model: nn.Module, **_: Any) -> None:
+        patch(model, **self._options)
+
+    on_train_begin = on_init_end

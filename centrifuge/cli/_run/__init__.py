@@ -1,0 +1,1 @@
+"""`centrifuge run`."""

@@ -1,0 +1,65 @@
+"""`centrifuge run`: runs a script as Python would, and patches what a `Trainer` trains, in its processes too."""
+
+import argparse
+import importlib.util
+import json
+import os
+import runpy
+import sys
+import tempfile
+from pathlib import Path
+
+from centrifuge._runtime.imports import import_after
+from centrifuge.cli._shared.errors import UsageError
+
+SETTINGS = "CENTRIFUGE_RUN"  # JSON: `patch`'s arguments, and the file to touch when a Trainer trains
+
+
+def watch() -> None:
+    if SETTINGS in os.environ:
+        import_after("transformers.trainer", "centrifuge.cli._run.joining")
+
+
+def _start(name: str, is_module: bool) -> None:
+    if is_module:
+        runpy.run_module(name, run_name="__main__", alter_sys=True)
+    else:
+        runpy.run_path(name, run_name="__main__")
+
+
+def _exists(module: str) -> bool:
+    try:
+        return importlib.util.find_spec(module) is not None
+    except ModuleNotFoundError as error:
+        if not f"{module}.".startswith(f"{error.name}."):
+            raise
+        return False
+
+
+def run(options: argparse.Namespace) -> int:
+    is_module = options.module is not None
+    if not (words := [*(options.module or ()), *options.script]):
+        raise UsageError("name a script, or a module after -m, and then its own arguments")
+    if not is_module and not Path(words[0]).exists():
+        raise UsageError(f"there is no script {words[0]}; for a module, put -m before its name")
+    sys.argv, sys.path[0] = words, os.getcwd() if is_module else str(Path(words[0]).resolve().parent)
+    with tempfile.TemporaryDirectory() as folder:
+        trained, owner = Path(folder) / "trained", os.getpid()
+        os.environ[SETTINGS] = json.dumps({"drop": options.drop, "select": options.select, "trained": str(trained)})
+        paths = str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+        watch()
+        if is_module and not _exists(words[0]):
+            raise UsageError(f"there is no module {words[0]}")
+        try:
+            _start(words[0], is_module)
+        except SystemExit as stop:
+            if stop.code:
+                raise
+        if not trained.exists() and os.getpid() == owner:
+            print(
+                "centrifuge run: no transformers Trainer trained, so nothing was patched. "
+                "In a loop of your own, add centrifuge.patch(model).",
+                file=sys.stderr,
+            )
+    return 0

@@ -1,0 +1,44 @@
+"""Importing this gives every later `Trainer` the callback of `centrifuge run`."""
+
+import contextlib
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainerCallback, trainer
+
+from centrifuge.cli._run.command import SETTINGS
+
+_settings = json.loads(os.environ[SETTINGS])
+_trained = Path(_settings.pop("trained"))
+
+
+class RunCallback(TrainerCallback):
+    """Patches at the first step, so that a Trainer which only evaluates is left alone, as is the script's own patch."""
+
+    is_due = False
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self.is_due = True
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
+        if not self.is_due:
+            return
+        from centrifuge import patch
+        from centrifuge._hf.wrapper import TRAINING, patch_of
+
+        self.is_due = False
+        if (found := patch_of(model, TRAINING)) is None:
+            patch(model, **_settings)
+            said = f"patched {type(model).__name__}, with drop={_settings['drop']}"
+        else:
+            said = f"{type(model).__name__} is patched already, and keeps its own drop={found.settings.drop}"
+        with contextlib.suppress(FileNotFoundError):  # this process has outlived the command, or is on another machine
+            _trained.touch()
+        if state.is_world_process_zero:
+            print(f"centrifuge run: {said}.", file=sys.stderr)
+
+
+trainer.DEFAULT_CALLBACKS.append(RunCallback)

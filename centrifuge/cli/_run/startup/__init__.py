@@ -1,0 +1,1 @@
+"""This folder goes on the PYTHONPATH of the processes that a script starts, so it holds nothing else."""

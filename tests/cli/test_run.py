@@ -1,0 +1,100 @@
+"""`centrifuge run`, in processes of its own."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from models import build, tokens, words
+
+import centrifuge
+from centrifuge.cli._bench.cases import word_tokenizer
+
+RUN = "-m", "centrifuge", "run"
+TORCHRUN = "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1", "--rdzv-backend=c10d"
+TORCHRUN += ("--rdzv-endpoint=127.0.0.1:0",)
+SCRIPT = """
+import sys
+from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
+ids = [{"input_ids": list(range(i, i + 24)), "labels": list(range(i, i + 24))} for i in range(16)]
+options = {"use_cpu": True, "max_steps": 1, "logging_steps": 1, "report_to": [], "save_strategy": "no"}
+model = AutoModelForCausalLM.from_pretrained(sys.argv[1])
+trainer = Trainer(model, TrainingArguments("out", **options), train_dataset=ids)
+trainer.train()
+print(f"kept {trainer.state.log_history[0]['kept_share']}.")
+"""
+
+
+def python(folder, *arguments):
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(Path(__file__).parents[2])}
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(
+        command, cwd=folder, env=environment, capture_output=True, text=True, timeout=300, check=False
+    )
+
+
+def test_trls_own_script_on_a_bof4_checkpoint(tmp_path):
+    pytest.importorskip("trl")
+    centrifuge.quantize(build()).save_pretrained(tmp_path / "model")
+    tokenizer = word_tokenizer(97)
+    tokenizer.eos_token = "w2"
+    tokenizer.save_pretrained(tmp_path / "model")
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/train.jsonl").write_text("\n".join(json.dumps({"text": words(x)}) for x in tokens(8, 23)))
+    settings = {"model_name_or_path": "model", "dataset_name": "data", "output_dir": "out", "use_peft": True}
+    settings |= {"use_cpu": True, "bf16": False, "max_steps": 1, "logging_steps": 1, "report_to": "none"}
+    (tmp_path / "sft.yaml").write_text("".join(f"{key}: {json.dumps(x)}\n" for key, x in settings.items()))
+    done = python(tmp_path, *RUN, "--drop", "0.75", "-m", "trl.scripts.sft", "--config", "sft.yaml")
+    assert done.returncode == 0, done.stderr
+    assert "centrifuge run: patched PeftModelForCausalLM, with drop=0.75." in done.stderr
+    state = json.loads((tmp_path / "out/checkpoint-1/trainer_state.json").read_text())
+    assert state["log_history"][0]["kept_share"] == pytest.approx(0.25, abs=0.02)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("launch", "ranks"),
+    [((*TORCHRUN, *RUN), 2), ((*RUN, *TORCHRUN), 2), (("-m", "accelerate.commands.launch", "--cpu", *RUN), 1)],
+)
+def test_under_and_around_a_launcher(tmp_path, saved_llama, launch, ranks):
+    (tmp_path / "train.py").write_text(SCRIPT)
+    done = python(tmp_path, *launch, "train.py", saved_llama)
+    assert done.stdout.count("kept 0.5.") == ranks, done.stderr
+    assert "nothing was patched" not in done.stderr
+
+
+def test_the_script_runs_as_under_python(tmp_path):
+    (tmp_path / "tools").mkdir()
+    (tmp_path / "tools/beside.py").write_text("")
+    (tmp_path / "tools/a.py").write_text("import beside, sys; print(__name__, sys.argv, 'torch' in sys.modules)")
+    done = python(tmp_path, *RUN, "--drop", "0", "tools/a.py", "--drop", "x", "-m", "y", "--", "-h")
+    assert done.stdout == "__main__ ['tools/a.py', '--drop', 'x', '-m', 'y', '--', '-h'] False\n"
+    assert (done.returncode, done.stderr.count("no transformers Trainer trained")) == (0, 1)
+
+
+def test_child_processes_are_watched_and_keep_their_own_sitecustomize(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("print('theirs')")
+    child = "import sys; print([x.theirs for x in sys.meta_path if hasattr(x, 'theirs')][0])"
+    (tmp_path / "a.py").write_text(
+        "import os, subprocess, sys; os.environ['PYTHONPATH'] += os.pathsep + os.getcwd()\n"
+        f"subprocess.run([sys.executable, '-c', {child!r}])"
+    )
+    assert python(tmp_path, *RUN, "a.py").stdout == "theirs\ntransformers.trainer\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code", "status", "said"),
+    [
+        (["a.py"], "raise SystemExit(7)", 7, ""),
+        (["-m", "a"], "open('absent')", 1, "FileNotFoundError"),
+        (["b.py"], "", 2, "there is no script b.py"),
+        (["-m", "b.c"], "", 2, "there is no module b.c"),
+        ([], "", 2, "name a script"),
+    ],
+)
+def test_failures(tmp_path, arguments, code, status, said):
+    (tmp_path / "a.py").write_text(code)
+    done = python(tmp_path, *RUN, *arguments)
+    assert (done.returncode, said in done.stderr, "nothing was patched" in done.stderr) == (status, True, False)
