@@ -8,10 +8,12 @@ PYTEST := -m pytest -n 2 --dist worksteal
 
 .PHONY: demo test test-all test-oldest test-vllm lint bench gpu-check
 
-# $(call install,folder,stamp,what): a fresh or existing virtual environment with this checkout in it.
+# $(call install,folder,stamp,what[,new]): a fresh or existing virtual environment with this checkout in it.
+# `new` upgrades pip first, as pip 24.0 cannot resolve what vLLM pins.
 define install
 	test -x $(1)/bin/python || $(PYTHON) -m venv $(1)
 	$(1)/bin/python -m ensurepip >/dev/null
+	$(if $(4),$(1)/bin/python -m pip install --quiet --upgrade pip)
 	$(1)/bin/python -m pip install --quiet --editable $(3)
 	touch $(1)/$(2)
 endef
@@ -30,7 +32,7 @@ $(VENV)/oldest-triton: | $(VENV)/.dev
 	$(call install,.venv-oldest,.dev,'.[test]' $(OLDEST))
 
 .venv-vllm/.dev: pyproject.toml setup.py
-	$(call install,.venv-vllm,.dev,'.[vllm]' pytest)
+	$(call install,.venv-vllm,.dev,'.[vllm]' peft pytest,new)
 
 demo: $(VENV)/.base
 	$(VENV)/bin/python -m centrifuge demo $(ARGS)

@@ -109,10 +109,10 @@ def tiny(family="llama", **overrides):
     return model
 
 
-def generated(llm, prompts):
+def generated(llm, prompts, **options):
     """For each prompt, the log-probability of each token that it chose."""
     greedy = vllm.SamplingParams(temperature=0, max_tokens=NEW, ignore_eos=True, logprobs=0, detokenize=False)
-    outputs = llm.generate([{"prompt_token_ids": x.tolist()} for x in prompts], greedy, use_tqdm=False)
+    outputs = llm.generate([{"prompt_token_ids": x.tolist()} for x in prompts], greedy, use_tqdm=False, **options)
     return [
         [(token, scores[token].logprob) for token, scores in zip(x.token_ids, x.logprobs, strict=True)]
         for x in (output.outputs[0] for output in outputs)

@@ -109,9 +109,15 @@ def prefill(heads: Heads, rule: str, length: int = 32768, paged: bool = False) -
     quoka_op.launch("triton", q, k, k, q, plan, Softmax(0.1))
 
 
-def _packed(shape: tuple[int, int], block: int) -> Packed:
-    sizes = zip(storage.shapes(*shape, block, 5), storage.DTYPES, strict=True)
-    return Packed(*(_empty(*size, dtype=dtype) for size, dtype in sizes))
+def _packed(shape: tuple[int, int], block: int, experts: int = 1) -> Packed:
+    return storage.empty(experts * shape[0], shape[1], block, 5, experts)
+
+
+def experts(shape: tuple[int, int], count: int, transposed: bool) -> None:
+    from centrifuge.kernels.bof4 import _launch
+
+    x, ends = _empty(count, shape[not transposed]), _empty(bof4_suites.EXPERTS, dtype=torch.int32)
+    _launch.grouped(x, _packed(shape, 64, len(ends)), ends, shape[1], transposed)
 
 
 def product(shape: tuple[int, int], count: int, biased: bool, dtype: torch.dtype = BF16, block: int = 64) -> None:
@@ -142,6 +148,12 @@ def of_the_benchmarks() -> dict[str, Callable[[], None]]:
     for count in (1, 16, 32):
         found[f"bof4: {count} rows"] = part(product, bof4_suites.SHAPE, count, True)
     found["bof4: codes"] = part(codes, bof4_suites.SHAPE)
+    for name, shape in {
+        "up": (2 * bof4_suites.INNER, bof4_suites.HIDDEN),
+        "down": (bof4_suites.HIDDEN, bof4_suites.INNER),
+    }.items():
+        for way, call in {"one token": (8, False), "many": (4096, False), "gradient": (4096, True)}.items():
+            found[f"experts: {name}, {way}"] = part(experts, shape, *call)
     hidden, wide = SMOLLM2_360M["hidden_size"], SMOLLM2_360M["intermediate_size"]
     for shape in ((wide, hidden), (hidden, wide)):
         found |= {f"generate: {count} rows of {shape[1]}": part(product, shape, count, False) for count in (1, 16)}

@@ -9,30 +9,39 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from centrifuge._bof4 import products, storage
+from centrifuge._bof4 import products, storage, stored
 from centrifuge._bof4.options import Recipe
 from centrifuge._bof4.quantizer import quantize
 from centrifuge._bof4.reference import Packed
 from centrifuge._bof4.weight import Weight
 from centrifuge._runtime import backends, private
-from centrifuge._runtime.inputs import autocast_inputs
 from centrifuge._runtime.private import parameters_of
-from centrifuge._runtime.sharding import is_sharded
 
-_TENSORS = operator.itemgetter(*Packed._fields)
+_PLAIN, _SCALED = operator.itemgetter(*Packed._fields[:-1]), operator.itemgetter(*Packed._fields)
 
 
-def _recipe_of(config: Recipe | None) -> Recipe:
+def recipe_of(config: Recipe | None) -> Recipe:
     """A copy, without what only transformers needs."""
     if config is not None and not isinstance(config, Recipe):
         raise TypeError(f"config must be a centrifuge.BOF4Config; got {type(config).__name__}")
     return Recipe(**{field.name: getattr(config or Recipe, field.name) for field in dataclasses.fields(Recipe)})
 
 
+def warn_of_rewrite(before: Tensor, wanted: Tensor, after: Tensor) -> None:
+    ratio = float(f"{(after.float() - wanted).norm() / (wanted.float() - before).norm():.1g}")
+    warnings.warn(
+        f"A BOF4 weight was changed, as by merging an adapter, and quantized again. That added an error of about "
+        f"{ratio:g} times the change itself, which unmerging will not undo. To lose nothing, keep the adapter "
+        "unmerged, or call model.dequantize() before merging.",
+        stacklevel=1,
+    )
+
+
 class BOF4Linear(nn.Linear, private.Convertible):
     """An `nn.Linear` with frozen 4-bit weights. Its input and its bias get gradients.
 
-    It computes in the dtype of its input. `weight` takes no memory: reading it dequantizes, and writing it
+    It computes in the dtype of its input, or its config's `compute_dtype`.
+    `weight` takes no memory: reading it dequantizes, and writing it
     quantizes again.
     """
 
@@ -54,10 +63,12 @@ class BOF4Linear(nn.Linear, private.Convertible):
         dense = nn.Linear(in_features, out_features, bias, device, dtype)
         nn.Module.__init__(self)
         self.in_features, self.out_features, self.backend = in_features, out_features, backend
-        self._recipe, self._dtype = _recipe_of(config), dense.weight.dtype
+        self._recipe, self._dtype = recipe_of(config), dense.weight.dtype
         self._from_conv1d = False  # transformers' Conv1D, to which a dequantized model goes back
         if dense.weight.is_meta:
-            self._reserve(self._recipe.block_size, 1)
+            self._hold(
+                storage.empty(out_features, in_features, self._recipe.block_size, 1, self._recipe.scales_columns)
+            )
         else:
             self._hold(quantize(dense.weight, self._recipe, backend, "weight"))
         self.register_parameter("bias", dense.bias)
@@ -70,43 +81,36 @@ class BOF4Linear(nn.Linear, private.Convertible):
         layer = cls(
             linear.in_features, linear.out_features, False, "meta", linear.weight.dtype, config=config, backend=backend
         )
-        layer._hold(quantize(linear.weight, layer._recipe, backend, "weight"))
+        layer._hold(quantize(linear.weight, layer._recipe, backend, "weight"), linear.weight.requires_grad)
         layer.bias = linear.bias
         return layer.train(linear.training)
 
-    def _hold(self, packed: Packed) -> None:
-        """As parameters, not buffers: FSDP2 shards those, and DDP does not send them again at every step."""
-        for name, x in zip(Packed._fields, packed, strict=True):
-            parameters_of(self)[name] = nn.Parameter(x, requires_grad=False)
-
-    def _reserve(self, block: int, outliers: int) -> None:
-        shapes = zip(storage.shapes(self.out_features, self.in_features, block, outliers), storage.DTYPES, strict=True)
-        self._hold(Packed(*(torch.empty(shape, dtype=dtype, device="meta") for shape, dtype in shapes)))
+    def _hold(self, packed: Packed, trainable: bool = True) -> None:
+        stored.hold(self, "", packed, trainable)
 
     @property
     def _packed(self) -> Packed:
-        packed = Packed(*[parameters_of(self)[name] for name in Packed._fields])
-        if type(packed.codes) is not nn.Parameter and is_sharded(packed.codes):
-            raise NotImplementedError(
-                "This BOF4Linear is sharded across ranks, so its weight exists only in its own forward and backward "
-                "under FSDP2. Add adapters before sharding, and merge them in one process. "
-                "Tensor parallelism is not supported."
-            )
-        return packed
+        return stored.held(self, "")
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        stored.mark(self)
 
     def forward(self, input: Tensor) -> Tensor:
-        if not torch.compiler.is_compiling():
+        if not torch.compiler.is_compiling() and (wanted := self._recipe.compute_dtype) in (None, products.INT8):
             own = parameters_of(self)
-            if (y := products.again(input, _TENSORS(own), own["bias"], self.backend)) is not None:
+            tensors = (_SCALED if "column_scales" in own else _PLAIN)(own)
+            if (y := products.again(input, tensors, own["bias"], wanted or self.backend)) is not None:
                 return y
         if not input.is_floating_point() or input.shape[-1:] != (self.in_features,):
             raise ValueError(f"Expected floats [..., {self.in_features}]; got {input.dtype} {list(input.shape)}")
-        x, bias = input if input.is_meta else autocast_inputs(input)[0], parameters_of(self)["bias"]
-        return products.linear(x, self._packed, None if bias is None else bias.to(x.dtype), self.backend)
+        (x, backend, dtype), bias = stored.computing(input, self._recipe, self.backend), parameters_of(self)["bias"]
+        y = products.linear(x, self._packed, None if bias is None else bias.to(x.dtype), backend)
+        return y if y.dtype == dtype else y.to(dtype)
 
     def dequantize(self) -> Tensor:
         """A new [out_features, in_features] tensor, in the dtype that the dense layer had, or was since cast to."""
-        return products.dequantize(list(self._packed), self.in_features, self._dtype, self.backend)
+        return products.dequantize(self._packed.tensors(), self.in_features, self._dtype, self.backend)
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
@@ -127,16 +131,11 @@ class BOF4Linear(nn.Linear, private.Convertible):
         if weight.shape != before.shape:
             raise ValueError(f"weight must be {list(before.shape)}; got {list(weight.shape)}")
         weight = weight.to(before.device, self._dtype).clone()
-        if not (change := float((weight - before).norm())) and weight.isfinite().all():
-            return
-        self._hold(quantize(weight, self._recipe, self.backend, "the new weight"))
-        ratio = float(f"{(self.dequantize().float() - weight).norm() / change:.1g}")
-        warnings.warn(
-            f"A BOF4 weight was changed, as by merging an adapter, and quantized again. That added an error of about "
-            f"{ratio:g} times the change itself, which unmerging will not undo. To lose nothing, keep the adapter "
-            "unmerged, or call model.dequantize() before merging.",
-            stacklevel=1,
-        )
+        if not torch.equal(weight.float(), before):
+            recipe = dataclasses.replace(self._recipe, column_scales=self._packed.column_scales is not None)
+            trainable = isinstance(self.codes, stored.Trainable)
+            self._hold(quantize(weight, recipe, self.backend, "the new weight"), trainable)
+            warn_of_rewrite(before, weight, self.dequantize())
 
     def reset_parameters(self) -> None:
         fresh = BOF4Linear(
@@ -147,9 +146,7 @@ class BOF4Linear(nn.Linear, private.Convertible):
             self.bias.detach().copy_(fresh.bias.detach())
 
     def _converting(self, fn: Callable[[Tensor], Tensor]) -> None:
-        if fn(torch.empty(0, dtype=torch.uint8, device=self.codes.device)).dtype != torch.uint8:
-            raise TypeError("Module.type() would cast the codes of a BOF4Linear; use .to(dtype)")
-        self._dtype = fn(torch.empty(0, dtype=self._dtype, device=self.codes.device)).dtype
+        self._dtype = stored.converted(fn, self._dtype, self.codes.device)
 
     @property
     def _block(self) -> int:
@@ -157,7 +154,7 @@ class BOF4Linear(nn.Linear, private.Convertible):
 
     def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
         if self._stores_header:
-            destination[prefix + storage.HEADER] = storage.header(self.out_features, self.in_features, self._block)
+            destination[prefix + storage.HEADER] = storage.header(stored.even_sharded(self, ""), self.in_features)
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(
@@ -165,15 +162,9 @@ class BOF4Linear(nn.Linear, private.Convertible):
     ) -> None:
         """Checks all tensors before it takes any. Their block size and outliers may differ from this layer's."""
         state_dict, (_, missing, *_) = dict(state_dict), rest
-        given = [state_dict[prefix + name] for name in storage.NAMES if prefix + name in state_dict]
-        if not given:
+        if not any(prefix + name in state_dict for name in storage.NAMES):
             missing.append(prefix + storage.HEADER)
-        elif not any(x.is_meta or is_sharded(x) for x in given):
-            packed = storage.read(state_dict, prefix, self.out_features, self.in_features)
-            for name, x in zip(Packed._fields, packed, strict=True):
-                state_dict[prefix + name], own = x, self.get_parameter(name)
-                if own.shape != x.shape:
-                    own.data = own.new_empty(x.shape)
+        state_dict |= stored.take(self, "", state_dict, prefix, self.out_features, self.in_features)
         state_dict.pop(prefix + storage.HEADER, None)
         super()._load_from_state_dict(state_dict, prefix, metadata, *rest)
 

@@ -66,6 +66,8 @@ class Product(on_cpu.Product):
     def __call__(self, x: Tensor, packed: Sequence[Tensor], bias: Tensor | None) -> Tensor:
         if self._codes is not None:
             self._codes.copy_(packed[0])
+        if len(packed) == len(Packed._fields):
+            x = (x * packed[-1].view(torch.bfloat16)[0, :, 0]).to(x.dtype)
         x = F.pad(x, (0, self._padding)) if self._padding else x.clone() if x.data_ptr() % 16 else x
         problem, y = self.describe(x, bias)
         self.launch(problem, x)

@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.overrides import handle_torch_function, has_torch_function, has_torch_function_unary
 
-from centrifuge._bof4 import on_cpu, on_cuda, reference
+from centrifuge._bof4 import on_cpu, on_cuda, reference, shards
 from centrifuge._bof4.reference import Packed
 from centrifuge._bof4.storage import check_layout
-from centrifuge._runtime import backends, private
+from centrifuge._runtime import backends, native, private
 from centrifuge._runtime.inputs import without_autocast
 from centrifuge._runtime.library import define, is_unobserved
 from centrifuge.kernels import _tuning
@@ -22,6 +22,8 @@ from centrifuge.kernels import _tuning
 # and Triton's are estimated, until a GPU has a tuning table. `centrifuge bench --suite bof4` times both ways around it.
 _HAS = torch.cpu.get_capabilities().get
 FUSED_ROWS = {"cpu": 16 if _HAS("amx_bf16") else 32 if _HAS("avx512_bf16") else 64, "triton": 64, "cuda": 16}
+INT8 = "int8"  # as a back end: the CPU's, with inputs of 8 bits wherever its kernel is fused
+FUSED_ROWS[INT8] = 64
 _CPU_SLICE = 2**23  # bytes that are dequantized at a time, so that the GEMM finds them in cache
 _MOST_CHECKED, _BYTES = 2**14, operator.attrgetter("nbytes")
 
@@ -36,6 +38,10 @@ def declines(backend: str, device: torch.device, dtype: torch.dtype) -> str | No
 
 
 def choose(backend: str, device: torch.device, dtype: torch.dtype) -> str:
+    if backend == INT8:
+        if backends.declines("cpu", device, dtype, 0) or not native.best_isa():
+            raise NotImplementedError('compute_dtype="int8" is for x86 CPUs with AVX2; leave it out here')
+        return backend
     backends.check_name(backend)
     wanted = backend
     if backend == "auto":
@@ -47,7 +53,7 @@ def _slices(
     packed: Packed, columns: int, dtype: torch.dtype, backend: str, whole: bool
 ) -> Iterator[tuple[slice, Tensor]]:
     """Some rows of the matrix at a time, in one buffer."""
-    rows = len(packed.codes)
+    rows, backend = len(packed.codes), "cpu" if backend == INT8 else backend
     if backend == "reference":
         yield slice(rows), reference.dequantize(packed, columns, dtype)
         return
@@ -65,8 +71,10 @@ def _slices(
 
 
 def dense_linear(x: Tensor, packed: Packed, bias: Tensor | None, backend: str) -> Tensor:
-    dtype = on_cpu.gemm_dtype(x.dtype) if backend == "cpu" else x.dtype
+    dtype = on_cpu.gemm_dtype(x.dtype) if backend in ("cpu", INT8) else x.dtype
     wide, y = x.to(dtype), None
+    if backend in ("cpu", INT8) and packed.column_scales is not None and packed.groups == 1:  # x is the smaller
+        wide, packed = (wide * packed.column_scales.view(torch.bfloat16)[0, :, 0]).to(dtype), Packed(*packed[:-1])
     for rows, weight in _slices(packed, x.shape[-1], dtype, backend, whole=False):
         part = F.linear(wide, weight, None if bias is None else bias[rows].to(dtype))
         if len(weight) == len(packed.codes):
@@ -87,12 +95,14 @@ def product(packed: Packed, columns: int, dtype: torch.dtype, backend: str) -> P
         from centrifuge.kernels.bof4 import _launch
 
         return _launch.Product(packed, columns, dtype)
-    return (on_cpu if backend == "cpu" else on_cuda).Product(packed, columns, dtype)
+    if backend == "cuda":
+        return on_cuda.Product(packed, columns, dtype)
+    return on_cpu.Product(packed, columns, dtype, backend == INT8)
 
 
 def fused_linear(x: Tensor, packed: Packed, bias: Tensor | None, backend: str) -> Tensor:
     return product(packed, x.shape[-1], x.dtype, backend)(
-        x.contiguous(), packed, None if bias is None else bias.contiguous()
+        x.contiguous(), packed.tensors(), None if bias is None else bias.contiguous()
     )
 
 
@@ -102,7 +112,7 @@ def _key(x: Tensor, tensors: Sequence[Tensor], bias: Tensor | None, backend: str
     return x.shape, x.dtype, x.device, backend, own, *map(Tensor.data_ptr, tensors), *map(_BYTES, tensors)
 
 
-def _linear(x: Tensor, tensors: list[Tensor], bias: Tensor | None, backend: str) -> Tensor:
+def multiply(x: Tensor, tensors: list[Tensor], bias: Tensor | None, backend: str) -> Tensor:
     contiguous_bias = None if bias is None else bias.contiguous()
     if checked := _checked.get(key := _key(x, tensors, contiguous_bias, backend)):
         return checked(x.contiguous(), tensors, contiguous_bias)
@@ -111,22 +121,26 @@ def _linear(x: Tensor, tensors: list[Tensor], bias: Tensor | None, backend: str)
     if bias is not None and (bias.shape != packed.codes.shape[:1] or bias.device != device or bias.dtype != x.dtype):
         raise ValueError(f"bias must be [{len(packed.codes)}] on {device}; got {list(bias.shape)} on {bias.device}")
     backend, count = choose(backend, device, x.dtype), x.numel() // columns
-    if backend == "cuda" and count > FUSED_ROWS["cuda"]:
+    if backend == "cuda" and (count > FUSED_ROWS["cuda"] or packed.groups > 1):
         backend = choose("triton", device, x.dtype)
+    if backend in ("cpu", INT8) and packed.groups > 1:
+        parts = [shards.part(packed, i, packed.groups).tensors() for i in range(packed.groups)]
+        biases = [None] * len(parts) if bias is None else bias.chunk(len(parts))
+        return torch.cat([multiply(x, *each, backend) for each in zip(parts, biases, strict=True)], -1)
     if not 0 < count <= fused_rows(backend, device):
         with without_autocast(device):
             return dense_linear(x, packed, bias, backend)
     if len(_checked) >= _MOST_CHECKED:
         _checked.clear()
     checked = _checked[key] = product(packed, columns, x.dtype, backend)
-    return checked(x.contiguous(), packed, contiguous_bias)
+    return checked(x.contiguous(), tensors, contiguous_bias)
 
 
-def _input_gradient(dy: Tensor, tensors: list[Tensor], columns: int, backend: str) -> Tensor:
+def input_gradient(dy: Tensor, tensors: list[Tensor], columns: int, backend: str) -> Tensor:
     packed = Packed(*tensors)
     check_layout(packed, columns, dy.device)
     backend = choose(backend, dy.device, dy.dtype)
-    dtype = on_cpu.gemm_dtype(dy.dtype) if backend == "cpu" else dy.dtype
+    dtype = on_cpu.gemm_dtype(dy.dtype) if backend in ("cpu", INT8) else dy.dtype
     flat, dx = dy.reshape(-1, dy.shape[-1]), None
     with without_autocast(dy.device):
         # A sum over slices in 16 bits would round many times.
@@ -145,13 +159,13 @@ def _dequantize(tensors: list[Tensor], columns: int, dtype: torch.dtype, backend
 _LINEAR = define(
     "_bof4_linear",
     "(Tensor x, Tensor[] packed, Tensor? bias, str backend) -> Tensor",
-    _linear,
+    multiply,
     lambda x, packed, bias, backend: x.new_empty(*x.shape[:-1], packed[0].shape[0]),
 )
 _INPUT_GRADIENT = define(
     "_bof4_input_gradient",
     "(Tensor dy, Tensor[] packed, int columns, str backend) -> Tensor",
-    _input_gradient,
+    input_gradient,
     lambda dy, packed, columns, backend: dy.new_empty(*dy.shape[:-1], columns),
 )
 dequantize = define(
@@ -189,7 +203,7 @@ def again(x: Tensor, tensors: Sequence[Tensor], bias: Tensor | None, backend: st
         return None
     if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
         return None
-    plain = type(tensors[0]) is Parameter and (bias is None or type(bias) is Parameter)
+    plain = issubclass(type(tensors[0]), Parameter) and (bias is None or type(bias) is Parameter)
     checked = _checked.get(_key(x, tensors, bias, backend)) if plain else None
     return None if checked is None else checked(x, tensors, bias)
 
@@ -199,15 +213,5 @@ def linear(x: Tensor, packed: Packed, bias: Tensor | None, backend: str) -> Tens
     if not torch.compiler.is_compiling() and has_torch_function((x,)):
         return handle_torch_function(linear, (x,), x, packed, bias, backend)
     if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
-        return Linear.apply(x, bias, backend, [], *packed)
-    return (_linear if is_unobserved(x) else _LINEAR)(x, list(packed), bias, backend)
-
-
-class TapeHook:
-    """All that training knows of BOF4. Its tape sees each call of `product`, whose backward is `node`'s."""
-
-    product, node = staticmethod(linear), Linear
-
-    @staticmethod
-    def replay(known: Tensor, x: Tensor, packed: Packed, bias: Tensor | None, backend: str) -> Tensor:
-        return Linear.apply(x, bias, backend, [known], *packed)
+        return Linear.apply(x, bias, backend, [], *packed.tensors())
+    return (multiply if is_unobserved(x) else _LINEAR)(x, packed.tensors(), bias, backend)

@@ -15,7 +15,7 @@ CROWD = 8  # a block in which more than one weight in this many is an outlier ha
 
 
 class Packed(NamedTuple):
-    """A matrix [rows, columns]. Floats are held as their bits, which no cast of a model touches."""
+    """A matrix [rows, columns], or a stack of them. Floats are held as their bits, which no cast of a model touches."""
 
     codes: Tensor  # uint8 [rows, blocks, block / 2]; the even column is the low nibble
     scales: Tensor  # uint8 [rows, blocks, 2], bf16
@@ -23,6 +23,17 @@ class Packed(NamedTuple):
     outlier_starts: Tensor  # int32 [rows + 1]
     outlier_columns: Tensor  # int32 [n], n >= 1
     outlier_values: Tensor  # uint8 [n, 2], bf16
+    column_scales: Tensor | None = None  # uint8 [groups, columns, 2], bf16; the rows fall evenly into the groups
+
+    def tensors(self) -> list[Tensor]:
+        return [x for x in self if x is not None]
+
+    def named(self) -> dict[str, Tensor]:
+        return dict(zip(self._fields, self.tensors(), strict=False))
+
+    @property
+    def groups(self) -> int:
+        return 1 if self.column_scales is None else len(self.column_scales)
 
 
 @dataclass(frozen=True)
@@ -35,6 +46,7 @@ class Method:
     absolute: bool  # the search judges by absolute error, not squared
     factors: tuple[float, ...]  # of the largest weight: the scales from which the search starts
     quantile: float | None  # OPQ's
+    largest: float  # scale
 
     def threshold(self, count: int) -> float:
         """In standard deviations, for a block of `count` weights."""
@@ -43,7 +55,7 @@ class Method:
     def limits(self, weight: Tensor) -> tuple[float, float, float]:
         """For a kernel: the thresholds of a whole block and of a row's last one, and the largest scale."""
         last = weight.shape[1] % self.block or self.block
-        return self.threshold(self.block), self.threshold(last), largest(weight.dtype)
+        return self.threshold(self.block), self.threshold(last), self.largest
 
 
 @functools.cache
@@ -89,7 +101,7 @@ def _outliers(w: Tensor, real: Tensor, method: Method) -> Tensor:
 
 def quantize(weight: Tensor, importance: Tensor, method: Method) -> tuple[Tensor, Tensor, Tensor]:
     """The codes, the scales, and a bool mask of outliers. `importance` [columns] weighs the errors in the search."""
-    levels, limit = torch.tensor(method.levels, dtype=torch.float32, device=weight.device), largest(weight.dtype)
+    levels, limit = torch.tensor(method.levels, dtype=torch.float32, device=weight.device), method.largest
     w, real, u = (in_blocks(x, method.block) for x in (weight.float(), torch.ones_like(importance), importance))
     outliers = _outliers(w, real, method)
     w = w.masked_fill(outliers, 0)
@@ -113,11 +125,24 @@ def quantize(weight: Tensor, importance: Tensor, method: Method) -> tuple[Tensor
 
 
 def dequantize(packed: Packed, columns: int, dtype: torch.dtype) -> Tensor:
-    """level * scale in fp32, plus the outlier, whose own code is that of zero; then rounded to `dtype`."""
+    """level * scale in fp32, plus the outlier, whose code is that of zero; times the column's scale; then rounded."""
     codes = torch.stack((packed.codes & 15, packed.codes >> 4), -1).flatten(2).int()
     w = (packed.levels.view(torch.float32)[codes] * from_bits(packed.scales)[..., None]).flatten(1)
     entry = torch.arange(len(packed.outlier_columns), device=w.device)
     row = torch.searchsorted(packed.outlier_starts[1:-1], entry, right=True)
-    values = from_bits(packed.outlier_values) * (entry < packed.outlier_starts[-1])
+    values = from_bits(packed.outlier_values) * (
+        (entry >= packed.outlier_starts[0]) & (entry < packed.outlier_starts[-1])
+    )
     w.index_put_((row, packed.outlier_columns), values, accumulate=True)
-    return w[:, :columns].to(dtype).contiguous()
+    w = w[:, :columns]
+    if packed.column_scales is not None:
+        w = (w.unflatten(0, (packed.groups, -1)) * from_bits(packed.column_scales)[:, None]).flatten(0, 1)
+    return w.to(dtype).contiguous()
+
+
+def grouped(x: Tensor, stack: Tensor, ends: Tensor) -> Tensor:
+    """x [count, in] with a dense stack [experts, out, in]. Expert e takes the rows up to ends[e]; the rest give 0."""
+    y, start = x.new_zeros(len(x), stack.shape[1]), 0
+    for weight, end in zip(stack, ends.tolist(), strict=True):
+        y[start:end], start = x[start:end] @ weight.T, max(start, end)
+    return y

@@ -9,6 +9,11 @@ from torch import Tensor
 from centrifuge._runtime import private
 from centrifuge._runtime.private import pytree
 
+NOT_TRAINABLE = (
+    "BOF4's 4-bit weights cannot be trained. Add LoRA adapters; or leave the layers that should train dense, with "
+    "BOF4Config(skip=...), as for PEFT's modules_to_save; or call model.dequantize()."
+)
+
 
 def _refuse_partial_write(_: Tensor) -> None:
     raise NotImplementedError(
@@ -62,7 +67,7 @@ class Weight(private.ParameterView):
 
     def requires_grad_(self, requires_grad: bool = True) -> Tensor:
         if requires_grad:
-            raise NotImplementedError("BOF4 weights cannot be trained. Add LoRA adapters, or skip this layer.")
+            raise NotImplementedError(NOT_TRAINABLE)
         return self
 
     def tolist(self) -> list[Any]:

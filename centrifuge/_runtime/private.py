@@ -159,6 +159,8 @@ def is_flattened(p: Tensor | None) -> bool:
 
 attention_name = attrgetter("_attn_implementation")
 OWN_LOSS, INITIALIZED = "_loss_function", "_is_hf_initialized"  # attributes of a model, and of a module
+DEVICE_HOOK_NAMES = "_hf_hook", "_old_forward", "forward"
+ACTIVATE = "_activate_lora"  # the context in which PEFT's ParamWrapper calls its module
 
 
 def name_attention(config: Any, name: str | None) -> None:
@@ -210,6 +212,20 @@ def server_building(build: Callable[..., Any]) -> AbstractContextManager[None]:
 
 def device_hook(module: nn.Module) -> Any:
     return getattr(module, "_hf_hook", None)
+
+
+def adopt_device_hook(module: nn.Module, hook: Any) -> None:
+    """As `add_hook_to_module`, without the hook's set-up, which would offload the module again."""
+    from accelerate.hooks import ModelHook, add_hook_to_module
+
+    add_hook_to_module(module, ModelHook())._hf_hook = hook
+
+
+def after_projection(experts: Any, x: Tensor, chosen: Tensor | None) -> Tensor:
+    """What transformers' experts do after their first projection; or, given each row's expert, after the last."""
+    if chosen is None:
+        return experts._apply_gate(x) if experts.has_gate else experts.act_fn(x)
+    return experts._apply_post_expert_norm(x, chosen) if getattr(experts, "has_post_expert_norm", False) else x
 
 
 def parallelism(accelerator_state: Any) -> Any:

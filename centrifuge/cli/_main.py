@@ -10,7 +10,7 @@ from typing import Any
 
 import centrifuge
 from centrifuge._bof4.levels import BLOCK_SIZES, METRICS
-from centrifuge._bof4.options import VARIANTS, Recipe
+from centrifuge._bof4.options import VARIANTS, VERSIONS, Recipe
 from centrifuge._degradation import ALPHA, COMBINATIONS
 from centrifuge._quoka.options import BUDGET, QUERIES
 from centrifuge._training.options import DROP, SELECT
@@ -209,7 +209,8 @@ def _parser() -> argparse.ArgumentParser:
     quantize = commands.add_parser("quantize", help="write a BOF4 copy of a model, and report its size and error")
     quantize.add_argument("model", help="a hub name or a folder")
     quantize.add_argument("out", type=Path, help="a new folder")
-    for name, choices in {"variant": VARIANTS, "metric": METRICS, "block_size": BLOCK_SIZES}.items():
+    allowed: Any = {"variant": VARIANTS, "metric": METRICS, "block_size": BLOCK_SIZES, "format_version": VERSIONS}
+    for name, choices in allowed.items():
         default = getattr(Recipe, name)
         flag = "--" + name.replace("_", "-")
         quantize.add_argument(flag, type=type(default), choices=choices, default=default, help="default: %(default)s")
@@ -227,8 +228,10 @@ def _parser() -> argparse.ArgumentParser:
         "--skip", nargs="+", action="extend", metavar="MODULE", help="more modules to leave as they are"
     )
     quantize.add_argument(
-        "--calibrate", type=Path, metavar="FILE", help="UTF-8 text or JSON Lines; holds the whole model in memory"
+        "--column-scales", action=argparse.BooleanOptionalAction, help="scale each column (default: with the search)"
     )
+    quantize.add_argument("--vision", action="store_true", help="quantize the encoders of images and sound too")
+    quantize.add_argument("--calibrate", type=Path, metavar="FILE", help="UTF-8 text or JSON Lines")
     quantize.add_argument("--tokens", type=_count, help=f"how many to calibrate on (default: {CALIBRATION_TOKENS})")
     quantize.add_argument("--dtype", choices=_DTYPES, help="of what is not quantized (default: the model's own)")
 

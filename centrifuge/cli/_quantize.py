@@ -15,13 +15,14 @@ from tabulate import tabulate
 from torch import Tensor
 
 import centrifuge
+from centrifuge._bof4 import products, shards
 from centrifuge._bof4.hf import replacing
 from centrifuge._bof4.hf.calibrate import in_rows
+from centrifuge._bof4.reference import Packed
 from centrifuge.cli._defaults import CALIBRATION_TOKENS
 from centrifuge.cli._shared import layouts, machine, writing
 from centrifuge.cli._shared.errors import UsageError
 from centrifuge.cli._shared.loading import Source
-from centrifuge.nn import BOF4Linear
 
 _COMPANIONS = [
     *("*token*.json", "*.model", "*.tiktoken", "vocab.*", "merges.txt", "chat_template.*", "*processor_config.json"),
@@ -55,10 +56,16 @@ def tallying() -> Iterator[dict[str, Tally]]:
     """Of each layer that is quantized inside the block."""
     found = {}
 
-    def note(name: str, weight: Tensor, layer: BOF4Linear) -> None:
-        weight, packed = weight.detach().float(), layer._packed
-        norms = (float(x.norm(dim=1).double().square().sum()) for x in (layer.dequantize().float() - weight, weight))
-        found[name] = Tally(weight.numel(), sum(x.nbytes for x in packed), int(packed.outlier_starts[-1]), *norms)
+    def note(name: str, weight: Tensor, packed: Packed) -> None:
+        stack, sums = weight.detach() if weight.dim() == 3 else weight.detach()[None], [0.0, 0.0]
+        for i, matrix in enumerate(stack):
+            own = products.dequantize(
+                shards.part(packed, i, len(stack)).tensors(), matrix.shape[1], torch.float32, "auto"
+            )
+            for j, x in enumerate((own - matrix, matrix.float())):
+                sums[j] += float(x.norm(dim=1).double().square().sum())
+        size = sum(x.nbytes for x in packed.tensors())
+        found[name] = Tally(weight.numel(), size, int(packed.outlier_starts[-1]), *sums)
 
     token = replacing.observer.set(note)
     try:
@@ -77,16 +84,14 @@ def _calibration(options: argparse.Namespace, source: Source) -> list[Tensor]:
 
 
 def _quantized(options: argparse.Namespace, source: Source, device: torch.device) -> Any:
-    settings = centrifuge.BOF4Config(
-        options.variant, options.metric, options.block_size, options.outlier_quantile, options.search, options.skip
-    )
     if source.is_quantized:
         raise UsageError(f"{source.base} is already quantized; name the original model")
-    loading: dict[str, Any] = {"dtype": options.dtype or "auto", "device_map": device, "must_generate": False}
-    if options.calibrate is None:
-        return source.model(bof4=settings, **loading)
-    rows, model = _calibration(options, source), source.model(**loading)
-    return centrifuge.quantize(model, settings, calibration=rows, progress=True)
+    settings = centrifuge.BOF4Config(
+        *(options.variant, options.metric, options.block_size, options.outlier_quantile, options.search, options.skip),
+        **{name: getattr(options, name) for name in ("column_scales", "format_version", "vision")},
+        calibration=options.calibrate and _calibration(options, source),
+    )
+    return source.model(False, settings, dtype=options.dtype or "auto", device_map=device)
 
 
 def _report(tallies: dict[str, Tally], model: Any, out: Path) -> str:

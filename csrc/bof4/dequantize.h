@@ -42,8 +42,13 @@ TARGET void dequantize_as(const Matrix w, int64_t row, char* out) {
   for_outliers(w, row, [&](int64_t column, float value) { write(out, column, kDtype, value); });
 }
 
-TARGET inline void dequantize(const Matrix& w, int64_t row, char* out, int dtype) {
-  if (dtype == kBfloat16) dequantize_as<kBfloat16>(w, row, out);
+// `spare` holds a row in fp32, so that a weight with a column scale is rounded once.
+TARGET inline void dequantize(const Matrix& w, int64_t row, char* out, int dtype, float* spare) {
+  if (w.column_scales) {
+    dequantize_as<kFloat32>(w, row, reinterpret_cast<char*>(spare));
+    for (int64_t i = 0; i < w.columns; ++i) spare[i] *= from_bf16(w.column_scales[i]);
+    write_all(out, 0, dtype, spare, w.columns);
+  } else if (dtype == kBfloat16) dequantize_as<kBfloat16>(w, row, out);
   else if (dtype == kFloat16) dequantize_as<kFloat16>(w, row, out);
   else dequantize_as<kFloat32>(w, row, out);
 }

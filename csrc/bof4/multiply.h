@@ -2,15 +2,24 @@
 
 TARGET inline int64_t groups_of(const Matrix& w) { return (w.blocks * w.block + kGroup - 1) / kGroup; }
 
+// A group of a row of x, times its column scales.
+TARGET inline void read_group(const Linear& p, int64_t row, int64_t g, float* x) {
+  const int64_t start = row * p.w.columns + g * kGroup, n = std::min(kGroup, p.w.columns - g * kGroup);
+  if (p.dtype == kBfloat16) for (int64_t i = 0; i < n; ++i) x[i] = read(p.x, start + i, kBfloat16);
+  else if (p.dtype == kFloat32) for (int64_t i = 0; i < n; ++i) x[i] = read(p.x, start + i, kFloat32);
+  else for (int64_t i = 0; i < n; ++i) x[i] = read(p.x, start + i, kFloat16);
+  if (p.w.column_scales) for (int64_t i = 0; i < n; ++i) x[i] *= from_bf16(p.w.column_scales[g * kGroup + i]);
+}
+
 // Puts a row of x into the scratch: [tile, group, row of the tile, step, lane], with zeros past its end.
 TARGET void arrange(const Linear& p, int64_t row) {
   const int64_t groups = groups_of(p.w), first = row / kTile * kTile, tile = std::min(kTile, p.count - first);
   Word* target = reinterpret_cast<Word*>(p.scratch) + (first * groups + row - first) * kSteps * kLanes;
   for (int64_t g = 0; g < groups; ++g, target += tile * kSteps * kLanes) {
-    uint32_t x[kGroup] = {};
-    const int64_t start = row * p.w.columns + g * kGroup, n = std::min(kGroup, p.w.columns - g * kGroup);
-    if (p.dtype == kBfloat16) for (int64_t i = 0; i < n; ++i) x[i] = bits_as<uint32_t>(read(p.x, start + i, kBfloat16));
-    else for (int64_t i = 0; i < n; ++i) x[i] = bits_as<uint32_t>(read(p.x, start + i, p.dtype));
+    float values[kGroup] = {};
+    read_group(p, row, g, values);
+    uint32_t x[kGroup];
+    for (int64_t i = 0; i < kGroup; ++i) x[i] = kPairs ? uint32_t{to_bf16(values[i])} << 16 : bits_as<uint32_t>(values[i]);
     for (int lane = 0; lane < kLanes; ++lane) {
 #pragma GCC unroll 8
       for (int i = 0; i < kSteps; ++i) {
@@ -115,28 +124,36 @@ TARGET void sum_scaled_tile(const Linear& p, const Panel& panel, int64_t first, 
   }
 }
 
+// Adds the outliers and the bias, and writes y.
+template <int M>
+TARGET void finish_tile(const Linear& p, const Panel& panel, int64_t first, Vec (*sums)[kTile]) {
+  float y[M][kPanel];
+  for (int64_t row = 0; row < panel.rows; ++row) {
+    const float bias = p.bias ? read(p.bias, panel.first + row, p.dtype) : 0;
+    for (int m = 0; m < M; ++m) y[m][row] = total(sums[row][m]) + bias;
+  }
+  for (int64_t row = 0; row < panel.rows; ++row) {
+    for_outliers(p.w, panel.first + row, [&](int64_t column, float value) {
+      if (p.w.column_scales) value *= from_bf16(p.w.column_scales[column]);
+      for (int m = 0; m < M; ++m) y[m][row] += value * read(p.x, (first + m) * p.w.columns + column, p.dtype);
+    });
+  }
+  for (int m = 0; m < M; ++m) write_all(p.y, (first + m) * p.w.rows + panel.first, p.dtype, y[m], panel.rows);
+}
+
 template <int M>
 TARGET void multiply_tile(const Linear& p, const Decoder<>& decoder, const Panel& panel, int64_t first,
                           Vec (*sums)[kTile]) {
   constexpr bool kScaled = kPairs && M > 2;  // fewer rows gain nothing
   if (!kScaled || p.w.block < 64) sum_tile<M>(p, decoder, panel, first, sums);
   else if constexpr (kScaled) sum_scaled_tile<M>(p, panel, first, sums);
-  for (int64_t row = panel.first; row < panel.first + panel.rows; ++row) {
-    float y[M];
-    const float bias = p.bias ? read(p.bias, row, p.dtype) : 0;
-    for (int m = 0; m < M; ++m) y[m] = total(sums[row - panel.first][m]) + bias;
-    for_outliers(p.w, row, [&](int64_t column, float value) {
-      for (int m = 0; m < M; ++m) y[m] += value * read(p.x, (first + m) * p.w.columns + column, p.dtype);
-    });
-    for (int m = 0; m < M; ++m) write(p.y, (first + m) * p.w.rows + row, p.dtype, y[m]);
-  }
+  finish_tile<M>(p, panel, first, sums);
 }
 
-// Rows [first, last) of the weights.
-TARGET void multiply(const Linear& p, int64_t first, int64_t last, float* scratch) {
-  static constexpr decltype(&multiply_tile<1>) tiles[kTile] = {
-      multiply_tile<1>, multiply_tile<2>, multiply_tile<3>, multiply_tile<4>,
-      multiply_tile<5>, multiply_tile<6>, multiply_tile<7>, multiply_tile<8>};
+using Tile = decltype(&multiply_tile<1>);
+
+// Rows [first, last) of the weights. `tiles` has a function for each number of rows of x.
+TARGET void in_panels(const Linear& p, int64_t first, int64_t last, float* scratch, const Tile* tiles) {
   const Matrix& w = p.w;
   const Decoder<> decoder(w.levels);
   const int64_t bytes = w.blocks * w.block / 2;
@@ -155,4 +172,10 @@ TARGET void multiply(const Linear& p, int64_t first, int64_t last, float* scratc
     }
     for (int64_t m = 0; m < p.count; m += kTile) tiles[std::min(kTile, p.count - m) - 1](p, decoder, panel, m, sums);
   }
+}
+
+TARGET void multiply(const Linear& p, int64_t first, int64_t last, float* scratch) {
+  static constexpr Tile tiles[kTile] = {multiply_tile<1>, multiply_tile<2>, multiply_tile<3>, multiply_tile<4>,
+                                        multiply_tile<5>, multiply_tile<6>, multiply_tile<7>, multiply_tile<8>};
+  in_panels(p, first, last, scratch, tiles);
 }

@@ -9,7 +9,7 @@ struct Matrix {
   const uint16_t* scales;
   const float* levels;
   const int32_t *outlier_starts, *outlier_columns;
-  const uint16_t* outlier_values;
+  const uint16_t *outlier_values, *column_scales;  // the second may be null
 };
 
 // y [count, rows] = x [count, columns] W^T + bias. All three are contiguous, and of one dtype.

@@ -97,3 +97,33 @@ def load_outliers(outliers: tl.tuple, entry: tl.tensor, end: tl.tensor, COLUMNS:
     column = tl.load(outliers[1] + entry, mask=entry < end, other=-1)
     value = from_bf16(tl.load(outliers[2].to(tl.pointer_type(tl.int16)) + entry, mask=entry < end, other=0))
     return column, value, (column >= 0) & (column < COLUMNS)
+
+
+@triton.jit
+def scaled(x: tl.tensor, bits: tl.tensor) -> tl.tensor:
+    """x times column scales, in its own dtype."""
+    if x.dtype == tl.bfloat16:
+        return x * bits.to(tl.bfloat16, bitcast=True)
+    else:
+        return (x.to(tl.float32) * from_bf16(bits)).to(x.dtype)
+
+
+@triton.constexpr_function
+def _power_of_2(n: int) -> int:
+    return 1 << (n - 1).bit_length()
+
+
+@triton.jit
+def find_share(Ends: tl.tensor, tile: tl.tensor, count: tl.tensor, EXPERTS: tl.constexpr, ROWS: tl.constexpr) -> tuple:
+    """Each expert's rows of input are cut into tiles of ROWS. This tile's expert, its first row, and the share's end.
+
+    A tile past the last gets no rows. All stay within `count`, whatever Ends holds.
+    """
+    e = tl.arange(0, _power_of_2(EXPERTS))
+    ends = tl.minimum(tl.load(Ends + e, mask=e < EXPERTS, other=0), count)
+    starts = tl.maximum(tl.load(Ends + e - 1, mask=(e > 0) & (e < EXPERTS), other=0), 0)
+    tiles = tl.cdiv(tl.maximum(ends - tl.minimum(starts, count), 0), ROWS)
+    place = tile - (tl.cumsum(tiles, 0) - tiles)
+    own = (place >= 0) & (place < tiles)
+    expert = tl.sum(tl.where(own, e, 0), 0).to(tl.int64)
+    return expert, tl.sum(tl.where(own, starts + place * ROWS, 0), 0), tl.sum(tl.where(own, ends, 0), 0)

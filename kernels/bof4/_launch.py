@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 import triton
@@ -11,19 +11,26 @@ from torch import Tensor
 
 from centrifuge.kernels import _tuning
 from centrifuge.kernels._launcher import Launcher, ceil_div, dot_precision, launcher, power_of_2
-from centrifuge.kernels.bof4 import _multiply, _quantize
+from centrifuge.kernels.bof4 import _grouped, _multiply, _quantize
 
 if TYPE_CHECKING:
     from centrifuge._bof4.reference import Method, Packed
 
+_FEW = 8  # rows of input for each expert, on average, up to which the kernel for decoding serves them
 _MANY_ROWS = 8192  # with four warps for every 16, they give each multiprocessor of an H100 some 16 warps
 
 
 def _sizes(packed: Packed, columns: int) -> dict[str, int]:
     """The kernels read the bytes of the first two as wider numbers."""
-    if packed.codes.data_ptr() % 4 or (packed.scales.data_ptr() | packed.outlier_values.data_ptr()) % 2:
+    if packed.codes.data_ptr() % 4 or any(x.data_ptr() % 2 for x in packed.tensors()):
         raise ValueError("The BOF4 tensors begin at odd addresses in a shared buffer; clone them.")
-    return {"COLUMNS": columns, "BLOCKS": packed.codes.shape[1], "BLOCK": 2 * packed.codes.shape[2]}
+    blocks = {"BLOCKS": packed.codes.shape[1], "BLOCK": 2 * packed.codes.shape[2]}
+    return {"COLUMNS": columns, **blocks, "SCALED": packed.column_scales is not None}
+
+
+def _pointers(tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """With no column scales, the outliers' values stand in, unread."""
+    return *tensors[:6], tensors[-1]
 
 
 def parts(count: int, rows: int, device: torch.device) -> int:
@@ -37,12 +44,13 @@ class Product:
 
     def __init__(self, packed: Packed, columns: int, dtype: torch.dtype) -> None:
         self._rows, self._columns, self._outliers = len(packed.codes), columns, len(packed.outlier_columns)
+        self._group = self._rows // packed.groups
         self._wide = dtype == torch.float32
         self._sizes, self._launchers = _sizes(packed, columns), dict[tuple[int, bool, str], Launcher]()
 
     def _launcher(self, x: Tensor, together: int, biased: bool, precision: str) -> Launcher:
         warps = min(parts(together, self._rows, x.device), power_of_2(ceil_div(self._columns, 256), 4))
-        options = {"COUNT": together, "PARTS": warps, "BIASED": biased, "PRECISION": precision}
+        options = {"COUNT": together, "PARTS": warps, "BIASED": biased, "EXPERTS": 0, "PRECISION": precision}
         return launcher(_multiply.multiply, x.dtype, **self._sizes, **options, num_warps=warps, num_stages=1)
 
     def __call__(self, x: Tensor, packed: Sequence[Tensor], bias: Tensor | None) -> Tensor:
@@ -52,13 +60,42 @@ class Product:
         if (launch := self._launchers.get(key)) is None:
             launch = self._launchers[key] = self._launcher(x, *key)
         programs = ceil_div(self._rows, 16) * ceil_div(count, together)
-        launch(programs, (x, y, y if bias is None else bias, *packed), self._outliers, self._rows, count)
+        launch(
+            programs,
+            (x, y, y if bias is None else bias, *_pointers(packed)),
+            self._outliers,
+            self._rows,
+            count,
+            self._group,
+        )
         return y
+
+
+def grouped(x: Tensor, packed: Packed, ends: Tensor, columns: int, transposed: bool) -> Tensor:
+    """Each expert's share of x, times its matrix's transpose; or if `transposed`, as for a gradient, times the matrix.
+
+    The grid has the most tiles that the shares can need, so their sizes stay on the device.
+    """
+    (count, _), experts = x.shape, len(ends)
+    rows = len(packed.codes) // experts
+    options: dict[str, Any] = {**_sizes(packed, columns), "PRECISION": dot_precision(x.dtype)}
+    y = x.new_zeros(count, columns if transposed else rows)
+    tensors, entries = (x, y, ends, *_pointers(packed.tensors())), len(packed.outlier_columns)
+    if transposed or count > _FEW * experts:
+        options |= {"ROWS": rows, "EXPERTS": experts, "TRANSPOSED": transposed, "COUNT": 64, "TILE": 64}
+        launch = launcher(_grouped.multiply_shares, x.dtype, **options, num_warps=4, num_stages=1)
+        launch(min(count, experts + count // 64) * ceil_div(y.shape[1], 64), tensors, entries, count)
+    else:
+        warps = min(parts(8, rows * min(count, experts), x.device), power_of_2(ceil_div(columns, 256), 4))
+        options |= {"COUNT": 8, "PARTS": warps, "BIASED": False, "EXPERTS": experts}
+        launch = launcher(_multiply.multiply, x.dtype, **options, num_warps=warps, num_stages=1)
+        launch(min(count, experts + count // 8) * ceil_div(rows, 16), tensors, entries, rows, count, rows)
+    return y
 
 
 def dequantize(packed: Packed, out: Tensor) -> None:
     launch = launcher(_multiply.dequantize, out.dtype, **_sizes(packed, out.shape[1]), WORDS=256)
-    launch(out.shape[0], (out, *packed), packed.outlier_columns.shape[0])
+    launch(len(out), (out, *_pointers(packed.tensors())), len(packed.outlier_columns), len(out) // packed.groups)
 
 
 def quantize(weight: Tensor, importance: Tensor, method: Method, out: tuple[Tensor, Tensor, Tensor]) -> None:

@@ -6,11 +6,13 @@ import triton.language as tl
 from centrifuge.kernels.bof4._codes import (
     bf16_bits,
     decode,
+    find_share,
     from_bf16,
     load_if,
     load_outliers,
     load_table,
     outlier_range,
+    scaled,
 )
 
 # The columns of a product that lie side by side in one thread. With the wrong number, weights are shuffled for nothing.
@@ -41,7 +43,7 @@ def _load_codes(
     return a, b, c, d, scales
 
 
-@triton.jit(do_not_specialize=["entries", "rows", "count"])
+@triton.jit(do_not_specialize=["entries", "rows", "count", "group"])
 def multiply(
     X: tl.tensor,
     Y: tl.tensor,
@@ -52,18 +54,25 @@ def multiply(
     Starts: tl.tensor,
     Columns: tl.tensor,
     Values: tl.tensor,
+    Factors: tl.tensor,
     entries: int,
     rows: int,
     count: int,
+    group: int,
     COLUMNS: tl.constexpr,
     BLOCKS: tl.constexpr,
     BLOCK: tl.constexpr,
     BIASED: tl.constexpr,
+    SCALED: tl.constexpr,
+    EXPERTS: tl.constexpr,
     PRECISION: tl.constexpr,
     COUNT: tl.constexpr,
     PARTS: tl.constexpr,
 ) -> None:
     """X is [count, COLUMNS] and Y is [count, rows], both contiguous.
+
+    If SCALED, each `group` rows of weights have a row of column scales in Factors, which multiply X. With EXPERTS,
+    the weights are a stack of that many matrices, and Bias holds the row of X at which each one's share ends.
 
     A program takes 16 rows of weights for COUNT rows of X, and all columns, so no sum crosses programs. Each of its
     PARTS warps takes 256 columns at a time, so that few rows still fill a GPU. The weights are the tall operand of
@@ -75,8 +84,20 @@ def multiply(
     """
     dtype: tl.constexpr = X.dtype.element_ty
     WHOLE: tl.constexpr = COLUMNS % (256 * PARTS) == 0
-    tiles, outliers = tl.cdiv(count, COUNT), (Starts, Columns, Values, entries)
-    first_row, first_m = (tl.program_id(0) // tiles).to(tl.int64) * 16, tl.program_id(0) % tiles * COUNT
+    if EXPERTS:
+        panels = tl.cdiv(rows, 16)
+        expert, first_m, count = find_share(Bias, tl.program_id(0) // panels, count, EXPERTS, COUNT)
+        if first_m >= count:
+            return
+        first_row = (tl.program_id(0) % panels).to(tl.int64) * 16
+        Codes += expert * rows * (BLOCKS * BLOCK // 2)
+        Scales += expert * rows * (BLOCKS * 2)
+        Starts += expert * rows
+    else:
+        tiles = tl.cdiv(count, COUNT)
+        first_row, first_m = (tl.program_id(0) // tiles).to(tl.int64) * 16, tl.program_id(0) % tiles * COUNT
+        expert = (tl.program_id(0) // tiles * 16 // group).to(tl.int64)
+    outliers, factors = (Starts, Columns, Values, entries), Factors.to(tl.pointer_type(tl.int16)) + expert * COLUMNS
     line, table = tl.arange(0, 8 * PARTS)[:, None], load_table(Levels, dtype)
     rows_of_lane = tl.minimum(first_row + line % 8, rows - 1), tl.minimum(first_row + line % 8 + 8, rows - 1)
     x_line = tl.arange(0, COUNT * PARTS)[:, None]
@@ -91,6 +112,8 @@ def multiply(
                 k = tl.arange(0, 32)[None, :]
                 column = step + x_line // 8 % PARTS * 256 + (half * 32 + word * 8) + (k // 8 * 64 + k % 8)
                 x = load_if(x_rows + column, column < COLUMNS, WHOLE)
+                if SCALED:
+                    x = scaled(x, load_if(factors + column, column < COLUMNS, WHOLE))
                 x = tl.permute(tl.reshape(x, [COUNT // 8, PARTS, 8, 4, 8 // _RUN, _RUN]), [1, 4, 3, 5, 0, 2])
                 weights = tl.join(
                     decode(table, upper[word], upper[4], dtype), decode(table, lower[word], lower[4], dtype)
@@ -106,6 +129,8 @@ def multiply(
     for done in range(0, tl.max(end - first, 0), AT_ONCE):
         entry = first[:, None] + done + tl.arange(0, AT_ONCE)[None, :]
         at, value, real = load_outliers(outliers, entry, end[:, None], COLUMNS)
+        if SCALED:
+            value *= from_bf16(tl.load(factors + at, mask=real, other=0))
         met = tl.load(
             x_rows[None, None, :] + at[:, :, None], mask=real[:, :, None] & (m < count)[None, None, :], other=0.0
         )
@@ -127,7 +152,7 @@ def _store(pointers: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
         tl.store(pointers, x.to(pointers.dtype.element_ty), mask=mask)
 
 
-@triton.jit(do_not_specialize=["entries"])
+@triton.jit(do_not_specialize=["entries", "group"])
 def dequantize(
     Out: tl.tensor,
     Codes: tl.tensor,
@@ -136,7 +161,10 @@ def dequantize(
     Starts: tl.tensor,
     Columns: tl.tensor,
     Values: tl.tensor,
+    Factors: tl.tensor,
     entries: int,
+    group: int,
+    SCALED: tl.constexpr,
     COLUMNS: tl.constexpr,
     BLOCKS: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -145,6 +173,7 @@ def dequantize(
     """A program writes one row of Out, and then its outliers. Levels are in fp32, so a weight is rounded once."""
     row, outliers = tl.program_id(0).to(tl.int64), (Starts, Columns, Values, entries)
     levels_at = Levels.to(tl.pointer_type(tl.float32))
+    factors = Factors.to(tl.pointer_type(tl.int16)) + row // group * COLUMNS
     for start in range(0, BLOCKS * (BLOCK // 8), WORDS):
         word = start + tl.arange(0, WORDS)
         real = word < BLOCKS * (BLOCK // 8)
@@ -152,9 +181,14 @@ def dequantize(
         scales = tl.load(Scales.to(tl.pointer_type(tl.int16)) + row * BLOCKS + word // (BLOCK // 8), mask=real, other=0)
         levels = tl.load(levels_at + ((words[:, None] >> (4 * tl.arange(0, 8))[None, :]) & 15))
         column = word[:, None] * 8 + tl.arange(0, 8)[None, :]
-        _store(Out + row * COLUMNS + column, levels * from_bf16(scales)[:, None], column < COLUMNS)
+        weights = levels * from_bf16(scales)[:, None]
+        if SCALED:
+            weights *= from_bf16(tl.load(factors + column, mask=column < COLUMNS, other=0))
+        _store(Out + row * COLUMNS + column, weights, column < COLUMNS)
     tl.debug_barrier()
     first, end = outlier_range(outliers, row)
     for start in range(first, end, 32):
         at, value, real = load_outliers(outliers, start + tl.arange(0, 32), end, COLUMNS)
+        if SCALED:
+            value *= from_bf16(tl.load(factors + at, mask=real, other=0))
         _store(Out + row * COLUMNS + at, value, real)

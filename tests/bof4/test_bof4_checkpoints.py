@@ -113,9 +113,9 @@ def test_truncated_files_and_a_newer_format(tmp_path):
         with pytest.raises(ValueError, match=message):
             load(tmp_path)
     config = json.loads((SAMPLE / "config.json").read_text())
-    config["quantization_config"] |= {"format_version": 2, "a_later_option": 1}
+    config["quantization_config"] |= {"format_version": 3, "a_later_option": 1}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    with pytest.raises(ValueError, match=r"version 2.*upgrade Centrifuge"):
+    with pytest.raises(ValueError, match=r"version 3.*upgrade Centrifuge"):
         load(tmp_path)
 
 
@@ -154,7 +154,7 @@ def test_the_command(saved_model, tmp_path, capsys):
     ours, theirs = (torch.stack([m.get_submodule(name.format(i)).weight for i in (0, 1)]) for m in (model, stock))
     error = (ours - theirs.mT).norm() / theirs.norm()
     (line,) = (line.split() for line in printed.splitlines() if line.startswith(name.format("*")))
-    assert line[1:] == ["24,576", "5.05", "0.00%", f"{error:.2%}"]
+    assert line[1:] == ["24,576", "5.13", "0.00%", f"{error:.2%}"]
     assert f"to {sum(p.nbytes for p in model.parameters()) / 1e6:.2f} MB" in printed
 
 

@@ -31,7 +31,7 @@ on_cpu, on_cuda = (functools.partial(products.fused_linear, backend=name) for na
 def matrix(rows, columns, device="cpu", **options):
     """With about one outlier in fifty weights."""
     packed = quantizer.quantize(torch.randn(rows, columns) ** 3, Recipe(**options), "cpu", "w")
-    return Packed(*(x.to(device) for x in packed))
+    return Packed(*(x.to(device) for x in packed.tensors()))
 
 
 def check_product(product, packed, columns, count, dtype):
@@ -44,7 +44,10 @@ def check_product(product, packed, columns, count, dtype):
 
 
 def check_quantizing(backend, weight, **options):
-    method, importance = method_of(Recipe(**options)), torch.rand(weight.shape[1], device=weight.device) + 0.1
+    method, importance = (
+        method_of(Recipe(**options), weight.dtype),
+        torch.rand(weight.shape[1], device=weight.device) + 0.1,
+    )
     got, want = (quantizer._blocks(weight, importance, method, name) for name in (backend, "reference"))
     assert torch.equal(got[2], want[2])
     differ = (got[0] != want[0]).any(-1) | (got[1] != want[1]).any(-1)
@@ -68,13 +71,14 @@ def check_instruction_set(isa, seeds, monkeypatch):
         packed = matrix(rows, columns, **options)
         for dtype in TOLERANCE:
             check_quantizing("cpu", (torch.randn(rows, columns) ** 3).to(dtype), **options)
-            got, want = (products.dequantize(list(packed), columns, dtype, name) for name in ("cpu", "reference"))
+            got, want = (products.dequantize(packed.tensors(), columns, dtype, name) for name in ("cpu", "reference"))
             assert torch.equal(got, want)
             for count in (1, 2 + seed % 7, 9 + seed):
                 check_product(on_cpu, packed, columns, count, dtype)
-    packed = matrix(17, 203)  # AVX512-BF16 rounds a weight once only in its tiles with scaled tables
+    packed = matrix(17, 203, column_scales=False)  # AVX512-BF16 rounds once only in its tiles with scaled tables
     weights = on_cpu(torch.eye(203, dtype=torch.bfloat16), packed, None).T
-    assert torch.equal(weights, reference.dequantize(packed, 203, torch.bfloat16))
+    want = reference.dequantize(packed, 203, torch.bfloat16)
+    torch.testing.assert_close(weights, want, atol=0, rtol=2**-7 * (isa == 1))  # AVX2's levels have 14 bits
 
 
 @pytest.mark.parametrize("isa", range(4), ids=native.ISAS)
@@ -107,7 +111,7 @@ def test_triton(backend, seed, poisoned_empty):
     packed, dtypes = matrix(rows, columns, device_of(backend), **options), list(TOLERANCE)
     check_quantizing(backend, (torch.randn(rows, columns) ** 3).to(device_of(backend), dtypes[seed % 3]), **options)
     for dtype in dtypes if ON_GPU else [dtypes[1 - seed % 2]]:
-        got, want = (products.dequantize(list(packed), columns, dtype, name) for name in (backend, "reference"))
+        got, want = (products.dequantize(packed.tensors(), columns, dtype, name) for name in (backend, "reference"))
         assert torch.equal(got, want)
         for count in (1, (3, 17, 33)[seed % 3]):
             check_product(functools.partial(products.fused_linear, backend=backend), packed, columns, count, dtype)
@@ -198,7 +202,7 @@ def test_wild_outlier_indices_touch_nothing_outside(backend):
     packed.outlier_starts[0], packed.outlier_starts[3] = -(2**31), 2**31 - 1
     none = packed._replace(outlier_starts=0 * packed.outlier_starts, outlier_columns=0 * packed.outlier_columns)
     want = reference.dequantize(none, 64, torch.float32)
-    assert torch.equal(products.dequantize(list(packed), 64, torch.float32, backend), want)
+    assert torch.equal(products.dequantize(packed.tensors(), 64, torch.float32, backend), want)
     assert relative_error(products.fused_linear(x, packed, None, backend), x @ want.T) < 1e-5
 
 
@@ -212,11 +216,11 @@ def at_the_edge(x):
 
 @pytest.mark.parametrize(("rows", "columns"), [(1, 1), (17, 32), (18, 96), (33, 200)])
 def test_the_cpu_kernels_read_nothing_past_the_end(rows, columns):
-    packed = Packed(*map(at_the_edge, matrix(rows, columns, block_size=32)))
+    packed = Packed(*map(at_the_edge, matrix(rows, columns, block_size=32).tensors()))
     check_quantizing("cpu", at_the_edge(torch.randn(rows, columns)), block_size=32)
     for dtype in TOLERANCE:
         check_product(lambda x, *rest: on_cpu(at_the_edge(x), *rest), packed, columns, 3, dtype)
-        assert products.dequantize(list(packed), columns, dtype, "cpu").isfinite().all()
+        assert products.dequantize(packed.tensors(), columns, dtype, "cpu").isfinite().all()
 
 
 @pytest.mark.parametrize("backend", ["cpu", pytest.param("triton", marks=pytest.mark.gpu), CUDA])

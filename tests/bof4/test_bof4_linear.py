@@ -91,7 +91,7 @@ def test_copies_and_state_dicts():
     for other in (copy.deepcopy(ours), pickle.loads(pickle.dumps(ours)), fresh, lazy):
         same(other, ours)
         assert torch.equal(other(x), ours(x))
-    assert len(ours.load_state_dict({"bias": torch.zeros(24)}, strict=False).missing_keys) == 7
+    assert len(ours.load_state_dict({"bias": torch.zeros(24)}, strict=False).missing_keys) == 8
     with pytest.raises(RuntimeError, match="size mismatch for weight"):
         nn.Linear(100, 24).load_state_dict(ours.state_dict(), strict=False)
     with pytest.raises(ValueError, match="weight is not quantized"):
@@ -147,7 +147,7 @@ def test_tracers_see_the_op():
 
 def test_opcheck():
     ours = layer()
-    packed = list(ours._packed)
+    packed = [x.data for x in ours._packed.tensors()]
     torch.library.opcheck(products._LINEAR, (torch.randn(2, 3, 100), packed, ours.bias.detach(), "auto"))
     torch.library.opcheck(products._INPUT_GRADIENT, (torch.randn(2, 3, 24), packed, 100, "auto"))
     torch.library.opcheck(products.dequantize, (packed, 100, torch.float16, "auto"))

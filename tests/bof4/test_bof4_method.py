@@ -1,5 +1,6 @@
 """The levels, OPQ, the scale search and error feedback do what their definitions say."""
 
+import functools
 import itertools
 
 import pytest
@@ -88,7 +89,10 @@ def test_each_metric_wins_on_its_own_error_and_the_search_never_loses(variant, b
                 weight, power, metric=other, search=search, **options
             )
         plain, searched = (
-            (rounded(weight, metric=metric, search=search, **options)[0] - weight).abs().pow(power).view(-1, block_size)
+            (rounded(weight, metric=metric, search=search, column_scales=False, **options)[0] - weight)
+            .abs()
+            .pow(power)
+            .view(-1, block_size)
             for search in (False, True)
         )
         assert (searched.sum(1) <= plain.sum(1) * 1.0001).all()
@@ -127,11 +131,20 @@ def test_the_largest_fp16_weights_stay_finite():
     assert reference.dequantize(rounded(weight)[1], 64, torch.float16).isfinite().all()
 
 
-def test_the_search_favours_small_columns_and_only_those():
+def test_column_scales_round_small_columns_as_finely_as_the_rest():
     weight = torch.randn(400, 256) * torch.logspace(-3, 3, 400)[:, None]
-    assert torch.equal(rounded(weight)[0][:9], rounded(weight[:9])[0])  # alike columns count alike
+    weight[:, ::64] *= 0.1
+    for options, least, most in (({}, 0.05, 0.1), ({"column_scales": False}, 0.3, 1)):
+        errors = (rounded(weight, **options)[0] - weight)[:, ::64].norm(dim=1) / weight[:, ::64].norm(dim=1)
+        assert least < errors.median() < most
+
+
+def test_the_search_favours_small_columns_and_only_those():
+    unscaled = functools.partial(rounded, column_scales=False)
+    weight = torch.randn(400, 256) * torch.logspace(-3, 3, 400)[:, None]
+    assert torch.equal(unscaled(weight)[0][:9], unscaled(weight[:9])[0])  # alike columns count alike
     weight[:, ::64] *= 0.3
-    together, apart = rounded(weight)[0], torch.cat([rounded(rows)[0] for rows in weight.split(20)])
+    together, apart = unscaled(weight)[0], torch.cat([unscaled(rows)[0] for rows in weight.split(20)])
     ours, plain = (((x - weight) / weight.std(1, keepdim=True))[:, ::64].square().sum() for x in (together, apart))
     assert ours < 0.7 * plain
 
@@ -142,8 +155,10 @@ def test_error_feedback_lowers_the_error_of_the_outputs():
     seen[:, 9] = unseen[:, 9] = 0  # an input that is never used
     plain, fed = ((unseen @ (rounded(weight, moments=m)[0] - weight).T).square().sum() for m in (None, seen.T @ seen))
     assert fed < 0.4 * plain
-    assert torch.equal(rounded(weight, moments=torch.eye(150))[0] != 0, rounded(weight)[0] != 0)
-    assert error(weight, moments=torch.zeros(150, 150)) == pytest.approx(error(weight), rel=1e-3)
+    plain = {"column_scales": False}
+    assert torch.equal(rounded(weight, moments=torch.eye(150), **plain)[0] != 0, rounded(weight, **plain)[0] != 0)
+    assert error(weight, moments=torch.zeros(150, 150), **plain) == pytest.approx(error(weight, **plain), rel=1e-3)
+    assert error(weight, moments=torch.zeros(150, 150)) < 1.3 * error(weight)
 
 
 @pytest.mark.parametrize(

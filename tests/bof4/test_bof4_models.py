@@ -15,7 +15,8 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceCl
 import centrifuge
 from centrifuge import BOF4Config
 from centrifuge._bof4 import on_cpu as bof4_on_cpu
-from centrifuge._bof4.hf import calibrate, replacing
+from centrifuge._bof4.hf import replacing
+from centrifuge._bof4.hf.experts import stacks_of
 from centrifuge.nn import BOF4Linear
 
 pytestmark = pytest.mark.filterwarnings("ignore:BOF4 skipped")
@@ -31,6 +32,9 @@ def dense_twin(model, stock):
     twin = copy.deepcopy(stock)
     for name in quantized_names(model):
         replacing.matrix(twin.get_submodule(name)).detach().copy_(model.get_submodule(name).dequantize())
+    for name, module in model.named_modules():
+        for own in stacks_of(module):
+            twin.get_submodule(name).get_parameter(own).detach().copy_(module.dequantize(own))
     return twin
 
 
@@ -147,9 +151,9 @@ def test_a_skip_list_adds_to_the_default(tmp_path):
         centrifuge.quantize(build(), BOF4Config(skip="proj"))
 
 
-def test_fused_experts_are_named():
+def test_weights_that_are_left_are_named():
     with pytest.warns(UserWarning, match=r"skipped model\.layers\.\*\.mlp\.experts\.gate_up_proj, .*down_proj"):
-        centrifuge.quantize(build("mixtral"))
+        centrifuge.quantize(build("mixtral"), BOF4Config(format_version=1))
     with warnings.catch_warnings(action="error"):
         centrifuge.quantize(build("mixtral"), BOF4Config(skip=["experts"]))
 
@@ -167,14 +171,16 @@ def test_a_plain_model_with_shared_layers_hooks_and_calibration():
     assert calls == [nn.Linear] * 2 + [BOF4Linear] * 2
 
 
-def test_calibration_brings_the_model_closer_in_one_pass_or_many(monkeypatch):
+def test_calibration_brings_the_model_closer_in_one_pass():
     stock, sample, held_out = build(), tokens(12, 100, seed=2) % 9, tokens(4, 100, seed=3) % 9
     plain, fitted = (centrifuge.quantize(copy.deepcopy(stock), calibration=x) for x in (None, sample))
     assert fitted.training
     errors = [relative_error(logits(model, held_out), logits(stock, held_out)) for model in (plain, fitted)]
     assert errors[1] < 0.7 * errors[0]
-    monkeypatch.setattr(calibrate, "_MOMENT_BYTES", 100_000)
-    assert_same(centrifuge.quantize(copy.deepcopy(stock), calibration=list(sample)), fitted)
+    calls = []
+    stock.model.layers[0].register_forward_hook(lambda *_: calls.append(1))
+    assert_same(centrifuge.quantize(stock, calibration=list(sample)), fitted)
+    assert len(calls) == len(sample)
 
 
 def test_calibration_on_text(saved_model):

@@ -16,16 +16,19 @@ def matrix(rows, columns, **options):
 
 def dense(packed, columns):
     """After all the checks that a checkpoint gets."""
-    rows, header = len(packed.codes), storage.header(len(packed.codes), columns, 2 * packed.codes.shape[2])
-    return dequantize(storage.read({"weight": header, **packed._asdict()}, "", rows, columns), columns, torch.float32)
+    rows, header = len(packed.codes), storage.header(packed, columns)
+    return dequantize(storage.read({"weight": header, **packed.named()}, "", rows, columns), columns, torch.float32)
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_shards_keep_every_weight(seed):
     draw = random.Random(seed)
-    width, block = draw.randint(1, 300), draw.choice([32, 64, 128])
+    width, block, scaled = draw.randint(1, 300), draw.choice([32, 64, 128]), bool(seed % 2)
     parts = [
-        matrix(draw.randint(1, 9), width, block_size=block, outlier_quantile=draw.choice([None, 0.5])) for _ in range(3)
+        matrix(
+            draw.randint(1, 9), width, block_size=block, outlier_quantile=draw.choice([None, 0.5]), column_scales=scaled
+        )
+        for _ in range(1 if scaled else 3)
     ]
     assert shards.can_stack(parts)
     whole = shards.stack(parts)
@@ -41,6 +44,6 @@ def test_shards_keep_every_weight(seed):
     assert torch.equal(dense(shard, lead + stop - start)[:, lead:], want[:, start:stop])
 
 
-@pytest.mark.parametrize("options", [{"block_size": 32}, {"variant": "nf4"}])
+@pytest.mark.parametrize("options", [{"block_size": 32}, {"variant": "nf4"}, {"column_scales": False}])
 def test_other_levels_or_blocks_do_not_stack(options):
-    assert not shards.can_stack([matrix(2, 64), matrix(2, 64, **options)])
+    assert not shards.can_stack([matrix(16, 64), matrix(16, 64, **options)])

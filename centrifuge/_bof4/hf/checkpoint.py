@@ -1,6 +1,7 @@
 """Checks a BOF4 checkpoint's files before transformers loads them."""
 
 import json
+import math
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -46,14 +47,16 @@ class Checkpoint(ExitStack):
                 raise _why_unreadable(path, error) from None
             self.files |= dict.fromkeys(file.keys(), file)
 
-    def holds(self, layer: str) -> bool:
-        """Whether any of the layer's tensors is one of BOF4's."""
-        header = f"{layer}.{storage.HEADER}"
+    def holds(self, prefix: str) -> bool:
+        """Whether any tensor of this weight is one of BOF4's."""
+        header = storage.key_of(prefix, storage.HEADER)
         has_header = header in self.files and len(self.files[header].get_slice(header).get_shape()) == 1
-        return has_header or any(f"{layer}.{name}" in self.files for name in Packed._fields)
+        return has_header or any(prefix + name in self.files for name in Packed._fields)
 
-    def read(self, layer: str, shape: Sequence[int], has_bias: bool) -> Packed:
-        if has_bias and f"{layer}.bias" not in self.files:
-            raise storage.damaged(f"{layer}.bias", "is missing")
-        keys = [key for name in storage.NAMES if (key := f"{layer}.{name}") in self.files]
-        return storage.read({key: self.files[key].get_tensor(key) for key in keys}, f"{layer}.", *shape)
+    def read(self, prefix: str, shape: Sequence[int], bias: str | None) -> Packed:
+        """`shape` is a matrix's or a stack's."""
+        if bias and bias not in self.files:
+            raise storage.damaged(bias, "is missing")
+        keys = [key for name in storage.NAMES if (key := storage.key_of(prefix, name)) in self.files]
+        tensors = {key: self.files[key].get_tensor(key) for key in keys}
+        return storage.read(tensors, prefix, math.prod(shape[:-1]), shape[-1], *shape[:-2])

@@ -1,4 +1,6 @@
+import copy
 import dataclasses
+import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,9 +24,18 @@ class BOF4Config(Recipe, QuantizationConfigMixin):
         search: whether to search for each block's best scale, rather than take its largest weight.
         skip: modules to leave as they are, besides the head and tied weights. Each is a run of whole parts of a
             module's name, such as "down_proj", "layers.0" or "layers.*.mlp".
+        column_scales: whether each input column gets a scale of its own. None does as `search` does.
+        format_version: 1 writes what earlier releases read: no column scales, and dense experts.
+        compute_dtype: that of the products, if not the input's. "int8" rounds few rows of input to 8 bits, on a CPU.
+        vision: whether to quantize a language model's encoders of images and sound too.
+        calibration: for `from_pretrained`, what `quantize` takes under this name. It is not saved.
+        tokenizer: needed if `calibration` holds text.
     """
 
     skip: Sequence[str] = ()
+    vision: bool = dataclasses.field(default=False, kw_only=True)
+    calibration: Any = dataclasses.field(default=None, kw_only=True, repr=False, compare=False)
+    tokenizer: Any = dataclasses.field(default=None, kw_only=True, repr=False, compare=False)
     quant_method: str = dataclasses.field(default=METHOD, init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -32,11 +43,25 @@ class BOF4Config(Recipe, QuantizationConfigMixin):
         self.skip = [self.skip] if isinstance(self.skip, str) else list(self.skip or ())
         if not all(isinstance(name, str) and name for name in self.skip):
             raise TypeError(f"skip must hold names of modules; got {self.skip!r}")
-        self.quant_method, self.format_version = METHOD, storage.VERSION
+        if not isinstance(self.vision, bool):
+            raise TypeError(f"vision must be True or False; got {self.vision!r}")
+        if self.tokenizer is not None and self.calibration is None:
+            raise ValueError("tokenizer is for calibration alone; pass calibration=... too, or leave it out")
+        self.quant_method = METHOD
+
+    def to_dict(self) -> dict[str, Any]:
+        """A release that reads version 1 alone takes no option that it does not know."""
+        unsaved = {"calibration", "tokenizer"}
+        if self.format_version == 1:
+            unsaved |= {"column_scales", "vision", *["compute_dtype"] * (self.compute_dtype is None)}
+        return copy.deepcopy({name: x for name, x in vars(self).items() if name not in unsaved})
+
+    def to_json_string(self, use_diff: bool = True) -> str:
+        return json.dumps(self.to_dict(), indent=2, sort_keys=True) + "\n"
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
         options = dict(config_dict)
         options.pop("quant_method", None)
-        storage.check_version(options.pop("format_version", storage.VERSION), "quantization_config")
+        storage.check_version(options.get("format_version", storage.VERSION), "quantization_config")
         return super().from_dict(options, return_unused_kwargs, **kwargs)

@@ -2,43 +2,87 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.core_model_loading import WeightConverter
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.quantizers.base import HfQuantizer
 
-from centrifuge._bof4 import storage
-from centrifuge._bof4.hf import replacing
+from centrifuge._bof4 import storage, stored
+from centrifuge._bof4.hf import calibrate, offloading, replacing, streaming
 from centrifuge._bof4.hf.checkpoint import Checkpoint
 from centrifuge._bof4.hf.config import METHOD, BOF4Config
+from centrifuge._bof4.hf.experts import stacks_of
 from centrifuge._bof4.linear import BOF4Linear
 from centrifuge._bof4.reference import Packed
 from centrifuge._bof4.weight import Weight
+from centrifuge._hf.wrapper import Wrapper
 from centrifuge._runtime import private
 
 register_quantization_config(METHOD)(BOF4Config)
 
 
-def _stand_in(model: nn.Module, name: str, config: BOF4Config, packed: Packed) -> None:
+_README = """# A BOF4 checkpoint
+
+Its weights have 4 bits. Install Centrifuge (the package `centrifuge-kernels`), and run `import centrifuge` before
+`from_pretrained`; or start your script with `centrifuge run`. Without that, loading stops at a size mismatch.
+"""
+
+
+class _Counted(Wrapper):
+    method = "num_parameters"
+
+    def __call__(self, only_trainable: bool = False, *args: Any, **kwargs: Any) -> int:
+        more = 0 if only_trainable else replacing.uncounted(self.module)
+        return int(self.__wrapped__(only_trainable, *args, **kwargs)) + more
+
+
+class _WithReadme(Wrapper):
+    method = "save_pretrained"
+
+    def __call__(self, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
+        result, readme = self.__wrapped__(save_directory, *args, **kwargs), Path(save_directory) / "README.md"
+        if self.active and readme.with_name("config.json").exists() and not readme.exists():
+            readme.write_text(_README)
+        return result
+
+
+def _stand_in(model: nn.Module, name: str, own: str, config: BOF4Config, packed: Packed) -> None:
     """Puts a layer with the shapes of `packed` in place, which transformers then fills and places as it does any."""
-    parent, _, own = name.rpartition(".")
-    layer = replacing.placeholder(model.get_submodule(name), config)
-    layer._reserve(2 * packed.codes.shape[2], len(packed.outlier_columns))
-    layer._stores_header = False
-    model.get_submodule(parent).register_module(own, layer)
+    (parent, _, child), layer = name.rpartition("."), model.get_submodule(name)
+    if not isinstance(layer, replacing.QUANTIZED):
+        layer = replacing.placeholder(layer, config)
+        vars(layer).update({"_stores_header": False} if own == "weight" else {})
+        model.get_submodule(parent).register_module(child, layer)
+    stored.hold(layer, replacing.prefix_of(own), Packed(*(x.to("meta") for x in packed.tensors())), True)
+
+
+def _finish(layer: Any) -> None:
+    """Adds the headers, which transformers would have taken for weights."""
+    stored.mark(layer)
+    if isinstance(layer, BOF4Linear):
+        layer._stores_header = True
+    for own in (own for own in stacks_of(layer) if own not in private.parameters_of(layer)):
+        header = layer.add_header(own)
+        if where := offloading.store_of(layer):
+            offloading.put(layer, where, own, header, own)
 
 
 @register_quantizer(METHOD)
 class BOF4Quantizer(HfQuantizer):
     quantization_config: BOF4Config
     is_trainable = is_compileable = True
+    has_stacks = False
+    batches: list[Tensor] | None = None  # of the calibration
 
     def __init__(self, quantization_config: BOF4Config, **options: Any) -> None:
         super().__init__(quantization_config, **options)
-        self.waiting: set[str] = set()  # dense layers to be quantized as their weights arrive
+        self.waiting: dict[str, Tensor] = {}  # by name, the empty dense weights to be quantized as they arrive
         self.failure: Exception | None = None
 
     def is_serializable(self) -> bool:
@@ -54,24 +98,48 @@ class BOF4Quantizer(HfQuantizer):
             )
         if self.pre_quantized:
             self._expect_stored(model, checkpoint_files)
-        else:
-            self.waiting = set(replacing.choose(model, self.quantization_config.skip))
+            return
+        layers, self.files = replacing.choose(model, self.quantization_config), checkpoint_files
+        self.waiting = {
+            f"{name}.{own}": m.get_parameter(own) for name, m in layers.items() for own in replacing.weights_of(m)
+        }
+        if self.quantization_config.calibration is not None:
+            streaming.check(checkpoint_files)
+            self.batches = calibrate.batches_of(
+                self.quantization_config.calibration, self.quantization_config.tokenizer, model
+            )
+
+    def update_weight_conversions(self, weight_conversions: list[Any], *args: Any, **kwargs: Any) -> Any:
+        """A stack's tensors are saved as they are loaded, and their names begin with that of the dense weight."""
+        if self.has_stacks:
+            weight_conversions = [x for x in weight_conversions if not isinstance(x, WeightConverter)]
+        return super().update_weight_conversions(weight_conversions, *args, **kwargs)
 
     def _expect_stored(self, model: Any, files: list[str] | None) -> None:
         base, kept = f"{model.base_model_prefix}.", replacing.always_kept(model)
         headers, absent = set(), []
+        layers = [(name, m) for name, m in model.named_modules() if replacing.is_plain(m) or replacing.is_fused(m)]
         with Checkpoint(files) as checkpoint:
-            for name, module in [(name, m) for name, m in model.named_modules() if replacing.is_plain(m)]:
-                names = name, base + name, name.removeprefix(base)
-                if stored := next(filter(checkpoint.holds, names), None):
-                    packed = checkpoint.read(stored, replacing.matrix(module).shape, module.bias is not None)
-                    _stand_in(model, name, self.quantization_config, packed)
-                    headers |= {rf"^{re.escape(x)}\.{storage.HEADER}$" for x in names}
-                elif module not in kept and not any(f"{x}.weight" in checkpoint.files for x in names):
-                    absent += [name] if re.search(r"\.\d+\.", name) else []  # outside the blocks, it may be a new head
+            for name, module in layers:
+                names, owns = (name, base + name, name.removeprefix(base)), replacing.weights_of(module)
+                there = [x for x in names if any(checkpoint.holds(f"{x}.{replacing.prefix_of(own)}") for own in owns)]
+                for own in owns if there else ():
+                    prefix, weight = f"{there[0]}.{replacing.prefix_of(own)}", module.get_parameter(own)
+                    bias = (
+                        f"{prefix}bias"
+                        if getattr(module, f"{replacing.prefix_of(own)}bias", None) is not None
+                        else None
+                    )
+                    packed = checkpoint.read(prefix, replacing.matrix(module, weight).shape, bias)
+                    _stand_in(model, name, own, self.quantization_config, packed)
+                    headers |= {rf"^{re.escape(x)}\.{own}$" for x in names}
+                    self.has_stacks |= own != "weight"
+                is_stored = there or any(f"{x}.{owns[0]}" in checkpoint.files for x in names)
+                if module not in kept and not is_stored and re.search(r"\.\d+\.", name):  # or it may be a new head
+                    absent.append(f"{name}.{owns[0]}")
         private.expect_keys(model, headers)
         if headers and absent:
-            raise storage.damaged(f"{absent[0]}.weight", "is missing")
+            raise storage.damaged(absent[0], "is missing")
         if not headers:
             raise ValueError(
                 f"The config says BOF4, but the checkpoint has no BOF4 weight for any layer of {type(model).__name__}. "
@@ -80,8 +148,7 @@ class BOF4Quantizer(HfQuantizer):
             )
 
     def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
-        layer, _dot, own = param_name.rpartition(".")
-        return own == "weight" and layer in self.waiting
+        return param_name in self.waiting or streaming.reader.get() is not None
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
         """For `device_map`. A quarter of a bit is left for outliers."""
@@ -94,38 +161,49 @@ class BOF4Quantizer(HfQuantizer):
 
     def convert(self, tensors: dict[str, Any], model: Any, missing_keys: set[str], **_: Any) -> dict[str, Any]:
         """Called with each weight as it is read, so that the dense model never exists."""
-        for key in [key for key in tensors if self.param_needs_quantization(model, key)]:
-            name, weight = key.removesuffix(".weight"), tensors.pop(key)
-            weight, module = weight[0] if isinstance(weight, list) else weight, model.get_submodule(name)
-            if self.failure is not None:
-                continue
+        if (reader := streaming.reader.get()) is not None:
+            return reader(tensors)
+        for key in [key for key in tensors if key in self.waiting]:
+            weight = tensors.pop(key)
             try:
-                if weight.shape != module.weight.shape:
-                    raise ValueError(
-                        f"{key} is {list(weight.shape)}, and the config makes it {list(module.weight.shape)}"
-                    )
-                weight = weight.to(module.weight.dtype) if weight.is_floating_point() else weight
-                packed = replacing.quantized(module, name, self.quantization_config, weight=weight)._packed
+                if self.failure is None:
+                    tensors |= self._convert(model, key, weight[0] if isinstance(weight, list) else weight)
+                    missing_keys.discard(key)
             except (ValueError, TypeError) as error:  # transformers would raise its own, which names no tensor
                 self.failure = error.with_traceback(None)
-                continue
-            _stand_in(model, name, self.quantization_config, packed)
-            self.waiting.remove(name)
-            missing_keys.discard(key)
-            tensors |= {f"{name}.{field}": x for field, x in packed._asdict().items()}
         return tensors
+
+    def _convert(self, model: Any, key: str, weight: Tensor) -> dict[str, Tensor]:
+        (name, _, own), empty = key.rpartition("."), self.waiting[key]
+        if weight.shape != empty.shape:
+            raise ValueError(f"{key} is {list(weight.shape)}, and the config makes it {list(empty.shape)}")
+        if self.batches is not None:  # it is read again in its turn, and till then takes no memory
+            return {key: weight.new_zeros((), dtype=empty.dtype).expand(weight.shape)}
+        weight = weight.to(empty.dtype) if weight.is_floating_point() else weight
+        packed = replacing.pack(key, replacing.matrix(model.get_submodule(name), weight), self.quantization_config)
+        _stand_in(model, name, own, self.quantization_config, packed)
+        del self.waiting[key]
+        return {f"{name}.{replacing.prefix_of(own)}{field}": x for field, x in packed.named().items()}
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
         if self.failure is not None:
             raise self.failure
-        late = {name: model.get_submodule(name) for name in self.waiting}  # not in the checkpoint, so drawn at random
-        replacing.swap(model, {m: replacing.quantized(m, name, self.quantization_config) for name, m in late.items()})
-        self.waiting.clear()
+        config, names = self.quantization_config, dict.fromkeys(key.rpartition(".")[0] for key in self.waiting)
+        if self.batches is not None:
+            config = dataclasses.replace(config, calibration=None, tokenizer=None)
+            self.quantization_config = model.config.quantization_config = config
+            streaming.calibrate_from_disk(model, list(names), config, self.batches, self.files)
+        for name in names if self.batches is None else ():  # not in the checkpoint, so drawn at random
+            if isinstance(module := model.get_submodule(name), replacing.QUANTIZED):
+                raise ValueError(f"the checkpoint has only one of the two weights of {name}; it is damaged")
+            replacing.swap(model, {module: replacing.quantized(module, name, config)})
+        self.waiting, self.batches = {}, None
         for name, module in model.named_modules():
-            if isinstance(module, BOF4Linear):
-                module._stores_header = True
+            if isinstance(module, replacing.QUANTIZED):
+                _finish(module)
             elif replacing.is_plain(module) and not module.weight.is_floating_point():
                 raise ValueError(f"{name}.weight has another name there; load it with the class that saved it")
+        _Counted(model), _WithReadme(model)
         return model
 
     def adopt(self, model: Any) -> None:
@@ -138,7 +216,10 @@ class BOF4Quantizer(HfQuantizer):
         return None, {}
 
     def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
-        layers = [m for m in model.modules() if isinstance(m, BOF4Linear)]
+        layers = [m for m in model.modules() if isinstance(m, replacing.QUANTIZED)]
         dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype  # saving turns the config's into a name
         replacing.swap(model, {m: replacing.dense(m, dtype or model.dtype) for m in layers})
+        for kind in (_Counted, _WithReadme):
+            if isinstance(wrapper := vars(model).get(kind.method), kind):
+                wrapper.remove()
         return model

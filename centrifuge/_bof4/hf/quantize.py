@@ -1,7 +1,7 @@
 """`quantize`, for a model that is already in memory."""
 
-import copy
-import warnings
+import contextlib
+import dataclasses
 from typing import Any
 
 from torch import nn
@@ -11,7 +11,6 @@ from transformers import PreTrainedModel
 from centrifuge._bof4.hf import calibrate, replacing
 from centrifuge._bof4.hf.config import BOF4Config
 from centrifuge._bof4.hf.loading import BOF4Quantizer
-from centrifuge._bof4.linear import BOF4Linear
 from centrifuge._bof4.quantizer import check_weight
 from centrifuge._hf.wrapper import Model
 from centrifuge._runtime import backends
@@ -26,7 +25,7 @@ def quantize(
     backend: str = "auto",
     progress: bool = False,
 ) -> Model:
-    """Replaces the model's linear layers with 4-bit ones. Works in place, and returns the model.
+    """Replaces the model's linear layers and fused experts with 4-bit ones. Works in place, and returns the model.
 
     The head and tied weights stay as they are. If it fails, the model is unchanged.
 
@@ -39,33 +38,36 @@ def quantize(
         backend: "auto", "cpu", "triton", "cuda" or "reference", for quantizing and for the new layers.
         progress: whether to show a progress bar.
     """
-    config = BOF4Config() if config is None else copy.deepcopy(config)
+    config = BOF4Config() if config is None else config
     if not isinstance(config, BOF4Config):
         raise TypeError(f"config must be a centrifuge.BOF4Config; got {type(config).__name__}")
+    if config.calibration is not None:
+        if calibration is not None:
+            raise ValueError("calibration is given twice, here and in the config; leave one out")
+        calibration, tokenizer = config.calibration, config.tokenizer
+    config = dataclasses.replace(config, calibration=None, tokenizer=None)
     if not isinstance(model, nn.Module) or isinstance(model, nn.Linear) or replacing.is_plain(model):
         raise TypeError(f"Expected a model; got {type(model).__name__}. For one layer, use BOF4Linear.from_linear.")
-    if any(isinstance(m, BOF4Linear) or getattr(m, "is_quantized", False) for m in model.modules()):
+    if any(isinstance(m, replacing.QUANTIZED) or getattr(m, "is_quantized", False) for m in model.modules()):
         raise ValueError("This model is already quantized. Load the original one, and quantize that.")
     if tokenizer is not None and calibration is None:
         raise ValueError("tokenizer is for calibration alone; pass calibration=... too, or leave it out")
     backends.check_name(backend)
-    layers = replacing.choose(model, config.skip)
+    layers = replacing.choose(model, config)
     for name, layer in layers.items():
-        check_weight(replacing.matrix(layer), f"{name}.weight")
+        for own in replacing.weights_of(layer):
+            check_weight(layer.get_parameter(own), f"{name}.{own}")
 
     work: Any = dict.fromkeys(layers).items()
     if calibration is not None:
         work = calibrate.moments(model, layers, calibrate.batches_of(calibration, tokenizer, model))
     replacements: dict[nn.Module, nn.Module] = {}
     unreached = []
-    for name, moments in tqdm(work, "Quantizing", len(layers), unit="layer", disable=not progress):
-        replacements[layers[name]] = replacing.quantized(layers[name], name, config, backend, moments)
-        unreached += [name] if calibration is not None and moments is None else []
-    if unreached:
-        warnings.warn(
-            f"The calibration never reached {replacing.summary(unreached)}, so BOF4 did without it there.",
-            stacklevel=2,
-        )
+    with contextlib.closing(work) if calibration is not None else contextlib.nullcontext():
+        for name, moments in tqdm(work, "Quantizing", len(layers), unit="layer", disable=not progress):
+            replacements[layers[name]] = replacing.quantized(layers[name], name, config, backend, moments)
+            unreached += [] if calibration is None else calibrate.unreached(name, layers[name], moments)
+    calibrate.warn_of(unreached)
     replacing.swap(model, replacements)
     if outer := [m for m in model.modules() if isinstance(m, PreTrainedModel)]:
         BOF4Quantizer(config, pre_quantized=False).adopt(outer[0])

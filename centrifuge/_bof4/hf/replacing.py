@@ -2,20 +2,27 @@
 
 import copy
 import fnmatch
+import math
 import re
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from typing import Any
 
 import torch
+from accelerate.utils import align_module_device
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from centrifuge._bof4 import stored
+from centrifuge._bof4.hf import offloading
+from centrifuge._bof4.hf.config import BOF4Config
+from centrifuge._bof4.hf.experts import BOF4Experts, as_stack, stacks_of
 from centrifuge._bof4.linear import BOF4Linear
 from centrifuge._bof4.options import Recipe
-from centrifuge._bof4.quantizer import quantize
+from centrifuge._bof4.quantizer import quantize, quantize_stack
+from centrifuge._bof4.reference import Packed
 from centrifuge._hf.wrapper import Wrapper
 from centrifuge._runtime import private
 from centrifuge._runtime.private import parameters_of
@@ -23,8 +30,10 @@ from centrifuge._runtime.private import parameters_of
 _LARGE = 64  # a matrix with a shorter side, such as a router's, is not worth a warning
 _LINEAR_OPS = {"t", "permute", "transpose", "view", "_unsafe_view", "mm", "addmm", "add", "add_"}
 
-# Is shown each layer's name, its dense weight and the result, while that weight is still in memory.
-observer: ContextVar[Callable[[str, Tensor, BOF4Linear], None] | None] = ContextVar("centrifuge_bof4", default=None)
+QUANTIZED = BOF4Linear, BOF4Experts
+
+# Is shown each matrix's or stack's name, its dense weight and the result, while that weight is still in memory.
+observer: ContextVar[Callable[[str, Tensor, Packed], None] | None] = ContextVar("centrifuge_bof4", default=None)
 
 
 class _Ops(private.TorchDispatchMode):
@@ -63,15 +72,29 @@ def is_plain(module: nn.Module) -> bool:
     stock = "weight" in parameters_of(module) and (
         kind.forward in (nn.Linear.forward, Conv1D.forward) or _multiplies_and_adds(module)
     )
+    return stock and not _is_wrapped(module) and kind is not nn.modules.linear.NonDynamicallyQuantizableLinear
+
+
+def _is_wrapped(module: nn.Module) -> bool:
     own = vars(module).get("forward")
-    wrapped = (own.previous if isinstance(own, Wrapper) else own) is not None and private.device_hook(module) is None
-    return stock and not wrapped and kind is not nn.modules.linear.NonDynamicallyQuantizableLinear
+    return (own.previous if isinstance(own, Wrapper) else own) is not None and private.device_hook(module) is None
+
+
+def is_fused(module: nn.Module) -> bool:
+    """Dense experts."""
+    weights = [parameters_of(module).get(name) for name in stacks_of(module)]
+    are_stacks = all(x is not None and x.dim() == 3 and x.is_floating_point() for x in weights)
+    return bool(weights) and are_stacks and not _is_wrapped(module)
+
+
+def weights_of(module: nn.Module) -> tuple[str, ...]:
+    return stacks_of(module) or ("weight",)
 
 
 def matrix(module: nn.Module, weight: Tensor | None = None) -> Tensor:
-    """[out, in]."""
+    """[out, in], or for experts [experts, out, in]."""
     weight = module.get_parameter("weight") if weight is None else weight
-    return weight.T if isinstance(module, Conv1D) else weight
+    return as_stack(module, weight) if stacks_of(module) else weight.T if isinstance(module, Conv1D) else weight
 
 
 def _matches(name: str, pattern: str) -> bool:
@@ -101,15 +124,28 @@ def _kept_by_transformers(model: Any) -> set[nn.Module]:
     return kept if head is None else kept | set(head.modules())
 
 
-def choose(model: nn.Module, skip: Sequence[str]) -> dict[str, nn.Module]:
+def _encoders(model: nn.Module) -> set[nn.Module]:
+    """Of images and sound, with their projections: all that lies in a language model and outside its decoder."""
+    outer: Any = next((m for m in model.modules() if hasattr(m, "base_model_prefix")), None)
+    configs = getattr(getattr(outer, "config", None), "sub_configs", ())
+    theirs = [getattr(outer.config, name, None) for name in configs if re.search("vis|audio|speech", name)]
+    if not theirs or not (outer.can_generate() or hasattr(outer.base_model, "language_model")):
+        return set()
+    towers = [m for m in outer.modules() if any(x is not None and vars(m).get("config") is x for x in theirs)]
+    found, decoder = {m for tower in towers for m in tower.modules()}, set(outer.get_decoder().modules())
+    return found | (set(outer.modules()) - decoder if towers and len(decoder) > 1 else set())
+
+
+def choose(model: nn.Module, config: BOF4Config) -> dict[str, nn.Module]:
     """The layers to quantize, by name. Warns of large weights that it has to leave."""
-    modules, kept = dict(model.named_modules()), always_kept(model)
+    skip, modules, kept = config.skip, dict(model.named_modules()), always_kept(model)
+    kept |= set() if config.vision or config.format_version == 1 else _encoders(model)
     if any(hasattr(m, "adapter_layer_names") for m in modules.values()):
         raise NotImplementedError("This model has PEFT adapters. Quantize the base model first, and then add them.")
     if unused := [x for x in skip if not any(_matches(name, x) for name in modules)]:
         raise ValueError(f"skip names {unused}, which match no module; take names from model.named_modules()")
     wanted = {name: m for name, m in modules.items() if m not in kept and not any(_matches(name, x) for x in skip)}
-    chosen = {name: m for name, m in wanted.items() if is_plain(m)}
+    chosen = {name: m for name, m in wanted.items() if is_plain(m) or (is_fused(m) and config.format_version > 1)}
     missed = [
         f"{name}.{own}".lstrip(".")
         for name, m in wanted.items()
@@ -123,8 +159,8 @@ def choose(model: nn.Module, skip: Sequence[str]) -> dict[str, nn.Module]:
         )
     if missed:
         warnings.warn(
-            f"BOF4 skipped {summary(missed)}: it quantizes nn.Linear and Conv1D layers with no forward of their own, "
-            "not fused experts or convolutions. Name their modules in `skip` to accept that.",
+            f"BOF4 skipped {summary(missed)}: it quantizes layers that compute a plain linear and, from format version "
+            "2 on, experts that follow transformers' interface for them. Name their modules in `skip` to accept that.",
             stacklevel=3,
         )
     return chosen
@@ -134,8 +170,10 @@ def summary(names: Iterable[str]) -> str:
     return ", ".join(dict.fromkeys(re.sub(r"(?<=\.)\d+(?=\.)", "*", name) for name in names))
 
 
-def placeholder(module: nn.Module, recipe: Recipe, backend: str = "auto") -> BOF4Linear:
-    """With the module's bias, and with weights on the meta device."""
+def placeholder(module: nn.Module, recipe: Recipe, backend: str = "auto") -> Any:
+    """With the module's biases, and with no weights yet."""
+    if stacks_of(module):
+        return BOF4Experts(module, recipe, backend)
     weight = matrix(module)
     layer = BOF4Linear(weight.shape[1], len(weight), False, "meta", weight.dtype, config=recipe, backend=backend)
     parameters_of(layer)["bias"], layer._from_conv1d = parameters_of(module)["bias"], isinstance(module, Conv1D)
@@ -143,30 +181,66 @@ def placeholder(module: nn.Module, recipe: Recipe, backend: str = "auto") -> BOF
     return layer
 
 
-def quantized(
-    module: nn.Module,
-    name: str,
-    recipe: Recipe,
-    backend: str = "auto",
-    moments: Tensor | None = None,
-    weight: Tensor | None = None,
-) -> BOF4Linear:
-    """`weight` stands for the module's own, which is not loaded."""
-    layer, weight = placeholder(module, recipe, backend), matrix(module, weight)
-    layer._hold(quantize(weight, recipe, backend, f"{name}.weight", moments))
+def prefix_of(own: str) -> str:
+    """Of the tensors that stand for a module's weight of this name."""
+    return "" if own == "weight" else f"{own}_"
+
+
+def pack(name: str, weight: Tensor, recipe: Recipe, backend: str = "auto", moments: Any = None) -> Packed:
+    """`weight` is a matrix with its `moments`, or a stack with a function from an expert to its own."""
+    if weight.dim() == 2:
+        packed = quantize(weight, recipe, backend, name, moments)
+    else:
+        packed = quantize_stack(weight, recipe, backend, name, moments or (lambda _: None))
     if watch := observer.get():
-        watch(name, weight, layer)
+        watch(name.removesuffix(".weight"), weight, packed)
+    return packed
+
+
+def quantized(module: nn.Module, name: str, recipe: Recipe, backend: str = "auto", moments: Any = None) -> Any:
+    """`moments` has an entry for each of the module's weights that the calibration reached."""
+    layer = placeholder(module, recipe, backend)
+    for own in weights_of(module):
+        weight = module.get_parameter(own)
+        packed = pack(f"{name}.{own}", matrix(module, weight), recipe, backend, (moments or {}).get(own))
+        stored.hold(layer, prefix_of(own), packed, weight.requires_grad)
+        if isinstance(layer, BOF4Experts):
+            layer.add_header(own)
     return layer
 
 
-def dense(layer: BOF4Linear, dtype: torch.dtype) -> nn.Module:
+def _dense(layer: Any, dtype: torch.dtype) -> nn.Module:
+    if isinstance(layer, BOF4Experts):
+        return layer.dense(dtype)
     with torch.device("meta"):
         sizes = layer.in_features, layer.out_features
         module = Conv1D(*sizes[::-1]) if layer._from_conv1d else nn.Linear(*sizes)
-    weight = layer.dequantize().to(dtype)
-    module.weight = nn.Parameter(weight.T.contiguous() if layer._from_conv1d else weight, requires_grad=False)
+    weight, trains = layer.dequantize().to(dtype), isinstance(layer.codes, stored.Trainable)
+    module.weight = nn.Parameter(weight.T.contiguous() if layer._from_conv1d else weight, trains)
     module.bias = layer.bias
     return module
+
+
+def dense(layer: nn.Module, dtype: torch.dtype) -> nn.Module:
+    """An offloaded layer stays so, with its new weights in the store."""
+    if (where := offloading.store_of(layer)) is None:
+        return _dense(layer, dtype)
+    with align_module_device(layer):
+        module = _dense(layer, dtype)
+    parameters_of(module).update(
+        {k: p for k, p in parameters_of(layer).items() if p is not None and p.is_floating_point()}
+    )
+    for own in weights_of(module):
+        offloading.put(module, where, own, module.get_parameter(own), f"{prefix_of(own)}codes")
+    return module
+
+
+def uncounted(model: nn.Module) -> int:
+    """How many more weights the dense model has than there are entries in this one's parameters."""
+    layers: list[Any] = [m for m in model.modules() if isinstance(m, QUANTIZED)]
+    shapes = [x for m in layers for x in (m._shapes.values() if stacks_of(m) else [(m.out_features, m.in_features)])]
+    held = (p for m in layers for p in m.parameters(recurse=False) if not p.is_floating_point())
+    return sum(map(math.prod, shapes)) - sum(p.numel() for p in held)
 
 
 def swap(model: nn.Module, replacements: dict[nn.Module, nn.Module]) -> None:
@@ -177,7 +251,10 @@ def swap(model: nn.Module, replacements: dict[nn.Module, nn.Module]) -> None:
         if (hook := private.device_hook(old)) is not None:
             from accelerate.hooks import add_hook_to_module
 
-            add_hook_to_module(new, hook)
+            if offloading.store_of(old):  # whose tensors are in the store already
+                private.adopt_device_hook(new, hook)
+            else:
+                add_hook_to_module(new, hook)
     for parent in list(model.modules()):
         for name, child in list(private.children_of(parent).items()):
             if child in replacements:

@@ -1,1 +1,1 @@
-"""BOF4 in vLLM: the `quantization` method, and the `linear` layers that it builds."""
+"""BOF4 in vLLM: the `quantization` method, and the `linear` layers and `experts` that it builds, which are `opaque`."""

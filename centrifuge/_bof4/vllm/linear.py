@@ -15,6 +15,7 @@ from centrifuge._bof4 import products, shards, storage
 from centrifuge._bof4.options import Recipe
 from centrifuge._bof4.quantizer import quantize
 from centrifuge._bof4.reference import Packed
+from centrifuge._bof4.vllm.opaque import Opaque, as_parameters
 
 WAY_OUT = "Serve it with `centrifuge serve`, or give vLLM the dense model without --quantization."
 
@@ -39,8 +40,7 @@ class _Part(nn.Module):
     def __init__(self, weight: Packed | Tensor, lead: int) -> None:
         super().__init__()
         self.lead, self.dense = lead, isinstance(weight, Tensor)
-        tensors = (weight,) if isinstance(weight, Tensor) else tuple(weight)
-        self.tensors = nn.ParameterList(nn.Parameter(x, False) for x in tensors)
+        self.tensors = as_parameters(weight)
 
     def forward(self, x: Tensor, bias: Tensor | None) -> Tensor:
         if self.dense:
@@ -48,13 +48,35 @@ class _Part(nn.Module):
         return products.linear(F.pad(x, (self.lead, 0)) if self.lead else x, Packed(*self.tensors), bias, "auto")
 
 
+def _absent(tensors: dict[str, Tensor], prefix: str) -> list[str]:
+    header = tensors.get(prefix + storage.HEADER)
+    names = [storage.HEADER] if header is None else storage.names_of(header)
+    return [prefix + name for name in names if prefix + name not in tensors]
+
+
+class _Parts(Opaque):
+    def __init__(self, parts: list[tuple[Packed | Tensor, int]], rows: int, device: torch.device) -> None:
+        super().__init__(rows, device)
+        self.parts = nn.ModuleList(_Part(*part) for part in parts)
+
+    def compute(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        if len(self.parts) == 1:
+            return self.parts[0](x, bias)
+        y = torch.cat([part(x, None) for part in self.parts], -1)
+        return y if bias is None else y + bias
+
+
+def refuse_offloading() -> None:
+    offload = get_current_vllm_config().offload_config
+    if offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size:
+        raise NotImplementedError("vLLM plans its offloading before bof4 weights exist; turn offloading off.")
+
+
 class BOF4LinearMethod(LinearMethodBase):
     """Of one layer. Whether a matrix is quantized shows only when it arrives, so no list of names can go stale."""
 
     def __init__(self, quantizes: bool) -> None:
-        offload = get_current_vllm_config().offload_config
-        if offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size:
-            raise NotImplementedError("vLLM plans its offloading before bof4 weights exist; turn offloading off.")
+        refuse_offloading()
         self.quantizes, self.loaded = quantizes, False
         self.waiting: dict[Any, dict[str, Tensor]] = defaultdict(dict)  # by vLLM's name for a part of a fused layer
         self.parts: dict[range, tuple[Packed | Tensor, int]] = {}  # by their rows in this layer
@@ -71,7 +93,8 @@ class BOF4LinearMethod(LinearMethodBase):
     ) -> None:
         self.shape, self.all_columns = (sum(output_partition_sizes), input_size_per_partition), input_size
         self.dtype, self.dense_loader = params_dtype, attributes["weight_loader"]
-        for name, dtype in zip(storage.NAMES, (torch.int32, *storage.DTYPES), strict=True):
+        # Models take their dtype from `weight`, before it is loaded and after.
+        for name, dtype in zip(storage.NAMES, (params_dtype, *storage.DTYPES), strict=True):
             inbox = _Inbox(torch.empty(0, dtype=dtype), requires_grad=False)
             inbox.weight_loader = functools.partial(self._receive, layer.prefix, name)
             layer.register_parameter(name, inbox)
@@ -95,7 +118,7 @@ class BOF4LinearMethod(LinearMethodBase):
             return
         tensors = self.waiting[prefix, shard]
         tensors[prefix + name] = stored.to(inbox.device, copy=True)  # a streaming loader reuses its buffer
-        if len(tensors) == len(storage.NAMES):
+        if not _absent(tensors, prefix):
             del self.waiting[prefix, shard]
             self._keep(storage.read(tensors, prefix, len(tensors[prefix + "codes"]), self.all_columns), shard)
 
@@ -115,8 +138,7 @@ class BOF4LinearMethod(LinearMethodBase):
         if self.loaded:
             return
         for (prefix, _), tensors in self.waiting.items():
-            absent = [prefix + name for name in storage.NAMES if prefix + name not in tensors]
-            raise storage.damaged(absent[0], "is missing")
+            raise storage.damaged(_absent(tensors, prefix)[0], "is missing")
         spans = sorted(self.parts, key=lambda span: span.start)
         if [0, *(span.stop for span in spans)] != [*(span.start for span in spans), self.shape[0]]:
             raise storage.damaged(layer.prefix, "got no weights for some of its rows")
@@ -132,10 +154,7 @@ class BOF4LinearMethod(LinearMethodBase):
             return
         if not dense and shards.can_stack(packed):
             parts = [(shards.stack(packed), parts[0][1])]
-        layer.bof4 = nn.ModuleList(_Part(*part) for part in parts)
+        layer.bof4 = _Parts(parts, self.shape[0], packed[0].codes.device)
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        if len(layer.bof4) == 1:
-            return layer.bof4[0](x, bias)
-        y = torch.cat([part(x, None) for part in layer.bof4], -1)
-        return y if bias is None else y + bias
+        return layer.bof4(x) if bias is None else layer.bof4(x, bias)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import fnmatch
+import re
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,16 +14,18 @@ from centrifuge._bof4 import storage
 
 
 class BOF4Quantization(QuantizationConfig):
-    """Each stored layer describes itself, so this holds no options. vLLM builds it bare for a dense checkpoint."""
+    """Each stored layer describes itself, so this needs few options. vLLM builds it bare for a dense checkpoint."""
 
-    def __init__(self, stored: bool = False) -> None:
+    def __init__(self, stored: bool = False, dense: Sequence[str] = ()) -> None:
         super().__init__()
-        self.stored = stored
+        self.stored, self.dense = stored, dense  # the second names the modules whose experts are not quantized
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> BOF4Quantization:
         storage.check_version(config.get("format_version", storage.VERSION), "quantization_config")
-        return cls(stored=True)
+        if config.get("compute_dtype"):
+            raise NotImplementedError("vLLM computes in its --dtype; take compute_dtype out of config.json.")
+        return cls(True, ["*"] if config.get("format_version") == 1 else config.get("skip", ()))
 
     def get_name(self) -> str:
         return "bof4"
@@ -41,8 +46,13 @@ class BOF4Quantization(QuantizationConfig):
         from vllm.model_executor.layers.fused_moe import RoutedExperts
         from vllm.model_executor.layers.linear import LinearBase
 
-        from centrifuge._bof4.vllm.linear import WAY_OUT, BOF4LinearMethod
+        from centrifuge._bof4.vllm.linear import BOF4LinearMethod
 
         if isinstance(layer, RoutedExperts):
-            raise NotImplementedError(f"bof4 has no method for the fused layers of a mixture of experts. {WAY_OUT}")
-        return BOF4LinearMethod(quantizes=not self.stored) if isinstance(layer, LinearBase) else None
+            from centrifuge._bof4.vllm.experts import BOF4ExpertsMethod
+
+            names = prefix, re.sub(r"\w+\.(\d+)\.\w+\.experts.*", r"layers.\1.mlp.experts", prefix)
+            is_dense = any(fnmatch.fnmatchcase(f".{name}.", f"*.{x}.*") for x in self.dense for name in names)
+            return None if is_dense else BOF4ExpertsMethod(layer.moe_config, not self.stored)
+        is_router = prefix.endswith((".gate", ".router"))
+        return BOF4LinearMethod(not (self.stored or is_router)) if isinstance(layer, LinearBase) else None

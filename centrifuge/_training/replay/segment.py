@@ -203,7 +203,7 @@ def _graph_of(outputs: list[Tensor], inputs: list[Tensor], parameters: list[Any]
 
 
 def _is_custom(node: Any) -> bool:
-    return private.function_of(node) not in (None, RecordedAttention, BOF4.node)
+    return private.function_of(node) not in (None, RecordedAttention, *BOF4.nodes)
 
 
 def _is_foreign(node: Any) -> bool:

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function
 
-from centrifuge._bof4.products import TapeHook
+from centrifuge._bof4.grouped import TapeHook
 from centrifuge._runtime import private
 from centrifuge._runtime.inputs import autocast_inputs
 from centrifuge._runtime.private import ALL_GATHER, ALL_REDUCE
@@ -99,6 +99,8 @@ def attend(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, describe: Call
 def as_gemm(func: Func, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Gemm | None:
     if func is BOF4.product:
         return Gemm(args[0], args[1].codes, args[2], None, args)
+    if func is BOF4.grouped:
+        return Gemm(args[0], args[1].codes, None, args[2], args)
     if func not in _GEMMS:
         return None
     if func is F.linear and not kwargs:
@@ -121,7 +123,9 @@ def as_gemm(func: Func, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Gemm |
 @functools.lru_cache(maxsize=4096)
 def _kind_of(func: Func) -> str:
     collective = private.op_name(func) in (ALL_REDUCE, ALL_GATHER)
-    listed = func in (attend, BOF4.product, F.dropout) or func in _GEMMS or func in _DRAWS or func in _TOPK
+    listed = (
+        func in (attend, BOF4.product, BOF4.grouped, F.dropout) or func in _GEMMS or func in _DRAWS or func in _TOPK
+    )
     if listed or collective or getattr(func, "__name__", "").startswith(_DEALING):
         return _SPECIAL
     return _LOOK if func in _LOOKS else "plain"

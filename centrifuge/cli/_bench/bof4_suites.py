@@ -20,6 +20,7 @@ from centrifuge.cli._shared.machine import now
 from centrifuge.nn import BOF4Linear
 
 SHAPE = 14336, 4096
+EXPERTS, CHOSEN, HIDDEN, INNER = 128, 8, 2048, 768  # of Qwen3-30B-A3B
 _COLD_BYTES = 640 * 2**20  # of copies that take turns, which is twice the largest cache
 _PEER, _OURS, _DENSE, _LIMIT = "bitsandbytes NF4", "BOF4", "dense", "a limit of 30 s"
 _PROMPT = 16
@@ -47,7 +48,7 @@ def _nf4(layer: Any) -> nn.Module:
 
 
 def _nf4_model(model: nn.Module) -> nn.Module:
-    replacing.swap(model, {m: _nf4(m) for m in replacing.choose(model, ()).values()})
+    replacing.swap(model, {m: _nf4(m) for m in replacing.choose(model, centrifuge.BOF4Config()).values()})
     return model
 
 
