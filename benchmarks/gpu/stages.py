@@ -100,9 +100,12 @@ def _case(device: torch.device, arguments: str) -> Any:
     if device.type == "cpu":
         suite = SUITES[words[4]]
         words += ["--repeats", "1"] + ["--layers", "1"] * bool(suite.layers) + ["--budget", "8"] * suite.budgeted
-        words += {"quantize": [], "bof4": ["--tokens", "1"], "generate": ["--tokens", "2"]}.get(
-            words[4], ["--tokens", "400" if suite.budgeted else "32"]
-        )
+        words += {
+            "quantize": [],
+            "experts": ["--tokens", "1"],
+            "bof4": ["--tokens", "1"],
+            "generate": ["--tokens", "2"],
+        }.get(words[4], ["--tokens", "400" if suite.budgeted else "32"])
     return _parser().parse_args(words)
 
 
@@ -206,7 +209,7 @@ STAGES = dict(
         _benchmarks("train", 25, "train", "train --drop 0.5 --batch 1"),
         _benchmarks("compact", 20, "compact"),
         _benchmarks("prefill", 30, "prefill --tokens 131072", "first-token", *list(_lengths("prefill"))[:-1]),
-        _benchmarks("bof4", 15, *_lengths("bof4")),
+        _benchmarks("bof4", 15, *_lengths("bof4"), *_lengths("experts")),
         _benchmarks("host", 10, "host"),
         _benchmarks("attention", 5, *_lengths("attention")),
         _benchmarks("peers", 20, "peers"),

@@ -168,6 +168,10 @@ def name_attention(config: Any, name: str | None) -> None:
     config._attn_implementation_internal = name
 
 
+def name_experts(config: Any, name: str) -> None:
+    config._experts_implementation = name
+
+
 def takes_our_attention(model: Any) -> bool:
     takes_kernels = model._supports_sdpa or model._supports_flash_attn or model._supports_attention_backend
     return bool(takes_kernels and model._can_set_attn_implementation())

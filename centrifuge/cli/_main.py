@@ -41,6 +41,7 @@ _SUITES = (
     "prefill",
     "first-token",
     "bof4",
+    "experts",
     "generate",
     "quantize",
     "serve",

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from models import FAMILIES, tokens
+from models import GQA, tokens
 from safetensors.torch import load_file, save_file
 from tiny import tiny as any_tiny
 from vllm_engine import ON_GPU, OPTIONS, engine, expected, generated, tiny
@@ -90,9 +90,13 @@ def test_the_compiler_sees_no_shape_that_depends_on_the_weights(ranks):
 def test_a_model_that_takes_its_dtype_from_a_linear(tmp_path):
     sizes = {"head_dim": 32, "vocab_size_per_layer_input": 256, "activation_sparsity_pattern": [0.0] * 4}
     model = centrifuge.quantize(any_tiny("gemma3n_text", **sizes, num_kv_shared_layers=0).eval())
-    model.save_pretrained(tmp_path)
-    with engine(tmp_path) as llm:
-        assert generated(llm, [PROMPT]) == [expected(model, PROMPT, within=2e-3)]
+    model.save_pretrained(tmp_path / "small")
+    model.dequantize().save_pretrained(tmp_path / "dense")
+    found = []
+    for name in ("small", "dense"):
+        with engine(tmp_path / name) as llm:
+            found += generated(llm, [PROMPT])
+    torch.testing.assert_close(*found, atol=2e-4, rtol=0)
 
 
 def test_vllms_lora_adapters(tmp_path):
@@ -109,16 +113,21 @@ def test_vllms_lora_adapters(tmp_path):
         assert generated(llm, [PROMPT]) == [plain]
 
 
+MIXTURES = {
+    "qwen3_moe": {**GQA, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 96},
+    "mixtral": {},
+    "gpt_oss": {"layer_types": ["sliding_attention", "full_attention", "sliding_attention"]},
+    "deepseek_v3": {
+        "head_dim": 8, "qk_nope_head_dim": 24, "v_head_dim": 32, "topk_method": "noaux_tc", "scoring_func": "sigmoid",
+    },
+}  # fmt: skip
+
+
 def mixture(family):
-    sizes = {
-        "qwen3_moe": FAMILIES["qwen2_moe"],
-        "deepseek_v3": {"head_dim": 8, "qk_nope_head_dim": 24, "v_head_dim": 32},
-    }
-    sizes["gpt_oss"] = {"layer_types": ["sliding_attention", "full_attention", "full_attention"]}
-    return tiny(family, **sizes.get(family, {}))
+    return tiny(family, **MIXTURES[family])
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "gpt_oss", "deepseek_v3"])
+@pytest.mark.parametrize("family", MIXTURES)
 @pytest.mark.parametrize("way", ["stored", "two ranks", "dense"])
 def test_mixtures_of_experts(tmp_path, monkeypatch, spy, family, way):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)

@@ -136,10 +136,23 @@ def _encoders(model: nn.Module) -> set[nn.Module]:
     return found | (set(outer.modules()) - decoder if towers and len(decoder) > 1 else set())
 
 
+def _routers(model: nn.Module) -> set[nn.Module]:
+    """Beside fused experts, with a row for each. They are small, and an error in one changes the experts chosen."""
+    found = set()
+    for parent in model.modules():
+        counts = [len(child.get_parameter("down_proj")) for child in parent.children() if is_fused(child)]
+        for name, module in parent.named_modules() if counts else ():
+            weight = parameters_of(module).get("weight")
+            if weight is not None and weight.dim() == 2 and len(weight) in counts and "expert" not in name:
+                found.add(module)
+    return found
+
+
 def choose(model: nn.Module, config: BOF4Config) -> dict[str, nn.Module]:
     """The layers to quantize, by name. Warns of large weights that it has to leave."""
     skip, modules, kept = config.skip, dict(model.named_modules()), always_kept(model)
-    kept |= set() if config.vision or config.format_version == 1 else _encoders(model)
+    if config.format_version > 1:
+        kept |= _routers(model) | (set() if config.vision else _encoders(model))
     if any(hasattr(m, "adapter_layer_names") for m in modules.values()):
         raise NotImplementedError("This model has PEFT adapters. Quantize the base model first, and then add them.")
     if unused := [x for x in skip if not any(_matches(name, x) for name in modules)]:

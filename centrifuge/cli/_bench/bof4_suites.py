@@ -5,16 +5,20 @@ import functools
 import importlib.util
 import itertools
 import math
+import tempfile
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import AutoConfig, AutoModel
 
 import centrifuge
 from centrifuge._bof4 import products
 from centrifuge._bof4.hf import replacing
-from centrifuge._runtime import native
+from centrifuge._runtime import native, private
+from centrifuge.cli._bench import llama_cpp
 from centrifuge.cli._bench.cases import SMOLLM2_360M, Candidate, Case, Skip, llama, twin
 from centrifuge.cli._shared.machine import now
 from centrifuge.nn import BOF4Linear
@@ -23,17 +27,22 @@ SHAPE = 14336, 4096
 EXPERTS, CHOSEN, HIDDEN, INNER = 128, 8, 2048, 768  # of Qwen3-30B-A3B
 _COLD_BYTES = 640 * 2**20  # of copies that take turns, which is twice the largest cache
 _PEER, _OURS, _DENSE, _LIMIT = "bitsandbytes NF4", "BOF4", "dense", "a limit of 30 s"
+_INT8, _LLAMA_CPP = "BOF4, int8", "llama.cpp IQ4_NL"
 _PROMPT = 16
 
 
 def target(suite: str, case: Case, ours: str, theirs: str) -> float | None:
     """The highest ratio of our time to the baseline's."""
-    if ours not in (_OURS, "BOF4, cuda") or suite == "generate":
+    if ours not in (_OURS, "BOF4, cuda"):
         return None
+    if suite == "generate":
+        return 2.0 if theirs == _LLAMA_CPP else None
+    if suite == "experts":
+        return None if case.tokens > 1 else 0.4 if case.device.type == "cpu" else 0.45
     if suite == "quantize":
         return 1.0 if theirs == _LIMIT else None
     if case.device.type == "cpu":
-        return {(1, _PEER): 0.9, (8, _PEER): 0.9, (256, _DENSE): 1.1}.get((case.tokens, theirs))
+        return {(1, _PEER): 0.8, (8, _PEER): 0.8, (256, _DENSE): 1.1}.get((case.tokens, theirs))
     return 0.9 if theirs == _PEER and case.tokens <= 16 else 1 / 2.5 if case.tokens == 1 else None
 
 
@@ -134,6 +143,55 @@ def _by_way(way: Callable[..., Tensor], backend: str, x: Tensor, layer: BOF4Line
     return way(x, layer._packed, layer.bias, backend)
 
 
+@functools.lru_cache(maxsize=1)
+@torch.no_grad()
+def _experts(device: torch.device, dtype: torch.dtype) -> tuple[nn.Module, nn.Module]:
+    sizes = {"hidden_size": HIDDEN, "moe_intermediate_size": INNER, "num_experts": EXPERTS, "num_hidden_layers": 1}
+    with device:
+        block = (
+            AutoModel.from_config(AutoConfig.for_model("qwen3_moe", vocab_size=8, **sizes), dtype=dtype).layers[0].mlp
+        )
+    for weight in (matrix for stack in block.experts.parameters() for matrix in stack):
+        weight.mul_(1 + 2 * (torch.rand_like(weight) < 0.003))
+    return block.experts, centrifuge.quantize(twin(block)).experts
+
+
+def experts(case: Case, _: Skip) -> Iterator[Candidate]:
+    """One layer's experts on `tokens` tokens. Each call is routed to others, so that their weights are cold."""
+    count, (dense, ours) = case.batch * case.tokens, _experts(case.device, case.dtype)
+    x = torch.randn(count, HIDDEN, dtype=case.dtype, device=case.device)
+    shares = torch.full((count, CHOSEN), 1 / CHOSEN, dtype=case.dtype, device=case.device)
+    routes = list(torch.rand(count, EXPERTS, device=case.device).argsort().split(CHOSEN, 1))
+    ways = "eager" if case.device.type == "cpu" else "batched_mm" if count == 1 else None, "grouped_mm"
+    baselines = []
+    for way in filter(None, ways):  # of transformers' own; on a GPU, "eager" cannot be captured
+        private.name_experts((each := twin(dense)).config, way)
+        baselines.append(_timer(f"{_DENSE}, {way}", routes, functools.partial(_routed, each, x, shares), case))
+    yield from baselines
+    yield _timer(_OURS, routes, functools.partial(_routed, ours, x, shares), case, *baselines)
+
+
+def _routed(module: nn.Module, x: Tensor, shares: Tensor, ids: Tensor) -> Tensor:
+    return module(x, ids, shares)
+
+
+def _llama_cpp(stock: Any, case: Case, skip: Skip) -> list[Candidate]:
+    if (
+        reason := "it is compared on a CPU, at batch 1"
+        if stock.device.type != "cpu" or case.batch > 1
+        else llama_cpp.missing()
+    ):
+        skip(f"llama.cpp: not measured, as {reason}")
+        return []
+    folder = tempfile.TemporaryDirectory()
+    path = llama_cpp.quantized(stock, Path(folder.name))
+
+    def run() -> dict[str, float]:
+        return {"token": llama_cpp.seconds_a_token(Path(folder.name) / path.name, _PROMPT, case.tokens)}
+
+    return [Candidate(_LLAMA_CPP, run)]
+
+
 def _model(case: Case) -> Any:
     model = llama(case, SMOLLM2_360M).eval()
     model.config.max_position_embeddings += _PROMPT
@@ -155,8 +213,11 @@ def generate(case: Case, skip: Skip) -> Iterator[Candidate]:
         return Candidate(name, run, None, baselines)
 
     peer = _peer(lambda: candidate(_PEER, _nf4_model(twin(stock))), skip)
-    yield from (baselines := (candidate(_DENSE, stock), *peer))
+    yield from (baselines := (candidate(_DENSE, stock), *peer, *_llama_cpp(stock, case, skip)))
     yield candidate(_OURS, centrifuge.quantize(twin(stock)), *baselines)
+    if case.device.type == "cpu" and native.best_isa():
+        config = centrifuge.BOF4Config(compute_dtype=products.INT8)
+        yield candidate(_INT8, centrifuge.quantize(twin(stock), config), *baselines)
 
 
 def quantize(case: Case, skip: Skip) -> Iterator[Candidate]:

@@ -290,6 +290,7 @@ SUITES = {
         prefill_suites.first_token, (), (32768,), (4, SMOLLM2["num_hidden_layers"]), gpu_batch=1, **_PREFILL
     ),
     "bof4": Suite(bof4_suites.layer, (), (1, 8, 32, 64, 128, 256), None, (7, 7), gpu_lengths=(2, 4, 16), **_BOF4),
+    "experts": Suite(bof4_suites.experts, (), (1, 16), None, (7, 7), gpu_lengths=(4096,), **_BOF4),
     "generate": Suite(bof4_suites.generate, (), (32,), (SMOLLM2_360M["num_hidden_layers"],) * 2, (3, 3), **_BOF4),
     "quantize": Suite(bof4_suites.quantize, (), (1,), (SMOLLM2_360M["num_hidden_layers"],) * 2, (2, 2), **_BOF4),
     "serve": Suite(
