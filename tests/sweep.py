@@ -2,6 +2,7 @@
 
 import copy
 import re
+import tempfile
 import warnings
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 import centrifuge
 from centrifuge._bof4.hf import replacing
+from centrifuge._bof4.hf.experts import BOF4Experts, stacks_of
 from centrifuge.nn import BOF4Linear
 
 KINDS = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
@@ -67,11 +69,17 @@ def prefill(stock):
 
 @torch.no_grad()
 def bof4(stock):
+    """Against the dequantized weights, and saved and loaded."""
     model, twin = centrifuge.quantize(copy.deepcopy(stock.eval())), copy.deepcopy(stock)
     for name, layer in model.named_modules():
         if isinstance(layer, BOF4Linear):
             replacing.matrix(twin.get_submodule(name)).copy_(layer.dequantize())
+        for own in stacks_of(layer) if isinstance(layer, BOF4Experts) else ():
+            twin.get_submodule(name).get_parameter(own).copy_(layer.dequantize(own))
     torch.testing.assert_close(*(m(tokens(), use_cache=False).logits for m in (model, twin)), rtol=1e-3, atol=2e-4)
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        torch.testing.assert_close(type(model).from_pretrained(folder).state_dict(), model.state_dict(), rtol=0, atol=0)
     return "yes"
 
 

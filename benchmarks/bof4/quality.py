@@ -15,13 +15,16 @@ import math
 from pathlib import Path
 from typing import Any
 
+import peers
 import torch
 from tabulate import tabulate
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import centrifuge
+from centrifuge._bof4 import products
 from centrifuge.cli import _quantize
+from centrifuge.cli._bench import cases
 from centrifuge.cli._shared import layouts, machine
 
 FORMAT = {"format": "centrifuge-bof4-quality", "version": 1}
@@ -33,9 +36,14 @@ METHODS: dict[str, dict[str, Any]] = {
     "calibrated, same kind": {},
     "calibrated, other kind": {},
     "BOF4-S with OPQ": {"search": False},
+    "format 1": {"format_version": 1},
+    "default, 8-bit inputs": {"compute_dtype": "int8"},
 }
+MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}" for size in ("135M", "360M")}
+MODELS["1B MoE"] = "ibm-granite/granite-3.1-1b-a400m-instruct"
+OF_A_MIXTURE = "unquantized", "NF4", "default", "calibrated, same kind"
 # The highest ratios to NF4, of weight MSE and of KL.
-TARGETS = {"default": (0.75, 0.85), "calibrated, same kind": (None, 0.6), "calibrated, other kind": (None, 0.6)}
+TARGETS = {"default": (0.75, 0.6), "calibrated, same kind": (None, 0.33), "calibrated, other kind": (None, 0.6)}
 
 
 def read(path: Path) -> dict[tuple[str, str], dict[str, Any]]:
@@ -57,8 +65,9 @@ def scores(ours: list[Tensor], dense: list[Tensor], rows: Tensor) -> dict[str, f
 
 def run(options: argparse.Namespace) -> None:
     device = machine.pick_device(None)
+    products.FUSED_ROWS[products.INT8] = LENGTH  # as if each token were decoded
     for size in options.model:
-        name = f"HuggingFaceTB/SmolLM2-{size}"
+        name = MODELS[size]
         stock = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device)
         tokenizer = AutoTokenizer.from_pretrained(name)
         text, other = (
@@ -70,14 +79,20 @@ def run(options: argparse.Namespace) -> None:
         rows = text[: ROWS * (LENGTH + 1)].view(ROWS, -1)
         samples = {"same kind": text[-CALIBRATION:].view(-1, 512), "other kind": other[:CALIBRATION].view(-1, 512)}
         dense = predictions(stock, rows)
-        for method in ("unquantized", *METHODS):
+        for method in OF_A_MIXTURE if "MoE" in size else ("unquantized", *METHODS, *peers.PEERS):
             if (size, method) in read(options.results):
                 continue
+            if reason := method in peers.PEERS and peers.missing(method):
+                print(f"{method}: not measured, as {reason}")
+                continue
             found = scores(dense, dense, rows) | {"bits": 16, "error": 0}
-            if method in METHODS:
+            if method in peers.PEERS:
+                error = peers.apply(method, model := copy.deepcopy(stock))
+                found = scores(predictions(model, rows), dense, rows) | {"bits": peers.BITS, "error": error}
+            elif method in METHODS:
                 config, sample = centrifuge.BOF4Config(**METHODS[method]), samples.get(method.partition(", ")[2])
                 with _quantize.tallying() as tallies:
-                    model = centrifuge.quantize(copy.deepcopy(stock), config, calibration=sample)
+                    model = centrifuge.quantize(cases.twin(stock), config, calibration=sample)
                 totals = _quantize.total(tallies.values())
                 found = scores(predictions(model, rows), dense, rows) | {"bits": totals.bits, "error": totals.error}
             with options.results.open("a") as file:
@@ -92,7 +107,7 @@ def against(value: float, baseline: float, target: float | None) -> str:
 def report(options: argparse.Namespace) -> None:
     records, lines = read(options.results), []
     for (size, method), r in sorted(records.items(), key=lambda item: (item[0][0], -item[1]["kl"])):
-        nf4, targets = records[size, "NF4"], TARGETS.get(method, (None, None))
+        nf4, targets = records[size, "NF4"], TARGETS.get(method * ("MoE" not in size), (None, None))
         ratios = [against(r[key], nf4[key], target) for key, target in zip(("error", "kl"), targets, strict=True)]
         lines.append([size, method, f"{r['bits']:.2f}", *ratios, f"{r['kl']:.3f}", f"{r['perplexity']:.2f}"])
     headers = "model", "method", "bits", "weight MSE / NF4's", "KL / NF4's", "KL", "perplexity"
@@ -108,7 +123,7 @@ def main() -> None:
     running.set_defaults(action=run)
     for name in ("text", "other"):
         running.add_argument(name, type=Path, help="UTF-8 text or JSON Lines")
-    running.add_argument("--model", nargs="+", choices=("135M", "360M"), default=("135M", "360M"))
+    running.add_argument("--model", nargs="+", choices=MODELS, default=("135M", "360M"))
     options = parser.parse_args()
     machine.keep_freed_memory()
     with torch.no_grad():

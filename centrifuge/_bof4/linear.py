@@ -27,6 +27,11 @@ def recipe_of(config: Recipe | None) -> Recipe:
     return Recipe(**{field.name: getattr(config or Recipe, field.name) for field in dataclasses.fields(Recipe)})
 
 
+def as_made(recipe: Recipe, packed: Packed) -> Recipe:
+    """A loaded weight may have been made by another."""
+    return dataclasses.replace(recipe, column_scales=packed.column_scales is not None, format_version=storage.VERSION)
+
+
 def warn_of_rewrite(before: Tensor, wanted: Tensor, after: Tensor) -> None:
     ratio = float(f"{(after.float() - wanted).norm() / (wanted.float() - before).norm():.1g}")
     warnings.warn(
@@ -132,7 +137,7 @@ class BOF4Linear(nn.Linear, private.Convertible):
             raise ValueError(f"weight must be {list(before.shape)}; got {list(weight.shape)}")
         weight = weight.to(before.device, self._dtype).clone()
         if not torch.equal(weight.float(), before):
-            recipe = dataclasses.replace(self._recipe, column_scales=self._packed.column_scales is not None)
+            recipe = as_made(self._recipe, self._packed)
             trainable = isinstance(self.codes, stored.Trainable)
             self._hold(quantize(weight, recipe, self.backend, "the new weight"), trainable)
             warn_of_rewrite(before, weight, self.dequantize())

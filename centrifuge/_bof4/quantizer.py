@@ -17,7 +17,7 @@ from centrifuge._runtime.sharding import is_sharded
 # Four times as many starts lower the error by about 0.1% more. BOF4-S's lopsided levels gain from the other sign.
 _FACTORS = tuple(0.82 + 0.025 * i for i in range(18))
 _TURNED_FACTORS = tuple(-0.95 - 0.04 * i for i in range(10))
-_OF_SIZE, _OF_USE = 0.5, 0.2  # under calibration, the powers of a column's size and mean squared input in its scale
+_OF_USE = 0.1  # the power of a column's mean squared input in its scale. A higher one makes more outliers
 
 
 def method_of(recipe: Recipe, dtype: torch.dtype = torch.float32) -> Method:
@@ -74,7 +74,7 @@ def _column_scales(weight: Tensor, moments: Tensor | None, limit: float) -> tupl
     sizes = scales = _column_sizes(weight)
     if moments is not None:
         used = moments.diagonal() / moments.diagonal().median()
-        scales = sizes**_OF_SIZE * used.nan_to_num_(1, 1).clamp_(1 / 4, 4096) ** -_OF_USE
+        scales = sizes * used.nan_to_num_(1, 1).clamp_(1 / 4, 4096) ** -_OF_USE
     least = weight.abs().amax(0).float() / limit * 1.01
     return reference.to_bits(torch.maximum(scales / scales.max(), least), 1), sizes.reciprocal()
 

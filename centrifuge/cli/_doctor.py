@@ -13,8 +13,10 @@ from torch import Tensor, nn
 
 import centrifuge
 from centrifuge import ops
-from centrifuge._bof4 import products
+from centrifuge._bof4 import grouped, products
 from centrifuge._bof4 import reference as reference_bof4
+from centrifuge._bof4.options import Recipe
+from centrifuge._bof4.quantizer import quantize_stack
 from centrifuge._quoka.options import RULES
 from centrifuge._runtime import backends, native
 from centrifuge._training.ops import reference
@@ -197,6 +199,17 @@ def _bof4_error(dense: nn.Linear, backend: str) -> float:
     return float(torch.tensor(errors).max())
 
 
+def _experts_error(device: torch.device, dtype: torch.dtype, backend: str) -> float:
+    """With few rows for each expert, and with many."""
+    packed = quantize_stack(torch.randn(4, 70, 200, device=device).pow_(3).mul_(0.02), Recipe(), "reference", "experts")
+    stack, errors = reference_bof4.dequantize(packed, 200, torch.float64).unflatten(0, (4, -1)), []
+    for shares in ([1, 1, 3, 12], [100, 100, 170, 171]):
+        x, ends = torch.randn(shares[-1], 200, device=device).to(dtype), torch.tensor(shares, device=device).int()
+        ours = functools.partial(grouped.linear, packed=packed, ends=ends, backend=backend)
+        errors.append(_error(ours, functools.partial(reference_bof4.grouped, stack=stack, ends=ends), [x]))
+    return float(torch.tensor(errors).max())
+
+
 def _bof4_checks(device: torch.device) -> Iterator[Check]:
     for dtype in _TOLERANCE:
         dense = nn.Linear(600, 70, device=device, dtype=dtype).requires_grad_(False)
@@ -206,6 +219,8 @@ def _bof4_checks(device: torch.device) -> Iterator[Check]:
             why or f"{_language(backend, dtype)} up to {products.fused_rows(backend, device)} rows, then PyTorch's GEMM"
         )
         yield Check("BOF4Linear", dtype, backend, why, functools.partial(_bof4_error, dense, backend))
+        why = _backend(device, dtype, 0)[1] or _language(backend, dtype)
+        yield Check("BOF4 experts", dtype, backend, why, functools.partial(_experts_error, device, dtype, backend))
         if products.declines("cuda", device, dtype) is None:
             why = "up to 16 rows" if products.choose("auto", device, dtype) == "cuda" else "only with backend='cuda'"
             yield Check("BOF4Linear", dtype, "cuda", why, functools.partial(_bof4_error, dense, "cuda"))

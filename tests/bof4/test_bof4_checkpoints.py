@@ -20,11 +20,11 @@ SAMPLE = Path(__file__).parents[1] / "samples/bof4-v1"
 LAYER = "model.layers.0.mlp.down_proj"
 
 
-def as_the_docs_say(tensors, layer):
+def as_the_docs_say(tensors, header, prefix):
     """docs/bof4-format.md, a weight at a time."""
-    get = {key.removeprefix(layer + "."): x for key, x in tensors.items()}
-    version, rows, columns, block = get["weight"].tolist()
-    assert version == 1
+    get = {key.removeprefix(prefix): x for key, x in tensors.items()}
+    version, rows, columns, block, *more = tensors[header].tolist()
+    assert len(more) == 2 * (version - 1)
     levels, codes = get["levels"].view(torch.float32).tolist(), get["codes"].flatten(1).tolist()
     scales, values = (get[name].view(torch.bfloat16)[..., 0].tolist() for name in ("scales", "outlier_values"))
     weight = [
@@ -34,13 +34,26 @@ def as_the_docs_say(tensors, layer):
     for r in range(rows):
         for i in range(*get["outlier_starts"][r : r + 2].tolist()):
             weight[r][get["outlier_columns"][i]] = values[i]
-    return torch.tensor(weight)
+    if version == 1:
+        return torch.tensor(weight)
+    return torch.tensor(weight).view(more[0] or 1, -1, columns) * get["column_scales"].view(torch.bfloat16).mT
+
+
+def test_version_2_opens_whole():
+    folder, stack = SAMPLE.with_name("bof4-v2"), "model.layers.0.mlp.experts.down_proj"
+    model, stored = load(folder), load_file(folder / "model.safetensors")
+    torch.testing.assert_close(model.state_dict(), stored, rtol=0, atol=0)
+    layer, own = model.model.layers[0], "model.layers.0.self_attn.q_proj."
+    assert torch.equal(layer.mlp.experts.dequantize("down_proj"), as_the_docs_say(stored, stack, f"{stack}_"))
+    assert torch.equal(layer.self_attn.q_proj.dequantize(), as_the_docs_say(stored, f"{own}weight", own)[0])
+    expected = torch.tensor(json.loads((folder / "logits.json").read_text()))
+    torch.testing.assert_close(logits(model, torch.tensor([[1, 5, 3]]))[0, -1], expected, rtol=0, atol=1e-4)
 
 
 def test_version_1_opens_whole(tmp_path):
     model, stored = load(SAMPLE), load_file(SAMPLE / "model.safetensors")
     torch.testing.assert_close(model.state_dict(), stored, rtol=0, atol=0)
-    assert torch.equal(model.get_submodule(LAYER).dequantize(), as_the_docs_say(stored, LAYER))
+    assert torch.equal(model.get_submodule(LAYER).dequantize(), as_the_docs_say(stored, f"{LAYER}.weight", f"{LAYER}."))
     expected = json.loads((SAMPLE / "logits.json").read_text())
     torch.testing.assert_close(
         logits(model, torch.tensor([[1, 5, 3]]))[0, -1], torch.tensor(expected), rtol=0, atol=1e-4

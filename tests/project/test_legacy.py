@@ -86,3 +86,11 @@ torch.load({str(SAMPLES / "modules.pt")!r}, weights_only=False)
 """
     printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path)
     assert float(printed) == pytest.approx(layer(x).sum().item(), abs=1e-5)
+
+
+@pytest.mark.parametrize("name", ["experts", "hybrid"])
+def test_pickles_of_version_2(name, stock):
+    model, ids, want = torch.load(SAMPLES.with_name("pickles-v2") / f"{name}.pt", weights_only=False).values()
+    model.train()(ids, labels=ids, use_cache=False).loss.backward()
+    assert centrifuge.last_step(model).rows["dropped"]
+    assert_same_logits(model.eval(), ids, want)

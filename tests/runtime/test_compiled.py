@@ -15,7 +15,19 @@ OLDEST = Path(sys.prefix) / "oldest-triton"
 SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}  # sm_86 and sm_89 run the sm_80 tilings in 99 KiB
 PRODUCTS = "attention_forward", "attention_dq", "attention_dkdv", "score_keys", "attend"
 HEADLINE = "train", "prefill: pooled", "bof4: 1 rows"
-THE_REST = "checkpointing", "memory", "host", "prefill", "first-token", "bof4", "generate", "wide", "tf32", "fast"
+THE_REST = (
+    "checkpointing",
+    "memory",
+    "host",
+    "prefill",
+    "first-token",
+    "bof4",
+    "experts",
+    "generate",
+    "wide",
+    "tf32",
+    "fast",
+)
 
 
 def environment(triton):
@@ -49,7 +61,7 @@ def faults(kernel, arch):
         yield "it loads 2 bytes at a time"
     if name in (*PRODUCTS, "multiply", "logits_statistics", "logits_gradient") and not kernel["wide loads"]:
         yield "it has no wide load"
-    if name == "multiply" and not kernel["mma"]:
+    if name in ("multiply", "multiply_shares") and not kernel["mma"] + kernel["wgmma"]:
         yield "it does not use the tensor cores"
     if kernel["variant"] == "bof4: 1 rows" and not 128 < kernel["longest loop"] < 4.5 * 128:  # a thread's weights
         yield "it takes too many instructions for a weight"

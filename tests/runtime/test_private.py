@@ -399,3 +399,32 @@ def _():
     adapted(tokens())
     assert seen[0] is adapted
     assert "self.compute_loss(" in inspect.getsource(Trainer.training_step)
+
+
+@checks("DEVICE_HOOK_NAMES adopt_device_hook")
+def _():
+    from accelerate.hooks import ModelHook, add_hook_to_module
+
+    plain, hook = nn.Identity(), ModelHook()
+    assert vars(add_hook_to_module(nn.Identity(), hook)).keys() - vars(plain).keys() == {*private.DEVICE_HOOK_NAMES}
+    hook.init_hook, hook.post_forward = pytest.fail, lambda _, y: y + 1
+    private.adopt_device_hook(plain, hook)
+    assert plain(torch.zeros(())) == 1
+
+
+@checks("after_projection name_experts")
+def _():
+    experts = build("gpt_oss").model.layers[0].mlp.experts
+    x, one = torch.randn(1, 64), torch.ones(1, 1)
+    inner = private.after_projection(experts, x @ experts.gate_up_proj[1], None)
+    private.name_experts(experts.config, "eager")
+    torch.testing.assert_close(experts(x, one.long(), one), inner @ experts.down_proj[1])
+    with pytest.raises((KeyError, ValueError), match="absent"):  # noqa: PT012
+        private.name_experts(experts.config, "absent")
+        experts(x, one.long(), one)
+
+
+@checks("ACTIVATE")
+def _():
+    wrapper = pytest.importorskip("peft.tuners.lora.layer").ParamWrapper
+    assert f"with self.{private.ACTIVATE}(self.active_adapters):" in inspect.getsource(wrapper.forward)

@@ -147,6 +147,19 @@ def qlora_fsdp2():
             model.merge_and_unload()
 
 
+def experts_fsdp2():
+    from test_bof4_experts import adapted, mixture
+
+    model, mesh = adapted(centrifuge.quantize(mixture("gpt_oss"))), dist.init_device_mesh("cpu", (2,))
+    stock, frozen = copy.deepcopy(model), {p for p in model.parameters() if not p.is_floating_point()}
+    for module in (*model.get_base_model().model.layers, model):
+        fully_shard(module, mesh=mesh, ignored_params=None if torch.__version__ >= "2.13" else frozen)
+    for each in (centrifuge.patch(model, 0), stock):
+        each(input_ids=tokens(), labels=tokens()).loss.backward()
+    got = [whole(g) for g in gradients(model).values()]
+    torch.testing.assert_close(got, list(gradients(stock).values()), rtol=1e-3, atol=1e-5)
+
+
 def quantized_tp():
     from transformers import AutoModelForCausalLM
     from transformers.distributed import DistributedConfig

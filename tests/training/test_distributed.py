@@ -44,6 +44,7 @@ def verdicts(tmp_path_factory, request):
         "accelerate_fsdp2",
         "qlora_ddp",
         "qlora_fsdp2",
+        "experts_fsdp2",
         "quantized_tp",
     ],
 )

@@ -1,6 +1,5 @@
 """A transformers module of fused experts, with 4-bit weights."""
 
-import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from centrifuge._bof4 import grouped, products, storage, stored
-from centrifuge._bof4.linear import recipe_of, warn_of_rewrite
+from centrifuge._bof4.linear import as_made, recipe_of, warn_of_rewrite
 from centrifuge._bof4.options import Recipe
 from centrifuge._bof4.quantizer import quantize_stack
 from centrifuge._bof4.reference import Packed
@@ -105,7 +104,7 @@ class BOF4Experts(private.Convertible):
     @torch.no_grad()
     def _write(self, name: str, weight: Tensor) -> None:
         before, packed = self.dequantize(name), self.packed(name)
-        recipe = dataclasses.replace(self._recipe, column_scales=packed.column_scales is not None)
+        recipe = as_made(self._recipe, packed)
         if not torch.equal(weight := weight.to(before), before):
             new = quantize_stack(as_stack(self, weight), recipe, self.backend, "the new weight")
             self.hold(name, new, isinstance(packed.codes, stored.Trainable))
