@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from centrifuge._bof4.hf.quantize import quantize
     from centrifuge._degradation.mcnemar import degradation_test
     from centrifuge._hf.wrapper import unpatch
-    from centrifuge._quoka.hf.patch import patch_prefill
+    from centrifuge._quoka.hf.patch import find_heads, patch_prefill
     from centrifuge._training.hf.callback import PatchCallback
     from centrifuge._training.hf.patch import last_step, patch
     from centrifuge._training.selection.graph import backward_filter
@@ -25,6 +25,7 @@ __all__ = [
     "PatchCallback",
     "backward_filter",
     "degradation_test",
+    "find_heads",
     "last_step",
     "nn",
     "ops",
@@ -41,6 +42,7 @@ _HOMES = {
     "PatchCallback": "_training.hf.callback",
     "backward_filter": "_training.selection.graph",
     "degradation_test": "_degradation.mcnemar",
+    "find_heads": "_quoka.hf.patch",
     "last_step": "_training.hf.patch",
     "patch": "_training.hf.patch",
     "patch_prefill": "_quoka.hf.patch",

@@ -31,7 +31,7 @@ def register() -> None:
 
         register_quantization_config("bof4")(BOF4Quantization)
         for name in sorted(_BACKENDS.keys() - AttentionBackendEnum.__members__.keys()):
-            member = AttentionBackendEnum.register(name, f"centrifuge._quoka.vllm.{_BACKENDS[name]}")
+            member = AttentionBackendEnum.register(name, f"centrifuge._quoka.vllm.attention.{_BACKENDS[name]}")
             member.__reduce_ex__ = lambda _, name=name: (_backend, (name,))
     except (ImportError, AttributeError, TypeError) as error:  # must not stop a server that does not use us
         log.warning("Centrifuge's QUOKA and bof4 do not fit this vLLM (%r); they are tested on %d.%d.", error, *TESTED)

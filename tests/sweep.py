@@ -21,7 +21,7 @@ from centrifuge.nn import BOF4Linear
 KINDS = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 PAGE = Path(__file__).parents[1] / "docs/models.md"
 START = "\n## The table\n"
-SPARSE = {"budget": 16, "chunk": 8, "queries": 4, "dense_tail": 4}
+SPARSE = {"budget": 16, "chunk": 8, "queries": 8, "dense_tail": 4}  # the heads are sought, and change nothing
 
 
 def left_padded():

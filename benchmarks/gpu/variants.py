@@ -15,9 +15,10 @@ from centrifuge._bof4 import products, storage
 from centrifuge._bof4.options import Recipe
 from centrifuge._bof4.quantizer import method_of
 from centrifuge._bof4.reference import Packed
+from centrifuge._quoka import decoding, planning
 from centrifuge._quoka import op as quoka_op
-from centrifuge._quoka import planning
-from centrifuge._quoka.options import RULES, make_rule
+from centrifuge._quoka.heads import queries_of
+from centrifuge._quoka.options import BUDGET, HEADS, RULES, decode_rule, model_rule
 from centrifuge._quoka.reference import Softmax
 from centrifuge._training.ops.head import CrossEntropy
 from centrifuge._training.ops.passes import Attention, Saved
@@ -100,12 +101,24 @@ def fused(shape: dict[str, Any]) -> None:
 
 def prefill(heads: Heads, rule: str, length: int = 32768, paged: bool = False) -> None:
     q, k = (_empty(1, count, length, heads[2]) for count in heads[:2])
-    chosen = make_rule(rule=rule)
+    chosen = model_rule(rule)
+    if rule == HEADS:
+        chosen = chosen.with_queries(queries_of([[0, 0], [0, heads[0] - 1]], chosen, 0, range(heads[0])))
     if paged:
         starts, table = _empty(2, dtype=torch.int64), _empty(1, length // 16, dtype=torch.int32)
         plan = planning.plan_paged(chosen, length, starts, starts[1:], None, table, 16, length, "triton")
     else:
         plan = planning.plan_batch(chosen, q, length, None, 0, "triton")
+    quoka_op.launch("triton", q, k, k, q, plan, Softmax(0.1))
+
+
+def decode(heads: Heads, length: int = 131072, page: int = 0) -> None:
+    q, k = _empty(1, heads[0], 1, heads[2]), _empty(1, heads[1], length, heads[2])
+    index, table = _empty(1, heads[1], length // 32, decoding.row_words(heads[2]), dtype=torch.int32), None
+    if page:
+        table = _empty(1, length // page, dtype=torch.int32)
+    plan = planning.Plan(decode_rule(BUDGET), _empty(1, 5, dtype=torch.int32), length, BUDGET - 1, table, page, index)
+    decoding.index_keys("triton", k, index, _empty(1, 2, dtype=torch.int32), plan)
     quoka_op.launch("triton", q, k, k, q, plan, Softmax(0.1))
 
 
@@ -142,9 +155,11 @@ def of_the_benchmarks() -> dict[str, Callable[[], None]]:
         found[f"{suite}: fused ops"] = part(fused, shape)
         found[f"{suite}: head"] = part(head, shape)
     found["checkpointing: attention"] = part(attention, heads_of(TINYLLAMA), forward=True)
-    for rule in RULES:
+    for rule in (HEADS, *RULES):
         found[f"prefill: {rule}"] = part(prefill, prefill_suites.HEADS, rule)
         found[f"first-token: {rule}"] = part(prefill, heads_of(SMOLLM2), rule)
+    found["decode"] = part(decode, prefill_suites.HEADS)
+    found["next-token"] = part(decode, heads_of(SMOLLM2), 32768)
     for count in (1, 16, 32):
         found[f"bof4: {count} rows"] = part(product, bof4_suites.SHAPE, count, True)
     found["bof4: codes"] = part(codes, bof4_suites.SHAPE)

@@ -1,4 +1,4 @@
-"""Accuracy against speed, for dense attention, QuoKA's two rules and a control that selects nothing.
+"""Accuracy against speed, for dense attention, QuoKA's rules and a control that selects nothing.
 
     study.py run FILE [--model 135M]   runs what scores.jsonl lacks; each model may have its own process
     study.py time                      times each method, in turns; run nothing beside it
@@ -28,20 +28,15 @@ from centrifuge.cli._bench.results import Results, Row
 from centrifuge.cli._shared import machine
 
 FORMAT = {"format": "centrifuge-prefill-study", "version": 1}
-METHODS = "paper", "pooled", "window only"
+METHODS = "paper", "pooled", "heads", "window only"
 RECALL = "needle, end", "keys, end", "needle, midst", "keys, midst"
 PLOTTED = "135M", 8192
 
 # (model, tokens): the budgets, and how many prompts each task gets.
 PLAN = {
-    ("135M", 4096): ((512,), {"text": 6, "recall": 2}),
+    ("135M", 4096): ((512,), {"text": 6, "recall": 2, "questions": 6}),
     ("135M", 8192): ((512, 1024, 2048), {"text": 2, "recall": 2}),
-    ("360M", 4096): ((512,), {"text": 2, "recall": 1}),
-    ("360M", 8192): ((1024,), {"text": 1, "recall": 1}),
-}
-ABLATIONS = {
-    ("135M", 4096, "text"): ("paper, dense tail", "paper, all additions", "pooled, 24 queries"),
-    ("135M", 4096, "recall"): ("pooled, 128 queries",),
+    ("360M", 4096): ((512,), {"text": 2, "questions": 6}),
 }
 
 Record = dict[str, Any]
@@ -56,15 +51,20 @@ def read(folder: Path) -> list[Record]:
 
 
 def settings(size: str, tokens: int, task: str = "") -> list[tuple[str, int]]:
-    methods = *METHODS, *ABLATIONS.get((size, tokens, task), ())
+    methods = {"questions": ("decoding", "heads"), "text": (*METHODS, *["paper, dense tail"] * (tokens == 4096))}.get(
+        task, METHODS
+    )
     return [("dense", 0), *((method, budget) for budget in PLAN[size, tokens][0] for method in methods)]
 
 
 def run_prompt(
     model: Any, tokenizer: Any, ids: torch.Tensor, job: Record, wanted: list[tuple[str, int]]
 ) -> list[Record]:
+    if job["task"] == "questions":
+        found = tasks.questions(model, tokenizer, ids[:-1], job["prompt"], wanted)
+        return [FORMAT | job | {"method": m, "budget": b} | x for (m, b), x in zip(wanted, found, strict=True)]
     records, dense = [], None
-    for method, budget in dict.fromkeys([("dense", 0), *wanted]):
+    for method, budget in dict.fromkeys([("dense", 0)] * (job["task"] == "text") + wanted):
         tasks.use(model, method, budget)
         if job["task"] == "text":
             ours = tasks.log_probabilities(model, ids[:-1])
@@ -89,7 +89,7 @@ def run(options: argparse.Namespace) -> None:
             for task, count in counts.items()
             for prompt in range(count if each == size else 0)
         ]
-        for job in sorted(jobs, key=lambda job: job["prompt"]):
+        for job in sorted(jobs, key=lambda job: (job["tokens"], job["prompt"])):
             done = [(r["method"], r["budget"]) for r in read(options.folder) if job.items() <= r.items()]
             if wanted := [x for x in settings(size, job["tokens"], job["task"]) if x not in done]:
                 prompt = ids[job["prompt"] * 20000 :][: job["tokens"] + 1]
@@ -125,6 +125,7 @@ def time_methods(options: argparse.Namespace) -> None:
 def summary(records: list[Record]) -> Record:
     texts, recalls = ([r for r in records if r["task"] == task] for task in ("text", "recall"))
     found: Record = {name: [hit for r in recalls for hit in r[name]] for name in RECALL}
+    found |= {name: [hit for r in records for hit in r.get(name, ())] for name in ("needles", "keys")}
     found["kl"] = statistics.mean(r["kl"] for r in texts) if texts else math.nan
     found["perplexity"] = math.exp(statistics.mean(r["loss"] for r in texts)) if texts else math.nan
     return found
@@ -171,6 +172,7 @@ def report(options: argparse.Namespace) -> None:
     lines = [
         [*key, number(x["kl"], 3), number(x["perplexity"], 2), *(fraction(x[name]) for name in RECALL)]
         for key, x in found.items()
+        if key[3] != "decoding"
     ]
     headers = ["model", "tokens", "budget", "method", "KL", "perplexity", *RECALL]
     print(tabulate(lines, headers, "github", disable_numparse=True), end="\n\n")
@@ -181,7 +183,13 @@ def report(options: argparse.Namespace) -> None:
             cells = [x for (_, tokens, b, m), x in found.items() if m == method and b in (0, tokens // 8)]
             hits = [hit for x in cells for name in RECALL if name.endswith(where) for hit in x[name]]
             lines.append([where, method, *(fraction(hits[i::5]) for i in range(5))])
-    print(tabulate(lines, ["asked", "method", *(f"{depth:.0%}" for depth in tasks.DEPTHS)], "github"))
+    print(tabulate(lines, ["asked", "method", *(f"{depth:.0%}" for depth in tasks.DEPTHS)], "github"), end="\n\n")
+    if asked := {key: x for key, x in found.items() if x["keys"]}:
+        lines = [
+            [key[0], key[3], *map(fraction, (x["needles"], x["keys"], x["needles"] + x["keys"]))]
+            for key, x in asked.items()
+        ]
+        print(tabulate(lines, ["model", "method", "needles", "keys", "all"], "github"))
     if (options.folder / "times.json").exists():
         plot(found, options.folder)
 

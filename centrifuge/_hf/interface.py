@@ -73,10 +73,14 @@ def stock_mask_for(mask: object) -> Any:
     return mask.stock[0]
 
 
+def eager_attention(module: Any, *args: Any, **options: Any) -> tuple[Any, Any]:
+    return sys.modules[type(module).__module__].eager_attention_forward(module, *args, **options)
+
+
 def stock_attention(module: Any, *args: Any, **options: Any) -> tuple[Any, Any]:
     name = stock_name(module.config)
     if name == "eager":
-        return sys.modules[type(module).__module__].eager_attention_forward(module, *args, **options)
+        return eager_attention(module, *args, **options)
     if name != "sdpa":  # flash attention loads the kernel that the module's config names
         module = copy.copy(module)
         module.config = copy.copy(module.config)
@@ -97,8 +101,8 @@ def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_ma
 def _mask(**arguments: Any) -> Any:
     if _attention.get() is None:
         return stock_mask(**arguments)
-    if isinstance(arguments.get("q_offset"), Tensor):  # a static cache's own counter, which its layers advance
-        arguments["q_offset"] = int(arguments["q_offset"])
+    if isinstance(offset := arguments.get("q_offset"), Tensor):  # a static cache's counter, which its layers advance
+        arguments["q_offset"] = offset.clone() if arguments["q_length"] == 1 else int(offset)
     return Deferred(arguments)
 
 

@@ -1,3 +1,4 @@
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -18,7 +19,7 @@ class QuokaAttention(nn.Module):
         budget: int | float = BUDGET,
         *,
         chunk: int = CHUNK,
-        queries: int = QUERIES,
+        queries: int | Sequence[int] = QUERIES,
         sinks: int | None = None,
         window: int | None = None,
         dense_tail: int | None = None,
@@ -27,7 +28,8 @@ class QuokaAttention(nn.Module):
         softcap: float | None = None,
         backend: str = "auto",
     ) -> None:
-        make_rule(budget, chunk, queries, sinks, window, dense_tail, rule)
+        common, each = (QUERIES, tuple(queries)) if isinstance(queries, Sequence) else (queries, ())
+        make_rule(budget, chunk, common, sinks, window, dense_tail, rule, each)
         check_options(scale, None, softcap)
         backends.check_name(backend)
         super().__init__()

@@ -20,9 +20,24 @@ class _Prefill(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_int64) for name in _SIZES.split()),
         *((name, ctypes.c_float) for name in ("scale", "softcap")),
-        *((name, _Strided) for name in ("q", "k", "v", "out")),
-        *((name, ctypes.c_void_p) for name in ("plan", "table", "sink_logits", "scratch")),
+        *((name, _Strided) for name in ("q", "k", "v", "out", "index")),
+        *((name, ctypes.c_void_p) for name in ("plan", "table", "sink_logits", "head_queries", "scratch")),
     )
+
+
+def _located(problem: _Prefill, plan: Plan, index: Tensor | None) -> _Prefill:
+    if plan.table is not None:
+        problem.table, problem.table_width = plan.table.data_ptr(), plan.table.shape[1]
+    if index is not None:
+        problem.index = _Strided(index.data_ptr(), index.stride())
+    return problem
+
+
+def index_keys(k: Tensor, index: Tensor, spans: Tensor, plan: Plan) -> None:
+    sizes = {"chunks": len(spans), "kv_heads": k.shape[1], "dim": k.shape[3], "dtype": native.DTYPES.index(k.dtype)}
+    problem = _located(_Prefill(**sizes, page=plan.page, k=_Strided(k.data_ptr(), k.stride())), plan, index)
+    arguments = ctypes.c_void_p(spans.data_ptr()), native.best_isa(), torch.get_num_threads()
+    native.library().centrifuge_quoka_index(ctypes.byref(problem), *arguments)
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, out: Tensor, plan: Plan, softmax: Softmax) -> None:
@@ -43,10 +58,12 @@ def attention(q: Tensor, k: Tensor, v: Tensor, out: Tensor, plan: Plan, softmax:
         **{name: _Strided(x.data_ptr(), x.stride()) for name, x in {"q": q, "k": k, "v": v, "out": out}.items()},
         plan=plan.chunks.data_ptr(),
     )
-    if plan.table is not None:
-        problem.table, problem.table_width = plan.table.data_ptr(), plan.table.shape[1]
+    _located(problem, plan, plan.index)
     if softmax.sink_logits is not None:
         problem.sink_logits = softmax.sink_logits.data_ptr()
+    if rule.head_queries:
+        counts = (ctypes.c_int32 * q.shape[1])(*rule.head_queries)
+        problem.head_queries = ctypes.addressof(counts)
     library.centrifuge_quoka_scratch.restype = ctypes.c_int64
     scratch = q.new_empty(threads, library.centrifuge_quoka_scratch(ctypes.byref(problem)), dtype=torch.float32)
     problem.scratch = scratch.data_ptr()

@@ -1,6 +1,7 @@
 """`quoka_attention`: validation and dispatch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
 
 from centrifuge._quoka import on_cpu, reference
-from centrifuge._quoka.options import BUDGET, CHUNK, MAX_KEYS, QUERIES, RULE, Rule, make_rule
+from centrifuge._quoka.options import BUDGET, CHUNK, MAX_KEYS, QUERIES, RULE, Rule, rule_of, split_queries
 from centrifuge._quoka.planning import Plan, keeps_all, plan_batch, tuned
 from centrifuge._quoka.reference import Softmax
 from centrifuge._runtime import backends
@@ -97,11 +98,12 @@ class Prefill:
         self.rule, self.backend, self.key_mask, self.to_come = rule, backend, key_mask, to_come
         self.plans: dict[tuple[object, ...], Plan] = {}
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, softmax: Softmax) -> Tensor:
-        inputs = q, k, v, softmax
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, softmax: Softmax, rule: Rule | None = None) -> Tensor:
+        """A layer's own `rule` may differ in its probes."""
+        inputs = q, k, v, softmax, rule or self.rule
         return _without_gradient(self._attend, *inputs) if wants_gradient(q, k, v) else self._attend(*inputs)
 
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, softmax: Softmax) -> Tensor:
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, softmax: Softmax, rule: Rule) -> Tensor:
         backend, (batch, _, queries, _), keys = choose_backend(self.backend, q, v), q.shape, k.shape[2]
         out = _output(q, k, v) if self.key_mask is None else _output(q, k, v).zero_()
         if not out.numel():
@@ -112,11 +114,11 @@ class Prefill:
                 for i in range(batch):
                     rows, seen = (slice(None),) * 2 if real is None else (real[i, keys - queries :], real[i])
                     inputs = q[i, :, rows], k[i, :, seen], v[i, :, seen]
-                    out[i, :, rows] = reference.attention(*inputs, self.rule, softmax, self.to_come)
+                    out[i, :, rows] = reference.attention(*inputs, rule, softmax, self.to_come)
             return out
         if (shape := (q.device, batch, queries, keys)) not in self.plans:
             self.plans[shape] = plan_batch(self.rule, q, keys, real, self.to_come, backend)
-        launch(backend, q, k, v, out, self.plans[shape], softmax)
+        launch(backend, q, k, v, out, replace(self.plans[shape], rule=rule), softmax)
         return out
 
 
@@ -130,7 +132,7 @@ def tokens_to_come(prompt_length: int | None, keys: int) -> int:
 
 def _attention(q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, to_come: int, *options: Any) -> Tensor:
     (scale, softcap, backend, *rule), (new, dim), keys = options, q.shape[2:], k.shape[2]
-    chosen = tuned(make_rule(*rule), backend, q.device)
+    chosen = tuned(rule_of(*rule), backend, q.device)
     fits_sdpa = softcap is None and dim == v.shape[3] and (new in (1, keys) or new * keys <= _LARGEST_MASK)
     if key_mask is None and backend == "auto" and new and fits_sdpa and keeps_all(chosen, new, keys, to_come):
         return _dense(q, k, v, scale)
@@ -145,7 +147,8 @@ def _laid_out(*inputs: Any) -> Tensor:
 
 OPTIONS = (
     "float? scale, float? softcap, str backend, "
-    "Scalar budget, SymInt chunk, SymInt queries, SymInt? sinks, SymInt? window, SymInt? dense_tail, str rule"
+    "Scalar budget, SymInt chunk, SymInt queries, SymInt? sinks, SymInt? window, SymInt? dense_tail, str rule, "
+    "SymInt[]? head_queries=None"
 )
 _ATTENTION = define(
     "_quoka_attention",
@@ -163,7 +166,7 @@ def quoka_attention(
     budget: int | float = BUDGET,
     *,
     chunk: int = CHUNK,
-    queries: int = QUERIES,
+    queries: int | Sequence[int] = QUERIES,
     sinks: int | None = None,
     window: int | None = None,
     dense_tail: int | None = None,
@@ -183,7 +186,7 @@ def quoka_attention(
         k, v: [batch, kv_heads, seq, dim], where kv_heads divides heads. v may have another dim.
         budget: the earlier keys that a chunk keeps: a count (int), or a share of the prompt (float).
         chunk: how many queries share one choice of keys.
-        queries: how many probes stand for a chunk's queries, for each head.
+        queries: how many probes stand for a chunk's queries, for each head; or a list, with each head's own.
         sinks: the first keys, always kept, within the budget. By default 4, or a quarter of a smaller budget.
         window: the keys just before the chunk, likewise. By default 128, or half of a smaller budget.
         dense_tail: the prompt's last queries, which see all keys. By default 128.
@@ -208,6 +211,7 @@ def quoka_attention(
     if key_mask is not None:
         check_mask("key_mask", key_mask, (k.shape[0], k.shape[2]))
     inputs = q, k, v, key_mask, tokens_to_come(prompt_length, k.shape[2])
-    options = scale, softcap, backend, budget, chunk, queries, sinks, window, dense_tail, rule
+    common, each = split_queries(queries, q.shape[1])
+    options = scale, softcap, backend, budget, chunk, common, sinks, window, dense_tail, rule, each
     attend = _attention if is_unobserved(q) else _ATTENTION
     return _without_gradient(attend, *inputs, *options) if wants_gradient(q, k, v) else attend(*inputs, *options)

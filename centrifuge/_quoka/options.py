@@ -3,12 +3,16 @@
 import functools
 import math
 import numbers
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 BUDGET, CHUNK, QUERIES, RULE = 1024, 128, 16, "pooled"
 SINKS, WINDOW, DENSE_TAIL = 4, 128, 128  # of the rule "pooled"
-RULES = ("pooled", "paper")
+RULES = ("pooled", "paper")  # of the ops
+# A model's default rule: "pooled", with a probe for each query of a share of its heads, and fewer on the rest.
+HEADS, HEADS_SHARE, FEW_QUERIES = "heads", 1 / 16, 8
+INDEXED, LEAST_DECODED = 32, 64  # the keys in a page of the index, and the smallest budget for decoding
 MAX_CHUNK, MAX_QUERIES, MAX_KEYS = 1024, 128, 2**30
 
 
@@ -24,6 +28,14 @@ class Rule:
     dense_tail: int
     paper: bool
     exact_up_to: int = 0  # a prompt of at most this many tokens keeps all its keys
+    head_queries: tuple[int, ...] = ()  # the probes of each query head, where they are not all `queries`
+
+    @property
+    def most_queries(self) -> int:
+        return min(self.chunk, MAX_QUERIES)
+
+    def with_queries(self, queries: tuple[int, ...]) -> "Rule":
+        return replace(self, queries=min(queries), head_queries=queries if len(set(queries)) > 1 else ())
 
     @property
     def least(self) -> int:
@@ -55,6 +67,7 @@ def make_rule(
     window: int | None = None,
     dense_tail: int | None = None,
     rule: str = RULE,
+    head_queries: tuple[int, ...] = (),
 ) -> Rule:
     """Checks the options, and fills in the rule's defaults."""
     if rule not in RULES:
@@ -76,4 +89,35 @@ def make_rule(
             "raise the budget, or lower them"
         )
     chunk, queries = _count("chunk", chunk, 1, MAX_CHUNK), _count("queries", queries, 1, MAX_QUERIES)
-    return Rule(budget if share else room, chunk, min(queries, chunk), sinks, window, dense_tail, rule == "paper")
+    made = Rule(budget if share else room, chunk, min(queries, chunk), sinks, window, dense_tail, rule == "paper")
+    if head_queries and rule == "paper":
+        raise ValueError("The paper's rule averages its probes over heads, so queries must be one number.")
+    each = tuple(min(_count("queries", x, 1, MAX_QUERIES), chunk) for x in head_queries)
+    return made.with_queries(each) if each else made
+
+
+def decode_rule(budget: int) -> Rule:
+    """The new token is a chunk of one. The window covers the last page, which is not indexed until it is whole."""
+    return make_rule(_count("the budget for decoding", budget, LEAST_DECODED) - 1, 1, 1, SINKS, INDEXED, 0)
+
+
+def split_queries(queries: int | Sequence[int], heads: int) -> tuple[Any, list[int] | None]:
+    """For `make_rule`, by way of an op's schema."""
+    if not isinstance(queries, Sequence):
+        return queries, None
+    if len(queries) != heads:
+        raise ValueError(f"queries must be a number, or one for each of the {heads} heads; got {len(queries)}")
+    return QUERIES, list(queries)
+
+
+def rule_of(*options: Any) -> Rule:
+    """From an op's arguments, whose last may be a list, or absent."""
+    return make_rule(*options[:7], tuple(options[7] or ()) if options[7:] else ())
+
+
+def model_rule(rule: str = HEADS, queries: int | None = None, **options: Any) -> Rule:
+    """`make_rule` for a whole model, which takes the rule "heads" too."""
+    if rule not in (HEADS, *RULES):
+        raise ValueError(f"rule must be one of {', '.join((HEADS, *RULES))}; got {rule!r}")
+    queries = (FEW_QUERIES if rule == HEADS else QUERIES) if queries is None else queries
+    return make_rule(**options, queries=queries, rule=RULE if rule == HEADS else rule)

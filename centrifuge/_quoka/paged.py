@@ -1,6 +1,7 @@
 """`quoka_paged_attention`: validation and dispatch."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from centrifuge._quoka import reference
 from centrifuge._quoka.op import OPTIONS, check_inputs, choose_backend, launch, wants_gradient
-from centrifuge._quoka.options import BUDGET, CHUNK, MAX_KEYS, QUERIES, RULE, Rule, make_rule
+from centrifuge._quoka.options import BUDGET, CHUNK, MAX_KEYS, QUERIES, RULE, Rule, rule_of, split_queries
 from centrifuge._quoka.planning import Plan, plan_paged, tuned
 from centrifuge._quoka.reference import Softmax
 from centrifuge._runtime import private
@@ -70,7 +71,7 @@ class PagedPrefill:
             lengths = starts, keys, self.prompts
             self.plan = self.plan or plan_paged(rule, len(q), *lengths, table, page, self.longest, backend)
             q, k, v, out = (x.transpose(1, 2) for x in (q[None], k, v, out[None]))
-            launch(backend, q, k, v, out, self.plan, softmax)
+            launch(backend, q, k, v, out, replace(self.plan, rule=rule), softmax)
             return
         with torch.autocast(q.device.type, enabled=False):
             for i, length in enumerate(keys.tolist()):
@@ -84,7 +85,7 @@ class PagedPrefill:
 
 def _attention(q: Tensor, k: Tensor, v: Tensor, out: Tensor, *others: Any) -> None:
     table, starts, keys, prompts, longest, scale, softcap, backend, *rule = others
-    chosen, backend = tuned(make_rule(*rule), backend, q.device), choose_backend(backend, q, v)
+    chosen, backend = tuned(rule_of(*rule), backend, q.device), choose_backend(backend, q, v)
     check_contents(len(q), starts, keys, table, k, longest)
     if len(table) and len(q):
         softmax = Softmax(q.shape[2] ** -0.5 if scale is None else scale, softcap)
@@ -110,7 +111,7 @@ def quoka_paged_attention(
     budget: int | float = BUDGET,
     *,
     chunk: int = CHUNK,
-    queries: int = QUERIES,
+    queries: int | Sequence[int] = QUERIES,
     sinks: int | None = None,
     window: int | None = None,
     dense_tail: int | None = None,
@@ -162,7 +163,8 @@ def quoka_paged_attention(
         out = q.new_zeros(shape)
     elif (out.shape, out.dtype, out.device) != (shape, q.dtype, q.device) or (out.numel() and 0 in out.stride()):
         raise ValueError(f"out must be {list(shape)} in {q.dtype} on {q.device}, with memory for each element")
-    options = scale, softcap, backend, budget, chunk, queries, sinks, window, dense_tail, rule
+    common, each = split_queries(queries, q.shape[1])
+    options = scale, softcap, backend, budget, chunk, common, sinks, window, dense_tail, rule, each
     attend = _attention if is_unobserved(q) else _ATTENTION
     attend(q, k_cache, v_cache, out, table, starts, keys, prompts, longest, *options)
     return out

@@ -56,6 +56,7 @@ class Plan:
     most_kept: int  # no chunk that selects keeps more keys
     table: Tensor | None = None  # int32
     page: int = 0
+    index: Tensor | None = None  # for decoding: int32 [outer, kv_heads, pages, words], with the outer axis of k
 
 
 def _chunks(rule: Rule, rows: int, lengths: Tensor | tuple[int, ...], device: torch.device, backend: str) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from centrifuge._quoka.options import Rule
+from centrifuge._quoka.options import INDEXED, Rule
 
 SAMPLED_KEYS = 128  # of which a pooled probe's softmax denominator is taken
 TINY = 1e-12  # the least length that a vector is divided by
@@ -53,13 +53,24 @@ def pooled_probes(q: Tensor, count: int) -> Tensor:
     return (mean + weights @ offsets).flatten(1, 2).to(q.dtype)
 
 
+def _pooled_scores(q: Tensor, k: Tensor, count: int, scale: float) -> Tensor:
+    logits = scale * (_wide(pooled_probes(q, count)) @ _wide(k).mT)
+    sample = torch.arange(SAMPLED_KEYS, device=q.device) * k.shape[1] // SAMPLED_KEYS
+    return (logits - logits[..., sample].logsumexp(-1, keepdim=True)).amax(1)
+
+
 def key_scores(q: Tensor, k: Tensor, rule: Rule, scale: float) -> Tensor:
     """[kv_heads, past], for a chunk's q [kv_heads, group, n, dim] and the keys before it, [kv_heads, past, dim]."""
     if rule.paper:
         return (_wide(paper_probes(q, rule.queries)) @ _unit(_wide(k)).mT).amax(1)
-    logits = scale * (_wide(pooled_probes(q, rule.queries)) @ _wide(k).mT)
-    sample = torch.arange(SAMPLED_KEYS, device=q.device) * k.shape[1] // SAMPLED_KEYS
-    return (logits - logits[..., sample].logsumexp(-1, keepdim=True)).amax(1)
+    if rule.head_queries:
+        counts = iter(rule.head_queries)
+        by_head = [
+            [_pooled_scores(x[None, None], own[None], next(counts), scale) for x in heads]
+            for heads, own in zip(q, k, strict=True)
+        ]
+        return torch.stack([torch.cat(scores).amax(0) for scores in by_head])
+    return _pooled_scores(q, k, rule.queries, scale)
 
 
 def choose(scores: Tensor, keep: int, rule: Rule) -> Tensor:
@@ -98,3 +109,33 @@ def attention(q: Tensor, k: Tensor, v: Tensor, rule: Rule, softmax: Softmax, to_
                 seen = [torch.cat((x.take_along_dim(kept, 1), x[:, past:]), 1) for x in seen]
             out[:, :, start:stop] = attend(chunk, seen[0], seen[1], softmax)
     return out.flatten(0, 1)
+
+
+def two_bits(k: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The whole pages of k [kv_heads, keys, dim] as base + step * code. Each channel of a page has four equal bins."""
+    pages = k[:, : k.shape[1] // INDEXED * INDEXED].float().unflatten(1, (-1, INDEXED))
+    low, high = pages.aminmax(dim=2, keepdim=True)
+    step = (high / 4 - low / 4).bfloat16().float()
+    base = (low + step / 2).bfloat16().float()
+    return base, step, torch.stack([pages - base > step * bound for bound in (0.5, 1.5, 2.5)]).sum(0)
+
+
+def index_rows(k: Tensor) -> Tensor:
+    """int32 [kv_heads, pages, words]: for each 16 channels, a word of codes for each key; then each channel's bf16
+    step and base, in the high and the low half of a word."""
+    base, step, codes = two_bits(F.pad(k, (0, -k.shape[2] % 16)))
+    words = (codes.unflatten(3, (-1, 16)) << 2 * torch.arange(16, device=k.device)).sum(4).int().mT.flatten(2)
+    return torch.cat((words, (step.view(torch.int32) | base.view(torch.int32) >> 16 & 0xFFFF)[:, :, 0]), 2)
+
+
+def decode(q: Tensor, k: Tensor, v: Tensor, rule: Rule, softmax: Softmax) -> Tensor:
+    """One sequence's new token, q [heads, 1, dim]: the pooled rule, on two-bit keys but for the sample."""
+    grouped, past, seen = q.unflatten(0, (len(k), -1)), k.shape[1] - 1, [k, v]
+    if past > rule.least:
+        base, step, codes = two_bits(k[:, :past])
+        rough, probes = _wide((base + step * codes).flatten(1, 2)), softmax.scale * _wide(grouped[:, :, 0])
+        sample = _wide(k[:, torch.arange(SAMPLED_KEYS, device=q.device) * past // SAMPLED_KEYS])
+        scores = (probes @ rough.to(probes).mT - (probes @ sample.mT).logsumexp(-1, keepdim=True)).amax(1)
+        kept = choose(F.pad(scores, (0, past - scores.shape[1])), rule.least, rule)[..., None]
+        seen = [torch.cat((x.take_along_dim(kept, 1), x[:, past:]), 1) for x in seen]
+    return attend(grouped, seen[0], seen[1], softmax).flatten(0, 1)

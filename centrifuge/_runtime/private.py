@@ -47,6 +47,11 @@ def is_traced() -> bool:
     return bool(modes or torch._C._is_tracing() or forward_ad._current_level >= 0)
 
 
+def mark_static(x: Tensor) -> None:
+    """So that a compiled step's CUDA graph may write to it."""
+    torch._dynamo.mark_static_address(x)
+
+
 def raw_stream(device: int) -> int:
     return torch._C._cuda_getCurrentRawStream(device)
 
@@ -157,10 +162,13 @@ def is_flattened(p: Tensor | None) -> bool:
 
 # transformers, accelerate, PEFT and TRL.
 
-attention_name = attrgetter("_attn_implementation")
 OWN_LOSS, INITIALIZED = "_loss_function", "_is_hf_initialized"  # attributes of a model, and of a module
 DEVICE_HOOK_NAMES = "_hf_hook", "_old_forward", "forward"
 ACTIVATE = "_activate_lora"  # the context in which PEFT's ParamWrapper calls its module
+
+
+def attention_name(config: Any) -> Any:
+    return config._attn_implementation
 
 
 def name_attention(config: Any, name: str | None) -> None:

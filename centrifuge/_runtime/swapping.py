@@ -1,9 +1,11 @@
 """Changes an entry of a dict, or an attribute through `vars`, for the length of a block."""
 
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
+
+from torch import Tensor, nn
 
 _MISSING, _lock = object(), threading.Lock()
 _values: dict[tuple[int, str], dict[object, Any]] = {}  # the first value, then those of the blocks that are open
@@ -32,3 +34,14 @@ def all_swapped(changes: Iterable[tuple[dict[str, Any], str, Any]]) -> ExitStack
     for change in changes:
         stack.enter_context(swapped(*change))
     return stack
+
+
+def state_keeper(modules: list[nn.Module]) -> Callable[[], None]:
+    """What puts back the tensors that a trial call stores on its modules, as a recurrence may its state."""
+    held = [(m, name, x) for m in modules for name, x in vars(m).items() if x is None or isinstance(x, Tensor)]
+
+    def restore() -> None:
+        for module, name, x in held:
+            vars(module)[name] = x
+
+    return restore

@@ -170,6 +170,13 @@ def _prefill_error(op: Op, backend: str) -> float:
     return float((got - want).norm() / want.norm())
 
 
+def _decode(q: Tensor, k: Tensor, v: Tensor, backend: str) -> Tensor:
+    """Some keys stand out, as the tensor cores' rounding may settle near ties among the others differently."""
+    k = k.clone()
+    k[0, 0, 50:450:25] += q[0, :, 0].repeat(4, 1)
+    return ops.quoka_decode_attention(q[:, :, :1], k, v, ops.QuokaIndex(), 64, backend=backend)
+
+
 def _prefill_checks(device: torch.device) -> Iterator[Check]:
     table, starts, lengths = (
         torch.tensor(x, device=device) for x in ([[3, 0, 2], [1, 0, 0]], [0, 150, 151], [370, 90])
@@ -182,8 +189,10 @@ def _prefill_checks(device: torch.device) -> Iterator[Check]:
         paged = q, k.unflatten(0, (4, 128)), v.unflatten(0, (4, 128)), table, starts, lengths
         calls = {f"quoka_attention, {r}": functools.partial(ops.quoka_attention, *by_head, rule=r) for r in RULES}
         calls["quoka_paged_attention"] = functools.partial(ops.quoka_paged_attention, *paged)
-        for name, call in calls.items():
-            op = functools.partial(call, budget=64, dense_tail=16)
+        calls["quoka_attention, heads"] = functools.partial(ops.quoka_attention, *by_head, queries=[8, 128, 8, 8])
+        calls = {name: functools.partial(call, budget=64, dense_tail=16) for name, call in calls.items()}
+        calls["quoka_decode_attention"] = functools.partial(_decode, *by_head)
+        for name, op in calls.items():
             yield Check(name, dtype, backend, why, functools.partial(_prefill_error, op, backend))
 
 

@@ -12,7 +12,7 @@ import centrifuge
 from centrifuge._bof4.levels import BLOCK_SIZES, METRICS
 from centrifuge._bof4.options import VARIANTS, VERSIONS, Recipe
 from centrifuge._degradation import ALPHA, COMBINATIONS
-from centrifuge._quoka.options import BUDGET, QUERIES
+from centrifuge._quoka.options import BUDGET, FEW_QUERIES, HEADS, QUERIES, RULES
 from centrifuge._training.options import DROP, SELECT
 from centrifuge.cli._defaults import (
     BENCH_BATCH,
@@ -40,6 +40,8 @@ _SUITES = (
     "compact",
     "prefill",
     "first-token",
+    "decode",
+    "next-token",
     "bof4",
     "experts",
     "generate",
@@ -73,7 +75,18 @@ def _port(text: str) -> int:
 def _add_methods(command: argparse.ArgumentParser) -> None:
     command.add_argument("--quoka", action="store_true", help="read long prompts with sparse attention")
     command.add_argument("--budget", type=_count, help=f"the keys that a chunk keeps under --quoka (default: {BUDGET})")
-    command.add_argument("--queries", type=_count, help=f"the probes for a chunk under --quoka (default: {QUERIES})")
+    command.add_argument(
+        "--queries",
+        type=_count,
+        help=f"a chunk's probes under --quoka (default: {FEW_QUERIES}, or {QUERIES} by another --rule)",
+    )
+    command.add_argument("--rule", choices=(HEADS, *RULES), help=f"how --quoka chooses keys (default: {HEADS})")
+    command.add_argument(
+        "--heads", type=Path, metavar="FILE", help="JSON from find_heads (default: found at the start)"
+    )
+    command.add_argument(
+        "--decode-budget", type=_count, metavar="N", help="the keys that a new token attends to (default: all)"
+    )
     command.add_argument("--bof4", action="store_true", help="quantize the weights to 4 bits as they load")
 
 
@@ -149,6 +162,7 @@ def _add_compare(commands: Any) -> argparse.ArgumentParser:
     compare.add_argument(
         "--combine", choices=COMBINATIONS, default=COMBINATIONS[0], help="of several tasks (default: %(default)s)"
     )
+    compare.add_argument("--strict", action="store_true", help="exit with 3 where the data were too few to show a loss")
     compare.add_argument("--out", type=Path, metavar="FILE", help="also write the results here, as JSON")
     return compare
 

@@ -7,6 +7,10 @@
 TARGET void gather(const Prefill& p, const Chunk& chunk, int64_t head, const int32_t* chosen, int64_t first, int64_t count, const Scratch& scratch) {
   for (int64_t j = 0; j < count; ++j) {
     const int64_t i = first + j, position = i >= chunk.keep ? chunk.past + i - chunk.keep : chosen ? chosen[i] : i;
+    if (p.index.data && chosen && i + 12 < chunk.keep) {  // one query leaves no work to hide the wait behind
+      prefetch_row(p, p.k, p.dim, chunk.sequence, head, chosen[i + 12]);
+      prefetch_row(p, p.v, p.value_dim, chunk.sequence, head, chosen[i + 12]);
+    }
     read_words(p, key_at(p, p.k, chunk.sequence, head, position), p.k.step, scratch.keys + j * pitch(words(p.dim)));
     const char* value = key_at(p, p.v, chunk.sequence, head, position);
     float* target = scratch.values + (kPairs ? j / 2 : j) * pitch(p.value_dim);

@@ -5,9 +5,12 @@
 
 #include "attend.h"
 
+#include "decode.h"
+
 TARGET void run(const Prefill& p, const Chunk* chunks, int64_t count, int64_t head, const Scratch& scratch) {
   const bool selects = chunks->keep < chunks->past;
-  if (selects && chunks->keep > p.sinks + p.window) score_keys(p, chunks, count, head, scratch);
+  if (selects && p.index.data) score_indexed(p, *chunks, head, scratch);
+  else if (selects && chunks->keep > p.sinks + p.window) score_keys(p, chunks, count, head, scratch);
   for (int64_t i = 0; i < count; ++i) {
     const Chunk& chunk = chunks[i];
     if (selects) choose_keys(p, chunk, scratch.ranks + i * p.longest, scratch);

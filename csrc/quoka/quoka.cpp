@@ -1,6 +1,7 @@
 // QuoKA attention: each chunk of queries picks its keys and attends to them. C ABI, loaded by ctypes.
 // centrifuge/_quoka/reference.py defines the result.
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
@@ -28,10 +29,11 @@ struct Prefill {
   int64_t chunks, kv_heads, group, dim, value_dim, dtype, page, table_width, longest;
   int64_t chunk, queries, sinks, window, paper;
   float scale, softcap;  // softcap 0: none
-  Strided q, k, v, out;
+  Strided q, k, v, out, index;  // the last is null but for decoding
   const Chunk* plan;
   const int32_t* table;
   const float* sink_logits;  // [heads], or null
+  const int32_t* head_queries;  // [heads], or null for `queries` on each
   float* scratch;            // [threads, centrifuge_quoka_scratch], 64-byte aligned
 };
 
@@ -43,6 +45,7 @@ constexpr int kKeys = 96;      // keys gathered at a time
 constexpr int kColumns = 512;  // (query, head) pairs that share one gathering
 constexpr int kTogether = 4;   // chunks that share one pass over the keys, to score them
 constexpr int kSampledKeys = 128;
+constexpr int kIndexed = 32;  // keys in a page of the index
 constexpr float kTiny = 1e-12f;
 
 constexpr int64_t round_up(int64_t n, int64_t unit) { return (n + unit - 1) / unit * unit; }
@@ -50,7 +53,13 @@ constexpr int64_t round_up(int64_t n, int64_t unit) { return (n + unit - 1) / un
 // Of gathered rows. An odd number of cache lines, so that a column spreads over all the sets of L1.
 constexpr int64_t pitch(int64_t dim) { return round_up(dim, 32) + 16; }
 
-int64_t probes_per_chunk(const Prefill& p) { return p.paper ? p.queries : p.queries * p.group; }
+int64_t queries_of(const Prefill& p, int64_t head) { return p.head_queries ? p.head_queries[head] : p.queries; }
+
+int64_t probes_per_chunk(const Prefill& p, int64_t kv_head) {
+  int64_t total = 0;
+  for (int64_t g = 0; g < (p.paper ? 1 : p.group); ++g) total += queries_of(p, kv_head * p.group + g);
+  return total;
+}
 
 // One thread's memory.
 struct Scratch {
@@ -63,10 +72,12 @@ struct Scratch {
       floats += round_up(n, 16);
       return base ? base + floats - round_up(n, 16) : nullptr;
     };
-    const int64_t wide = pitch(std::max(p.dim, p.value_dim)), columns = round_up(kTogether * probes_per_chunk(p), 64);
+    int64_t most = 0;
+    for (int64_t head = 0; head < p.kv_heads; ++head) most = std::max(most, probes_per_chunk(p, head));
+    const int64_t wide = pitch(std::max(p.dim, p.value_dim)), columns = round_up(kTogether * most, 64);
     keys = take(kKeys * wide), values = take(kKeys * wide), row = take(2 * wide), scores = take(kKeys * columns);
     q_t = take(kColumns * wide), out_t = take(kColumns * wide), chunk = take(p.chunk * (p.dim + 2));
-    probes = take(probes_per_chunk(p) * p.dim), probes_t = take(columns * wide), offsets = take(3 * columns);
+    probes = take(most * p.dim), probes_t = take(columns * wide), offsets = take(3 * columns);
     ranks = reinterpret_cast<int32_t*>(take(kTogether * p.longest));
     chosen = reinterpret_cast<int32_t*>(take(p.longest)), spare = reinterpret_cast<int32_t*>(take(p.longest));
   }
@@ -87,6 +98,17 @@ char* query_at(const Prefill& p, const Strided& x, const Chunk& chunk, int64_t h
   int64_t position = chunk.past + index;
   if (p.table && !p.page) position = p.table[chunk.sequence * p.table_width + position];
   return address(p, x, p.page ? 0 : chunk.sequence, head, position + chunk.shift);
+}
+
+uint32_t* index_at(const Prefill& p, int64_t sequence, int64_t head, int64_t page) {
+  const int64_t outer = p.page ? p.table[sequence * p.table_width + page * kIndexed / p.page] : sequence;
+  const int64_t row = p.page ? page % (p.page / kIndexed) : page;
+  return reinterpret_cast<uint32_t*>(p.index.data) + outer * p.index.outer + head * p.index.head + row * p.index.row;
+}
+
+void prefetch_row(const Prefill& p, const Strided& x, int64_t dim, int64_t sequence, int64_t head, int64_t position) {
+  const char* row = key_at(p, x, sequence, head, position);
+  for (int64_t line = 0; line < dim * (p.dtype == kFloat32 ? 4 : 2); line += 64) __builtin_prefetch(row + line);
 }
 
 #include "../shared/halves.h"
@@ -138,6 +160,22 @@ int centrifuge_has_bf16() {
 }
 
 int64_t centrifuge_quoka_scratch(const Prefill* p) { return Scratch(*p, nullptr).floats; }
+
+// Indexes pages [spans[2 i], spans[2 i + 1]) of each of p.chunks sequences.
+void centrifuge_quoka_index(const Prefill* problem, const int32_t* spans, int isa, int threads) {
+  const Prefill& p = *problem;
+  const auto run = isa == 2 ? avx512::index_page : isa == 1 ? avx2::index_page : portable::index_page;
+  for (int64_t i = 0; i < p.chunks; ++i) {
+    const int64_t pages = spans[2 * i + 1] - spans[2 * i];
+    if (pages <= 0) continue;
+#pragma omp parallel num_threads(threads) if (pages > 1)
+    {
+      std::vector<float> keys(kIndexed * round_up(p.dim, 16));
+#pragma omp for
+      for (int64_t j = 0; j < pages * p.kv_heads; ++j) run(p, i, j / pages, spans[2 * i] + j % pages, keys.data());
+    }
+  }
+}
 
 // isa: as centrifuge_best_isa, or 3 for bf16 input where centrifuge_has_bf16.
 void centrifuge_quoka_attention(const Prefill* problem, int isa, int threads) {

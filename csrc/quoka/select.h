@@ -57,12 +57,14 @@ TARGET void pooled_probes(const Prefill& p, int64_t n, int64_t count, float* pro
 
 // Fills scratch.probes, and returns how many there are.
 TARGET int64_t make_probes(const Prefill& p, const Chunk& chunk, int64_t kv_head, const Scratch& scratch) {
-  const int64_t count = std::min<int64_t>(p.queries, chunk.count), total = p.paper ? count : count * p.group;
-  std::fill(scratch.probes, scratch.probes + total * p.dim, 0.0f);
-  for (int64_t g = 0; g < p.group; ++g) {
-    read_chunk(p, chunk, kv_head * p.group + g, scratch);
+  int64_t total = 0;
+  std::fill_n(scratch.probes, probes_per_chunk(p, kv_head) * p.dim, 0.0f);
+  for (int64_t head = kv_head * p.group; head < (kv_head + 1) * p.group; ++head) {
+    const int64_t count = std::min<int64_t>(queries_of(p, head), chunk.count);
+    read_chunk(p, chunk, head, scratch);
     if (p.paper) add_paper_probes(p, chunk.count, count, scratch);
-    else pooled_probes(p, chunk.count, count, scratch.probes + g * count * p.dim, scratch);
+    else pooled_probes(p, chunk.count, count, scratch.probes + total * p.dim, scratch);
+    total = p.paper ? count : total + count;
   }
   return total;
 }
@@ -96,7 +98,7 @@ TARGET void sample_keys(const Prefill& p, const Chunk& chunk, int64_t head, int6
 // whole vectors. Spare columns repeat a probe.
 TARGET void score_keys(const Prefill& p, const Chunk* chunks, int64_t count, int64_t head, const Scratch& scratch) {
   const int64_t depth = words(p.dim), row = pitch(depth), lanes = count == 3 ? 4 : count;
-  const int64_t columns = round_up(lanes * probes_per_chunk(p), kWidth);
+  const int64_t columns = round_up(lanes * probes_per_chunk(p, head), kWidth);
   float *offsets = scratch.offsets, *lse = offsets + columns;
   for (int64_t lane = 0, probes = 0; lane < lanes; ++lane) {
     if (lane < count) {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import TYPE_CHECKING
 
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from centrifuge.kernels import _tuning
 from centrifuge.kernels._launcher import Tiling, dot_precision, is_hopper, power_of_2
+from centrifuge.kernels.quoka import _index
 from centrifuge.kernels.quoka._attend import attend
 from centrifuge.kernels.quoka._choose import choose_keys
 from centrifuge.kernels.quoka._probes import paper_probes, pooled_probes
@@ -19,9 +21,10 @@ if TYPE_CHECKING:
     from centrifuge._quoka.planning import Plan
     from centrifuge._quoka.reference import Softmax
 
-_WAVE_BYTES = 2**29  # of scores and choices. With 8 KV heads, 32k tokens are one wave and 128k are nine.
+WAVE_BYTES = 2**29  # of scores and choices. With 8 KV heads, 32k tokens are one wave and 128k are nine.
 _SPAN = 4096  # keys that one program scores
 _MOST_SETS = 4096
+_INDEXED_SPAN, _SHARES = 512, 16
 
 
 # The tilings of scoring and of attention for 16-bit inputs, by padded head size. wgmma needs 64 rows
@@ -50,6 +53,31 @@ def tilings(dtype: torch.dtype, device: torch.device, padded: int) -> tuple[Tili
     )
 
 
+@functools.lru_cache(maxsize=1024)
+def _runs(queries: tuple[int, ...], group: int, slots: int, part: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The `Runs` of `pooled_probes`, in whole parts, and the `Used` of `score_keys`."""
+    heads = [queries[first : first + group] for first in range(0, len(queries), group)]
+    runs = [[(g, n, first) for g, n in enumerate(own) for first in range(0, n, slots)] for own in heads]
+    most = math.ceil(max(map(len, runs)) * slots / part) * part // slots
+    tables = [[*own, *[(group, 1, 0)] * (most - len(own))] for own in runs], [len(own) * slots for own in runs]
+    first, second = (torch.tensor(x, dtype=torch.int32).to(device, non_blocking=True) for x in tables)
+    return first, second
+
+
+def _layout(k: Tensor, plan: Plan) -> tuple[dict[str, int], tuple[Tensor, int]]:
+    page = 0 if plan.table is None else plan.page or -1
+    shape = {"KV_HEADS": k.shape[1], "DIM": k.shape[3], "PADDED": power_of_2(k.shape[3], 16), "PAGE": page}
+    return shape, (plan.chunks, 0) if plan.table is None else (plan.table, 16 * plan.table.shape[1])
+
+
+def index_keys(k: Tensor, index: Tensor, spans: Tensor, plan: Plan) -> None:
+    shape, layout = _layout(k, plan)
+    with torch.cuda.device_of(k):
+        _index.index_keys[(len(spans) * k.shape[1] * _SHARES,)](
+            k, k.stride(), index, index.stride(), spans, layout, SHARES=_SHARES, **shape
+        )
+
+
 class _Selection:
     """The memory of one wave, and the three launches that fill `chosen`."""
 
@@ -59,13 +87,16 @@ class _Selection:
         self.precision = dot_precision(q.dtype)
         self.group, self.slots = q.shape[1] // kv_heads, power_of_2(rule.queries)
         self.count = self.slots if rule.paper else self.slots * power_of_2(self.group)
+        self.part, self.runs, self.used = min(self.count, tiling.ROWS), None, None
+        if rule.head_queries:
+            self.part = max(self.part, self.slots)
+            self.runs, self.used = _runs(rule.head_queries, self.group, self.slots, self.part, q.device)
+            self.count = self.runs.shape[1] * self.slots
         self.sets = min(power_of_2(2 * plan.most_kept, 128), _MOST_SETS)
-        page = 0 if plan.table is None else plan.page or -1
-        self.shape = {"KV_HEADS": kv_heads, "DIM": dim, "PADDED": power_of_2(dim, 16), "PAGE": page}
-        self.layout = (plan.chunks, 0) if plan.table is None else (plan.table, 16 * plan.table.shape[1])
+        self.shape, self.layout = _layout(k, plan)
         self.width, self.most_kept = (16 * math.ceil(n / 16) for n in (plan.longest, plan.most_kept))
         words = self.width + self.most_kept + 2 * self.sets + self.count * (power_of_2(dim, 16) + 1)
-        self.wave = min(len(plan.chunks), max(1, _WAVE_BYTES // (4 * kv_heads * words)))
+        self.wave = min(len(plan.chunks), max(1, WAVE_BYTES // (4 * kv_heads * words)))
         rows = self.wave * kv_heads
         self.probes = q.new_empty(rows, self.count, power_of_2(dim, 16))
         self.offsets = q.new_empty(rows, self.count, dtype=torch.float32)
@@ -89,6 +120,7 @@ class _Selection:
                 k.stride(),
                 *shared,
                 self.scale,
+                self.runs,
                 HEADS=heads,
                 STEP=32,
                 num_stages=1,
@@ -98,11 +130,18 @@ class _Selection:
 
     def _score(self, first: int, chunks: int) -> None:
         rule, (columns, step, warps, stages) = self.plan.rule, self.tiling
-        part = min(self.count, columns)
+        if (index := self.plan.index) is not None:
+            _index.score_indexed[(chunks * self.k.shape[1] * math.ceil(self.width / _INDEXED_SPAN),)](
+                *(index, index.stride(), self.plan.chunks, self.layout, self.probes, self.offsets, self.ranks),
+                *(self.width, first, rule.sinks, rule.window, self.scale),
+                **{"PROBES": self.count, "SPAN": _INDEXED_SPAN, "PRECISION": self.precision} | self.shape,
+            )
+            return
+        part = min(self.part, columns)
         together = min(16, columns // part)
         score_keys[(math.ceil(chunks / together) * self.k.shape[1] * math.ceil(self.width / _SPAN),)](
             *(self.k, self.k.stride(), self.plan.chunks, self.layout, self.probes, self.offsets, self.ranks),
-            *(self.width, first, chunks, rule.sinks, rule.window, 1.0 if rule.paper else self.scale),
+            *(self.width, first, chunks, rule.sinks, rule.window, 1.0 if rule.paper else self.scale, self.used),
             **{"PAPER": rule.paper, "PROBES": self.count, "TOGETHER": together, "PART": part, "SPAN": _SPAN},
             **{"STEP": step, "num_warps": warps, "num_stages": stages, "PRECISION": self.precision} | self.shape,
         )
@@ -125,6 +164,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, out: Tensor, plan: Plan, softmax:
     with torch.cuda.device_of(q):
         scoring, tiling = tilings(q.dtype, q.device, power_of_2(max(q.shape[3], v.shape[3]), 16))
         selection = _Selection(q, k, plan, float(softmax.scale), scoring)
+        tiling = tiling if plan.index is None else tiling._replace(ROWS=16, num_warps=4)
         tiles = math.ceil(plan.rule.chunk * selection.group / tiling.ROWS)
         constants: dict[str, object] = {
             "GROUP": selection.group,

@@ -84,6 +84,7 @@ def pooled_probes(
     Offsets: tl.tensor,
     first: int,
     scale: float,
+    Runs: tl.tensor,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
@@ -95,18 +96,26 @@ def pooled_probes(
     HEADS: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    """A program takes one chunk and query head, of HEADS for each KV head. Step t reads query t of every run."""
+    """A program takes one chunk and query head, of HEADS for each KV head. Step t reads query t of every run.
+
+    Where heads differ in their probes, it takes SLOTS of one head's instead, and Runs [KV_HEADS, HEADS, 3] says
+    which: the head in its group, its number of probes, and the first of these.
+    """
     g, kv_head = tl.program_id(0) % HEADS, tl.program_id(0) // HEADS % KV_HEADS
+    slot, queries = tl.arange(0, SLOTS), QUERIES
+    if Runs is not None:
+        entry = Runs + tl.program_id(0) % (KV_HEADS * HEADS) * 3
+        g, queries, slot = tl.load(entry), tl.load(entry + 1), slot + tl.load(entry + 2)
     sequence, past, count, keep, shift = load_chunk(Chunks, first + tl.program_id(0) // (HEADS * KV_HEADS))
     if keep == past:
         return
-    slot, runs, head = tl.arange(0, SLOTS), tl.minimum(count, QUERIES), kv_head * GROUP + g
+    runs, head = tl.minimum(count, queries), kv_head * GROUP + g
     filled = (slot < runs) & (g < GROUP)
     begin, end = tl.cdiv(slot * count, runs), tl.cdiv((slot + 1) * count, runs)
     total = tl.zeros([SLOTS, PADDED], tl.float32)
-    for t in range(tl.cdiv(count, runs)):
-        real = filled & (begin + t < end)
-        rows = query_rows(layout, sequence, past + begin + t, shift, real, PAGE)
+    for t in range(0, count, SLOTS):
+        real = (t + tl.arange(0, SLOTS) < count) & (g < GROUP)
+        rows = query_rows(layout, sequence, past + t + tl.arange(0, SLOTS), shift, real, PAGE)
         total += load_rows(Q, q_strides, rows, head, real, DIM, PADDED).to(tl.float32)
     mean = tl.sum(total, 0)[None, :] / count
 

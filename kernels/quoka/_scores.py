@@ -21,6 +21,7 @@ def score_keys(
     sinks: int,
     window: int,
     scale: float,
+    Used: tl.tensor,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     PADDED: tl.constexpr,
@@ -38,7 +39,7 @@ def score_keys(
     The paper's rule divides by the key's length instead. A program takes SPAN keys of one head and
     TOGETHER chunks, so that each key that it loads meets a full tile of probes, PART from each chunk.
     Keys run down the tile, so that the maximum stays within a few threads. Chunks vary fastest, so
-    that neighbouring programs find the keys in L2.
+    that neighbouring programs find the keys in L2. Used [KV_HEADS] counts the probes of each, if they differ.
     """
     tiles = tl.cdiv(chunks, TOGETHER)
     start, head = tl.program_id(0) % tiles * TOGETHER, tl.program_id(0) // tiles % KV_HEADS
@@ -58,7 +59,7 @@ def score_keys(
         left -= ends
         end = tl.minimum(tl.max(ends, 0), begin + SPAN)
         written = tl.reshape(tl.broadcast_to((ends > 0)[:, None], [TOGETHER, PART]), [TOGETHER * PART])
-        for part in range(0, PROBES, PART):
+        for part in range(0, PROBES if Used is None else tl.load(Used + head), PART):
             row = (owner * KV_HEADS + head) * PROBES + part + column % PART
             probes = tl.load(Probes + row[:, None] * PADDED + tl.arange(0, PADDED), mask=written[:, None], other=0.0)
             offsets = tl.load(Offsets + row, mask=written, other=0.0)

@@ -97,7 +97,7 @@ def test_bad_data_files(tmp_path, monkeypatch, name, content, message):
 def test_doctor(capsys):
     assert main(["doctor", "--device", "cpu"]) == 0
     printed = capsys.readouterr().out
-    assert printed.count("ok, error") == 36
+    assert printed.count("ok, error") == 42
     assert f"backward: C++ ({native.ISAS[native.best_isa()]})" in printed
 
 
@@ -129,7 +129,7 @@ def test_doctor_finds_a_wrong_prefill_kernel(capsys, monkeypatch):
     right = quoka_on_cpu.attention
     monkeypatch.setattr(quoka_on_cpu, "attention", lambda q, *rest: right(q.flip(1), *rest))
     assert main(["doctor", "--device", "cpu"]) == 1
-    assert len(re.findall("quoka_.*WRONG", capsys.readouterr().out)) == 9
+    assert len(re.findall("quoka_.*WRONG", capsys.readouterr().out)) == 15
 
 
 def test_doctor_finds_a_wrong_bof4_kernel(capsys, monkeypatch):

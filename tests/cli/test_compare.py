@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from models import tokens, words
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache, LlamaForCausalLM
 
 pytest.importorskip("scipy")
 pytest.importorskip("tabulate")
@@ -165,6 +165,17 @@ def test_the_methods_run_and_pieces_change_nothing(compare, saved_llama, tmp_pat
     for side in ("baseline", "candidate"):
         assert used["peak_bytes"][side] > used["weight_bytes"][side] + 1000 * 64 * 4
         assert min(used["first_token_seconds"][side], used["tokens_per_second"][side]) > 0
+
+
+def test_sparse_decoding_is_scored_a_token_at_a_time(compare, saved_llama, tmp_path, spy):
+    ids, steps = tokens(1, 100), spy(quoka_on_cpu, "index_keys")
+    model, cache = centrifuge.patch_prefill(load(saved_llama), 1.0, decode_budget=64), DynamicCache()
+    result = compare(saved_llama, "--data", lines(tmp_path / "a.jsonl", [words(ids[0])]), "--decode-budget", 64)
+    assert len(steps) >= 2 * (99 - 64)
+    logits = torch.cat([model(x, past_key_values=cache).logits[0].detach() for x in ids[:, :-1].split(1, 1)])
+    want = torch.nn.functional.cross_entropy(logits, ids[0, 1:]).exp().item()
+    assert result["tasks"][0]["perplexity"]["candidate"] == pytest.approx(want, rel=1e-4)
+    assert result["tasks"][0]["kl"] > 1e-5
 
 
 def test_quoka_alone_leaves_the_baseline_dense(compare, saved_llama, tmp_path):

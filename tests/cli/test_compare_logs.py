@@ -103,3 +103,30 @@ def test_other_refusals(logs, capsys):
     refused("no task has an accuracy", sides=[file(logs, "dense", "prose")] * 2)
     file(logs, "bof4", "sums").unlink()
     refused("only one of the logs has sums")
+
+
+def ruler(folder, side, scores):
+    (folder / side).mkdir()
+    lines = [{"doc_id": i, "filter": "none", "4096": -1.0, length: x} for i, (length, x) in enumerate(scores)]
+    (folder / side / "samples_niah.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+
+
+def test_ruler_is_read_by_length(tmp_path, capsys):
+    ruler(tmp_path, "dense", [("4096", 1.0)] * 2 + [("8192", 0.75)] * 6)
+    ruler(tmp_path, "bof4", [("4096", 1.0)] * 2 + [("8192", 0.5)] * 6)
+    status, result = compare(tmp_path)
+    assert summary(result) == {"niah@4096": ("4096", 1, 1, 0, 0), "niah@8192": ("8192", 0.75, 0.5, 6, 0)}
+    assert (status, result["verdict"]["p_value"]) == (1, pytest.approx(1 / 64))
+    assert "partial credit" in result["notes"][0]
+    assert [compare(tmp_path, *x.split())[0] for x in ("--metric 4096", "--metric 4096 --strict", "--strict")] == [
+        0,
+        3,
+        1,
+    ]
+    ruler(tmp_path, "other", [("4096", 1.0)] * 8)
+    assert compare(tmp_path, sides=("dense", "other"))[0] == compare(tmp_path, "--metric", "16")[0] == 2
+    assert "under one length" in capsys.readouterr().err
+
+
+def test_strict_passes_data_that_could_have_shown_a_loss(logs):
+    assert compare(logs, "--strict")[0] == 0

@@ -22,7 +22,7 @@ from centrifuge.cli._main import main
 from centrifuge.cli._serve import command as serve_command
 from centrifuge.cli._shared.methods import Methods
 
-openai = pytest.importorskip("openai")
+openai, httpx = pytest.importorskip("openai"), pytest.importorskip("httpx")
 recent = pytest.mark.skipif(bool(serve_command.missing()), reason=f"the server cannot start: {serve_command.missing()}")
 
 BUDGET, LAYERS, NEW = 16, 2, 6
@@ -70,13 +70,13 @@ def serving(folder, saved, *options):
             process.kill()
 
 
-def the_kernels_run(server, reply, want, unpatched):
+def the_kernels_run(server, reply, want, unpatched, steps):
     ids = tokens(1, 600)[0]
     assert reply(ids) == want(ids) not in [continuation(model, ids) for model in unpatched]
-    assert server.calls("quoka") == LAYERS
+    assert server.calls("quoka") == LAYERS * steps
     assert server.calls("bof4") >= 7 * LAYERS * (NEW - 1)
     assert reply(ids[:20]) == want(ids[:20])
-    assert server.calls("quoka") == LAYERS
+    assert server.calls("quoka") == LAYERS * steps
 
 
 def chats_stream(server, want):
@@ -120,28 +120,53 @@ def a_long_prompt_is_refused(server, reply, want):
     assert reply(ids := tokens(1, 9)[0]) == want(ids)
 
 
+def nothing_is_ignored(server):
+    def post(route, **body):
+        return httpx.post(f"{server.url}/{route}", json={"model": MODEL} | body, timeout=120, trust_env=False)
+
+    chat, text = {"messages": [{"role": "user", "content": "w5"}], "max_tokens": 2}, {"prompt": "w5", "max_tokens": 2}
+    ignored = {"n": 2, "logprobs": True, "response_format": {"type": "json_object"}, "tool_choice": "required"}
+    cases = [("chat/completions", chat | {name: x}, name) for name, x in (ignored | {"presence_penalty": 1}).items()]
+    cases += [
+        ("chat/completions", {"messages": [x]}, cause)
+        for x, cause in (({}, "role"), ({"role": "user", "content": 5}, "content"))
+    ]
+    cases += [("chat/completions", x, "messages") for x in ({}, {"messages": []})]
+    cases += [("completions", text | x, next(iter(x))) for x in ({"prompt": ""}, {"logprobs": 0}, {"max_tokens": []})]
+    cases += [("completions", text | {"logit_bias": {"5": 9}}, "logit_bias"), ("responses", {}, "input")]
+    for route, body, cause in cases:
+        assert ((reply := post(route, **body)).status_code, cause in reply.json()["error"]["message"]) == (400, True)
+    for route, body in (("chat/completions", chat | {"tool_choice": "none"}), ("completions", text)):
+        assert post(route, **body, n=1, presence_penalty=0, user="a", stream=True).text.endswith("data: [DONE]\n\n")
+
+
 @recent
 @pytest.mark.parametrize("batching", [False, True], ids=["quantized as it loads", "checkpoint, continuous batching"])
 @pytest.mark.rare(when=lambda batching: batching)
 def test_a_server(saved_llama, checkpoint, tmp_path, capsys, batching):
     """One test, as a server is slow to start. No batch is large enough to cut a prompt."""
-    sparse = functools.partial(centrifuge.patch_prefill, budget=BUDGET)
+    sparse = functools.partial(centrifuge.patch_prefill, budget=BUDGET, decode_budget=None if batching else 256)
     want = functools.partial(continuation, sparse(load(checkpoint)))
     batched = checkpoint, "--continuous-batching", "--cb-num-blocks", 64, "--cb-max-batch-tokens", 2048
     with serving(
-        tmp_path, *(batched if batching else (saved_llama, "--bof4")), "--quoka", "--budget", BUDGET
+        tmp_path,
+        *(batched if batching else (saved_llama, "--bof4", "--decode-budget", 256)),
+        "--quoka",
+        "--budget",
+        BUDGET,
     ) as server:
 
         def reply(ids):
             return server.complete(prompt=words(ids), max_tokens=NEW).choices[0].text.strip()
 
-        assert f"QuoKA (budget {BUDGET}, 16 queries)" in server.said
-        the_kernels_run(server, reply, want, [load(checkpoint), sparse(load(saved_llama))])
+        assert f"QuoKA (budget {BUDGET}, 8 queries, heads)" in server.said
+        the_kernels_run(server, reply, want, [load(checkpoint), sparse(load(saved_llama))], 1 if batching else NEW)
         chats_stream(server, want)
         the_manuals_client_runs(server, capsys)
         eight_requests_run_at_once(server, reply, want)
         a_dropped_connection_ends_its_request(server, reply, want)
         a_long_prompt_is_refused(server, reply, want)
+        nothing_is_ignored(server)
 
 
 @recent
@@ -150,6 +175,9 @@ def test_a_server(saved_llama, checkpoint, tmp_path, capsys, batching):
     [
         ("{model} --budget 8", "settings of --quoka"),
         ("{model} --quoka --queries 999", "--queries"),
+        ("{model} --decode-budget 8", "--decode-budget"),
+        ("{model} --decode-budget 64 --continuous-batching", "copies out"),
+        ("{model} --quoka --heads {model}/model.safetensors", "as JSON"),
         ("{model} --bof4 --quantization bnb-4bit", "choose one"),
         ("{model} --api-server-count 2", "not supported"),
         ("{model} --quokka", "--quokka"),

@@ -14,7 +14,7 @@ from transformers.masking_utils import flash_attention_mask
 import centrifuge
 from centrifuge._quoka import on_cpu
 
-OPTIONS = {"budget": 16, "chunk": 8, "queries": 4, "dense_tail": 4}
+OPTIONS = {"budget": 16, "chunk": 8, "queries": 4, "dense_tail": 4, "rule": "pooled"}
 GREEDY = {"max_new_tokens": 4, "min_new_tokens": 4, "return_dict_in_generate": True, "output_logits": True}
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 

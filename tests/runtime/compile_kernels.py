@@ -46,6 +46,7 @@ def bof4(dtype, columns, block):
 VARIANTS = variants.of_the_benchmarks() | {
     "wide: attention": partial(variants.attention, (32, 8, 128)),
     "wide: paged": partial(variants.prefill, (32, 8, 128), "pooled", paged=True),
+    "wide: paged decoding": partial(variants.decode, (32, 8, 128), page=32),
     "tf32": partial(variants.attention, (32, 4, 64), dtype=torch.float32),
     "fast: bf16, 128, capped": partial(training, 128, torch.bfloat16, 30.0),
     "fast: bf16, 64, capped": partial(training, 64, torch.bfloat16, 30.0),

@@ -14,13 +14,15 @@ ROOT = Path(__file__).parents[2]
 OLDEST = Path(sys.prefix) / "oldest-triton"
 SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}  # sm_86 and sm_89 run the sm_80 tilings in 99 KiB
 PRODUCTS = "attention_forward", "attention_dq", "attention_dkdv", "score_keys", "attend"
-HEADLINE = "train", "prefill: pooled", "bof4: 1 rows"
+HEADLINE = "train", "prefill: heads", "bof4: 1 rows"
 THE_REST = (
     "checkpointing",
     "memory",
     "host",
     "prefill",
     "first-token",
+    "decode",
+    "next-token",
     "bof4",
     "experts",
     "generate",

@@ -428,3 +428,9 @@ def _():
 def _():
     wrapper = pytest.importorskip("peft.tuners.lora.layer").ParamWrapper
     assert f"with self.{private.ACTIVATE}(self.active_adapters):" in inspect.getsource(wrapper.forward)
+
+
+@checks("mark_static")
+def _():
+    private.mark_static(x := torch.ones(1))
+    assert x._dynamo_static_input_type

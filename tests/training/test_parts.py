@@ -15,7 +15,7 @@ from centrifuge._quoka import on_cpu
 
 HYBRIDS = "qwen3_5_text", "qwen3_next", "lfm2", "nemotron_h"
 SHARING = "gemma4_text", "gemma3n_text"
-SPARSE = {"budget": 16, "chunk": 8, "queries": 4, "dense_tail": 4}
+SPARSE = {"budget": 16, "chunk": 8, "queries": 8, "dense_tail": 4}  # the heads are sought, and change nothing
 rare = pytest.mark.rare(when=lambda kind: kind not in ("qwen3_5_text", "gemma3n_text"))
 
 

@@ -229,7 +229,6 @@ def test_filtered_training_learns():
 def test_the_public_names_and_a_light_import():
     script = "import sys, centrifuge; print(centrifuge.__all__, 'torch' in sys.modules)"
     printed = subprocess.check_output([sys.executable, "-c", script], text=True)
-    names = (
-        "BOF4Config DropSchedule backward_filter degradation_test last_step nn ops patch patch_prefill quantize unpatch"
-    )
+    names = "BOF4Config DropSchedule PatchCallback backward_filter check_gradient degradation_test find_heads last_step"
+    names += " nn ops patch patch_prefill quantize unpatch"
     assert printed.strip() == f"{names.split()} False"

@@ -9,6 +9,7 @@ from transformers.masking_utils import causal_mask_function, sdpa_mask
 
 from centrifuge._hf.interface import stock_attention, stock_mask_for, unknown_tensors
 from centrifuge._hf.masks import ENTRIES_AT_ONCE, HIDDEN, Deferred
+from centrifuge._quoka.heads import Heads, queries_of
 from centrifuge._quoka.op import Prefill, check_inputs, choose_backend
 from centrifuge._quoka.options import Rule
 from centrifuge._quoka.paged import PagedPrefill, check_contents
@@ -28,7 +29,7 @@ def unsupported(cause: str) -> NotImplementedError:
     )
 
 
-def _is_local(module: Any, mask: object, options: dict[str, Any], keys: int) -> bool:
+def is_local(module: Any, mask: object, options: dict[str, Any], keys: int) -> bool:
     """Whether the layer has a sliding window or chunks. A window as long as the model's context is none."""
     config = module.config
     kinds, index = getattr(config, "layer_types", None), getattr(module, "layer_idx", None)
@@ -43,13 +44,13 @@ def _is_local(module: Any, mask: object, options: dict[str, Any], keys: int) -> 
     return bool(window and window < max(keys, getattr(config, "max_position_embeddings", 0)))
 
 
-def _checked(module: Any, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def checked(module: Any, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     q, k, v = autocast_inputs(q, k, v)
     check_inputs(q, k, v, lambda: f"{[list(x.shape) for x in (q, k, v)]} from {type(module).__name__}")
     return q, k, v
 
 
-def _softmax(q: Tensor, options: dict[str, Any]) -> Softmax:
+def softmax_of(q: Tensor, options: dict[str, Any]) -> Softmax:
     scale, sinks = options.get("scaling"), options.get("s_aux")
     return Softmax(
         q.shape[-1] ** -0.5 if scale is None else float(scale),
@@ -58,12 +59,24 @@ def _softmax(q: Tensor, options: dict[str, Any]) -> Softmax:
     )
 
 
+class Numbering:
+    """A layer's number: its own, or else its place among the calls."""
+
+    calls = -1
+
+    def __call__(self, module: Any) -> int:
+        self.calls += 1
+        return self.calls if getattr(module, "layer_idx", None) is None else int(module.layer_idx)
+
+
 class Call:
     """The attention function of one call, in which `new` tokens bring the sequence to `keys`."""
 
     def __init__(self, rule: Rule, backend: str, new: int, keys: int, to_come: int, given: set[str]) -> None:
         self.rule, self.backend, self.new, self.keys, self.to_come = rule, backend, new, keys, to_come
         self.given, self.full_layers = given, 0
+        self.heads: Heads = []
+        self.numbering, self.own_rule = Numbering(), rule  # of the layer that is running
         # By the id of a mask, which is held too, so that the id stays its own.
         self.prefills: dict[int, tuple[object, Prefill]] = {}
 
@@ -128,13 +141,15 @@ class Call:
 
     @torch.compiler.disable
     def __call__(self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: object, **options: Any) -> Any:
-        if not self._is_causal(module, options.get("is_causal")) or _is_local(module, mask, options, self.keys):
+        layer = self.numbering(module)
+        if not self._is_causal(module, options.get("is_causal")) or is_local(module, mask, options, self.keys):
             return self._stock(module, q, k, v, mask, options)
         self.full_layers += 1
         if reason := unknown_tensors(options, self.given):
             raise unsupported(reason)
         if options.get("dropout"):
             raise unsupported(f"{type(module).__name__} applies attention dropout, as in training mode")
+        self.own_rule = self.rule.with_queries(queries_of(self.heads, self.rule, layer, range(q.shape[1])))
         return self._full(module, q, k, v, mask, options)
 
     def _full(self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: object, options: dict[str, Any]) -> Any:
@@ -149,8 +164,8 @@ class Call:
         prefill = self.prefills[id(mask)][1]
         if prefill.key_mask is None and keeps_all(self.rule, self.new, self.keys, self.to_come):
             return self._stock(module, q, k, v, mask, options)
-        q, k, v = _checked(module, q, k[:, :, : self.keys], v[:, :, : self.keys])  # a static cache is longer
-        return prefill(q, k, v, _softmax(q, options)).transpose(1, 2).contiguous(), None
+        q, k, v = checked(module, q, k[:, :, : self.keys], v[:, :, : self.keys])  # a static cache is longer
+        return prefill(q, k, v, softmax_of(q, options), self.own_rule).transpose(1, 2).contiguous(), None
 
 
 class BatchedCall(Call):
@@ -168,7 +183,7 @@ class BatchedCall(Call):
     def _full(self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: object, options: dict[str, Any]) -> Any:
         if options.get("cache") is not None or not isinstance(options.get("cu_seq_lens_k"), Tensor):
             raise unsupported(OLD_BATCHING)
-        q, k, v = (x[0].transpose(0, 1) for x in _checked(module, q, k, v))
+        q, k, v = (x[0].transpose(0, 1) for x in checked(module, q, k, v))
         k, v = k[:, None], v[:, None]
         if self.paged is None:
             starts, key_starts = options["cu_seq_lens_q"].long(), options["cu_seq_lens_k"].long()
@@ -176,5 +191,6 @@ class BatchedCall(Call):
             check_contents(len(q), starts, keys, torch.stack((first, first + keys - 1), 1), k, self.keys)
             self.paged = PagedPrefill(self.rule, first[:, None], starts, keys, None, self.keys, end_to_end=True)
         out = q.new_zeros(*q.shape[:2], v.shape[3])
-        self.paged(q, k, v, out, _softmax(q, options), choose_backend(self.backend, q, v))
+        self.paged.rule = self.own_rule
+        self.paged(q, k, v, out, softmax_of(q, options), choose_backend(self.backend, q, v))
         return out[None], None

@@ -17,6 +17,7 @@ from centrifuge._hf.wrapper import Wrapper
 from centrifuge._runtime import private
 from centrifuge._runtime.private import children_of, modules_of, parameters_of, pytree
 from centrifuge._runtime.sharding import splits_rows
+from centrifuge._runtime.swapping import state_keeper
 from centrifuge._training.hf.compacting import FAULTS, Compactor
 from centrifuge._training.ops.packing import Packing
 from centrifuge._training.replay import gates, guard
@@ -98,17 +99,6 @@ def _has_matrix(module: nn.Module) -> bool:
     return not isinstance(module, nn.Conv1d | nn.Embedding) and any(p.dim() > 1 for p in weights)
 
 
-def _state_keeper(modules: list[nn.Module]) -> Callable[[], None]:
-    """What puts back the tensors that a trial call stores on its modules, as a recurrence may its state."""
-    held = [(m, name, x) for m in modules for name, x in vars(m).items() if x is None or isinstance(x, Tensor)]
-
-    def restore() -> None:
-        for module, name, x in held:
-            vars(module)[name] = x
-
-    return restore
-
-
 def _attach(parent: nn.Module, name: str, is_layer: bool) -> None:
     """At each call, as PEFT and others replace modules."""
     for key, child in children_of(parent).items():
@@ -159,7 +149,7 @@ class _Part(Wrapper):
     def _run(self, now: Between, arguments: Arguments) -> Any:
         if (segment := self.segment) is not None:
             rewind = guard.random_rewinder(now.compactor.layout.device, not segment.is_checked)
-            restore = _state_keeper([] if segment.is_checked else modules_of(self.module))
+            restore = state_keeper([] if segment.is_checked else modules_of(self.module))
             try:
                 out, self.has_run = self._as_one(now, segment, arguments), True
                 return out
@@ -230,7 +220,7 @@ class Parts:
 
             size = step.layout.shape[0] > 1, step.layout.shape[1] > 15
             if self.mixes and size not in self._probed and not step.layout.looks_ahead:
-                restore = _state_keeper(modules)
+                restore = state_keeper(modules)
 
                 def probe(x: Tensor) -> Tensor:
                     try:

@@ -89,7 +89,14 @@ def _copies(name: str, device: torch.device, dtype: torch.dtype, shape: tuple[in
     return layers
 
 
-def _timer(name: str, layers: list[Any], call: Callable[[Any], object], case: Case, *baselines: Candidate) -> Candidate:
+def timer(
+    name: str,
+    layers: list[Any],
+    call: Callable[[Any], object],
+    case: Case,
+    *baselines: Candidate,
+    metric: str = "product",
+) -> Candidate:
     """Each call finds its weights cold. On a GPU, one CUDA graph holds a call on every copy."""
     turns, calls = itertools.cycle(layers), len(layers)
 
@@ -104,7 +111,7 @@ def _timer(name: str, layers: list[Any], call: Callable[[Any], object], case: Ca
         with torch.cuda.device(case.device), torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             run_all()
         replay = graph.replay
-    else:
+    elif metric == "product":
         calls = max(1, min(calls, 64 // case.tokens))
     repeats = 20 if case.device.type == "cuda" else 1
 
@@ -112,7 +119,7 @@ def _timer(name: str, layers: list[Any], call: Callable[[Any], object], case: Ca
         start = now(case.device)
         for _ in range(repeats):
             replay()
-        return {"product": (now(case.device) - start) / calls / repeats}
+        return {metric: (now(case.device) - start) / calls / repeats}
 
     return Candidate(name, run, None, baselines)
 
@@ -122,7 +129,7 @@ def layer(case: Case, skip: Skip) -> Iterator[Candidate]:
     x = torch.randn(case.batch * case.tokens, SHAPE[1], dtype=case.dtype, device=case.device)
 
     def candidate(name: str, *baselines: Candidate) -> Candidate:
-        return _timer(name, _copies(name, case.device, case.dtype, SHAPE), lambda m: m(x), case, *baselines)
+        return timer(name, _copies(name, case.device, case.dtype, SHAPE), lambda m: m(x), case, *baselines)
 
     yield from (baselines := (candidate(_DENSE), *_peer(lambda: candidate(_PEER), skip)))
     yield candidate(_OURS, *baselines)
@@ -136,7 +143,7 @@ def layer(case: Case, skip: Skip) -> Iterator[Candidate]:
             skip(f"BOF4, {name}: not measured, as {reason}")
         else:
             layers, call = _copies(_OURS, case.device, case.dtype, SHAPE), functools.partial(_by_way, way, backend, x)
-            yield _timer(f"BOF4, {name}", layers, call, case, *baselines)
+            yield timer(f"BOF4, {name}", layers, call, case, *baselines)
 
 
 def _by_way(way: Callable[..., Tensor], backend: str, x: Tensor, layer: BOF4Linear) -> Tensor:
@@ -166,9 +173,9 @@ def experts(case: Case, _: Skip) -> Iterator[Candidate]:
     baselines = []
     for way in filter(None, ways):  # of transformers' own; on a GPU, "eager" cannot be captured
         private.name_experts((each := twin(dense)).config, way)
-        baselines.append(_timer(f"{_DENSE}, {way}", routes, functools.partial(_routed, each, x, shares), case))
+        baselines.append(timer(f"{_DENSE}, {way}", routes, functools.partial(_routed, each, x, shares), case))
     yield from baselines
-    yield _timer(_OURS, routes, functools.partial(_routed, ours, x, shares), case, *baselines)
+    yield timer(_OURS, routes, functools.partial(_routed, ours, x, shares), case, *baselines)
 
 
 def _routed(module: nn.Module, x: Tensor, shares: Tensor, ids: Tensor) -> Tensor:

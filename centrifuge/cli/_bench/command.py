@@ -116,7 +116,7 @@ def measure(options: argparse.Namespace) -> Results:
     if options.drop and not any(SUITES[name].drops for name in options.suite):
         raise UsageError("--drop does not apply to the inference suites")
     if options.budget and not any(SUITES[name].budgeted for name in options.suite):
-        raise UsageError("--budget applies to the prefill, first-token and serve suites alone")
+        raise UsageError("--budget applies to the suites of sparse attention alone")
     if options.tokens and min(options.tokens) < 2 and not all(SUITES[name].dtype for name in options.suite):
         raise UsageError("--tokens must be at least 2, so that there is a token to predict")
     if (options.tokens or options.batch) and set(options.suite) == {"quantize"}:

@@ -289,6 +289,28 @@ SUITES = {
     "first-token": Suite(
         prefill_suites.first_token, (), (32768,), (4, SMOLLM2["num_hidden_layers"]), gpu_batch=1, **_PREFILL
     ),
+    "decode": Suite(
+        prefill_suites.decode,
+        (),
+        (32768, 2048, 8192),
+        None,
+        (7, 7),
+        True,
+        1,
+        1,
+        (131072,),
+        dtype=torch.bfloat16,
+        **_PREFILL,
+    ),
+    "next-token": Suite(
+        prefill_suites.next_token,
+        (),
+        (32768,),
+        (SMOLLM2["num_hidden_layers"],) * 2,
+        gpu_batch=1,
+        dtype=torch.bfloat16,
+        **_PREFILL,
+    ),
     "bof4": Suite(bof4_suites.layer, (), (1, 8, 32, 64, 128, 256), None, (7, 7), gpu_lengths=(2, 4, 16), **_BOF4),
     "experts": Suite(bof4_suites.experts, (), (1, 16), None, (7, 7), gpu_lengths=(4096,), **_BOF4),
     "generate": Suite(bof4_suites.generate, (), (32,), (SMOLLM2_360M["num_hidden_layers"],) * 2, (3, 3), **_BOF4),

@@ -20,10 +20,10 @@ from centrifuge.cli._compare.samples import Encoder, Entry, Note, Sample
 from centrifuge.cli._defaults import COMPARE_TOKENS, MATCH
 from centrifuge.cli._shared import machine, reading, writing
 from centrifuge.cli._shared.errors import UsageError
-from centrifuge.cli._shared.methods import Methods
+from centrifuge.cli._shared.methods import FLAGS, Methods
 
 _FOR_TEXTS, _FOR_PROMPTS, _FOR_LOGS = ("tokens", "tolerance"), ("match", "new_tokens", "chat"), ("metric", "filter")
-_FOR_MODELS = "quoka", "budget", "queries", "bof4", "limit", "fields", "dtype", "device", *_FOR_TEXTS, *_FOR_PROMPTS
+_FOR_MODELS = *FLAGS, "limit", "fields", "dtype", "device", *_FOR_TEXTS, *_FOR_PROMPTS
 
 
 def _refuse(options: argparse.Namespace, names: tuple[str, ...], scope: str) -> None:
@@ -76,17 +76,22 @@ def _prompt(sample: Sample) -> list[int]:
 
 
 def _check_sparsity(samples: list[Sample], pair: Pair, note: Note) -> None:
-    if pair.methods.quoka is None:
+    methods, lengths = pair.methods, [len(_prompt(sample)) for sample in samples]
+    if not (methods.quoka or methods.decode_budget):
         return
-    rule = tuned(pair.methods.quoka, "auto", pair.device)
-    lengths = [len(_prompt(sample)) for sample in samples]
-    if not (short := sum(keeps_all(rule, length, length, 0) for length in lengths)):
+    rule = methods.quoka and tuned(methods.quoka, "auto", pair.device)
+    short = sum(
+        (not rule or keeps_all(rule, length, length, 0))
+        and len(x.windows[0]) - 1 <= (methods.decode_budget or math.inf)
+        for x, length in zip(samples, lengths, strict=True)
+    )
+    if not short:
         return
     message = f"{short} of {len(samples)} samples are too short for QuoKA to leave a key out"
     if short == len(samples) and not pair.methods.bof4 and pair.names[0] == pair.names[1]:
         raise UsageError(
             f"{message} (the longest has {max(lengths):,} tokens), so nothing would be tested; "
-            "use longer ones, raise --tokens, or lower --budget"
+            "use longer ones, raise --tokens, or lower the budget"
         )
     note(f"{message}.")
 
@@ -112,8 +117,10 @@ def _entries(options: argparse.Namespace, note: Note) -> dict[Path, list[Entry]]
 def _from_models(options: argparse.Namespace, note: Note) -> tuple[list[Task], dict[str, Any]]:
     _refuse(options, _FOR_LOGS, "lm-evaluation-harness logs")
     methods = Methods.of(options)
-    if not (options.candidate or methods.quoka or methods.bof4):
-        raise UsageError("there is nothing to compare the model with; add --quoka, --bof4 or a second model")
+    if not (options.candidate or methods.quoka or methods.decode_budget or methods.bof4):
+        raise UsageError(
+            "there is nothing to compare the model with; add --quoka, --decode-budget, --bof4 or a second model"
+        )
     entries, pair = _entries(options, note), Pair(options, methods)
     if options.tokens and not 2 <= options.tokens <= pair.longest:
         raise UsageError(f"--tokens must be from 2 to {pair.longest} for this model")
@@ -160,4 +167,5 @@ def run(options: argparse.Namespace) -> int:
     print(comparison.text(result))
     if options.out:
         comparison.write(result, options.out)
-    return int(result["verdict"]["significant"])
+    verdict = result["verdict"]
+    return 1 if verdict["significant"] else 3 * (options.strict and not verdict["could_fail"])

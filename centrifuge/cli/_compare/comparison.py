@@ -4,7 +4,7 @@ import dataclasses
 import json
 import math
 import textwrap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -28,11 +28,11 @@ _RESOURCES: dict[str, tuple[str, Callable[[float], str]]] = {
 
 @dataclass
 class Task:
-    """For each sample, whether the baseline and the candidate scored, and what the file says of it if they differ."""
+    """For each sample, the baseline's and the candidate's score, and what the file says of it if they differ."""
 
     name: str
     metric: str
-    scores: list[tuple[bool, bool]]
+    scores: Sequence[tuple[float, float]]
     details: list[dict[str, Any]]
     figures: dict[str, Any] = field(default_factory=dict)
 
@@ -45,7 +45,7 @@ def _entry(task: Task, test: Degradation) -> dict[str, Any]:
     before, after = (sum(side) / len(side) for side in zip(*task.scores, strict=True))
     entry = {"name": task.name, "metric": task.metric, **_counts(test)}
     entry |= {} if task.metric == TEXTS else {"accuracy": {"baseline": before, "candidate": after}}
-    flips = [(scores[0], x) for scores, x in zip(task.scores, task.details, strict=True) if scores[0] != scores[1]]
+    flips = [(a > b, x) for (a, b), x in zip(task.scores, task.details, strict=True) if a != b]
     return entry | task.figures | {"changed": [{"change": "worse" if was else "better", **x} for was, x in flips]}
 
 
@@ -54,8 +54,8 @@ def judge(tasks: list[Task], alpha: float, combine: str) -> dict[str, Any]:
         before, after = ({name: [x[side] for x in pairs] for name, pairs in scores.items()} for side in (0, 1))
         return mcnemar.degradation_test(before, after, alpha=alpha, combine=combine)
 
-    result = test({task.name: task.scores for task in tasks})
-    worst = test({task.name: [(was or task.metric == TEXTS, False) for was, _ in task.scores] for task in tasks})
+    result = test({task.name: [(a > b, a < b) for a, b in task.scores] for task in tasks})
+    worst = test({task.name: [(was > 0 or task.metric == TEXTS, False) for was, _ in task.scores] for task in tasks})
     verdict = _counts(result) | {"alpha": alpha, "combine": combine, "could_fail": worst.significant}
     return {"verdict": verdict, "tasks": [_entry(task, result.tasks[task.name]) for task in tasks]}
 

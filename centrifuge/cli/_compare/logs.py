@@ -97,6 +97,24 @@ def _score(line: _Line, metric: str) -> bool:
     return bool(value)
 
 
+def _by_length(name: str, pairs: list[tuple[_Line, _Line]], wanted: list[str] | None, note: Note) -> list[Task]:
+    """RULER keys a sample's score by its context length, with -1 under the others. Each length is a task."""
+    found: dict[int, list[Any]] = defaultdict(list)
+    for pair in pairs:
+        own, other = ({n: x for n, x in line.fields.items() if n.isdecimal() and x != -1} for line in pair)
+        if not own and not found:
+            return []
+        are_shares = all(isinstance(x, int | float) and 0 <= x <= 1 for x in (*own.values(), *other.values()))
+        if len(own) != 1 or own.keys() != other.keys() or not are_shares:
+            raise UsageError(f"{pair[0].place} and {pair[1].place} must have a score from 0 to 1 under one length")
+        found[int(*own)].append(((*own.values(), *other.values()), {"doc_id": pair[0].fields["doc_id"]}))
+    if not (lengths := [length for length in sorted(found) if not wanted or str(length) in wanted]):
+        raise UsageError(f"{name} has the lengths {sorted(found)}; add one of them to --metric")
+    if not all(_is_binary(x) for length in lengths for scores, _ in found[length] for x in scores):
+        note(f"{name} gives partial credit: a sample counts as one that got worse if its score fell at all.")
+    return [Task(f"{name}@{x}", str(x), [s for s, _ in found[x]], [d for _, d in found[x]]) for x in lengths]
+
+
 def tasks(
     baseline: Path, candidate: Path, metrics: list[str] | None, filters: list[str] | None, note: Note
 ) -> Iterator[Task]:
@@ -111,7 +129,8 @@ def tasks(
     used: set[str] = set()
     for name in before:
         chosen, pairs = _paired((before[name], after[name]), filters)
-        if (metric := _metric(pairs, metrics)) is None:
+        lengths = _by_length(name, pairs, metrics, note)
+        if (metric := "" if lengths else _metric(pairs, metrics)) is None:
             note(f"{name} is left out, as it has no accuracy of 0 or 1; --metric names another such score.")
             continue
         used.add(chosen)
@@ -120,6 +139,9 @@ def tasks(
         documents = [str(x.fields["doc_hash"]) for x, _ in pairs if "doc_hash" in x.fields]
         for other in sorted({seen.setdefault(document, name) for document in documents} - {name}):
             note(f"{name} shares documents with {other}, so p is too low; compare them one at a time.")
+        if lengths:
+            yield from lengths
+            continue
         scores = [(_score(one, metric), _score(other, metric)) for one, other in pairs]
         label = metric if chosen == "none" else f"{metric}, {chosen}"
         yield Task(name, label, scores, [{"doc_id": x.fields["doc_id"]} for x, _ in pairs])

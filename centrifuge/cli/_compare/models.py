@@ -84,19 +84,24 @@ class Pair:
         self.models = [baseline, self.methods.patch(candidate)]
 
     def _log_probs(self, model: Any, ids: Tensor, prompt: int) -> Iterator[Tensor]:
-        """Of the token after each position from the prompt's last on, a piece at a time."""
-        takes = inspect.signature(model.forward).parameters
-        cache = DynamicCache(config=model.config) if len(ids) > _PIECE else None
+        """Of the token after each position from the prompt's last on, a piece at a time.
+
+        Under sparse decoding, an answer comes a token at a time, as does a text once it is past the budget.
+        """
+        takes, budget = inspect.signature(model.forward).parameters, self.methods.decode_budget
+        whole = min(max(prompt, budget), len(ids)) if budget else len(ids)
+        pieces = *ids[:whole].split(_PIECE), *ids[whole:, None]
+        cache, start = DynamicCache(config=model.config) if len(pieces) > 1 else None, 0
         options: dict[str, Any] = {"use_cache": cache is not None}
         options |= {} if cache is None else {"cache" if "cache" in takes else "past_key_values": cache}
-        options |= {"prompt_length": prompt or len(ids)} if hasattr(model, PREFILL) else {}
-        for start in range(0, len(ids), _PIECE):
+        options |= {"prompt_length": prompt or whole} if hasattr(model, PREFILL) else {}
+        for piece in pieces:
             if start and cache is not None and cache.get_seq_length() != start:
                 raise UsageError(
                     f"{type(model).__name__} keeps no usual cache; give it at most {_PIECE} tokens at once"
                 )
-            piece = ids[start : start + _PIECE]
-            wanted = min(len(piece), start + len(piece) - prompt + 1)
+            start += len(piece)
+            wanted = min(len(piece), start - prompt + 1)
             options |= {"logits_to_keep": max(wanted, 1)} if "logits_to_keep" in takes else {}
             logits = model(input_ids=piece[None], **options).logits[0]
             if wanted > 0:

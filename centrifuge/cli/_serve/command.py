@@ -54,6 +54,10 @@ def run(options: argparse.Namespace) -> int:
     settings = server.parse([options.model, *options.others])
     if options.bof4 and settings["quantization"]:
         raise UsageError("--bof4 and --quantization both quantize the weights; choose one")
+    if options.decode_budget and settings["continuous_batching"]:
+        raise UsageError(
+            "--continuous-batching copies out the whole cache at each step; leave it or --decode-budget out"
+        )
     if settings["api_server_count"] != 1:
         raise UsageError("--api-server-count is not supported; leave it out")
     settings |= {"device": str(machine.pick_device(options.device))} if options.device else {}

@@ -6,6 +6,7 @@ from typing import Any
 
 import typer
 from fastapi.responses import JSONResponse
+from jinja2 import TemplateError
 from starlette.exceptions import HTTPException
 from transformers import AutoProcessor
 from transformers.cli.serve import Serve
@@ -15,6 +16,7 @@ from transformers.cli.serving.utils import canonical_model_id, decision_model_cl
 
 import centrifuge
 from centrifuge._runtime import private
+from centrifuge.cli._serve import checks
 from centrifuge.cli._shared.errors import UsageError
 from centrifuge.cli._shared.loading import Source
 from centrifuge.cli._shared.methods import Methods
@@ -37,9 +39,11 @@ async def _refusal(_: Any, error: Exception) -> JSONResponse:
     return JSONResponse(body, refusal.status_code, refusal.headers)
 
 
-def _app(*args: Any, **kwargs: Any) -> Any:
-    app = build_server(*args, **kwargs)
-    for kind in (ValueError, HTTPException):
+def _app(models: Any, chat_handler: Any, completion_handler: Any, response_handler: Any, **others: Any) -> Any:
+    kinds = (chat_handler, checks.Chat), (completion_handler, checks.Completion), (response_handler, checks.Response)
+    handlers: Any = [checks.Checked(*pair) for pair in kinds]
+    app = build_server(models, *handlers, **others)
+    for kind in (ValueError, HTTPException, TemplateError):
         app.add_exception_handler(kind, _refusal)
     return app
 
@@ -79,7 +83,7 @@ class Loader(ModelLoader):
         them to sleep after every op, which slows decoding on a CPU."""
         with ThreadPool(1) as pool:
             model, processor = pool.apply(self._load, (model_id, *args), kwargs)
-        return self.methods.patch(model), processor
+            return pool.apply(self.methods.patch, (model,)), processor
 
 
 class Server(Serve):
