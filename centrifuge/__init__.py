@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from centrifuge._hf.wrapper import unpatch
     from centrifuge._quoka.hf.patch import find_heads, patch_prefill
     from centrifuge._training.hf.callback import PatchCallback
+    from centrifuge._training.hf.checking import check_gradient
     from centrifuge._training.hf.patch import last_step, patch
     from centrifuge._training.selection.graph import backward_filter
     from centrifuge._training.selection.settings import DropSchedule
@@ -24,6 +25,7 @@ __all__ = [
     "DropSchedule",
     "PatchCallback",
     "backward_filter",
+    "check_gradient",
     "degradation_test",
     "find_heads",
     "last_step",
@@ -41,6 +43,7 @@ _HOMES = {
     "DropSchedule": "_training.selection.settings",
     "PatchCallback": "_training.hf.callback",
     "backward_filter": "_training.selection.graph",
+    "check_gradient": "_training.hf.checking",
     "degradation_test": "_degradation.mcnemar",
     "find_heads": "_quoka.hf.patch",
     "last_step": "_training.hf.patch",

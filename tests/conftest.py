@@ -17,6 +17,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"
 
+from centrifuge._training.ops.passes import Attention
 from centrifuge._training.replay.plan import lessons
 
 SHARED_LESSONS = lessons.known
@@ -77,17 +78,22 @@ def threads():
 
 @pytest.fixture
 def spy(monkeypatch):
-    """spy(owner, name) returns a list that gets the arguments of each call, except while a plan is being learnt."""
-    learning, learn = [], lessons.learn
+    """spy(owner, name) returns a list that gets the arguments of each call, except while a plan is being learnt
+    or a prompt's rows are being scored."""
+    learning = []
 
-    def learn_unseen(run):
-        learning.append(run)
-        try:
-            return learn(run)
-        finally:
-            learning.pop()
+    def unseen(function):
+        def call(*args):
+            learning.append(args)
+            try:
+                return function(*args)
+            finally:
+                learning.pop()
 
-    monkeypatch.setattr(lessons, "learn", learn_unseen)
+        return call
+
+    monkeypatch.setattr(lessons, "learn", unseen(lessons.learn))
+    monkeypatch.setattr(Attention, "received", unseen(Attention.received))
 
     def watch(owner, name):
         calls, original = [], getattr(owner, name)

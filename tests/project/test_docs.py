@@ -3,6 +3,7 @@
 The client in docs/serving.md needs a server, so test_serve.py runs it.
 """
 
+import inspect
 import json
 import re
 import shlex
@@ -13,6 +14,7 @@ import pytest
 from models import build, tokens, words
 from transformers import AutoTokenizer
 
+import centrifuge
 from centrifuge.cli._main import _parser, main
 
 ROOT = Path(__file__).parents[2]
@@ -82,3 +84,15 @@ def test_the_headline_figures_are_those_of_the_result_files(tmp_path, script):
     assert table.count("\n") > 5
     assert table in PAGES["README.md"]
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_api_reference_has_every_public_name_and_argument():
+    sections = dict(re.findall(r"^## (\S+)\n(.*?)(?=^## |\Z)", PAGES["docs/api.md"], re.MULTILINE | re.DOTALL))
+    for module in (centrifuge, centrifuge.ops, centrifuge.nn):
+        listed = dict(re.findall(r"^\| \[`(\w+)\(?([^)`]*)", sections[f"`{module.__name__}`"], re.MULTILINE))
+        assert sorted(listed) == sorted(module.__all__)
+        for name, arguments in listed.items():
+            if arguments not in ("", "..."):
+                assert arguments.split(", ") == list(inspect.signature(getattr(module, name)).parameters)
+    commands = re.search(r"\{(.*?)\}", _parser().format_usage())[1].split(",")
+    assert sorted(re.findall(r"^\| \[`(\w+)", sections["Commands"], re.MULTILINE)) == sorted(commands)

@@ -44,7 +44,7 @@ def test_a_step_holds_far_less_than_tokens_times_vocabulary():
 def test_the_head_runs_on_labelled_rows_alone(spy):
     forward, backward = spy(CrossEntropy, "of_head"), spy(CrossEntropy, "head_gradients")
     labels = tokens().masked_fill(torch.arange(24) < 14, -100)
-    centrifuge.patch(build())(tokens(), labels=labels).loss.backward()
+    centrifuge.patch(build(), select="loss")(tokens(), labels=labels).loss.backward()
     assert (len(forward[0][1]), len(backward[0][1])) == (30, 15)
 
 

@@ -22,7 +22,7 @@ def test_probabilities_are_capped_and_sum_to_the_share():
 def test_rows_are_kept_as_often_as_their_probability_says(rule, drop):
     loss = torch.linspace(0, 4, 30)[None]
     labelled, real = torch.arange(30)[None] < 20, torch.arange(30)[None] < 27
-    draws = [choose(rule, 1 - drop, Evidence(loss, labelled), real) for _ in range(1500)]
+    draws = [choose(rule, 1 - drop, Evidence(loss, labelled), real, lambda _: None) for _ in range(1500)]
     keep, probability = torch.cat([keep for keep, _ in draws]), draws[0][1][0]
     torch.testing.assert_close(keep[:, :27].float().mean(0), probability[:27], atol=0.05, rtol=0)
     assert not keep[:, 27:].any()
@@ -35,17 +35,23 @@ def test_rows_are_kept_as_often_as_their_probability_says(rule, drop):
 @pytest.mark.parametrize("rule", ["sample", "random"])
 def test_loss_and_logits_are_stock_and_weights_are_inverse_probabilities(rule):
     model, stock = pair(patch={"select": rule, "drop": 0.25})
-    ids, real = tokens(), POSITION < 20
-    inputs = {"input_ids": ids, "attention_mask": real.long(), "labels": ids.masked_fill(~real | (POSITION < 4), -100)}
+    ids, real, first = tokens(), POSITION < 20, 4 * (rule == "random")  # "sample" treats a prompt otherwise
+    inputs = {
+        "input_ids": ids,
+        "attention_mask": real.long(),
+        "labels": ids.masked_fill(~real | (first > POSITION), -100),
+    }
     got, want, step = model(**inputs), stock(**inputs), centrifuge.last_step(model)
     torch.testing.assert_close((got.loss, got.logits[real]), (want.loss, want.logits[real]))
     torch.testing.assert_close(step.token_loss, token_losses(want.logits, inputs["labels"]))
-    labelled = (POSITION >= 3) & (POSITION < 19)
+    labelled = (first - 1 <= POSITION) & (POSITION < 19)
     assert torch.equal(step.weight != 0, step.keep & labelled)
-    assert [int(step.keep[rows].sum()) for rows in (labelled, real & ~labelled, ~real)] == [36, 9, 0]
+    for rows in (labelled, real & ~labelled):
+        assert abs(step.keep[rows].sum() - 0.75 * rows.sum()) < 1
+    assert not step.keep[~real].any()
     score = (1.1 - torch.exp(-step.token_loss) if rule == "sample" else 1) * labelled
     kept = step.weight != 0
-    torch.testing.assert_close(step.weight[kept], 1 / (48 * 36 * score / score.sum())[kept])
+    torch.testing.assert_close(step.weight[kept], 1 / (0.75 * labelled.sum() ** 2 * score / score.sum())[kept])
 
 
 def test_a_callable_gives_scores_or_a_mask():

@@ -183,6 +183,10 @@ class Compactor:
         if packing and packing.copies and reason and (layout.mixes or any(x.requires_grad for x in arguments.tensors)):
             self._say("every copy of a shared row", reason)
             packing = copies.find(*task, [], layout.backend(layout.device))
+        has_both = self._assumed.first is not None and self._assumed.key_mask is not None
+        if packing and packing.copies and has_both and not self._agrees(self._assumed, packing):
+            self._say("every copy of a shared row", "padding amid the copies shows them different windows")
+            packing = copies.find(*task, [], layout.backend(layout.device))
         if packing and not _has_backward(layer, arguments) and not all(segment.is_checked for segment in self.segments):
             self._is_trial = True  # a layer that fails the guard would already have got zeros for its padding
             return None

@@ -56,6 +56,9 @@ def _compact_reference(trainer: Any, joined: _Joined, settings: Settings) -> Non
 
 
 def _thinning(loss: Callable[..., Tensor], is_causal: bool) -> Callable[..., Tensor]:
+    if getattr(loss, "__module__", None) == __name__:  # by an earlier patch, outside a run
+        return loss
+
     def thinned(output: Any, labels: Any, *args: Any, **kwargs: Any) -> Tensor:
         logits = output.get("logits") if isinstance(output, dict) else output[0]
         if isinstance(logits, Tensor) and isinstance(labels, Tensor) and logits.requires_grad and logits.dim() == 3:

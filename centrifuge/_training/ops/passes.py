@@ -110,6 +110,22 @@ class Attention:
             dq, dk, dv = self._kernels().backward(*inputs, self.scale, self.softcap, kept)
             return dq, self.visibility.by_row(dk, rows, self.backend), self.visibility.by_row(dv, rows, self.backend)
 
+    def received(self, rows: Rows, q: Tensor, k: Tensor, lse: Tensor, weight: Tensor) -> Tensor:
+        """For each key and KV head, the sum of its probabilities from the queries at `rows`, times their `weight`.
+
+        That is the values' gradient where the output's is the weight.
+        """
+        with without_autocast(q.device):
+            order, spans = self.visibility.forward_spans(k.shape[0], k.shape[1], q.device, rows)
+            keys = k.flatten(0, 1).contiguous() if order is None else gather(k, order, self.backend)
+            dout = (weight / weight.max().clamp(min=1e-30)).to(q.dtype)[:, None, None].expand_as(q).contiguous()
+            spans, q = torch.cat((spans, torch.full_like(spans, len(keys)))), q.contiguous()
+            inputs = dout, q, keys, keys, q, lse.contiguous(), spans
+            found = self._kernels().backward(*inputs, self.scale, self.softcap, len(keys))[2][..., 0].float()
+            if order is not None:
+                found = found.new_zeros(k.shape[0] * k.shape[1], k.shape[2]).index_add_(0, order, found)
+            return found.view(k.shape[:3])
+
 
 def sink_gradient(sinks: Tensor, saved: Saved, dout: Tensor) -> Tensor:
     delta = (dout.to(saved.lse.dtype) * saved.out).sum(-1)

@@ -174,6 +174,7 @@ class Segment:
                 lesson = Lesson(trained) if obstacle else lessons.remember(self, script, call.shape, Lesson(trained))
             call.trained, call.constants = [call.parameters[i] for i in lesson.trained], tape.script.floats
             tape.settle_overwrites()
+            step.choice.listen(tape.records.values(), packing)
             known = None if self.is_head else step.choice.rows_ahead()
             ahead = known.rows(device, packing is not None) if known else None
             ahead = packing.replayed(ahead) if packing and ahead else ahead

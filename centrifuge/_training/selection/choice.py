@@ -1,5 +1,6 @@
 """Which rows a step keeps, and what their losses weigh."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,10 +10,15 @@ from torch import Tensor
 
 from centrifuge._runtime import sharding
 from centrifuge._runtime.inputs import check_mask
+from centrifuge._training.ops.packing import Packing
+from centrifuge._training.ops.passes import Saved
 from centrifuge._training.ops.visibility import document_starts
 from centrifuge._training.selection.layout import Kept, Layout, read
-from centrifuge._training.selection.rules import Evidence, choose, draw, rate
+from centrifuge._training.selection.received import Received
+from centrifuge._training.selection.rules import Evidence, choose, draw, prompt_odds, rate
 from centrifuge._training.selection.settings import Select
+
+_LEAST_PROMPT = 0.05  # of the real rows, from which it pays to see which are attended to
 
 
 def _seed() -> int:
@@ -42,7 +48,11 @@ class Choice:
         self.overridden = False
         self._mesh: Any = None
         self._dense_weight: Tensor | None = None
-        self._lottery: Tensor | None = None
+        self._lottery: list[Tensor] = []  # the prompt rows drawn, and their odds
+        self._received, self._listens = (
+            Received(),
+            None if share < 1 and rule != "random" and batch.keep is None else False,
+        )
 
     def check_batch(self) -> None:
         """Against the layout."""
@@ -69,6 +79,22 @@ class Choice:
 
     def _agreed(self, *tensors: Tensor) -> list[Tensor]:
         return list(tensors) if self._mesh is None else sharding.agree(self._mesh, *tensors)
+
+    def _has_prompts(self) -> bool:
+        """Without labels, it may have."""
+        if self.batch.scored is None:
+            return True
+        scored, real = self.batch.scored.to(self.layout.device), self.layout.real(self.layout.device)
+        return bool((real & ~scored & self.layout.reached(scored)).sum() > _LEAST_PROMPT * real.sum())
+
+    def listen(self, records: Iterable[Any], packing: Packing | None) -> None:
+        """To the attention among a layer's records."""
+        for record in () if self._listens is False else records:
+            if record.attention and self._listens is None:
+                self._listens = self._has_prompts()
+            if record.attention and self._listens:
+                backend = self.layout.backend(record.tensors[0].device)
+                self._received.note(record.attention, Saved(*record.tensors), packing, self.layout.shape[1], backend)
 
     def rows_ahead(self) -> Kept | None:
         """The kept rows, if they do not depend on the loss. Call it once a layer has read the mask."""
@@ -97,7 +123,7 @@ class Choice:
     def _chosen(self, evidence: Evidence, real: Tensor) -> tuple[Tensor, Tensor]:
         """A rule sees a shared row once, with the mean of its labelled copies."""
         if not (self.merges and (packing := self.layout.shared(real.device))):
-            return choose(self.rule, self.share, evidence, real)
+            return choose(self.rule, self.share, evidence, real, self._received)
         count = packing.summed(evidence.labelled.float())
 
         def merged(x: Tensor | None, among: Tensor | int) -> Any:
@@ -107,7 +133,7 @@ class Choice:
             merged(x, count.clamp(min=1)) for x in (evidence.token_loss, evidence.entropy, evidence.reference_loss)
         )
         once = Evidence(next(means), count > 0, next(means), next(means), merged(evidence.emphasis, 1))
-        keep, probability = choose(self.rule, self.share, once, real & packing.rows.keep)
+        keep, probability = choose(self.rule, self.share, once, real & packing.rows.keep, self._received)
         return packing.spread(keep), packing.spread(probability)
 
     def thin(self, evidence: Evidence) -> Tensor:
@@ -134,6 +160,7 @@ class Choice:
     def override(self, keep: Tensor) -> None:
         self.keep = check_mask("keep", keep, self.layout.shape).to(self.layout.device, copy=True)
         self.weight, self.probability, self.overridden = self._dense_weight, None, True
+        self._received = Received()
 
     @property
     def is_given(self) -> bool:
@@ -149,12 +176,17 @@ class Choice:
         prompt = real & (position < first_active.gather(1, document) % layout.shape[1])  # none active: no prompt
         if layout.looks_ahead:
             prompt = real & layout.reached(active) & ~active
-        if self._lottery is None:
-            self._lottery = real if share == 1 else self._agreed(draw(share * real))[0]
+        weight, distinct = active.float(), real
         if packing := layout.shared(device):
-            active, prompt, self._lottery = packing.any(active), packing.any(prompt), packing.spread(self._lottery)
+            active, prompt, distinct = packing.any(active), packing.any(prompt), real & packing.rows.keep
+        if not self._lottery:
+            odds = torch.where(
+                prompt, prompt_odds(self._received(weight), share, prompt & distinct, distinct), share * real
+            )
+            self._lottery = [real, odds] if share == 1 else self._agreed(draw(odds), odds)
+        drawn, odds = map(packing.spread, self._lottery) if packing else self._lottery
         virtual = layout.virtual(device)
-        self.keep = active | virtual | (real if share == 1 else prompt & self._lottery)
-        self.weight, self.probability = None, torch.where(prompt & ~virtual, share, 1.0)
+        self.keep = active | virtual | (real if share == 1 else prompt & drawn)
+        self.weight, self.probability = None, torch.where(prompt & ~virtual, odds, 1.0)
         has_next = F.pad((real & ~starts)[:, 1:], (0, 1))  # a document's last row never has a loss
         return (real & has_next & ~self.keep).sum()

@@ -11,6 +11,11 @@ from centrifuge._training.selection.settings import Select
 # "sample" scores a token 1 - P(label), the size of its gradient at the logits, plus a floor.
 # The floor bounds the weights, and keeps some tokens that are already learnt as keys and values.
 _FLOOR = 0.1
+# Where there are prompts, a row also scores the cube of the attention that it receives, in units of the mean row's.
+# The few rows that most heads rest on carry much of a prompt's gradient, and so are always kept.
+_ATTENDED, _UNATTENDED = 0.5, 0.01
+
+Attended = Callable[[Tensor], Tensor | None]  # from the weights of the queries to what each row receives
 
 
 @dataclass
@@ -88,16 +93,38 @@ def _odds(select: Select, evidence: Evidence) -> Tensor:
     return score.nan_to_num(1).clamp(min=1e-12) * evidence.active
 
 
+def _as_key(received: Tensor, real: Tensor) -> Tensor:
+    received = received * real
+    return (
+        _ATTENDED * (received / (received.sum() / received.count_nonzero()).clamp(min=1e-30)).nan_to_num() ** 3
+        + _UNATTENDED
+    ) * real
+
+
+def prompt_odds(received: Tensor | None, share: float, prompt: Tensor, real: Tensor) -> Tensor:
+    """The probability of each row of `prompt`, of which a share is kept."""
+    if received is None:
+        return share * prompt
+    return proportional(_as_key(received, real) * prompt, share * prompt.sum().double())
+
+
 def rate(keep: Tensor, among: Tensor) -> Tensor:
     return (keep & among).sum() / among.sum().clamp(min=1)
 
 
-def choose(select: Select, share: float, evidence: Evidence, real: Tensor) -> tuple[Tensor, Tensor]:
+def choose(select: Select, share: float, evidence: Evidence, real: Tensor, attended: Attended) -> tuple[Tensor, Tensor]:
     """The kept rows, and for each row the share of rows like it that are kept.
 
-    Labelled rows that the caller gave no weight get what room is left after those that it did.
+    With prompts, "sample" spends one budget on all rows. Otherwise labelled and unlabelled rows each have their own,
+    and labelled rows that the caller gave no weight get what room is left after those that it did.
     """
     labelled, active = evidence.labelled, evidence.active
+    odds = _odds(select, evidence)
+    if (received := attended(odds)) is not None and select == "sample":
+        rows = real | active
+        score = odds + _as_key(received, rows) * (odds.sum() / active.sum().clamp(min=1)).clamp(min=1e-12)
+        probability = proportional(score, share * rows.sum().double())
+        return draw(probability), probability
     budget = share * labelled.sum().double()
     total = budget.minimum(active.sum())
     if select not in ("sample", "random"):
@@ -109,8 +136,9 @@ def choose(select: Select, share: float, evidence: Evidence, real: Tensor) -> tu
     elif share == 1:
         keep, probability = active, active.float()
     else:
-        probability = proportional(_odds(select, evidence), total)
+        probability = proportional(odds, total)
         keep = draw(probability)
     idle = labelled & ~active
-    others = share * (real & ~labelled) + ((budget - total) / idle.sum().clamp(min=1)).float() * idle
+    others = prompt_odds(received, share, real & ~labelled, real)
+    others = others + ((budget - total) / idle.sum().clamp(min=1)).float() * idle
     return keep | (others > 0 if share == 1 else draw(others)), torch.where(active, probability, others)
