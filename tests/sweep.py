@@ -21,7 +21,7 @@ from centrifuge.nn import BOF4Linear
 KINDS = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 PAGE = Path(__file__).parents[1] / "docs/models.md"
 START = "\n## The table\n"
-SPARSE = {"budget": 16, "chunk": 8, "queries": 8, "dense_tail": 4}  # the heads are sought, and change nothing
+SPARSE = {"budget": 16, "chunk": 8, "queries": 4, "dense_tail": 4, "rule": "pooled"}
 
 
 def left_padded():
@@ -64,6 +64,7 @@ def prefill(stock):
         return "nothing to do"
     torch.testing.assert_close(got, sparse_oracle(stock, ids, **SPARSE), rtol=1e-3, atol=2e-4)
     assert not torch.equal(got, stock(ids, use_cache=False).logits)
+    assert centrifuge.find_heads(model)
     return "yes"
 
 

@@ -180,7 +180,11 @@ def report(options: argparse.Namespace) -> None:
     for where in ("end", "midst"):
         for method in ("dense", *METHODS):
             # One budget for each length, so that all methods answer the same questions.
-            cells = [x for (_, tokens, b, m), x in found.items() if m == method and b in (0, tokens // 8)]
+            cells = [
+                x
+                for (size, tokens, b, m), x in found.items()
+                if (size, m) == (PLOTTED[0], method) and b in (0, tokens // 8)
+            ]
             hits = [hit for x in cells for name in RECALL if name.endswith(where) for hit in x[name]]
             lines.append([where, method, *(fraction(hits[i::5]) for i in range(5))])
     print(tabulate(lines, ["asked", "method", *(f"{depth:.0%}" for depth in tasks.DEPTHS)], "github"), end="\n\n")

@@ -60,7 +60,11 @@ if __name__ == "__main__":
     runs: dict[str, Any] = {
         "SFT": ([{"prompt": p, "completion": a} for p, a in pairs], {}, {"per_device_train_batch_size": 4}),
         "DPO": (preferences, {}, {"per_device_train_batch_size": 2}),
-        "GRPO": ([{"prompt": p} for p, _ in pairs], {"reward_funcs": digits}, {"num_generations": 4, "max_completion_length": 32}),
+        "GRPO": (
+            [{"prompt": p} for p, _ in pairs],
+            {"reward_funcs": digits},
+            {"num_generations": 4, "max_completion_length": 32},
+        ),
     }
     for label, (rows, own, settings) in runs.items():
         results = checks(label, rows, arguments.select, own, **settings)

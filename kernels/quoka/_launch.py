@@ -144,6 +144,7 @@ class _Selection:
             *(self.width, first, chunks, rule.sinks, rule.window, 1.0 if rule.paper else self.scale, self.used),
             **{"PAPER": rule.paper, "PROBES": self.count, "TOGETHER": together, "PART": part, "SPAN": _SPAN},
             **{"STEP": step, "num_warps": warps, "num_stages": stages, "PRECISION": self.precision} | self.shape,
+            maxnreg=255 if rule.head_queries and warps <= 8 else None,  # or the assembler may spill to use fewer
         )
 
     def choose(self, first: int, chunks: int) -> None:

@@ -1,10 +1,14 @@
 """The studies' stored results still open, and their reports compare what they say."""
 
 import json
+import runpy
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
+
+from centrifuge._training.ops import spans_cpu
 
 ROOT = Path(__file__).parents[2]
 
@@ -38,4 +42,25 @@ def test_a_frozen_prefill_study(tmp_path, script):
 
 def test_a_frozen_quality_study(script):
     lines = cells(script("bof4/quality.py", "--results", ROOT / "tests/samples/bof4-quality-v1.jsonl", "report"))
-    assert lines[-1] == ["135M", "default", "4.35", "0.700 (<= 0.75: met)", "0.900 (<= 0.85: MISSED)", "0.180", "14.00"]
+    assert lines[-1] == ["135M", "default", "4.35", "0.700 (<= 0.75: met)", "0.900 (<= 0.6: MISSED)", "0.180", "14.00"]
+
+
+def test_a_frozen_race(tmp_path, script):
+    """The filtered curves cross 2.0 at step 12 of 16, 14 and never; their mean at 16, for a step of half the time."""
+    shutil.copytree(ROOT / "tests/samples/race-v1", tmp_path, dirs_exist_ok=True)
+    assert [line[1:] for line in cells(script("study/race.py", "--folder", tmp_path, "report"))[2:]] == [
+        ["stock", "0.001", "1.00", "2.000", "1.00", "1.00, 1.00, 1.00", ""],
+        ["exact", "0.001", "0.75", "2.000", "0.75", "0.75, 0.75, 0.75", "<= 0.6: MISSED"],
+        ["filtered", "0.002", "0.50", "2.000", "0.50", "0.38, 0.44, never", "<= 0.6: met"],
+    ]
+    assert (tmp_path / "race.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_grpo_example(monkeypatch, capsys, spy):
+    pytest.importorskip("trl")
+    backward = spy(spans_cpu, "backward")
+    monkeypatch.setattr(sys, "argv", ["grpo.py", "--steps", "1"])
+    runpy.run_path(str(ROOT / "examples/grpo.py"), run_name="__main__")
+    assert len({line.split()[2] for line in capsys.readouterr().out.splitlines()[-3:]}) == 1  # the same first reward
+    exact, filtered = (len(call[0]) for call in backward[::4])
+    assert 0.4 * exact < filtered < 0.6 * exact < 0.2 * 32 * 96

@@ -50,6 +50,7 @@ def compile_kernels(triton, arch, names):
 
 def faults(kernel, arch):
     name, on_hopper = kernel["kernel"], arch == 90
+    on_hopper &= not any(x in kernel["variant"] for x in ("decod", "next-token"))  # too few rows for wgmma
     if kernel["spilled"]:
         yield "it spills"
     if name in PRODUCTS:

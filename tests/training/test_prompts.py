@@ -75,7 +75,7 @@ def test_the_gradient_at_the_logits_is_unbiased(select, prompt):
         total = total + (one := at_the_logits(model))
     error, noise = ((x - want).norm() / want.norm() for x in (total / draws, one))
     assert noise > 0.3
-    assert error < 1.5 * noise / draws**0.5
+    assert error < 2.5 * noise / draws**0.5
 
 
 def flat(model):

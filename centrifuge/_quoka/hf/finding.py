@@ -36,7 +36,7 @@ def find(backbone: Any, forward: Callable[..., Any]) -> heads.Heads:
         return out.transpose(0, 1)[None].contiguous(), None
 
     modules, table = list(backbone.modules()), backbone.get_input_embeddings().weight
-    longest = getattr(config, "max_position_embeddings", None)
+    longest = getattr(config, "max_position_embeddings", None) or getattr(config, "max_target_positions", None)
     ids = heads.prompt(len(table), longest)
     restore = state_keeper(modules)
     try:

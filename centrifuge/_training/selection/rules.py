@@ -11,9 +11,10 @@ from centrifuge._training.selection.settings import Select
 # "sample" scores a token 1 - P(label), the size of its gradient at the logits, plus a floor.
 # The floor bounds the weights, and keeps some tokens that are already learnt as keys and values.
 _FLOOR = 0.1
-# Where there are prompts, a row also scores the cube of the attention that it receives, in units of the mean row's.
-# The few rows that most heads rest on carry much of a prompt's gradient, and so are always kept.
-_ATTENDED, _UNATTENDED = 0.5, 0.01
+# Where there are prompts, a row also scores the attention that it receives, in units of the mean row's, to a power.
+# That is steep, as no weight makes up for a dropped key: rows well above the mean are always kept. It leaves the
+# floor only its first job.
+_ATTENDED, _POWER, _UNATTENDED, _PROMPTED_FLOOR = 1.6, 6, 0.01, 0.02
 
 Attended = Callable[[Tensor], Tensor | None]  # from the weights of the queries to what each row receives
 
@@ -84,10 +85,10 @@ def _ranking(select: Select, evidence: Evidence) -> Tensor:
     return evidence.token_loss - evidence.reference_loss.to(evidence.token_loss.device)
 
 
-def _odds(select: Select, evidence: Evidence) -> Tensor:
+def _odds(select: Select, evidence: Evidence, floor: float) -> Tensor:
     if select == "random":
         return evidence.active.float()
-    score = _FLOOR - torch.expm1(-evidence.token_loss)
+    score = floor - torch.expm1(-evidence.token_loss)
     if evidence.emphasis is not None:
         score = score * evidence.emphasis / evidence.emphasis.max()
     return score.nan_to_num(1).clamp(min=1e-12) * evidence.active
@@ -96,7 +97,7 @@ def _odds(select: Select, evidence: Evidence) -> Tensor:
 def _as_key(received: Tensor, real: Tensor) -> Tensor:
     received = received * real
     return (
-        _ATTENDED * (received / (received.sum() / received.count_nonzero()).clamp(min=1e-30)).nan_to_num() ** 3
+        _ATTENDED * (received / (received.sum() / received.count_nonzero()).clamp(min=1e-30)).nan_to_num() ** _POWER
         + _UNATTENDED
     ) * real
 
@@ -119,9 +120,9 @@ def choose(select: Select, share: float, evidence: Evidence, real: Tensor, atten
     and labelled rows that the caller gave no weight get what room is left after those that it did.
     """
     labelled, active = evidence.labelled, evidence.active
-    odds = _odds(select, evidence)
+    odds = _odds(select, evidence, _FLOOR)
     if (received := attended(odds)) is not None and select == "sample":
-        rows = real | active
+        rows, odds = real | active, _odds(select, evidence, _PROMPTED_FLOOR)
         score = odds + _as_key(received, rows) * (odds.sum() / active.sum().clamp(min=1)).clamp(min=1e-12)
         probability = proportional(score, share * rows.sum().double())
         return draw(probability), probability
