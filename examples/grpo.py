@@ -48,7 +48,7 @@ def prompts(count: int, rng: random.Random) -> Dataset:
     return Dataset.from_dict({"prompt": texts, "topic": topics})
 
 
-def train(drop: float | None, steps: int, rate: float = 3e-4, seed: int = 0, entropy_quantile: float = 1.0) -> Meter:
+def train(drop: float | None, steps: int, rate: float = 6e-4, seed: int = 0, entropy_quantile: float = 1.0) -> Meter:
     words = Tokenizer(models.WordLevel({word: i for i, word in enumerate(["<end>", *WORDS])}, "<end>"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>", pad_token="<end>")

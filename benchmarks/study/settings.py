@@ -212,7 +212,7 @@ class GRPO:
 
 
 class MaskedGRPO(GRPO):
-    quantile = 0.2
+    steps, quantile = 45, 0.5  # with a fifth of the tokens, this model stays at chance for long
 
 
 SETTINGS: dict[str, Any] = {"completions": Completions, "noise": Noise, "GRPO": GRPO, "GRPO, entropy mask": MaskedGRPO}
