@@ -39,6 +39,7 @@ def _prepare(rehearsal: bool) -> None:
         for shape in (cases.TINYLLAMA, cases.SMOLLM2, cases.SMOLLM2_360M):
             shape.update(tiny, vocab_size=64 * shape["num_hidden_layers"])
         bof4_suites.SHAPE, prefill_suites.HEADS, bench_command._LEAST_SECONDS = (32, 64), (2, 1, 16), 0
+        bof4_suites.EXPERTS, bof4_suites.HIDDEN, bof4_suites.INNER = 16, 64, 32
 
 
 class Run:

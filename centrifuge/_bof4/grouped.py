@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
-from centrifuge._bof4 import on_cpu, products, reference, shards
+from centrifuge._bof4 import on_cpu, products, reference, shards, stored
 from centrifuge._bof4.products import INT8
 from centrifuge._bof4.reference import Packed
 from centrifuge._bof4.storage import check_layout
@@ -87,8 +87,8 @@ def linear(x: Tensor, packed: Packed, ends: Tensor, backend: str) -> Tensor:
     if not torch.compiler.is_compiling() and has_torch_function((x,)):
         return handle_torch_function(linear, (x,), x, packed, ends, backend)
     if torch.is_grad_enabled() and x.requires_grad:
-        return Grouped.apply(x, ends, (x.shape[1], False, backend), [], *packed.tensors())
-    return (_product if is_unobserved(x) else _PRODUCT)(x, packed.tensors(), ends, x.shape[1], False, backend)
+        return Grouped.apply(x, ends, (x.shape[1], False, backend), [], *products.operands(packed))
+    return (_product if is_unobserved(x) else _PRODUCT)(x, products.operands(packed), ends, x.shape[1], False, backend)
 
 
 def deal(ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -115,6 +115,7 @@ class TapeHook:
     """All that training knows of BOF4. Its tape sees each call of the two products, whose backward is in `nodes`."""
 
     product, grouped, nodes = staticmethod(products.linear), staticmethod(linear), (products.Linear, Grouped)
+    parameters = stored.Frozen, stored.Trainable  # classes that change no op
 
     @staticmethod
     def replay(known: Tensor, x: Tensor, packed: Packed, third: Any, backend: str) -> Tensor:

@@ -115,7 +115,7 @@ class BOF4Linear(nn.Linear, private.Convertible):
 
     def dequantize(self) -> Tensor:
         """A new [out_features, in_features] tensor, in the dtype that the dense layer had, or was since cast to."""
-        return products.dequantize(self._packed.tensors(), self.in_features, self._dtype, self.backend)
+        return products.dequantize(products.operands(self._packed), self.in_features, self._dtype, self.backend)
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]

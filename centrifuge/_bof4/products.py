@@ -208,10 +208,18 @@ def again(x: Tensor, tensors: Sequence[Tensor], bias: Tensor | None, backend: st
     return None if checked is None else checked(x, tensors, bias)
 
 
+def operands(packed: Packed) -> list[Tensor]:
+    """For an op, as `make_fx` takes no subclass of Parameter. Until then they keep the ids that a tape knows."""
+    if torch.compiler.is_compiling() or Parameter not in type(packed.codes).__mro__[1:] or not private.is_traced():
+        return packed.tensors()
+    with private.outside_dispatch_modes():
+        return [x.data for x in packed.tensors()]
+
+
 def linear(x: Tensor, packed: Packed, bias: Tensor | None, backend: str) -> Tensor:
     """x W^T + bias, in the dtype of x, which the bias shares. A filtered backward's tape sees this as one GEMM."""
     if not torch.compiler.is_compiling() and has_torch_function((x,)):
         return handle_torch_function(linear, (x,), x, packed, bias, backend)
     if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
-        return Linear.apply(x, bias, backend, [], *packed.tensors())
-    return (multiply if is_unobserved(x) else _LINEAR)(x, packed.tensors(), bias, backend)
+        return Linear.apply(x, bias, backend, [], *operands(packed))
+    return (multiply if is_unobserved(x) else _LINEAR)(x, operands(packed), bias, backend)

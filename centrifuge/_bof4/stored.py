@@ -11,7 +11,6 @@ from centrifuge._bof4.options import Recipe
 from centrifuge._bof4.products import INT8
 from centrifuge._bof4.reference import Packed
 from centrifuge._bof4.weight import NOT_TRAINABLE
-from centrifuge._runtime import private
 from centrifuge._runtime.inputs import autocast_inputs
 from centrifuge._runtime.private import parameters_of
 from centrifuge._runtime.sharding import is_sharded
@@ -68,9 +67,6 @@ def held(module: nn.Module, prefix: str) -> Packed:
             "backward under FSDP2. Add adapters before sharding, and merge them in one process. "
             "Tensor parallelism is not supported."
         )
-    if not torch.compiler.is_compiling() and isinstance(packed.codes, Frozen) and private.is_traced():
-        with private.outside_dispatch_modes():  # `make_fx` takes no subclass
-            return Packed(*(x.data for x in packed.tensors()))
     return packed
 
 

@@ -35,7 +35,7 @@ class _AfterImport:
 
 
 def import_after(theirs: str, ours: str) -> None:
-    if theirs in sys.modules:
+    if sys.modules.get(theirs) is not None:  # None hides a package
         importlib.import_module(ours)
     else:
         sys.meta_path.insert(0, _AfterImport(theirs, ours))

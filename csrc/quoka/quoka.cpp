@@ -109,6 +109,7 @@ uint32_t* index_at(const Prefill& p, int64_t sequence, int64_t head, int64_t pag
 void prefetch_row(const Prefill& p, const Strided& x, int64_t dim, int64_t sequence, int64_t head, int64_t position) {
   const char* row = key_at(p, x, sequence, head, position);
   for (int64_t line = 0; line < dim * (p.dtype == kFloat32 ? 4 : 2); line += 64) __builtin_prefetch(row + line);
+  asm volatile("");  // or GCC finds that the function does nothing, and drops its calls
 }
 
 #include "../shared/halves.h"
@@ -153,7 +154,7 @@ extern "C" {
 
 int centrifuge_has_bf16() {
 #if defined(__x86_64__)
-  return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512bw");
+  return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vnni");
 #else
   return 0;
 #endif

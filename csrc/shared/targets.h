@@ -23,9 +23,11 @@ constexpr int kLanes = 4, kVectors = 2;
 #if defined(__x86_64__)
 namespace avx2 {
 #define TARGET __attribute__((target("avx2,fma")))
+#define PAIRS_OF_INTEGERS(sum, a, b) (sum + (Ints)_mm256_madd_epi16((__m256i)(a), (__m256i)(b)))
 constexpr int kLanes = 8, kVectors = 2;
 #include "vectors.h"
 #include KERNELS
+#undef PAIRS_OF_INTEGERS
 #undef TARGET
 }  // namespace avx2
 
@@ -46,9 +48,10 @@ constexpr int kLanes = 16, kVectors = 4;
 
 #if defined(WITH_BF16)
 namespace avx512_bf16 {
-#define TARGET WIDE("avx512f,avx512dq,avx512bw,avx512bf16,fma")
+#define TARGET WIDE("avx512f,avx512dq,avx512bw,avx512bf16,avx512vnni,fma")
 #if !defined(CENTRIFUGE_EMULATE)
 #define BF16_INSTRUCTION
+#define PAIRS_OF_INTEGERS(sum, a, b) (Ints)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)(a), (__m512i)(b))
 #endif
 constexpr int kLanes = 16, kVectors = 4;
 constexpr bool kPairs = true;

@@ -13,7 +13,6 @@ from test_bof4_models import load, logits
 import centrifuge
 from centrifuge._bof4 import grouped, on_cpu
 from centrifuge._bof4.hf.experts import BOF4Experts
-from centrifuge.cli import _quantize
 from centrifuge.cli._shared import machine
 
 peft = pytest.importorskip("peft")
@@ -65,6 +64,7 @@ def test_every_way_gives_one_model(family, tmp_path, spy):
 def test_nearly_all_of_the_decoder_is_quantized():
     sizes = {"hidden_size": 512, "moe_intermediate_size": 256, "num_experts": 8, "num_hidden_layers": 1}
     stock = mixture("qwen3_moe", **sizes, head_dim=64)
+    _quantize = pytest.importorskip("centrifuge.cli._quantize")
     with _quantize.tallying() as tallies:
         count = sum(p.numel() for p in stock.model.layers.parameters())
         centrifuge.quantize(stock)
@@ -113,9 +113,13 @@ def test_qlora_with_adapters_on_the_experts(family, checkpointing):
         assert step_error(centrifuge.patch(model), twin, tokens(), input_ids=tokens()) < 1e-4
 
 
-def test_the_filtered_backward_repeats_no_product():
+@pytest.mark.parametrize("obstacle", [None, "a module in it has a forward hook"])
+def test_the_filtered_backward_repeats_no_product(obstacle):
     model = centrifuge.patch(adapted(centrifuge.quantize(mixture("qwen3_moe"))))
+    for layer in model.get_decoder().layers if obstacle else ():
+        layer.mlp.register_forward_hook(lambda *_: None)
     loss = model(input_ids=tokens(), labels=tokens()).loss
+    assert {reason for _, reason in centrifuge.last_step(model)._step.audit.layers} == {obstacle}
     with Ops() as ops:
         loss.backward()
     kept = centrifuge.last_step(model).rows["computed"]

@@ -48,9 +48,13 @@ def test_gradients_are_those_on_the_dequantized_weights(family, options, checkpo
     assert step_error(centrifuge.patch(model), twin, tokens(), input_ids=tokens()) < 1e-4
 
 
-def test_the_filtered_backward_runs_on_kept_rows_and_repeats_no_product():
+@pytest.mark.parametrize("obstacle", [None, "a module in it has a forward hook"])
+def test_the_filtered_backward_runs_on_kept_rows_and_repeats_no_product(obstacle):
     model = centrifuge.patch(qlora_pair()[0])
+    for layer in model.get_decoder().layers if obstacle else ():
+        layer.mlp.register_forward_hook(lambda *_: None)
     loss = model(input_ids=tokens(), labels=tokens()).loss
+    assert {reason for _, reason in centrifuge.last_step(model)._step.audit.layers} == {obstacle}
     with Ops() as ops:
         loss.backward()
     assert not ops.calls[products._LINEAR]

@@ -84,15 +84,17 @@ def test_the_prefill_suites_time_the_kernel_under_each_rule(tmp_path, spy, capsy
     kernel = spy(quoka_on_cpu, "attention")
     rows = bench(tmp_path, "prefill", "first-token", "--tokens", "1100", "--budget", "200").rows
     assert [(r.suite, r.settings["candidate"], r.settings["budget"], r.unit, r.target) for r in rows] == [
-        (suite, rule, 200, "seconds", None) for suite in ("prefill", "first-token") for rule in ("pooled", "paper")
+        (suite, rule, 200, "seconds", None)
+        for suite in ("prefill", "first-token")
+        for rule in ("heads", "pooled", "paper")
     ]
     assert [(call[4].rule.paper, call[4].rule.budget) for call in kernel] == [
-        (paper, 200) for paper in (False, True, False, False, True, True)
+        (paper, 200) for paper in (False, False, True, *[False] * 4, True, True)
     ]
     printed = capsys.readouterr().out
     assert main(["report", str(tmp_path / "results.json"), "--plot", str(tmp_path / "plot.png")]) == 0
     assert capsys.readouterr().out == printed
-    assert printed.count("budget 200") == 4
+    assert printed.count("budget 200") == 6
 
 
 def test_the_host_suite(tmp_path, monkeypatch, spy):
@@ -177,7 +179,7 @@ def test_the_bof4_suites_compare_like_with_like(tmp_path, monkeypatch, capsys, s
     command = ["bench", "--device", "cpu", "--repeats", "1", "--out", str(out), "--suite"]
     assert main([*command, "bof4"]) == 0
     targets = {(r.settings["tokens"], r.baseline): r.target for r in Results.read(out).rows if r.target}
-    assert targets == {(1, "bitsandbytes NF4"): 0.9, (8, "bitsandbytes NF4"): 0.9, (256, "dense"): 1.1}
+    assert targets == {(1, "bitsandbytes NF4"): 0.8, (8, "bitsandbytes NF4"): 0.8, (256, "dense"): 1.1}
     assert {len(x) for _, x, *_ in fused} == {1, 8, 32, 64, 128}
     dense, peer, ours = (
         bof4_suites._copies(name, torch.device("cpu"), torch.bfloat16, (64, 128))[-1](torch.eye(128).bfloat16())
@@ -185,7 +187,9 @@ def test_the_bof4_suites_compare_like_with_like(tmp_path, monkeypatch, capsys, s
     )
     assert 0 < (ours - dense).norm() < (peer - dense).norm() < 0.12 * 0.02 * (64 * 128) ** 0.5
     assert main([*command, "generate", "quantize", "--layers", "1", "--tokens", "2"]) == 0
-    assert capsys.readouterr().out.count("tokens/s") == 4
+    rates = [row for row in Results.read(out).rows if row.suite == "generate"]
+    assert {row.baseline for row in rates} >= {"dense", "bitsandbytes NF4"}
+    assert capsys.readouterr().out.count("tokens/s") == 2 * len(rates)
     assert main(["report", str(out), "--plot", str(tmp_path / "plot.png")]) == 0
 
 

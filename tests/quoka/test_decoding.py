@@ -45,13 +45,18 @@ def test_against_the_reference(backend, keys, sizes, poisoned_empty):
             assert torch.equal(index._rows[1, :, :pages], reference.index_rows(k[1, :, :-1]))
 
 
-@pytest.mark.parametrize("isa", range(3))
-def test_each_instruction_set(isa, monkeypatch):
-    if isa > native.best_isa():
+@pytest.mark.parametrize("isa", range(4))
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_each_instruction_set(isa, dtype, monkeypatch):
+    if isa > native.best_isa(dtype):
         pytest.skip("this CPU lacks it")
     monkeypatch.setattr(native, "best_isa", lambda *_: isa)
-    q, k, v = inputs(300, heads=10)
-    assert relative_error(quoka_decode_attention(q, k, v, QuokaIndex(), BUDGET), plain(q, k, v)) < 1e-5
+    q, k, v = inputs(300, heads=10, dtype=dtype)
+    k[..., 3] *= 8  # channels and pages differ in size, and one page is flat
+    k[:, :, 64:96] *= 2
+    k[:, :, 128:160] = 0
+    got = quoka_decode_attention(q, k, v, QuokaIndex(), BUDGET)
+    assert relative_error(got, plain(q, k, v)) < max(1e-5, torch.finfo(dtype).eps)
 
 
 @pytest.mark.parametrize("backend", ALL)

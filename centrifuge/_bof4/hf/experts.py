@@ -98,7 +98,7 @@ class BOF4Experts(private.Convertible):
     def dequantize(self, name: str) -> Tensor:
         """In the dense weight's layout."""
         experts, _, columns = self._shapes[name]
-        flat = products.dequantize(self.packed(name).tensors(), columns, self._dtype, self.backend)
+        flat = products.dequantize(products.operands(self.packed(name)), columns, self._dtype, self.backend)
         return as_stack(self, flat.unflatten(0, (experts, -1))).contiguous()
 
     @torch.no_grad()

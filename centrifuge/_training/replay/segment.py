@@ -24,7 +24,7 @@ from centrifuge._training.selection.step import Step
 
 _RECHECK_FACTOR = 8
 _MOST_PLANS = 32  # that one layer may start, as a number in it may change with every step
-_PLAIN = {Tensor, nn.Parameter}
+_PLAIN = {Tensor, nn.Parameter, *BOF4.parameters}
 
 
 @dataclass(eq=False)

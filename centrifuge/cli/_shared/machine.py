@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib.metadata
+import gc
 import itertools
 import os
 import platform
@@ -62,6 +63,7 @@ class Peak:
 def peak_memory(device: torch.device) -> Iterator[Peak]:
     """The most that tensors held at once inside the block, above what they held at its start."""
     peak = Peak()
+    gc.collect()  # or older garbage, if freed inside, would lower it
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
