@@ -1,8 +1,8 @@
 """Clocks, memory, and a description of the machine."""
 
 import ctypes
-import importlib.metadata
 import gc
+import importlib.metadata
 import itertools
 import os
 import platform
