@@ -124,6 +124,7 @@ class _Selection:
                 HEADS=heads,
                 STEP=32,
                 num_stages=1,
+                maxnreg=255,  # or the assembler may spill to use fewer
                 PRECISION=self.precision,
                 **constants,
             )

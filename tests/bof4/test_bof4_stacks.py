@@ -83,7 +83,8 @@ def test_accelerates_own_offloading(tmp_path, way):
     assert relative_error(logits(model.dequantize()), want) < 1e-5
 
 
-def test_an_adapter_loads_onto_an_offloaded_model(tmp_path):
+def test_an_adapter_loads_onto_an_offloaded_model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # PEFT writes a copy of the weights, by a path that lost its first slash
     model = centrifuge.quantize(build())
     model.save_pretrained(tmp_path)
     model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", init_lora_weights=False))

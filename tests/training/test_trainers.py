@@ -189,9 +189,9 @@ def test_dpo(tmp_path, trl_parts, spy):
     assert gradient_error(watch.trained, watch.oracle) < 1e-4
 
 
-@pytest.mark.parametrize("quantile", [0.2, 0.8])
+@pytest.mark.parametrize(("quantile", "select"), [(0.2, "sample"), (0.8, "random"), (0.8, "sample")])
 @pytest.mark.rare(when=lambda quantile: quantile == 0.8)
-def test_grpo_drops_the_rows_that_its_entropy_mask_zeroed_first(tmp_path, trl_parts, spy, quantile):
+def test_grpo_drops_the_rows_that_its_entropy_mask_zeroed_first(tmp_path, trl_parts, spy, quantile, select):
     from trl import GRPOConfig, GRPOTrainer
 
     def run(drop):
@@ -200,7 +200,7 @@ def test_grpo_drops_the_rows_that_its_entropy_mask_zeroed_first(tmp_path, trl_pa
             args=GRPOConfig(tmp_path, **ONE_STEP, **options),
             reward_funcs=lambda completions, **_: [float(sum(map(ord, text))) for text in completions],
             train_dataset=Dataset.from_dict({"prompt": SENTENCES}),
-            **trl_parts | {"model": centrifuge.patch(copy.deepcopy(trl_parts["model"]), drop)},
+            **trl_parts | {"model": centrifuge.patch(copy.deepcopy(trl_parts["model"]), drop, select)},
         )
         watch = Watch(trainer)
         trainer.train()
@@ -213,7 +213,8 @@ def test_grpo_drops_the_rows_that_its_entropy_mask_zeroed_first(tmp_path, trl_pa
     assert [len(call[0]) for call in backward] == [step.rows["computed"]] * 2
     assert 0.48 < share_kept(watch) < 0.6  # a shared row that is kept counts for each copy
     assert (whole != 0).sum() == pytest.approx(quantile * labelled, abs=2)
-    assert (step.weight != 0).sum() > 0.9 * min(quantile, 0.5) * labelled
+    if quantile < 0.5 or select == "random":  # or rows that are much attended to take some of the budget
+        assert (step.weight != 0).sum() > 0.9 * min(quantile, 0.5) * labelled
     assert not step.weight[whole == 0].any()
     if quantile < 0.5:
         torch.testing.assert_close(step.weight, whole)
