@@ -6,7 +6,7 @@ from models import tokens
 from vllm_engine import ON_GPU, engine, generated, tiny
 
 import centrifuge
-from centrifuge import ops
+from centrifuge._quoka.vllm import attention
 
 OPTIONS = {"budget": 64, "chunk": 64, "queries": 16, "dense_tail": 4}
 
@@ -39,7 +39,7 @@ def test_both_methods_in_16_bits(tmp_path, spy, device, backend, eager):
     prompts = [tokens(1, length, seed=length)[0] for length in (300, 9, 450, 520, 30, 380)]
     quoka = OPTIONS | {"backend": "triton" if device == "cuda" else "cpu"}  # "auto" would leave these prompts dense
     with engine(tmp_path, backend, quoka, dtype="float16", enforce_eager=eager, max_num_batched_tokens=2048) as llm:
-        op = spy(ops, "quoka_paged_attention")
+        op = spy(attention, "quoka_paged_attention")
         outputs = generated(llm, prompts)
     assert {call[0].device.type for call in op} == {device}
     without = [error(x, prompts, outputs) for x in (packed, centrifuge.patch_prefill(tiny(**shape), **OPTIONS))]

@@ -22,8 +22,10 @@ Project = Callable[[str, Tensor, Tensor], Tensor]  # of a stack's name, the sort
 
 def stacks_of(module: Any) -> tuple[str, ...]:
     """The names of its weights, if transformers' interface for experts describes the module."""
-    if not {"has_gate", "has_bias", "is_transposed"} <= vars(module).keys():
-        return ()
+    return _stacks(module) if {"has_gate", "has_bias", "is_transposed"} <= vars(module).keys() else ()
+
+
+def _stacks(module: Any) -> tuple[str, ...]:
     return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
 
 
@@ -36,7 +38,7 @@ def run(module: Any, project: Project, experts: int, hidden: Tensor, ids: Tensor
     """What the interface defines. Nothing waits for the device."""
     chosen, order, ends = grouped.deal(ids, experts)
     x = hidden[order // ids.shape[-1]]
-    for name in stacks_of(module):
+    for name in _stacks(module):
         x = project(name, x, ends)
         x = x + getattr(module, f"{name}_bias")[chosen].to(x.dtype) if module.has_bias else x
         x = private.after_projection(module, x, chosen if name == "down_proj" else None)

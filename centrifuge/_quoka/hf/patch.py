@@ -120,6 +120,9 @@ class PrefillPatch(Wrapper):
         if not torch.compiler.is_compiling() or (stock := private.attention_name(config)) not in step.TRACED:
             return self._eager_step(now, args, kwargs)
         private.name_attention(config, step.TRACED[stock])  # for the trace alone: the compiled code finds it undone
+        if private.attention_name(config) == stock:  # torch 2.11's trace does not see it, and would decode densely
+            private.name_attention(config, stock)
+            return self._eager_step(now, args, kwargs)
         output = self.__wrapped__(*args, **kwargs, **{step.KEYWORD: now})
         private.name_attention(config, stock)
         return output
