@@ -9,6 +9,8 @@ import torch
 import triton
 from torch import Tensor
 
+_DTYPE_AND_DEVICE = operator.attrgetter("dtype", "device")
+
 
 class Tiling(NamedTuple):
     ROWS: int  # that a program owns
@@ -18,38 +20,40 @@ class Tiling(NamedTuple):
 
 
 class Launcher:
-    """One variant of a kernel whose parameters are pointers, then numbers, then constants.
+    """A kernel whose parameters are pointers, then numbers, then constants, with those constants fixed.
 
-    The caller keeps each pointer's dtype the same from call to call. No integer may be specialized, so all that is
-    left to tell variants apart is alignment: pointers that are not aligned take Triton's own way.
+    No integer may be specialized, so only the pointers tell variants apart. A binary is kept for each combination of
+    their dtypes and devices. Pointers that are not aligned take Triton's own way.
     """
 
     def __init__(self, kernel: Any, **options: Any) -> None:
         self.kernel, self.options = kernel, options
         self._constants = [options[name] for name in kernel.arg_names if name in options]
-        self._compiled: dict[int, Any] = {}
+        self._compiled: dict[Hashable, Any] = {}
         for p in getattr(kernel, "params", ()):  # the interpreter's kernels have none
             assert p.do_not_specialize or "int" not in p.annotation, f"{p.name} of {kernel} is specialized"
 
     def __call__(self, programs: int, tensors: Sequence[Tensor], *numbers: float) -> None:
         first, pointers = tensors[0], list(map(Tensor.data_ptr, tensors))
         aligned, device = not functools.reduce(operator.or_, pointers) % 16, first.get_device()
-        compiled = self._compiled.get(device) if aligned else None
+        key = tuple(map(_DTYPE_AND_DEVICE, tensors))
+        compiled = self._compiled.get(key) if aligned else None
         if compiled is not None and device == (driver := triton.runtime.driver.active).get_current_device():
             compiled[programs, 1, 1](*pointers, *numbers, *self._constants, stream=driver.get_current_stream(device))
             return
+        if len(devices := {device for _, device in key}) > 1:
+            raise RuntimeError(f"A kernel's tensors must be on one device; got {', '.join(sorted(map(str, devices)))}")
         with torch.cuda.device_of(first):
             compiled = self.kernel[(programs,)](*tensors, *numbers, **self.options)
         if aligned:
-            self._compiled[device] = compiled
+            self._compiled[key] = compiled
 
 
 _launchers: dict[Hashable, Launcher] = {}
 
 
-def launcher(kernel: Any, dtype: torch.dtype, **options: Any) -> Launcher:
-    """For a kernel whose pointers' dtypes all follow from `dtype` and the options."""
-    if (key := (id(kernel), dtype, *options.items())) not in _launchers:  # a kernel's own hash takes a lock
+def launcher(kernel: Any, **options: Any) -> Launcher:
+    if (key := (id(kernel), *options.items())) not in _launchers:  # a kernel's own hash takes a lock
         _launchers[key] = Launcher(kernel, **options)
     return _launchers[key]
 

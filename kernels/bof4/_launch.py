@@ -51,7 +51,7 @@ class Product:
     def _launcher(self, x: Tensor, together: int, biased: bool, precision: str) -> Launcher:
         warps = min(parts(together, self._rows, x.device), power_of_2(ceil_div(self._columns, 256), 4))
         options = {"COUNT": together, "PARTS": warps, "BIASED": biased, "EXPERTS": 0, "PRECISION": precision}
-        return launcher(_multiply.multiply, x.dtype, **self._sizes, **options, num_warps=warps, num_stages=1)
+        return launcher(_multiply.multiply, **self._sizes, **options, num_warps=warps, num_stages=1)
 
     def __call__(self, x: Tensor, packed: Sequence[Tensor], bias: Tensor | None) -> Tensor:
         count, y = x.numel() // self._columns, x.new_empty((*x.shape[:-1], self._rows))
@@ -83,18 +83,18 @@ def grouped(x: Tensor, packed: Packed, ends: Tensor, columns: int, transposed: b
     tensors, entries = (x, y, ends, *_pointers(packed.tensors())), len(packed.outlier_columns)
     if transposed or count > _FEW * experts:
         options |= {"ROWS": rows, "EXPERTS": experts, "TRANSPOSED": transposed, "COUNT": 64, "TILE": 64}
-        launch = launcher(_grouped.multiply_shares, x.dtype, **options, num_warps=4, num_stages=1)
+        launch = launcher(_grouped.multiply_shares, **options, num_warps=4, num_stages=1)
         launch(min(count, experts + count // 64) * ceil_div(y.shape[1], 64), tensors, entries, count)
     else:
         warps = min(parts(8, rows * min(count, experts), x.device), power_of_2(ceil_div(columns, 256), 4))
         options |= {"COUNT": 8, "PARTS": warps, "BIASED": False, "EXPERTS": experts}
-        launch = launcher(_multiply.multiply, x.dtype, **options, num_warps=warps, num_stages=1)
+        launch = launcher(_multiply.multiply, **options, num_warps=warps, num_stages=1)
         launch(min(count, experts + count // 8) * ceil_div(rows, 16), tensors, entries, rows, count, rows)
     return y
 
 
 def dequantize(packed: Packed, out: Tensor) -> None:
-    launch = launcher(_multiply.dequantize, out.dtype, **_sizes(packed, out.shape[1]), WORDS=256)
+    launch = launcher(_multiply.dequantize, **_sizes(packed, out.shape[1]), WORDS=256)
     launch(len(out), (out, *_pointers(packed.tensors())), len(packed.outlier_columns), len(out) // packed.groups)
 
 

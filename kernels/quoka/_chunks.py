@@ -66,7 +66,7 @@ def chunks(rule: "Rule", rows: int, lengths: Tensor | tuple[int, ...], device: t
     table, alike = torch.empty(rows, 5, dtype=torch.int32, device=device), isinstance(lengths, tuple)
     (share,) = struct.unpack("q", struct.pack("d", rule.budget if isinstance(rule.budget, float) else 0))
     given, sizes = (table, lengths) if isinstance(lengths, tuple) else (lengths, (lengths.shape[1], 0, 0, 0))
-    launch = launcher(list_chunks, table.dtype, ALIKE=alike, ROWS=_ROWS)
+    launch = launcher(list_chunks, ALIKE=alike, ROWS=_ROWS)
     launch(
         ceil_div(rows, _ROWS),
         (table, given),

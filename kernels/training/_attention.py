@@ -49,7 +49,7 @@ def _launcher(name: str, q: Tensor, k: Tensor, softcap: float | None) -> Launche
     shape = {"HEADS": heads, "KV_HEADS": k.shape[1], "DIM": dim, "PADDED": padded, "CAPPED": softcap is not None}
     # Left to itself, the assembler may spill dK and dV's kernel to fit more programs on a multiprocessor.
     registers = {"maxnreg": min(255, 2048 // tiles.num_warps)} if name == "dkdv" else {}
-    return launcher(_KERNELS[name], q.dtype, **shape, PRECISION=precision, **tiles._asdict(), **registers)
+    return launcher(_KERNELS[name], **shape, PRECISION=precision, **tiles._asdict(), **registers)
 
 
 def forward(

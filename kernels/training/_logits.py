@@ -91,7 +91,7 @@ def logits_gradient(
 
 def _launcher(kernel: triton.JITFunction, z: Tensor, cap: float | None) -> tuple[Launcher, int]:
     vector = 1 if z.shape[1] % 8 else 8
-    launch = launcher(kernel, z.dtype, CAPPED=cap is not None, VECTOR=vector, BLOCK=_BLOCK, num_warps=_WARPS)
+    launch = launcher(kernel, CAPPED=cap is not None, VECTOR=vector, BLOCK=_BLOCK, num_warps=_WARPS)
     return launch, z.shape[1] // vector
 
 

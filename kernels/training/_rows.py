@@ -2,7 +2,6 @@
 
 import functools
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -50,7 +49,7 @@ def gather_rows(
 
 
 @functools.cache
-def _launcher(_: torch.dtype, width: int, dim: int, vector: int) -> Launcher:
+def _launcher(width: int, dim: int, vector: int) -> Launcher:
     columns = min(power_of_2(width), 1024)
     rows = _ELEMENTS_PER_PROGRAM // max(columns, 32)
     return Launcher(gather_rows, WIDTH=width, DIM=dim, VECTOR=vector, ROWS=rows, COLUMNS=columns)
@@ -67,7 +66,7 @@ def gather(x: Tensor, index: Tensor) -> Tensor:
     vector = 16 // x.itemsize
     if dim_stride != 1 or (shape[-1] | strides[0] | strides[1] | strides[2]) % vector:
         vector = 1
-    launch = _launcher(x.dtype, shape[2:].numel(), shape[-1], vector)
+    launch = _launcher(shape[2:].numel(), shape[-1], vector)
     programs = ceil_div(count, launch.options["ROWS"]) * ceil_div(launch.options["WIDTH"], launch.options["COLUMNS"])
     launch(programs, (x, index, out), count, shape[1], *(stride // vector for stride in strides), dim_stride)
     return out

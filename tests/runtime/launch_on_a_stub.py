@@ -36,3 +36,9 @@ for seq in (1, 16, 2**33):  # none of which may be a variant of its own
     out = _rows.gather(z[None, :1].expand(1, seq, 64), targets)
     assert noted[8:13] == [z.data_ptr(), targets.data_ptr(), out.data_ptr(), 7, seq]
 assert len(slow) == 3
+
+sizes[:9] = 8, 8, 8, 8, 4, 4, 4, 0, 0
+for count, dtype in enumerate((torch.float16, torch.bfloat16), 4):  # one launcher, and a binary for each dtype
+    for _ in range(2):
+        _logits.gradient(z.to(dtype), targets, lse, lse, 0.5, None)
+    assert len(slow) == count

@@ -7,6 +7,8 @@ import sys
 from pathlib import Path
 
 import pytest
+from backends import ON_GPU
+from models import FAMILIES
 
 pytest.importorskip("triton")
 
@@ -96,12 +98,26 @@ def test_other_variants_compile_and_fit(triton, arch):
     assert compile_kernels(triton, arch, ["other"])
 
 
+def on_a_stub(triton, folder, script, *arguments, **variables):
+    """What a script of this folder prints, with a stub in place of CUDA's driver."""
+    library, source = folder / "libcuda.so.1", Path(__file__).with_name("stub_libcuda.c")
+    subprocess.run(["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", source, "-o", library], check=True)
+    (folder / "libcuda.so").symlink_to(library)
+    variables = environment(triton) | variables | {"TRITON_LIBCUDA_PATH": str(folder)}
+    variables |= {"TRITON_CACHE_DIR": str(folder / "cache")}
+    variables["PYTHONPATH"] += f"{os.pathsep}{ROOT / 'tests'}"
+    command = [sys.executable, source.with_name(script), library, *arguments]
+    return subprocess.check_output(command, env=variables, text=True)
+
+
 @pytest.mark.parametrize("triton", ["installed", "oldest"])
 @pytest.mark.rare(when=lambda triton: triton == "installed")
 def test_a_cached_launch_gives_the_driver_what_tritons_own_does(triton, tmp_path):
-    library, script = tmp_path / "libcuda.so.1", ROOT / "tests/runtime/launch_on_a_stub.py"
-    source = script.with_name("stub_libcuda.c")
-    subprocess.run(["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", source, "-o", library], check=True)
-    (tmp_path / "libcuda.so").symlink_to(library)
-    stub = {"TRITON_LIBCUDA_PATH": str(tmp_path), "TRITON_CACHE_DIR": str(tmp_path / "cache")}
-    subprocess.run([sys.executable, script, library], env=environment(triton) | stub, check=True)
+    on_a_stub(triton, tmp_path, "launch_on_a_stub.py")
+
+
+@pytest.mark.skipif(ON_GPU, reason="there the tests take the cached launches themselves")
+@pytest.mark.parametrize("cases", [("doctor",), ("lora", *FAMILIES)], ids=["doctor", "training"])
+def test_no_compiled_kernel_gets_pointers_of_other_dtypes_than_its_own(cases, tmp_path):
+    cached = on_a_stub("installed", tmp_path, "train_on_a_stub.py", *cases, TRITON_INTERPRET="1").split()
+    assert {"attention_dq", "attention_dkdv", "fused_rows", "gather_rows", "logits_gradient"} <= set(cached)
