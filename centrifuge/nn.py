@@ -5,4 +5,3 @@ from centrifuge._quoka.module import QuokaAttention
 from centrifuge._training.ops.modules import FilteredAttention, FilteredLinear
 
 __all__ = ["BOF4Linear", "FilteredAttention", "FilteredLinear", "QuokaAttention"]
-__path__: list[str] = []  # released pickles name modules below this one; see `_legacy`

@@ -16,4 +16,3 @@ __all__ = [
     "quoka_paged_attention",
     "shared_attention",
 ]
-__path__: list[str] = []  # released pickles name modules below this one; see `_legacy`

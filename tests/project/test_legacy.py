@@ -1,7 +1,6 @@
-"""What was written against the released layout keeps working. That release wrote samples/pickles-v1."""
+"""Released pickles keep opening. The samples are frozen."""
 
 import pkgutil
-import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -61,17 +60,19 @@ def test_modules_and_a_result():
     assert result == centrifuge.degradation_test([1, 1, 1], [0, 0, 1])
 
 
-def test_the_solver_runs_under_its_old_name(capsys, monkeypatch):
-    monkeypatch.setattr("centrifuge._bof4.levels.BLOCK_SIZES", (64,))
-    runpy.run_module("centrifuge.reference._bof4_solver", run_name="__main__")
-    assert "-0.856820, -0.669167" in capsys.readouterr().out
+@pytest.mark.parametrize(
+    "name",
+    ["reference._bof4_solver:main", "integrations._vllm:register", "ops._linear:filtered_linear", "nn._bof4:Recipe"],
+)
+def test_old_paths_serve_pickles_and_no_program(name):
+    with pytest.raises((ImportError, AttributeError)):
+        pkgutil.resolve_name(f"centrifuge.{name}")
+    assert not hasattr(centrifuge.ops, "__path__")
 
 
-def test_the_entry_points_of_an_earlier_install():
-    for name in ("centrifuge.cli._main:main", "centrifuge.integrations._vllm:register"):
-        assert callable(pkgutil.resolve_name(name))
-    with pytest.raises(ModuleNotFoundError):
-        pkgutil.resolve_name("centrifuge.ops._absent:name")
+def test_a_pickle_opens_in_a_process_that_has_not_imported_the_package():
+    script = "import sys, torch; print(type(torch.load(sys.argv[1], weights_only=False)['modules']).__name__)"
+    assert subprocess.check_output([sys.executable, "-c", script, SAMPLES / "modules.pt"], text=True).strip()
 
 
 @pytest.mark.exhaustive
