@@ -156,7 +156,7 @@ def _benchmarks(name: str, seconds: int, *cases: str) -> tuple[str, Stage]:
 
 
 def _most(case: str) -> int:
-    return {"peers": 240, "compact": 120}.get(case, 40)
+    return {"peers": 240, "exact": 120, "compact": 120}.get(case, 40)
 
 
 def _lengths(suite: str) -> Iterator[str]:
@@ -200,13 +200,14 @@ def _tune(run: Run) -> None:
 
 STAGES = dict(
     [
-        ("compile", Stage(60, _compile)),
+        ("compile", Stage(55, _compile)),
         ("doctor", Stage(30, _check)),
-        _benchmarks("headline", 40, *HEADLINE),
-        ("profile", Stage(20, _profile)),
-        ("tests", Stage(90, _tests)),
-        ("tune", Stage(55, _tune)),
-        _benchmarks("train", 25, "train", "train --drop 0.5 --batch 1"),
+        _benchmarks("exact", 45, "exact"),
+        _benchmarks("headline", 30, *HEADLINE),
+        ("profile", Stage(15, _profile)),
+        ("tests", Stage(75, _tests)),
+        ("tune", Stage(50, _tune)),
+        _benchmarks("train", 20, "train", "train --drop 0.5 --batch 1"),
         _benchmarks("compact", 20, "compact"),
         _benchmarks(
             "prefill",

@@ -61,6 +61,9 @@ def test_the_rehearsal_runs_every_stage_with_every_optional_package_hidden(tmp_p
     assert [row.suite for row in Results.read(out / "headline.json").rows if row.metric != "peak memory"] == [
         *("train", "train", "prefill", "prefill", "prefill", "bof4")
     ]
+    exact = Results.read(out / "exact.json")
+    assert all("flash attention with compiled layers" in row.baseline for row in exact.rows)
+    assert (len(exact.rows) > 1, "Liger: not measured, as its kernels need a GPU" in exact.notes) == (True, True)
     assert "bitsandbytes: not measured, as it is not installed" in Results.read(out / "bof4.json").notes
     if tuning:
         assert {"quoka.crossover", "bof4.fused_rows"} <= _tuning.read(out / "tuned/cpu.json")[1].keys()
@@ -71,7 +74,7 @@ def test_the_stages_fit_the_budget_with_the_headline_cases_first():
     import gpu_check
 
     assert sum(stage.seconds for stage in stages.STAGES.values()) <= gpu_check.BUDGET_SECONDS < 8 * 60
-    assert list(stages.STAGES)[:3] == ["compile", "doctor", "headline"]
+    assert list(stages.STAGES)[:4] == ["compile", "doctor", "exact", "headline"]
     assert [case.split()[0] for case in stages.HEADLINE[:3]] == ["train", "prefill", "bof4"]
 
 

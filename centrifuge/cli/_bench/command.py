@@ -121,8 +121,8 @@ def measure(options: argparse.Namespace) -> Results:
         raise UsageError("--tokens must be at least 2, so that there is a token to predict")
     if (options.tokens or options.batch) and set(options.suite) == {"quantize"}:
         raise UsageError("--tokens and --batch do not apply to the quantize suite")
-    if "compact" in options.suite and (options.batch or 0) % GROUP:
-        raise UsageError(f"The compact suite has groups of {GROUP} sequences; --batch must be a multiple of that")
+    if {"compact", "exact"} & set(options.suite) and (options.batch or 0) % GROUP:
+        raise UsageError(f"This suite has groups of {GROUP} sequences; --batch must be a multiple of that")
     if options.out:
         writing.prepare(options.out)
     notes = ["glibc keeps freed memory, for all candidates alike"] if machine.keep_freed_memory() else []

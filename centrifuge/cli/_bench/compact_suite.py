@@ -23,13 +23,13 @@ from centrifuge.cli._shared.machine import now, peak_memory
 ABOVE, FINDING = "peak above gradients", "finding the copies"
 _PEERS = {"padding-free": None, "packing": 2}  # documents in a sequence
 GROUP = 8
-_NOTHING, _SCALED = "nothing to save", "our step, scaled to as many tokens"
+ONE_PROMPT, NOTHING, _SCALED = "one prompt", "nothing to save", "our step, scaled to as many tokens"
 _MANY = 256, 16  # the sequences in which copies are found, and how many times as long they are
-_RATIOS = {"half padding": 0.58, "one prompt": 0.42, "half idle": 0.34, "DPOTrainer": 0.68, "GRPOTrainer": 0.45}
+_RATIOS = {"half padding": 0.58, ONE_PROMPT: 0.42, "half idle": 0.34, "DPOTrainer": 0.68, "GRPOTrainer": 0.45}
 
 # (candidate, baseline, metric): the highest ratio.
 TARGETS = {(name, f"stock, {name}", metric): x for name, x in _RATIOS.items() for metric in ("step", ABOVE)}
-TARGETS |= {(_NOTHING, f"stock, {_NOTHING}", "step"): 1.05, (FINDING, _SCALED, "step"): 0.01}
+TARGETS |= {(NOTHING, f"stock, {NOTHING}", "step"): 1.05, (FINDING, _SCALED, "step"): 0.01}
 
 Loss = Callable[[nn.Module], Tensor]
 
@@ -73,7 +73,7 @@ def _by_advantage(ids: Tensor, prompt: int, advantages: Tensor) -> Loss:
     return loss
 
 
-def _grouped(ids: Tensor, prompt: int, size: int) -> Tensor:
+def with_prompts(ids: Tensor, prompt: int, size: int) -> Tensor:
     return torch.cat((ids[::size, :prompt].repeat_interleave(size, 0), ids[:, prompt:]), 1)
 
 
@@ -153,7 +153,7 @@ def _finding(stock: Any, case: Case, step: Callable[[], dict[str, float]], token
     """Against the time that a step would take for as many tokens."""
     shape = max(1, _MANY[0] * case.tokens // 512), _MANY[1] * case.tokens
     ids = torch.randint(stock.config.vocab_size, (-(-shape[0] // GROUP) * GROUP, shape[1]), device=case.device)
-    ids = _grouped(ids, shape[1] * 3 // 4, GROUP)
+    ids = with_prompts(ids, shape[1] * 3 // 4, GROUP)
 
     @torch.no_grad()
     def find() -> dict[str, float]:
@@ -177,12 +177,12 @@ def compact(case: Case, skip: Skip) -> Iterator[Candidate]:
     )
     real = position < torch.linspace(length, 0, count, device=device).clamp(min=2)[:, None]
     prompt = max(1, length * 3 // 4)
-    grouped, turns = _grouped(ids, prompt, GROUP), torch.arange(count, device=device) % 2
+    grouped, turns = with_prompts(ids, prompt, GROUP), torch.arange(count, device=device) % 2
     losses = {
         "half padding": _with_labels(ids, ids.masked_fill(~real, -100), attention_mask=real),
-        "one prompt": _with_labels(grouped, grouped.masked_fill(position < prompt, -100)),
+        ONE_PROMPT: _with_labels(grouped, grouped.masked_fill(position < prompt, -100)),
         "half idle": _by_advantage(grouped, prompt, turns),
-        _NOTHING: _with_labels(ids, ids),
+        NOTHING: _with_labels(ids, ids),
     }
     peers = [Candidate(name, _step(stock, _packed(ids, real, size), device)) for name, size in _PEERS.items()]
     yield from peers
@@ -191,7 +191,7 @@ def compact(case: Case, skip: Skip) -> Iterator[Candidate]:
         for drop in case.drops:
             step = _step(centrifuge.patch(twin(stock), drop), loss, device)
             yield Candidate(name, step, drop, (baseline, *peers) if name == "half padding" else (baseline,))
-    yield from _finding(stock, case, _step(centrifuge.patch(twin(stock), 0), losses["one prompt"], device), ids.numel())
+    yield from _finding(stock, case, _step(centrifuge.patch(twin(stock), 0), losses[ONE_PROMPT], device), ids.numel())
     if not all(map(importlib.util.find_spec, ("trl", "datasets"))):
         skip("DPOTrainer and GRPOTrainer: not measured, as trl is not installed")
         return
