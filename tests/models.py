@@ -2,12 +2,13 @@
 
 import contextlib
 import copy
+import inspect
 import re
 import sys
 
 import torch
 import torch.nn.functional as F
-from transformers import AttentionInterface, AttentionMaskInterface, AutoConfig, AutoModelForCausalLM
+from transformers import AttentionInterface, AttentionMaskInterface, AutoConfig, AutoModelForCausalLM, LlamaModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import eager_mask
 from transformers.modeling_layers import GradientCheckpointingLayer
@@ -19,6 +20,7 @@ from centrifuge.nn import BOF4Linear
 from centrifuge.ops import quoka_attention
 
 VOCAB = 97
+CACHE = "cache" if "cache" in inspect.signature(LlamaModel.forward).parameters else "past_key_values"  # as in 5.17
 SHAPE = {
     "vocab_size": VOCAB,
     "hidden_size": 64,
@@ -68,9 +70,16 @@ def build(family="llama", **overrides):
 
 
 def pair(family="llama", patch=None, **overrides):
-    """A patched model and an untouched twin."""
+    """A patched model, by default with half of its rows dropped, and an untouched twin."""
     stock = build(family, **overrides)
-    return centrifuge.patch(copy.deepcopy(stock), **(patch or {})), stock
+    return centrifuge.patch(copy.deepcopy(stock), **{"drop": 0.5} | (patch or {})), stock
+
+
+def checkpointed(model, reentrant=False, **options):
+    """transformers 5.17 has only the older name."""
+    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+    enable({"use_reentrant": reentrant, **options})
+    return model
 
 
 def tokens(batch=3, seq=24, seed=1):
@@ -91,7 +100,7 @@ def words(ids):
 
 
 def token_losses(logits, labels):
-    targets = F.pad(labels[:, 1:], (0, 1), value=-100)
+    targets = F.pad(labels[:, 1:], (0, 1), value=-100).to(logits.device)
     return F.cross_entropy(logits.float().flatten(0, 1), targets.flatten(), reduction="none").view_as(labels)
 
 
@@ -118,7 +127,7 @@ def attending(model, attention):
 def oracle_forward(model, keep, **inputs):
     def attention(module, q, k, v, attention_mask, **options):
         mask = attention_mask
-        k, v = (torch.where(keep[:, None, :, None], x, x.detach()) for x in (k, v))
+        k, v = (torch.where(keep.to(x.device)[:, None, :, None], x, x.detach()) for x in (k, v))
         out, _ = eager(module, q, k, v, mask, **options)
         if mask is not None:  # as in SDPA, a row that sees no key gives zeros
             out = out * (mask == 0).any(-1).transpose(1, 2)[..., None]
@@ -207,11 +216,11 @@ def gradient_error(model, oracle):
     """
     got, want = gradients(model), gradients(oracle)
     assert got.keys() == want.keys()
-    largest = max(g.double().norm() for g in want.values())
+    largest = max(g.double().norm().item() for g in want.values())
     assert largest > 0
-    scales = {name: g.double().norm().clamp(min=largest * (1e-3 if g.any() else 1e-2)) for name, g in want.items()}
-    errors = [(got[name].double() - g.double()).norm() / scales[name] for name, g in want.items()]
-    return torch.stack(errors).max().item()
+    scales = {name: max(g.double().norm().item(), largest * (1e-3 if g.any() else 1e-2)) for name, g in want.items()}
+    errors = [(got[name].double() - g.double()).norm().item() / scales[name] for name, g in want.items()]
+    return torch.tensor(errors).max().item()
 
 
 def step_error(model, stock, labels, **inputs):

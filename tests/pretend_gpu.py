@@ -25,13 +25,10 @@ def _emulated(op, calls):
         assert given["is_causal"]
         assert given.get("compute_log_sumexp", True)
         assert not given["dropout_p"]
-        shaper = op
-        if op.name() == "aten::_cudnn_attention_forward":  # has none, and returns what flash does
-            shaper, args = torch.ops.aten._flash_attention_forward.default, (*args[:3], *args[4:8], 0.0, True, False)
         on_meta = [x.to("meta") if isinstance(x, torch.Tensor) else x for x in args]
         results = [
             torch.empty_strided(x.shape, x.stride(), dtype=x.dtype) if isinstance(x, torch.Tensor) else x
-            for x in shaper(*on_meta, **kwargs)
+            for x in op(*on_meta, **kwargs)
         ]
         out, lse = results[:2]
         if (boundaries := given.get("cum_seq_q")) is None:
@@ -44,7 +41,7 @@ def _emulated(op, calls):
                 found = _causal(*(x[run].transpose(0, 1) for x in args[:3]), given["scale"])
                 out[run], lse[:, run] = found[0].transpose(0, 1), found[1]
         calls.append(op.__name__.removesuffix(".default"))
-        return tuple(results) if shaper is op else (out, lse, boundaries, boundaries, 0, 0, *results[2:])
+        return tuple(results)
 
     return kernel
 
@@ -59,7 +56,6 @@ def pretending(monkeypatch, choice=SDPBackend.FLASH_ATTENTION):
         (libraries, "_flash_attn", lambda: None),
         (private, "sdpa_choice", lambda *_, **__: choice.value),
         (torch.backends.cuda, "is_flash_attention_available", lambda: True),
-        (torch.backends.cudnn, "version", lambda: 92000),
         (torch.cuda, "get_device_capability", lambda _: (9, 0)),
         (torch.cuda, "is_current_stream_capturing", lambda: False),
         (torch.cuda, "get_rng_state", lambda _: torch.get_rng_state()),
@@ -69,8 +65,9 @@ def pretending(monkeypatch, choice=SDPBackend.FLASH_ATTENTION):
     calls = []
     with torch.library._scoped_library("aten", "IMPL") as library:
         for name in (
-            *("_scaled_dot_product_cudnn_attention", "_cudnn_attention_forward"),
-            *("_scaled_dot_product_flash_attention", "_flash_attention_forward"),
+            "_scaled_dot_product_cudnn_attention",
+            "_scaled_dot_product_flash_attention",
+            "_flash_attention_forward",
         ):
             library.impl(name, _emulated(getattr(torch.ops.aten, name).default, calls), "CPU")
         yield calls

@@ -158,7 +158,7 @@ def _patched_over_stock(device: torch.device, _: Knob, length: int) -> float:
         bench_command._standard("train", device), batch=1, tokens=length, layers=11 if device.type == "cuda" else 1
     )
     stock = llama(case)
-    steps = [partial(timed_step, model, tokens(case, stock)) for model in (centrifuge.patch(twin(stock)), stock)]
+    steps = [partial(timed_step, model, tokens(case, stock)) for model in (centrifuge.patch(twin(stock), 0.5), stock)]
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Centrifuge expects no gain")
         for step in steps:

@@ -88,7 +88,7 @@ def fused(shape: dict[str, Any]) -> None:
     lessons.known.clear()
     with _WideProducts(), warnings.catch_warnings():
         warnings.filterwarnings("error", "Centrifuge")
-        centrifuge.patch(model, backend="reference")(tokens(case, model), use_cache=False)
+        centrifuge.patch(model, 0.5, backend="reference")(tokens(case, model), use_cache=False)
     ((learnt,),) = (lesson.plans.values() for lesson in lessons.known.values())
     for kernel in fuse(learnt.plan.program):
         if isinstance(kernel, Kernel):

@@ -72,7 +72,7 @@ assert_async, grouped_mm, sdpa_choice = torch._assert_async, torch._grouped_mm, 
 cpu_attention = torch._scaled_dot_product_flash_attention_for_cpu
 cudnn_attention = torch._scaled_dot_product_cudnn_attention
 flash_attention = torch._scaled_dot_product_flash_attention
-cudnn_by_runs, flash_by_runs = torch.ops.aten._cudnn_attention_forward, torch.ops.aten._flash_attention_forward
+flash_by_runs = torch.ops.aten._flash_attention_forward
 TO_COPY, UNSAFE_VIEW, GROUPED_MM = torch.ops.aten._to_copy, torch.ops.aten._unsafe_view, torch.ops.aten._grouped_mm
 ALL_REDUCE, ALL_GATHER = "_c10d_functional::all_reduce", "_c10d_functional::all_gather_into_tensor"
 

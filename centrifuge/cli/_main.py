@@ -13,7 +13,7 @@ from centrifuge._bof4.levels import BLOCK_SIZES, METRICS
 from centrifuge._bof4.options import VARIANTS, VERSIONS, Recipe
 from centrifuge._degradation import ALPHA, COMBINATIONS
 from centrifuge._quoka.options import BUDGET, FEW_QUERIES, HEADS, QUERIES, RULES
-from centrifuge._training.options import DROP, SELECT
+from centrifuge._training.options import SELECT, TRIAL_DROP
 from centrifuge.cli._defaults import (
     BENCH_BATCH,
     BENCH_LAYERS,
@@ -37,6 +37,7 @@ _SUITES = (
     "peers",
     "memory",
     "host",
+    "exact",
     "compact",
     "prefill",
     "first-token",
@@ -113,9 +114,11 @@ def _add_run(commands: Any) -> None:
         epilog="With several processes: torchrun --nproc-per-node 2 -m centrifuge run SCRIPT",
         allow_abbrev=False,
     )
-    run.add_argument("--drop", type=_share, default=DROP, help="0 keeps the exact gradient (default: %(default)s)")
+    run.add_argument(
+        "--drop", type=_share, help="the share of tokens to skip, for an approximate gradient (default: 0)"
+    )
     rules = "sample", "random", "loss", "entropy"
-    run.add_argument("--select", choices=rules, default=SELECT, help="which tokens to keep (default: %(default)s)")
+    run.add_argument("--select", choices=rules, help=f"which tokens --drop keeps (default: {SELECT})")
     run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module, and its arguments")
     run.add_argument("script", nargs=argparse.REMAINDER, help="a Python file, and its arguments")
 
@@ -187,7 +190,7 @@ def _parser() -> argparse.ArgumentParser:
         "--tokens", type=_count, default=256, help="the longest length of a sequence (default: %(default)s)"
     )
     demo.add_argument("--batch", type=_count, help=f"sequences in a step (default: {by_device(DEMO_BATCH)})")
-    demo.add_argument("--drop", type=_share, default=DROP, help="default: %(default)s")
+    demo.add_argument("--drop", type=_share, default=TRIAL_DROP, help="of the filtered run (default: %(default)s)")
 
     doctor = commands.add_parser("doctor", help="say which back end each op gets, and check it")
 
@@ -197,7 +200,7 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--suite", nargs="+", choices=_SUITES, default=_SUITES[:2], help="default: train attention")
     bench.add_argument("--dtype", choices=_DTYPES, help="default: bfloat16, but float32 on a CPU without AVX-512")
     bench.add_argument(
-        "--drop", nargs="+", type=_share, help=f"default: {DROP}, and for train and attention other shares too"
+        "--drop", nargs="+", type=_share, help=f"default: {TRIAL_DROP}, and for train and attention other shares too"
     )
     bench.add_argument("--budget", type=_count, help=f"the keys that a chunk keeps in a prefill (default: {BUDGET})")
     bench.add_argument(

@@ -6,7 +6,7 @@ import pickle
 import pytest
 import torch
 from backends import Ops, relative_error
-from models import FAMILIES, build, gradient_error, step_error, tokens
+from models import FAMILIES, build, checkpointed, gradient_error, step_error, tokens
 from safetensors.torch import load_file, save_file
 from test_bof4_models import load, logits
 
@@ -105,17 +105,17 @@ def test_qlora_with_adapters_on_the_experts(family, checkpointing):
     twin, model = adapted(dequantized(model)), adapted(model)
     assert model.get_nb_trainable_parameters() == twin.get_nb_trainable_parameters()
     if checkpointing:
-        model.gradient_checkpointing_enable()
+        checkpointed(model)
     for each in (model, twin):
         each(input_ids=tokens(), labels=tokens()).loss.backward()
     assert gradient_error(model, twin) < 1e-4
     for _ in range(2):
-        assert step_error(centrifuge.patch(model), twin, tokens(), input_ids=tokens()) < 1e-4
+        assert step_error(centrifuge.patch(model, 0.5), twin, tokens(), input_ids=tokens()) < 1e-4
 
 
 @pytest.mark.parametrize("obstacle", [None, "a module in it has a forward hook"])
 def test_the_filtered_backward_repeats_no_product(obstacle):
-    model = centrifuge.patch(adapted(centrifuge.quantize(mixture("qwen3_moe"))))
+    model = centrifuge.patch(adapted(centrifuge.quantize(mixture("qwen3_moe"))), 0.5)
     for layer in model.get_decoder().layers if obstacle else ():
         layer.mlp.register_forward_hook(lambda *_: None)
     loss = model(input_ids=tokens(), labels=tokens()).loss

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from backends import Ops, relative_error
-from models import build, gradient_error, step_error, tokens
+from models import build, checkpointed, gradient_error, step_error, tokens
 from test_bof4_models import assert_same, dense_twin, load, logits, quantized_names
 
 import centrifuge
@@ -40,17 +40,17 @@ def qlora_pair(family="llama", **options):
 def test_gradients_are_those_on_the_dequantized_weights(family, options, checkpointing):
     model, twin = qlora_pair(family, **options)
     if checkpointing:
-        model.gradient_checkpointing_enable()
+        checkpointed(model)
     for each in (model, twin):
         torch.manual_seed(2)
         each(input_ids=tokens(), labels=tokens()).loss.backward()
     assert gradient_error(model, twin) < 1e-4
-    assert step_error(centrifuge.patch(model), twin, tokens(), input_ids=tokens()) < 1e-4
+    assert step_error(centrifuge.patch(model, 0.5), twin, tokens(), input_ids=tokens()) < 1e-4
 
 
 @pytest.mark.parametrize("obstacle", [None, "a module in it has a forward hook"])
 def test_the_filtered_backward_runs_on_kept_rows_and_repeats_no_product(obstacle):
-    model = centrifuge.patch(qlora_pair()[0])
+    model = centrifuge.patch(qlora_pair()[0], 0.5)
     for layer in model.get_decoder().layers if obstacle else ():
         layer.mlp.register_forward_hook(lambda *_: None)
     loss = model(input_ids=tokens(), labels=tokens()).loss
@@ -66,7 +66,7 @@ def test_the_filtered_backward_runs_on_kept_rows_and_repeats_no_product(obstacle
 
 def test_quantizing_a_patched_model_whose_norms_and_biases_train():
     stock = build("qwen2")
-    model = centrifuge.quantize(centrifuge.patch(copy.deepcopy(stock)))
+    model = centrifuge.quantize(centrifuge.patch(copy.deepcopy(stock), 0.5))
     twin = dense_twin(model, stock)
     for name in quantized_names(model):
         twin.get_submodule(name).weight.requires_grad_(False)
@@ -78,7 +78,7 @@ def test_a_head_that_the_user_quantized():
     head = centrifuge.nn.BOF4Linear.from_linear(model.lm_head)
     model.get_base_model().lm_head = head
     twin.lm_head.weight.detach().copy_(head.dequantize())
-    assert step_error(centrifuge.patch(model), twin, tokens(), input_ids=tokens()) < 1e-4
+    assert step_error(centrifuge.patch(model, 0.5), twin, tokens(), input_ids=tokens()) < 1e-4
 
 
 def test_trl_adds_the_adapters_and_trains(saved_model, tmp_path):
@@ -113,7 +113,7 @@ def test_the_trainer_trains_and_the_adapter_reloads(tmp_path):
     model, data = adapted(load(tmp_path / "base")), [{"input_ids": x, "labels": x} for x in tokens(4)]
     arguments = TrainingArguments(tmp_path, max_steps=12, learning_rate=1e-2, use_cpu=True, report_to=[], save_steps=12)
     before = model(input_ids=tokens(4), labels=tokens(4)).loss
-    Trainer(centrifuge.patch(model), arguments, train_dataset=data).train()
+    Trainer(centrifuge.patch(model, 0.5), arguments, train_dataset=data).train()
     assert model.eval()(input_ids=tokens(4), labels=tokens(4)).loss < 0.9 * before
     adapter = tmp_path / "checkpoint-12"
     for again in (peft.PeftModel.from_pretrained(base, adapter), load(adapter)):

@@ -9,11 +9,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from models import build, grouped
 
 from centrifuge._bof4 import on_cpu
 from centrifuge._quoka import on_cpu as quoka_on_cpu
 from centrifuge._training.ops import spans_cpu
-from centrifuge.cli._bench import bof4_suites, cases, compact_suite, host_suite, suites
+from centrifuge.cli._bench import bof4_suites, cases, compact_suite, exact_suite, host_suite, peers, suites
 from centrifuge.cli._bench import command as bench_command
 from centrifuge.cli._bench.results import Results
 from centrifuge.cli._main import main
@@ -272,6 +273,20 @@ def test_the_compact_suite(tmp_path, spy):
     assert found >= compact_suite.TARGETS.keys()
     assert {("half padding", peer, "step") for peer in ("padding-free", "packing")} <= found
     assert {36 + 8 * 11, 36 + 4 * 11, 8 * 47} <= {len(call[0]) for call in backward}
+
+
+def test_the_exact_suite_compiles_its_peer_which_computes_the_stock_loss(tmp_path, monkeypatch):
+    graphs = []
+    compile_ = functools.partial(torch.compile, backend=lambda graph, _: graphs.append(graph) or graph)
+    monkeypatch.setattr(torch, "compile", compile_)
+    torch.compiler.reset()
+    results = bench(tmp_path, "exact")
+    assert graphs
+    assert {row.baseline for row in results.rows} >= {f"{exact_suite.COMPILED}, {compact_suite.ONE_PROMPT}"}
+    assert results.notes == ["Liger: not measured, as its kernels need a GPU"]
+    ids, real, labels = grouped().values()
+    peer = peers.with_flash_attention(build(), ids.device)
+    torch.testing.assert_close(peer(**peers.padding_free(ids, labels, real)).loss, build()(**grouped()).loss)
 
 
 def test_the_hybrid_suite_counts_the_backwards_gemms(tmp_path, monkeypatch):

@@ -48,7 +48,7 @@ def test_trls_own_script_on_a_bof4_checkpoint(tmp_path):
     (tmp_path / "sft.yaml").write_text("".join(f"{key}: {json.dumps(x)}\n" for key, x in settings.items()))
     done = python(tmp_path, *RUN, "--drop", "0.75", "-m", "trl.scripts.sft", "--config", "sft.yaml")
     assert done.returncode == 0, done.stderr
-    assert "centrifuge run: patched PeftModelForCausalLM, with drop=0.75." in done.stderr
+    assert "centrifuge run: patched PeftModelForCausalLM. With drop=0.75, the gradient is approximate." in done.stderr
     state = json.loads((tmp_path / "out/checkpoint-1/trainer_state.json").read_text())
     assert state["log_history"][0]["kept_share"] == pytest.approx(0.25, abs=0.02)
 
@@ -61,8 +61,16 @@ def test_trls_own_script_on_a_bof4_checkpoint(tmp_path):
 def test_under_and_around_a_launcher(tmp_path, saved_llama, launch, ranks):
     (tmp_path / "train.py").write_text(SCRIPT)
     done = python(tmp_path, *launch, "train.py", saved_llama)
-    assert done.stdout.count("kept 0.5.") == ranks, done.stderr
+    assert done.stdout.count("kept 1.0.") == ranks, done.stderr
+    assert "The gradient is exact" in done.stderr
     assert "nothing was patched" not in done.stderr
+
+
+def test_the_bare_command_is_exact(tmp_path, saved_llama):
+    (tmp_path / "train.py").write_text(SCRIPT)
+    done = python(tmp_path, *RUN, "train.py", saved_llama)
+    assert "kept 1.0." in done.stdout, done.stderr
+    assert "centrifuge run: patched LlamaForCausalLM. The gradient is exact." in done.stderr
 
 
 def test_the_script_runs_as_under_python(tmp_path):
@@ -91,6 +99,7 @@ def test_child_processes_are_watched_and_keep_their_own_sitecustomize(tmp_path):
         (["-m", "a"], "open('absent')", 1, "FileNotFoundError"),
         (["b.py"], "", 2, "there is no script b.py"),
         (["-m", "b.c"], "", 2, "there is no module b.c"),
+        (["--select", "loss", "a.py"], "", 2, "Add --drop 0.5"),
         ([], "", 2, "name a script"),
     ],
 )

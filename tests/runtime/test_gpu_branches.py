@@ -14,7 +14,6 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 import centrifuge
 from centrifuge._quoka import op
-from centrifuge._runtime import private
 from centrifuge._training.ops import libraries, reference
 from centrifuge._training.ops.attention import visibility_of
 from centrifuge._training.ops.head import CrossEntropy
@@ -78,20 +77,21 @@ def test_padding_and_documents_keep_the_librarys_forward(masks, by_runs, gpu, po
     assert gpu == ["_flash_attention_forward"] * by_runs
 
 
-@pytest.mark.skipif(torch.__version__ < "2.14", reason="its cuDNN takes no runs")
-@pytest.mark.parametrize("agrees", [True, False])
-def test_long_runs_without_groups_go_to_cudnn_if_it_agrees_with_flash(agrees, gpu, monkeypatch):
-    libraries._cudnn_takes_runs.cache_clear()
-    if not agrees:
-        right = torch.ops.aten._cudnn_attention_forward
+def test_long_runs_go_to_flash_even_where_sdpa_prefers_cudnn(monkeypatch):
+    with pretending(monkeypatch, SDPBackend.CUDNN_ATTENTION) as calls:
+        assert attention_error(1, 140, 2, key_mask=torch.arange(140)[None] > 4) < 3e-3
+    assert calls == ["_flash_attention_forward"]
 
-        def by_row(*args, **kwargs):
-            out, lse, *_ = right(*args, **kwargs)
-            return out, lse.T.reshape(lse.shape)
 
-        monkeypatch.setattr(private, "cudnn_by_runs", by_row)
-    assert attention_error(1, 140, 2, key_mask=torch.arange(140)[None] > 4) < 3e-3
-    assert gpu[2:] == ["_cudnn_attention_forward" if agrees else "_flash_attention_forward"]
+@pytest.mark.parametrize("fault", ["ImportError('undefined symbol')", "OSError('libcudart.so.12')", "RuntimeError()"])
+def test_a_flash_attn_that_fails_to_import_counts_as_absent(fault, monkeypatch, tmp_path):
+    (tmp_path / "flash_attn.py").write_text(f"raise {fault}")
+    monkeypatch.syspath_prepend(tmp_path)
+    uncached = libraries._flash_attn.__wrapped__
+    with pretending(monkeypatch) as calls:
+        monkeypatch.setattr(libraries, "_flash_attn", uncached)
+        assert attention_error() < 3e-3
+    assert calls == ["_scaled_dot_product_flash_attention"]
 
 
 def test_a_tuning_table_can_turn_the_runs_off(gpu):

@@ -219,9 +219,6 @@ def takes(op, arguments):
 RUNS = "cum_seq_q cum_seq_k max_q max_k"
 checks("cudnn_attention")(lambda: takes(private.cudnn_attention, "attn_bias compute_log_sumexp dropout_p is_causal"))
 checks("flash_attention")(lambda: takes(private.flash_attention, "dropout_p is_causal"))
-checks("cudnn_by_runs")(
-    lambda: takes(private.cudnn_by_runs, f"attn_bias {RUNS} compute_log_sumexp dropout_p is_causal")
-)
 checks("flash_by_runs")(lambda: takes(private.flash_by_runs, f"{RUNS} dropout_p is_causal"))
 
 
@@ -320,7 +317,9 @@ def _():
 def _():
     model = build()
     for offload in (False, True):
-        model.gradient_checkpointing_enable(offload=offload)
+        (getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable)(
+            offload=offload
+        )
         function, offloads = private.checkpoint_function(model.model.layers[0], None)
         assert (function.func is torch.utils.checkpoint.checkpoint, offloads) == (not offload, offload)
 

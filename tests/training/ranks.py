@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.distributed as dist
-from models import build, gradients, grouped, oracle_forward, token_losses, tokens
+from models import build, checkpointed, gradients, grouped, oracle_forward, token_losses, tokens
 from tiny import tiny
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard
@@ -50,7 +50,7 @@ def data_parallel(model, wrapped, backward=torch.Tensor.backward):
     for length, select in ((9, "sample"), (0, "sample"), (9, "random"), (0, "random")):
         real = (24, length)[rank] > POSITION
         labels = tokens().masked_fill(~real, -100)
-        centrifuge.patch(model, select=select).zero_grad()
+        centrifuge.patch(model, 0.5, select=select).zero_grad()
         backward(wrapped(input_ids=tokens(), attention_mask=real.long(), labels=labels).loss)
         step = centrifuge.last_step(model)
         assert abs(step.keep.sum() - real.sum() / 2) <= 1.5
@@ -72,7 +72,7 @@ def assert_exact_savings(model, wrapped, stock, average):
 
 def ddp():
     for options in ({}, {"find_unused_parameters": True}):
-        model = centrifuge.patch(build(), fused_head=True)
+        model = centrifuge.patch(build(), 0.5, fused_head=True)
         wrapped = torch.nn.parallel.DistributedDataParallel(model, **options)
         data_parallel(model, wrapped)
         assert_exact_savings(model, wrapped, build(), average=True)
@@ -81,9 +81,9 @@ def ddp():
 def fsdp2():
     mesh = dist.init_device_mesh("cpu", (2,))
     for own_head, reshard in ((False, False), (False, True), (True, True)):
-        model = centrifuge.patch(build())
+        model = centrifuge.patch(build(), 0.5)
         if own_head:
-            model.gradient_checkpointing_enable()
+            checkpointed(model)
         for module in (*model.model.layers, *[model.lm_head] * own_head, model):
             fully_shard(module, mesh=mesh, reshard_after_forward=reshard)
         data_parallel(model, model)
@@ -117,7 +117,7 @@ def qlora(wrap):
     wrapped(input_ids=tokens(), labels=labels).loss.backward()
     labelled = torch.nn.functional.pad(labels[:, 1:] >= 0, (0, 1))
     assert_oracle(model, stock, SimpleNamespace(keep=POSITION >= 0, weight=labelled / labelled.sum()), labels, True)
-    centrifuge.patch(model).zero_grad()
+    centrifuge.patch(model, 0.5).zero_grad()
     wrapped(input_ids=tokens(), labels=labels).loss.backward()
     assert_oracle(model, stock, centrifuge.last_step(model), labels, average=True)
     return model
@@ -174,7 +174,7 @@ def quantized_tp():
 def accelerate_ddp():
     from accelerate import Accelerator
 
-    accelerator, model = Accelerator(cpu=True), centrifuge.patch(build())
+    accelerator, model = Accelerator(cpu=True), centrifuge.patch(build(), 0.5)
     wrapped = accelerator.prepare(model)
     assert isinstance(wrapped, torch.nn.parallel.DistributedDataParallel)
     data_parallel(model, wrapped, accelerator.backward)
@@ -189,7 +189,7 @@ def accelerate_fsdp2():
     accelerator.state.fsdp_plugin = FullyShardedDataParallelPlugin(
         fsdp_version=2, auto_wrap_policy="transformer_based_wrap", cpu_ram_efficient_loading=False
     )
-    model = centrifuge.patch(build())
+    model = centrifuge.patch(build(), 0.5)
     accelerator.state.fsdp_plugin.set_auto_wrap_policy(model)
     model = fsdp2_prepare_model(accelerator, fsdp2_apply_ac(accelerator, model))
     assert all(isinstance(p, DTensor) for p in model.parameters())
@@ -222,8 +222,8 @@ def tensor_parallel(model, stock):
     torch.manual_seed(dist.get_rank())
     for select, checkpointing in (("sample", False), ("random", False), ("sample", True)):
         if checkpointing:
-            model.gradient_checkpointing_enable()
-        centrifuge.patch(model, select=select)
+            checkpointed(model)
+        centrifuge.patch(model, 0.5, select=select)
         for _ in range(2):
             filtered, step = backward_traffic(model), centrifuge.last_step(model)
             assert checkpointing or 0.4 * dense < filtered < 0.53 * dense, (filtered, dense)
@@ -248,7 +248,7 @@ def torch_tp():
     model = copy.deepcopy(stock)
     parallelize(model)
     tensor_parallel(model, stock)
-    model = centrifuge.patch(copy.deepcopy(stock))
+    model = centrifuge.patch(copy.deepcopy(stock), 0.5)
     parallelize_module(model, parallelize(model), {"lm_head": ColwiseParallel(output_layouts=Replicate())})
     backward_traffic(model)
     assert_oracle(model, stock, centrifuge.last_step(model), tokens(), average=False)
@@ -266,13 +266,13 @@ def transformers_tp():
         assert isinstance(model.model.layers[0].self_attn.q_proj.weight, DTensor)
         if any(module._backward_hooks for module in model.modules()):  # as transformers 5.17 does it
             with pytest.raises(NotImplementedError, match=r"q_norm has a module backward hook.*upgrade transformers"):
-                centrifuge.patch(model.train())(tokens())
+                centrifuge.patch(model.train(), 0.5)(tokens())
         else:
             tensor_parallel(model.train(), stock)
 
 
 def sequence_parallel():
-    model = centrifuge.patch(build())
+    model = centrifuge.patch(build(), 0.5)
     parallelize(model, output_layouts=Shard(1))
     with pytest.raises(NotImplementedError, match="sequence and expert parallelism"):
         model(tokens())
@@ -281,7 +281,7 @@ def sequence_parallel():
 def fsdp1():
     for original in (False, True):
         wrapped = FullyShardedDataParallel(
-            centrifuge.patch(build()), device_id=torch.device("cpu"), use_orig_params=original
+            centrifuge.patch(build(), 0.5), device_id=torch.device("cpu"), use_orig_params=original
         )
         for attempt, argument in ((centrifuge.patch, wrapped), (wrapped, tokens())):
             with pytest.raises(NotImplementedError, match=r"FSDP1.*fully_shard"):

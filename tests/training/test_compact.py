@@ -11,6 +11,7 @@ from models import (
     FAMILIES,
     USUAL,
     build,
+    checkpointed,
     gradient_error,
     grouped,
     oracle_forward,
@@ -173,7 +174,7 @@ def test_every_gemm_shrinks_and_the_head_sees_a_shared_row_once(spy):
 def test_copies_that_are_kept_differently_are_taken_apart(family, way, checkpointing):
     (model, stock), inputs = exact(family), grouped()
     if checkpointing:
-        model.gradient_checkpointing_enable()
+        checkpointed(model)
     keep = (torch.rand(4, 48) < 0.6) & inputs["attention_mask"]
     if way == "keep":
         assert step_error(model, stock, keep=keep, **inputs) < 1e-4
@@ -298,7 +299,7 @@ def test_qlora_with_checkpointing(layers):
     stock = peft.get_peft_model(centrifuge.quantize(build()), adapter).train()
     model = centrifuge.patch(copy.deepcopy(stock), 0)
     if not layers:
-        model.gradient_checkpointing_enable()
+        checkpointed(model)
     for _ in range(2):
         assert stock_error(model, stock, **grouped()) < 1e-4
     assert centrifuge.last_step(model).rows["shared"] == 106
@@ -331,4 +332,4 @@ def test_compact_false_computes_every_row():
     assert stock_error(model, stock, **grouped()) < 1e-4
     assert (seen, centrifuge.last_step(model).rows["computed"]) == ([None], 181)
     with pytest.raises(TypeError, match="compact must be"):
-        centrifuge.patch(model, compact="yes")
+        centrifuge.patch(model, 0.5, compact="yes")

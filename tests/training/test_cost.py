@@ -6,7 +6,7 @@ import weakref
 
 import pytest
 import torch
-from models import build, pair, step_error, tokens
+from models import build, checkpointed, pair, step_error, tokens
 from torch.utils.flop_counter import FlopCounterMode
 
 import centrifuge
@@ -70,7 +70,6 @@ def saved_bytes(model):
     return sum(size for pointer, size in storages.items() if pointer not in weights)
 
 
-@pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_the_tape_is_smaller_than_stock_activations_and_visible_to_hooks():
     model, stock = pair(num_hidden_layers=6)
     full = saved_bytes(model)
@@ -80,8 +79,8 @@ def test_the_tape_is_smaller_than_stock_activations_and_visible_to_hooks():
 def test_checkpointing_saves_the_input_keys_and_values_alone():
     sizes = []
     for layers in (1, 2):
-        model = centrifuge.patch(build(num_hidden_layers=layers))
-        model.gradient_checkpointing_enable()
+        model = centrifuge.patch(build(num_hidden_layers=layers), 0.5)
+        checkpointed(model)
         sizes.append(saved_bytes(model))
     assert sizes[1] - sizes[0] == 4 * 72 * (64 + 32 + 32)
 
@@ -90,20 +89,20 @@ def test_checkpointing_recomputes_the_kept_rows_alone_and_not_keys_values_or_the
     model, stock = pair()
     keep = (torch.arange(72) % 3 == 0).view(3, 24)
     for each in (model, stock):
-        each.gradient_checkpointing_enable({"use_reentrant": False})
+        checkpointed(each)
     dense = backward_flops(stock(tokens()).logits.square().sum())
     saved = sum(2 * 72 * p.numel() for name, p in stock.named_parameters() if "k_proj" in name or "v_proj" in name)
     assert 3 * backward_flops(model(tokens(), keep=keep).logits[keep].square().sum()) == dense - saved
 
 
 def test_checkpoint_options_are_not_ignored(spy):
-    model = centrifuge.patch(build())
+    model = centrifuge.patch(build(), 0.5)
     if "offload" in inspect.signature(getattr(model, "activation_checkpointing_enable", model.eval)).parameters:
         offloads = spy(torch.autograd.graph, "save_on_cpu")
         model.activation_checkpointing_enable(offload=True)
         assert step_error(model, build(), tokens(), input_ids=tokens()) < 1e-4
         assert len(offloads) == 2
-    model.gradient_checkpointing_enable({"use_reentrant": False, "context_fn": torch.utils.checkpoint.noop_context_fn})
+    checkpointed(model, context_fn=torch.utils.checkpoint.noop_context_fn)
     with pytest.warns(UserWarning, match="does not call your checkpoint function"):
         model(tokens())
 
@@ -125,7 +124,7 @@ def with_lora(model):
 
 def test_lora_adds_its_narrow_results_alone_to_the_tape():
     def per_layer(wrap):
-        two, three = (saved_bytes(centrifuge.patch(wrap(build(num_hidden_layers=n)))) for n in (2, 3))
+        two, three = (saved_bytes(centrifuge.patch(wrap(build(num_hidden_layers=n)), 0.5)) for n in (2, 3))
         return three - two
 
     # Rank 2 on seven projections. With an adapter after it, the last projection's result is needed,
@@ -139,13 +138,13 @@ def test_frozen_weights_cost_no_weight_gradient():
     again = sum(2 * p.numel() for name, p in stock.named_parameters() if any(x in name for x in read))
     dense = backward_flops(stock(tokens()).logits.square().sum())
     assert dense < 0.6 * backward_flops(build()(tokens()).logits.square().sum())
-    loss = centrifuge.backward_filter(centrifuge.patch(stock)(tokens()).logits[keep].square().sum(), keep)
+    loss = centrifuge.backward_filter(centrifuge.patch(stock, 0.5)(tokens()).logits[keep].square().sum(), keep)
     assert backward_flops(loss) * 72 == (dense + 72 * again) * keep.sum()
 
 
 @pytest.mark.parametrize("backward", [False, True])
 def test_a_step_frees_its_activations_without_the_garbage_collector(backward):
-    model, seen = centrifuge.patch(build()), []
+    model, seen = centrifuge.patch(build(), 0.5), []
     for module in (model.model.layers[0].mlp.up_proj, model.lm_head):
         module.register_forward_hook(lambda _, args, out: seen.append(weakref.ref(out.untyped_storage())))
     model(tokens(), labels=tokens()).loss.backward()
@@ -165,7 +164,7 @@ def test_a_step_frees_its_activations_without_the_garbage_collector(backward):
 
 @pytest.mark.parametrize("layers", [1, 5])
 def test_the_backward_looks_at_its_gradient_twice_whatever_the_depth(layers, spy):
-    loss = centrifuge.patch(build(num_hidden_layers=layers))(tokens(), labels=tokens()).loss
+    loss = centrifuge.patch(build(num_hidden_layers=layers), 0.5)(tokens(), labels=tokens()).loss
     looks = spy(audit, "row_peaks")
     loss.backward()
     assert len(looks) == 2

@@ -55,16 +55,16 @@ def test_on_two_ranks(case, verdicts):
 
 
 def test_data_parallel_replicas_are_refused():
-    replica = centrifuge.patch(build())._replicate_for_data_parallel()
+    replica = centrifuge.patch(build(), 0.5)._replicate_for_data_parallel()
     with pytest.raises(NotImplementedError, match=r"nn\.DataParallel.*torchrun"):
         replica(tokens())
 
 
 def test_zero_3_is_refused():
-    model = centrifuge.patch(build())
+    model = centrifuge.patch(build(), 0.5)
     for number, p in enumerate(model.parameters()):
         p.ds_id = number  # how ZeRO-3 marks the parameters that it has partitioned
-    for attempt in (lambda: model(tokens()), lambda: centrifuge.patch(model)):
+    for attempt in (lambda: model(tokens()), lambda: centrifuge.patch(model, 0.5)):
         with pytest.raises(NotImplementedError, match=r"ZeRO-3.*FSDP2"):
             attempt()
 
@@ -75,4 +75,4 @@ def test_context_parallelism_is_refused(monkeypatch):
 
     monkeypatch.setitem(AcceleratorState._shared_state, "parallelism_config", ParallelismConfig(cp_size=2))
     with pytest.raises(NotImplementedError, match="cp_size"):
-        centrifuge.patch(build())(tokens())
+        centrifuge.patch(build(), 0.5)(tokens())

@@ -6,7 +6,18 @@ import pytest
 import torch
 import torch.nn.functional as F
 from backends import ALL, device_of
-from models import FAMILIES, USUAL, build, gradient_error, oracle_forward, pair, step_error, token_losses, tokens
+from models import (
+    FAMILIES,
+    USUAL,
+    build,
+    checkpointed,
+    gradient_error,
+    oracle_forward,
+    pair,
+    step_error,
+    token_losses,
+    tokens,
+)
 
 import centrifuge
 
@@ -54,13 +65,12 @@ def test_back_ends(backend):
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2", "mixtral", "gpt_oss", "deepseek_v3"])
 @pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.rare(when=lambda family, reentrant: reentrant and family != "llama")
 def test_gradient_checkpointing(family, reentrant):
     model, stock = pair(family)
-    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    checkpointed(model, reentrant)
     assert step_error(model, stock, **batch("padded")) < 1e-4
-    assert model.is_gradient_checkpointing
+    assert model.get_decoder().gradient_checkpointing
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gemma3_text"])
@@ -168,7 +178,7 @@ def test_lora_with_dropout_and_on_the_head(patch_first):
         targets = ["q_proj", "v_proj", "down_proj", "lm_head"]
         return get_peft_model(model, LoraConfig(r=4, lora_dropout=0.2, target_modules=targets, init_lora_weights=False))
 
-    model = adapt(centrifuge.patch(build())) if patch_first else centrifuge.patch(adapt(build()))
+    model = adapt(centrifuge.patch(build(), 0.5)) if patch_first else centrifuge.patch(adapt(build()), 0.5)
     assert step_error(model, adapt(build()), **batch("padded")) < 1e-4
     assert centrifuge.last_step(model).keep.sum() < 40
 
@@ -177,7 +187,7 @@ def test_outputs_that_the_layer_overwrites():
     stock = build()
     for layer in stock.model.layers:
         layer.mlp.act_fn = torch.nn.SiLU(inplace=True)
-    model = centrifuge.patch(copy.deepcopy(stock))
+    model = centrifuge.patch(copy.deepcopy(stock), 0.5)
     for _ in range(2):  # computed again at first, then copied
         assert step_error(model, stock, **batch("plain")) < 1e-4
 

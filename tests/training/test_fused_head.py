@@ -35,7 +35,7 @@ def test_whole_logits_give_the_same_gradient(family, spy):
 
 
 def test_a_step_holds_far_less_than_tokens_times_vocabulary():
-    model, ids = centrifuge.patch(build(vocab_size=2**16, hidden_size=16)), tokens(4, 256)
+    model, ids = centrifuge.patch(build(vocab_size=2**16, hidden_size=16), 0.5), tokens(4, 256)
     with peak_memory(torch.device("cpu")) as peak:
         model(ids, labels=ids).loss.backward()
     assert peak.bytes < 0.2 * (4 * 1024 * 2**16)
@@ -44,7 +44,7 @@ def test_a_step_holds_far_less_than_tokens_times_vocabulary():
 def test_the_head_runs_on_labelled_rows_alone(spy):
     forward, backward = spy(CrossEntropy, "of_head"), spy(CrossEntropy, "head_gradients")
     labels = tokens().masked_fill(torch.arange(24) < 14, -100)
-    centrifuge.patch(build(), select="loss")(tokens(), labels=labels).loss.backward()
+    centrifuge.patch(build(), 0.5, select="loss")(tokens(), labels=labels).loss.backward()
     assert (len(forward[0][1]), len(backward[0][1])) == (30, 15)
 
 
@@ -71,7 +71,7 @@ def test_every_way_to_ask():
 
 @pytest.mark.parametrize("change", ["optimizer", "fused optimizer", "data"])
 def test_logits_of_weights_that_have_since_changed_are_refused(change):
-    model = centrifuge.patch(build())
+    model = centrifuge.patch(build(), 0.5)
     early, late = (model(tokens(), labels=tokens()) for _ in range(2))
     logits = early.logits
     late.loss.backward()
@@ -96,10 +96,10 @@ def test_a_model_that_does_more_to_its_logits(alter):
     stock = build()
     stock.__class__ = Altered
     Altered._can_set_attn_implementation = lambda _: True
-    model = centrifuge.patch(copy.deepcopy(stock))
+    model = centrifuge.patch(copy.deepcopy(stock), 0.5)
     assert step_error(model, stock, tokens(), input_ids=tokens()) < 1e-4
     with pytest.raises(NotImplementedError, match="only scales or soft-caps"):
-        centrifuge.patch(model, fused_head=True)(tokens(), labels=tokens())
+        centrifuge.patch(model, 0.5, fused_head=True)(tokens(), labels=tokens())
 
 
 def test_hooks_on_the_head_still_fire():
@@ -114,7 +114,9 @@ def test_hooks_on_the_head_still_fire():
 @pytest.mark.parametrize("label", [97, -1])
 def test_a_label_outside_the_vocabulary(fused, label):
     with pytest.raises(IndexError, match="3 labels are neither -100 nor in the vocabulary of 97"):
-        centrifuge.patch(build(), fused_head=fused)(tokens(), labels=tokens().index_fill(1, torch.tensor(5), label))
+        centrifuge.patch(build(), 0.5, fused_head=fused)(
+            tokens(), labels=tokens().index_fill(1, torch.tensor(5), label)
+        )
 
 
 def test_a_frozen_head_gets_no_weight_gradient_and_a_bias_gets_its_own():

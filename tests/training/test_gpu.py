@@ -6,7 +6,18 @@ import warnings
 import pytest
 import torch
 from backends import relative_error, results
-from models import build, gradient_error, grouped, mixer_oracle, oracle_forward, pair, step_error, token_losses, tokens
+from models import (
+    build,
+    checkpointed,
+    gradient_error,
+    grouped,
+    mixer_oracle,
+    oracle_forward,
+    pair,
+    step_error,
+    token_losses,
+    tokens,
+)
 from tiny import tiny
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -48,7 +59,7 @@ def test_each_forward_feeds_the_triton_backward(name, spy, monkeypatch):
 def test_padding_and_documents_keep_the_librarys_forward(kv_heads, spy):
     position, library = torch.arange(1500, device="cuda").expand(2, -1), spy(libraries, "varlen_forward")
     check_attention("cuda", kv_heads, key_mask=(position > 2) & (position < 1400), documents=position // 600)
-    assert [len(call[1]) for call in library][-2:] == [3000] * 2
+    assert [len(call[0]) for call in library][-2:] == [3000] * 2
 
 
 def test_fp32_attention_follows_pytorchs_tf32_setting(monkeypatch):
@@ -115,7 +126,7 @@ def test_a_model_loaded_with_flash_attention_2(case, spy):
     inputs = inputs.get(case, {}) | {"input_ids": ids}
     labels, backward = ids.masked_fill(position >= 150, -100), spy(_attention, "backward")
     dense = model(**inputs, labels=labels, use_cache=False).loss.item()
-    loss = centrifuge.patch(model)(**inputs, labels=labels).loss
+    loss = centrifuge.patch(model, 0.5)(**inputs, labels=labels).loss
     loss.backward()
     step = centrifuge.last_step(model)
     (token_losses(oracle_forward(stock, step.keep, **inputs).logits, labels) * step.weight).sum().backward()
@@ -129,7 +140,7 @@ def test_checkpointing_and_the_fused_head(select, spy):
     from centrifuge.kernels.training import _logits
 
     model, stock = (each.cuda() for each in pair(patch={"select": select, "fused_head": True}))
-    model.gradient_checkpointing_enable()
+    checkpointed(model)
     head = spy(_logits, "gradient")
     assert step_error(model, stock, tokens().cuda(), input_ids=tokens().cuda()) < 1e-4
     assert [len(call[0]) for call in head] == [(centrifuge.last_step(model).weight != 0).sum()]
@@ -164,4 +175,4 @@ def test_waits_for_the_device_do_not_grow_with_depth(has_copies):
 def test_layers_that_run_in_parts(kind):
     stock = tiny(kind).cuda()
     inputs = {name: x.cuda() for name, x in grouped().items()}
-    assert mixer_oracle(centrifuge.patch(copy.deepcopy(stock)), stock, **inputs) < 5e-3
+    assert mixer_oracle(centrifuge.patch(copy.deepcopy(stock), 0.5), stock, **inputs) < 5e-3

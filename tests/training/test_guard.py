@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from models import build, gradients, tokens
+from models import CACHE, build, gradients, tokens
 from torch import nn
 from transformers import DynamicCache
 
@@ -25,7 +25,7 @@ class Apply(nn.Module):
 def with_activation(function):
     model = build()
     model.model.layers[1].mlp.act_fn = Apply(function)
-    return centrifuge.patch(model)
+    return centrifuge.patch(model, 0.5)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -83,14 +83,14 @@ def causal(change):
         ({"attention_mask": causal(lambda m: m.triu(-2) | (torch.arange(24) == 0))}, NotImplementedError, "has gaps"),
         ({"attention_mask": causal(lambda m: torch.where(m, 0.5, -1e9))}, NotImplementedError, "adds a bias"),
         ({"attention_mask": causal(lambda m: m.repeat(1, 4, 1, 1))}, NotImplementedError, "differs by head"),
-        ({"past_key_values": DynamicCache()}, NotImplementedError, "KV cache"),
+        ({CACHE: DynamicCache()}, NotImplementedError, "KV cache"),
         ({"output_attentions": True}, NotImplementedError, "attention weights"),
         ({"labels": tokens()[:, 1:]}, ValueError, r"labels must have shape \[3, 24\]"),
         ({"labels": tokens()[:, -4:], "logits_to_keep": 4}, NotImplementedError, "logits_to_keep"),
     ],
 )
 def test_inputs_that_are_not_supported(inputs, error, message):
-    model = centrifuge.patch(build())
+    model = centrifuge.patch(build(), 0.5)
     with pytest.raises(error, match=message):
         model(tokens(), **inputs)
     assert model.config._attn_implementation == "sdpa"
@@ -98,19 +98,19 @@ def test_inputs_that_are_not_supported(inputs, error, message):
 
 def test_asking_for_a_cache_warns():
     with pytest.warns(UserWarning, match="no KV cache"):
-        centrifuge.patch(build())(tokens(), use_cache=True)
+        centrifuge.patch(build(), 0.5)(tokens(), use_cache=True)
 
 
 @pytest.mark.parametrize("set_first", [False, True])
 def test_a_loss_function_that_we_do_not_know(set_first):
-    model = build() if set_first else centrifuge.patch(build())
+    model = build() if set_first else centrifuge.patch(build(), 0.5)
     model.loss_function = lambda logits, **_: logits.sum()
     with pytest.raises(NotImplementedError, match="loss_function"):
-        centrifuge.patch(model)(tokens(), labels=tokens())
+        centrifuge.patch(model, 0.5)(tokens(), labels=tokens())
 
 
 def test_a_loss_on_a_tensor_inside_a_layer():
-    model, inner = centrifuge.patch(build()), []
+    model, inner = centrifuge.patch(build(), 0.5), []
     model.model.layers[1].mlp.register_forward_hook(lambda _, args, out: inner.append(out))
     model(tokens())
     with pytest.raises(NotImplementedError, match=f"from inside {LAYER}"):
@@ -119,7 +119,7 @@ def test_a_loss_on_a_tensor_inside_a_layer():
 
 @pytest.mark.parametrize("register", ["register_full_backward_hook", "register_full_backward_pre_hook"])
 def test_a_backward_hook_inside_a_layer(register):
-    model, shapes = centrifuge.patch(build()), []
+    model, shapes = centrifuge.patch(build(), 0.5), []
     getattr(model.model.layers[1], register)(lambda *arguments: shapes.append(arguments[-1][0].shape[:2]))
     model(tokens(), labels=tokens()).loss.backward()
     assert shapes == [tokens().shape]
@@ -130,7 +130,7 @@ def test_a_backward_hook_inside_a_layer(register):
 
 @pytest.mark.parametrize("register", ["register_module_full_backward_hook", "register_module_full_backward_pre_hook"])
 def test_a_global_backward_hook(register):
-    model = centrifuge.patch(build())
+    model = centrifuge.patch(build(), 0.5)
     refused = pytest.raises(NotImplementedError, match="backward hook, its own or a global one")
     with getattr(nn.modules.module, register)(lambda *_: None), refused:
         model(tokens(), labels=tokens())
@@ -148,7 +148,7 @@ def test_a_global_backward_hook_reaches_a_head_that_trains_alone():
 
 
 def test_an_optimizer_step_between_forward_and_backward():
-    model = centrifuge.patch(build())
+    model = centrifuge.patch(build(), 0.5)
     loss = model(tokens(), labels=tokens()).loss
     with torch.no_grad():
         model.model.layers[1].mlp.up_proj.weight.add_(1)
@@ -161,7 +161,7 @@ def test_an_adapter_switched_between_forward_and_backward(switch):
     from peft import LoraConfig, get_peft_model
 
     config = LoraConfig(r=4, target_modules=["q_proj"], init_lora_weights=False)
-    model = centrifuge.patch(get_peft_model(build(), config))
+    model = centrifuge.patch(get_peft_model(build(), config), 0.5)
     model.add_adapter("other", config)
     model.base_model.model.model.layers[1].mlp.register_forward_hook(lambda *_: None)  # so that it has no plan
     loss = model(tokens(), labels=tokens()).loss
@@ -190,12 +190,12 @@ def test_a_layer_inside_torch_checkpoint(reentrant):
 
     model = build()
     model.model.layers[1] = Checkpointed(model.model.layers[1])
-    with pytest.raises(NotImplementedError, match="gradient_checkpointing_enable"):
-        centrifuge.patch(model)(tokens(), labels=tokens()).loss.backward()
+    with pytest.raises(NotImplementedError, match="activation_checkpointing_enable"):
+        centrifuge.patch(model, 0.5)(tokens(), labels=tokens()).loss.backward()
 
 
 def test_second_derivatives():
-    model = centrifuge.patch(build())
+    model = centrifuge.patch(build(), 0.5)
     for loss in (model(tokens(), labels=tokens()).loss, model(tokens()).logits[:, 3].sum()):
         with pytest.raises(NotImplementedError, match="second derivative"):
             torch.autograd.grad(loss, model.lm_head.weight, create_graph=True)

@@ -6,7 +6,7 @@ import importlib
 import numpy
 import pytest
 from backends import ON_GPU, TRITON, device_of
-from models import build, step_error, tokens
+from models import build, checkpointed, step_error, tokens
 
 import centrifuge
 from centrifuge._training.ops.passes import Attention
@@ -36,9 +36,11 @@ def test_liger_layers(backend, family, case, spy, monkeypatch):
     if not ON_GPU:
         complete_the_interpreter(rms_norm, monkeypatch)
     stock, ids = build(family).to(device_of(backend)), tokens(2, 10).to(device_of(backend))
-    model = centrifuge.patch(copy.deepcopy(stock), select="random" if case == "random" else "sample", compact=False)
+    model = centrifuge.patch(
+        copy.deepcopy(stock), 0.5, select="random" if case == "random" else "sample", compact=False
+    )
     if case == "checkpointing":
-        model.gradient_checkpointing_enable()
+        checkpointed(model)
     # Liger replaces names in transformers' module, which the oracle must not see.
     home = vars(importlib.import_module(type(stock).__module__))
     before = dict(home)

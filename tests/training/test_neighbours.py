@@ -27,7 +27,9 @@ def own_loss(output, labels, num_items_in_batch=None):
 def test_a_trainers_own_loss_is_thinned(tmp_path, way):
     arguments = TrainingArguments(tmp_path, **ONE_STEP, label_smoothing_factor=0.1 * (way == "smoothing"))
     options = {"train_dataset": rows(8), "compute_loss_func": own_loss if way == "function" else None}
-    stock, trainer = (Trainer(m, arguments, **options) for m in (build(), centrifuge.patch(build(), select="random")))
+    stock, trainer = (
+        Trainer(m, arguments, **options) for m in (build(), centrifuge.patch(build(), 0.5, select="random"))
+    )
     watch = Watch(trainer)
     assert trainer.train().training_loss == pytest.approx(stock.train().training_loss)
     assert watch.logs[0]["kept_share"] == pytest.approx(0.5, abs=0.03)
@@ -55,7 +57,7 @@ EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 )
 def test_adapters_that_rewrite_a_parameter(targets):
     stock, twin = (adapted(tiny("qwen3_moe"), peft.LoraConfig(r=4, **targets)) for _ in range(2))
-    model = centrifuge.patch(twin)
+    model = centrifuge.patch(twin, 0.5)
     for _ in range(3):
         assert step_error(model, stock, tokens(), input_ids=tokens()) < 1e-3
 
@@ -75,14 +77,14 @@ def test_pefts_methods(method):
     stock, twin = (adapted(build(), make(target_modules=["q_proj", "up_proj"], **METHODS[method])) for _ in range(2))
     twin.load_state_dict(stock.state_dict())
     for _ in range(2):
-        assert step_error(centrifuge.patch(twin), stock, tokens(), input_ids=tokens()) < 1e-3
+        assert step_error(centrifuge.patch(twin, 0.5), stock, tokens(), input_ids=tokens()) < 1e-3
 
 
 @pytest.mark.parametrize("hooks_first", [False, True])
 def test_both_patches_outlast_accelerates_hooks(hooks_first, spy):
     stock, model, calls = build(), build(), spy(on_cpu, "attention")
     steps = [lambda: [add_hook_to_module(m, ModelHook()) for m in model.modules()]]
-    steps += [lambda: centrifuge.patch_prefill(centrifuge.patch(model), 8, chunk=8, queries=4, dense_tail=0)]
+    steps += [lambda: centrifuge.patch_prefill(centrifuge.patch(model, 0.5), 8, chunk=8, queries=4, dense_tail=0)]
     for step in steps[:: 1 if hooks_first else -1]:
         step()
     remove_hook_from_module(model, recurse=True)
@@ -94,7 +96,7 @@ def test_both_patches_outlast_accelerates_hooks(hooks_first, spy):
 
 
 def test_offloading_sees_the_tape_and_not_the_replay():
-    model, packed = centrifuge.patch(build()), []
+    model, packed = centrifuge.patch(build(), 0.5), []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: packed.append(x.nbytes) or x.detach(), lambda x: x):
         loss = model(tokens(), labels=tokens()).loss
         tape = len(packed)
@@ -168,7 +170,18 @@ def test_the_callback(tmp_path, from_init):
     assert trainer.state.log_history[0]["kept_share"] == 0.25
 
 
-@pytest.mark.parametrize(("options", "error"), [({"drop": 1}, ValueError), ({"dorp": 0}, TypeError)])
+def test_the_bare_callback_is_exact(tmp_path):
+    options = {"args": TrainingArguments(tmp_path, **ONE_STEP | {"max_grad_norm": 1}), "train_dataset": rows(8)}
+    trainers = [Trainer(build(), **options, callbacks=callbacks) for callbacks in ([centrifuge.PatchCallback()], [])]
+    for trainer in trainers:
+        trainer.train()
+    assert trainers[0].state.log_history[0]["rows/dropped"] == 0
+    assert trainers[0].state.log_history[0]["grad_norm"] == pytest.approx(trainers[1].state.log_history[0]["grad_norm"])
+
+
+@pytest.mark.parametrize(
+    ("options", "error"), [({"drop": 1}, ValueError), ({"dorp": 0}, TypeError), ({"select": "loss"}, ValueError)]
+)
 def test_the_callback_checks_its_arguments_at_once(options, error):
     with pytest.raises(error, match=next(iter(options))):
         centrifuge.PatchCallback(**options)

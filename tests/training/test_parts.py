@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 import torch
-from models import build, gradient_error, grouped, mixer_oracle, sparse_oracle, tokens, without_noise
+from models import build, checkpointed, gradient_error, grouped, mixer_oracle, sparse_oracle, tokens, without_noise
 from test_cost import backward_flops
 from tiny import tiny
 from torch import nn
@@ -43,7 +43,7 @@ def test_exact_with_lora(kind, checkpointing):
     )
     model = centrifuge.patch(copy.deepcopy(stock), 0)
     if checkpointing:
-        model.gradient_checkpointing_enable()
+        checkpointed(model)
     for each in (model, stock):
         each(**grouped(), use_cache=False).loss.backward()
     assert gradient_error(model, stock) < 1e-3
@@ -81,13 +81,13 @@ def test_a_mixer_that_looks_ahead_is_refused():
     mixer = next(module for module in model.modules() if conv in module.children())
     mixer.out_proj.register_forward_pre_hook(lambda _, args: args[0].flip(1))
     with pytest.raises(NotImplementedError, match=r"layers\.0 \(Lfm2DecoderLayer\).*later"):
-        centrifuge.patch(model)(**grouped())
+        centrifuge.patch(model, 0.5)(**grouped())
 
 
 @pytest.mark.parametrize(("family", "setting"), [("gpt2", "attn_pdrop"), ("llama", "attention_dropout")])
 def test_attention_dropout(family, setting):
     stock = build(family, **{setting: 0.2}, attn_implementation="eager")
-    model = centrifuge.patch(copy.deepcopy(stock))
+    model = centrifuge.patch(copy.deepcopy(stock), 0.5)
     with pytest.warns(UserWarning, match="leaves attention on all rows"):
         assert mixer_oracle(model, stock, tokens(), input_ids=tokens()) < 1e-4
     assert centrifuge.last_step(model).rows["dropped"] > 20

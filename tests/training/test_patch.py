@@ -10,7 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from models import build, gradient_error, gradients, pair, step_error, tokens
+from models import build, gradient_error, gradients, grouped, pair, step_error, tokens
+from torch.nn.utils import parameters_to_vector
 from transformers import AutoModel, AutoModelForCausalLM
 
 import centrifuge
@@ -29,7 +30,10 @@ def footprint(model):
         *(({"drop": drop}, TypeError, "drop must be a number") for drop in ("0.5", None, True)),
         ({"select": "best"}, ValueError, "select must be"),
         ({"backend": "gpu"}, ValueError, "backend must be"),
-        ({"reference": torch.nn.Identity()}, ValueError, "reference model"),
+        ({"drop": 0.5, "reference": torch.nn.Identity()}, ValueError, "reference model"),
+        ({"reference": torch.nn.Identity()}, ValueError, "needs select='excess_loss' and a share.*drop=0.5"),
+        ({"select": "excess_loss", "reference": torch.nn.Identity()}, ValueError, "Add the share to skip.*drop=0.5"),
+        *(({"select": rule}, ValueError, "Add the share to skip.*drop=0.5") for rule in ("sample", "random", "loss")),
     ],
 )
 def test_a_failed_patch_leaves_the_model_as_it_was(options, error, message):
@@ -45,11 +49,31 @@ def test_a_failed_patch_leaves_the_model_as_it_was(options, error, message):
     assert 17 <= centrifuge.last_step(model).keep.sum() <= 19
 
 
+def test_the_bare_line_gives_the_stock_update():
+    stock, changes = build(), []
+    for model in (centrifuge.patch(copy.deepcopy(stock)), copy.deepcopy(stock)):
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(3):
+            model(**grouped()).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        changes.append(parameters_to_vector(model.parameters()) - parameters_to_vector(stock.parameters()))
+    assert (changes[0] - changes[1]).norm() < 1e-4 * changes[1].norm()
+
+
+def test_a_callable_needs_a_drop_only_for_its_scores():
+    model, stock = centrifuge.patch(build(), select=lambda loss: tokens() % 2 == 0), build()
+    assert step_error(model, stock, tokens(), input_ids=tokens()) < 1e-4
+    assert torch.equal(centrifuge.last_step(model).weight[:, :-1] != 0, tokens()[:, :-1] % 2 == 0)
+    with pytest.raises(ValueError, match=r"select returned scores.*drop=0\.5"):
+        centrifuge.patch(model, select=lambda loss: loss)(tokens(), labels=tokens())
+
+
 def test_only_causal_language_models_are_patched():
     with pytest.raises(TypeError, match=r"got Linear.*centrifuge\.nn"):
-        centrifuge.patch(torch.nn.Linear(2, 2))
+        centrifuge.patch(torch.nn.Linear(2, 2), 0.5)
     with pytest.raises(TypeError, match="LlamaModel is not a causal language model"):
-        centrifuge.patch(AutoModel.from_config(build().config))
+        centrifuge.patch(AutoModel.from_config(build().config), 0.5)
 
 
 def test_a_model_whose_get_decoder_is_its_head():
@@ -63,7 +87,7 @@ def test_a_model_whose_get_decoder_is_its_head():
 def test_unpatch_undoes_any_number_of_patches():
     model, stock = build(), build()
     before = footprint(model)
-    assert centrifuge.patch(centrifuge.patch(model), drop=0.3) is model
+    assert centrifuge.patch(centrifuge.patch(model, 0.5), drop=0.3) is model
     model(tokens(), labels=tokens()).loss.backward()
     assert centrifuge.unpatch(centrifuge.unpatch(model)) is model
     assert footprint(model) == before
@@ -90,7 +114,7 @@ def test_unpatch_under_a_later_wrapper():
 def test_last_step_says_what_is_missing():
     with pytest.raises(ValueError, match="not patched"):
         centrifuge.last_step(build())
-    model = centrifuge.patch(build())
+    model = centrifuge.patch(build(), 0.5)
     with pytest.raises(RuntimeError, match="no training step"):
         centrifuge.last_step(model)
     model(tokens())
@@ -100,7 +124,7 @@ def test_last_step_says_what_is_missing():
 
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])
 @pytest.mark.parametrize("mode", ["eval", "no_grad"])
-@pytest.mark.filterwarnings("ignore:Centrifuge drops nothing in eval")
+@pytest.mark.filterwarnings("ignore:Centrifuge saves nothing in eval")
 def test_evaluation_and_generation_are_bit_for_bit_stock(attention, mode):
     model, stock = pair("mistral", attn_implementation=attention)
     model(tokens(), labels=tokens())
@@ -117,7 +141,7 @@ def test_evaluation_and_generation_are_bit_for_bit_stock(attention, mode):
 
 
 def test_training_in_eval_mode_warns():
-    loss = centrifuge.patch(build()).eval()(tokens(), labels=tokens()).loss
+    loss = centrifuge.patch(build(), 0.5).eval()(tokens(), labels=tokens()).loss
     with pytest.warns(UserWarning, match=r"call model\.train"):
         loss.backward()
 
@@ -146,7 +170,7 @@ def test_a_copy_trains_its_own_weights(clone):
 
 def test_a_pickle_trains_in_a_new_process():
     file = io.BytesIO()
-    torch.save(centrifuge.patch(build()), file)
+    torch.save(centrifuge.patch(build(), 0.5), file)
     script = (
         "import io, sys, torch; m = torch.load(io.BytesIO(sys.stdin.buffer.read()), weights_only=False); "
         "x = torch.arange(21)[None]; m(x, labels=x).loss.backward(); "
@@ -163,7 +187,7 @@ def test_a_model_that_shares_the_config_stays_stock_even_during_our_forward(atte
     want, got = other(tokens()).logits, []
     with ThreadPoolExecutor(1) as pool:
         model.model.norm.register_forward_hook(lambda *_: got.append(pool.submit(other, tokens()).result().logits))
-        centrifuge.patch(model)(tokens(), labels=tokens())
+        centrifuge.patch(model, 0.5)(tokens(), labels=tokens())
     assert torch.equal(got[0], want)
     assert torch.equal(other(tokens()).logits, want)
 
@@ -184,7 +208,7 @@ def test_an_interrupted_forward_leaves_nothing_behind():
 
 
 def test_parameter_hooks_fire_once_and_unused_parameters_get_no_gradient():
-    model, calls = centrifuge.patch(build()), []
+    model, calls = centrifuge.patch(build(), 0.5), []
     layer = model.model.layers[0]
     layer.spare = torch.nn.Parameter(torch.ones(3))
     layer.mlp.up_proj.weight.register_hook(lambda _: calls.append("gradient"))
@@ -195,7 +219,7 @@ def test_parameter_hooks_fire_once_and_unused_parameters_get_no_gradient():
 
 
 def test_the_replay_uses_the_forwards_mode_and_no_random_numbers():
-    model, twin = (centrifuge.patch(build("mixtral")) for _ in range(2))
+    model, twin = (centrifuge.patch(build("mixtral"), 0.5) for _ in range(2))
     for each in (model, twin):
         torch.manual_seed(1)
         loss = each(tokens(), labels=tokens()).loss
@@ -216,7 +240,7 @@ def test_a_head_replaced_after_the_patch():
 
 
 def test_filtered_training_learns():
-    model, ids = centrifuge.patch(build()), tokens()
+    model, ids = centrifuge.patch(build(), 0.5), tokens()
     optimizer, losses = torch.optim.AdamW(model.parameters(), 1e-2), []
     for _ in range(30):
         losses.append(model(ids, labels=ids, return_dict=False)[0])

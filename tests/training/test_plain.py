@@ -71,14 +71,14 @@ def error_of(model, stock):
 def test_attention_dropout_draws_the_stock_numbers():
     stock = Net(dropout=0.2)
     with pytest.warns(UserWarning, match="leaves attention on all rows"):
-        assert error_of(centrifuge.patch(copy.deepcopy(stock), layers=Block), stock) < 1e-4
+        assert error_of(centrifuge.patch(copy.deepcopy(stock), 0.5, layers=Block), stock) < 1e-4
 
 
 @pytest.mark.parametrize("phases", [(24, 8), (1, 1, 24, 8), (3, 1, 24, 8)])
 @pytest.mark.parametrize("mask", [None, torch.ones(24, 24).tril().triu(-5).bool()], ids=["causal", "window"])
 def test_the_models_own_loss_is_thinned(phases, mask, spy):
     stock, backward = Net(phases, mask), spy(spans_cpu, "backward")
-    model = pickle.loads(pickle.dumps(centrifuge.patch(copy.deepcopy(stock), layers=Block)))
+    model = pickle.loads(pickle.dumps(centrifuge.patch(copy.deepcopy(stock), 0.5, layers=Block)))
     assert error_of(model, stock) < 1e-4
     step = centrifuge.last_step(model)
     assert 35 <= step.keep.sum() <= 37
@@ -94,7 +94,7 @@ def test_a_version_1_pickle_of_a_model_that_has_trained():
 
 def test_every_gemm_covers_the_rows_of_a_masked_loss():
     stock, keep, flops = Net(), torch.arange(72).view(3, 24) % 3 == 0, []
-    for each in (stock, centrifuge.patch(copy.deepcopy(stock), layers=Block)):
+    for each in (stock, centrifuge.patch(copy.deepcopy(stock), 0.5, layers=Block)):
         loss = each(tokens())[keep].square().sum()
         with FlopCounterMode(display=False) as counter:
             loss.backward()
@@ -104,7 +104,7 @@ def test_every_gemm_covers_the_rows_of_a_masked_loss():
 
 def test_checkpoint_wrappers(spy):
     stock, recomputed = Net(), spy(spans_cpu, "forward")
-    model = centrifuge.patch(copy.deepcopy(stock), layers=Block)
+    model = centrifuge.patch(copy.deepcopy(stock), 0.5, layers=Block)
     model.blocks[0], model.blocks[1].mlp = checkpoint_wrapper(model.blocks[0]), checkpoint_wrapper(model.blocks[1].mlp)
     assert error_of(model, stock) < 1e-4
     assert [len(call[0]) for call in recomputed] == [centrifuge.last_step(model).rows["computed"]] * 2
@@ -112,7 +112,7 @@ def test_checkpoint_wrappers(spy):
 
 def test_evaluation_is_stock_and_unpatch_restores():
     stock = Net().eval()
-    model = centrifuge.patch(copy.deepcopy(stock), layers=Block)
+    model = centrifuge.patch(copy.deepcopy(stock), 0.5, layers=Block)
     assert torch.equal(model(tokens(), keep=TARGETS > 0), stock(tokens()))
     assert not any("forward" in vars(m) for m in centrifuge.unpatch(model).modules())
 
@@ -126,7 +126,7 @@ def test_evaluation_is_stock_and_unpatch_restores():
 )
 def test_refusals(options, message):
     with pytest.raises(NotImplementedError, match=message):
-        centrifuge.patch(Net(**options), layers=Block)(tokens())
+        centrifuge.patch(Net(**options), 0.5, layers=Block)(tokens())
 
 
 @pytest.mark.parametrize(
@@ -135,7 +135,7 @@ def test_refusals(options, message):
         ({"layers": nn.Conv1d}, ValueError),
         ({"layers": "Block"}, TypeError),
         ({"layers": Block, "fused_head": True}, NotImplementedError),
-        ({"layers": Block, "select": "excess_loss", "reference": nn.Identity()}, NotImplementedError),
+        ({"layers": Block, "drop": 0.5, "select": "excess_loss", "reference": nn.Identity()}, NotImplementedError),
     ],
 )
 def test_a_failed_patch_changes_nothing(options, error):

@@ -42,17 +42,17 @@ def test_ranking_rules_keep_the_batchs_highest(rule, fused):
 )
 def test_bad_batches(inputs, error, message):
     with pytest.raises(error, match=message):
-        centrifuge.patch(build(), select="excess_loss")(tokens(), labels=tokens(), **inputs)
+        centrifuge.patch(build(), 0.5, select="excess_loss")(tokens(), labels=tokens(), **inputs)
 
 
 def test_bad_references():
     model = build()
     with pytest.raises(ValueError, match="another model"):
-        centrifuge.patch(model, select="excess_loss", reference=model)
+        centrifuge.patch(model, 0.5, select="excess_loss", reference=model)
     with pytest.raises(TypeError, match="loaded model"):
-        centrifuge.patch(model, select="excess_loss", reference="gpt2")
+        centrifuge.patch(model, 0.5, select="excess_loss", reference="gpt2")
     with pytest.raises(ValueError, match=r"reference\.to"):
-        centrifuge.patch(model, select="excess_loss", reference=build().to("meta"))(tokens(), labels=tokens())
+        centrifuge.patch(model, 0.5, select="excess_loss", reference=build().to("meta"))(tokens(), labels=tokens())
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -69,7 +69,7 @@ def test_rows_known_ahead(family, known):
 
 
 def test_random_rows_differ_between_steps_and_repeat_with_the_seed():
-    model, keeps = centrifuge.patch(build(), select="random"), []
+    model, keeps = centrifuge.patch(build(), 0.5, select="random"), []
     for step in range(3):
         if step != 1:
             torch.manual_seed(1)
@@ -109,7 +109,10 @@ def test_prompt_tuning(patch_first, extra):
     def adapt(model):
         return get_peft_model(model, PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=8))
 
-    model, stock = adapt(centrifuge.patch(build())) if patch_first else centrifuge.patch(adapt(build())), adapt(build())
+    model, stock = (
+        adapt(centrifuge.patch(build(), 0.5)) if patch_first else centrifuge.patch(adapt(build()), 0.5),
+        adapt(build()),
+    )
     model(tokens(), labels=tokens(), **extra).loss.backward()
     step = centrifuge.last_step(model)
     assert step.keep[:, :8].all()

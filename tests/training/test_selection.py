@@ -64,7 +64,7 @@ def test_a_callable_gives_scores_or_a_mask():
     )
     torch.testing.assert_close(step.weight.unique(), torch.tensor([0, 1 / 23]))
 
-    centrifuge.patch(model, select=lambda loss: POSITION % 4 == 0)
+    centrifuge.patch(model, 0.5, select=lambda loss: POSITION % 4 == 0)
     assert step_error(model, stock, ids, input_ids=ids) < 1e-4
     assert torch.equal(centrifuge.last_step(model).weight != 0, POSITION % 4 == 0)
 
@@ -75,11 +75,11 @@ def test_a_callable_gives_scores_or_a_mask():
 )
 def test_a_callable_with_a_bad_answer(select, error):
     with pytest.raises(error, match="select must return"):
-        centrifuge.patch(build(), select=select)(tokens(), labels=tokens())
+        centrifuge.patch(build(), 0.5, select=select)(tokens(), labels=tokens())
 
 
 def test_seeds_repeat_and_steps_differ():
-    model = centrifuge.patch(build())
+    model = centrifuge.patch(build(), 0.5)
 
     def keep():
         model(tokens(), labels=tokens())
@@ -117,9 +117,9 @@ def test_shift_labels_and_a_scaled_loss():
 
 @pytest.mark.parametrize("case", ["no labels", "no items", "nothing selected", "nothing kept"])
 def test_nothing_to_learn_gives_zero_gradients(case):
-    model, ids = centrifuge.patch(build("mixtral")), tokens()
+    model, ids = centrifuge.patch(build("mixtral"), 0.5), tokens()
     if case == "nothing selected":
-        centrifuge.patch(model, select=lambda loss: loss < 0)
+        centrifuge.patch(model, 0.5, select=lambda loss: loss < 0)
     labels = ids if case == "nothing selected" else torch.full_like(ids, -100)
     loss = model(ids, labels=labels, **({"num_items_in_batch": 0} if case == "no items" else {})).loss
     if case == "nothing kept":
@@ -131,7 +131,7 @@ def test_nothing_to_learn_gives_zero_gradients(case):
 
 
 def test_an_overflow_reaches_the_gradients_for_the_scaler_to_see():
-    model = centrifuge.patch(build())
+    model = centrifuge.patch(build(), 0.5)
     (model(tokens(), labels=tokens()).loss * torch.inf).backward()
     assert not model.model.layers[0].mlp.up_proj.weight.grad.isfinite().all()
 
@@ -204,7 +204,7 @@ def test_backward_filter_keeps_exactly_its_rows(own_loss):
 
 @pytest.mark.parametrize("own_loss", [False, True])
 def test_loss_outside_the_filter_raises_before_any_gradient_is_written(own_loss):
-    model = centrifuge.patch(build())
+    model = centrifuge.patch(build(), 0.5)
     out = model(tokens(), labels=tokens())
     loss = centrifuge.backward_filter(out.logits.sum() if own_loss else out.loss, POSITION < 12)
     with pytest.raises(RuntimeError, match=r"reached 3[36] dropped rows.*Mask the loss"):

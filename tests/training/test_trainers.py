@@ -29,8 +29,8 @@ class Watch(TrainerCallback):
     def __init__(self, trainer):
         self.model, self.passes, self.logs = trainer.model, [], []
         self.oracle = centrifuge.unpatch(copy.deepcopy(self.model)).train()
-        self.oracle.gradient_checkpointing_disable()
         for module in self.oracle.modules():
+            vars(module).update({"gradient_checkpointing": False} if "gradient_checkpointing" in vars(module) else {})
             vars(module).pop("forward", None)  # TRL's would call the model that it was made for
         trainer.add_callback(self)
         self.model.register_forward_hook(self.note, with_kwargs=True)
@@ -61,7 +61,7 @@ class Watch(TrainerCallback):
 def test_trainer_with_accumulation(tmp_path, spy, checkpointing):
     options = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4}
     arguments = TrainingArguments(tmp_path, gradient_checkpointing=checkpointing, **ONE_STEP, **options)
-    stock, trainer = (Trainer(m, arguments, train_dataset=rows(8)) for m in (build(), centrifuge.patch(build())))
+    stock, trainer = (Trainer(m, arguments, train_dataset=rows(8)) for m in (build(), centrifuge.patch(build(), 0.5)))
     watch, backward = Watch(trainer), spy(spans_cpu, "backward")
     assert trainer.train().training_loss == pytest.approx(stock.train().training_loss)
     assert [len(call[0]) for call in backward] == [step.rows["computed"] for _, step in watch.passes for _ in range(2)]
@@ -72,7 +72,7 @@ def test_trainer_with_accumulation(tmp_path, spy, checkpointing):
 
 def test_trainer_in_mixed_precision_never_forms_the_logits(tmp_path):
     arguments = TrainingArguments(tmp_path, **ONE_STEP | {"bf16": True})
-    trainer, calls = Trainer(centrifuge.patch(build()), arguments, train_dataset=rows(8)), []
+    trainer, calls = Trainer(centrifuge.patch(build(), 0.5), arguments, train_dataset=rows(8)), []
     watch = Watch(trainer)
     trainer.model.lm_head.forward.segment.run = lambda *args: calls.append(args)
     trainer.train()
@@ -111,7 +111,7 @@ def test_trainer_passes_on_a_reference_loss_column(tmp_path):
 
 def test_trainer_warns_of_a_keep_column_that_it_removed(tmp_path):
     keep = (torch.arange(24) % 3 == 0).expand(8, -1)
-    model, data = centrifuge.patch(build()), rows(8, keep=keep)
+    model, data = centrifuge.patch(build(), 0.5), rows(8, keep=keep)
     with pytest.warns(UserWarning, match="remove_unused_columns=False"):
         Trainer(model, TrainingArguments(tmp_path, **ONE_STEP), train_dataset=data).train()
     Trainer(model, TrainingArguments(tmp_path, remove_unused_columns=False, **ONE_STEP), train_dataset=data).train()
@@ -121,7 +121,7 @@ def test_trainer_warns_of_a_keep_column_that_it_removed(tmp_path):
 @pytest.fixture
 def trl_parts(saved_model):
     tokenizer = AutoTokenizer.from_pretrained(saved_model, pad_token="<end>")
-    return {"model": centrifuge.patch(build(vocab_size=260, pad_token_id=None)), "processing_class": tokenizer}
+    return {"model": centrifuge.patch(build(vocab_size=260, pad_token_id=None), 0.5), "processing_class": tokenizer}
 
 
 def share_kept(watch):
@@ -156,7 +156,7 @@ def test_sft(tmp_path, trl_parts, spy, case):
 def test_trls_own_loss_with_a_balancing_term():
     from trl.trainer.utils import add_fused_lm_head
 
-    ours, theirs = (centrifuge.patch(build("mixtral"), select="loss") for _ in range(2))
+    ours, theirs = (centrifuge.patch(build("mixtral"), 0.5, select="loss") for _ in range(2))
     add_fused_lm_head(ours)
     losses = []
     for model, options in ((ours, {"fused_lm_head": True}), (theirs, {})):
@@ -171,7 +171,7 @@ def test_trls_own_loss_with_a_balancing_term():
 def test_dpo(tmp_path, trl_parts, spy):
     from trl import DPOConfig, DPOTrainer
 
-    centrifuge.patch(trl_parts["model"], select="random")
+    centrifuge.patch(trl_parts["model"], 0.5, select="random")
     data = Dataset.from_dict({"prompt": SENTENCES, "chosen": SENTENCES[::-1], "rejected": SENTENCES})
     reference = build(vocab_size=260, pad_token_id=None, initializer_range=0.05)
     trainer = DPOTrainer(args=DPOConfig(tmp_path, **ONE_STEP), train_dataset=data, ref_model=reference, **trl_parts)

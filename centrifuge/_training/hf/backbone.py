@@ -10,10 +10,11 @@ from torch import Tensor, nn
 from transformers import Cache, PreTrainedConfig, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from centrifuge._hf.interface import engaged, stock_name
+from centrifuge._hf.interface import engaged
 from centrifuge._hf.wrapper import PREFILL
 from centrifuge._runtime.private import calls_attention, modules_of
 from centrifuge._training.hf.attention import OwnAttention, attention
+from centrifuge._training.hf.documents import Documents, settle_documents
 from centrifuge._training.hf.parts import Parts
 from centrifuge._training.hf.state import Layers, Patch, find_layers, take_batch
 from centrifuge._training.replay.guard import random_rewinder
@@ -40,7 +41,7 @@ def _attends(layer: nn.Module) -> bool:
 
 
 def warn_of_eval_mode(_: Tensor) -> None:
-    warnings.warn("Centrifuge drops nothing in eval mode; call model.train() before training.", stacklevel=1)
+    warnings.warn("Centrifuge saves nothing in eval mode; call model.train() before training.", stacklevel=1)
 
 
 class BackbonePatch(Patch):
@@ -85,6 +86,11 @@ class BackbonePatch(Patch):
         is_sparse = PREFILL in vars(self.model) and not self.module.training
         return not (any(wants) or is_sparse or any(isinstance(x, Cache) for x in (*args, *kwargs.values())))
 
+    def _would_cache(self, kwargs: dict[str, Any]) -> bool:
+        """Whether the stock model would make a KV cache for this pass."""
+        wanted = getattr(self.config, "use_cache", False) if kwargs.get("use_cache") is None else kwargs["use_cache"]
+        return bool(wanted) and not getattr(self.decoder, "gradient_checkpointing", False)
+
     def _training_keywords(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         if any(isinstance(x, Cache) for x in (*args, *kwargs.values())):
             raise NotImplementedError(
@@ -97,9 +103,6 @@ class BackbonePatch(Patch):
             raise NotImplementedError("Centrifuge does not support cross-attention; train this model unpatched.")
         if kwargs.get("use_cache"):
             warnings.warn("Centrifuge keeps no KV cache in training; pass use_cache=False.", stacklevel=1)
-        mask = kwargs.get("attention_mask")
-        if "flash" in stock_name(self.config) and isinstance(mask, Tensor) and mask.dim() == 2 and mask.all():
-            kwargs = kwargs | {"attention_mask": None}  # flash-attn then reads documents from position_ids
         if isinstance(kwargs.get("logits_to_keep"), int):  # or the last layers would get the last rows alone
             kwargs = kwargs | {"logits_to_keep": 0}
         return kwargs | {"use_cache": False}
@@ -108,11 +111,12 @@ class BackbonePatch(Patch):
     def filtered(self, *args: Any, **kwargs: Any) -> Any:
         batch, defer = arriving.get() or (take_batch(kwargs), False)
         arriving.set(None)
-        kwargs = self._training_keywords(args, kwargs)
+        would_cache = self._would_cache(kwargs)
+        kwargs, documents = settle_documents(self._training_keywords(args, kwargs), args, self.config, would_cache)
         self.latest.is_scoring = False
         rewind, done = random_rewinder(self.model.device, not self.has_run), getattr(self.settings.drop, "done", 0)
         try:
-            return self._pass(batch, defer, args, kwargs)
+            return self._pass(batch, defer, args, kwargs, documents)
         except OwnAttention as reason:
             self.attends, self.why_not = False, str(reason)
         for wrapper in self.layers.values():
@@ -120,15 +124,18 @@ class BackbonePatch(Patch):
         rewind()
         if isinstance(self.settings.drop, DropSchedule):
             self.settings.drop.done = done
-        return self._pass(batch, defer, args, kwargs)
+        return self._pass(batch, defer, args, kwargs, documents)
 
-    def _pass(self, batch: Batch, defer: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _pass(
+        self, batch: Batch, defer: bool, args: tuple[Any, ...], kwargs: dict[str, Any], documents: Documents
+    ) -> Any:
         if not self.attends and torch.is_grad_enabled():
             self.history.warn_once(
                 f"Centrifuge shrinks the linear layers and MLPs of {type(self.model).__name__}, and no more: "
                 f"{self.why_not}, and that stays on all rows."
             )
         with self.stepping(batch, (args, kwargs), self.config) as now, self.around_layer():
+            now.compactor.documents = documents
             out = self.__wrapped__(*args, **kwargs)
         self.latest.defer_logits, self.has_run = defer, True
         hidden = self.for_head(now.compactor.finish(out[0]))

@@ -7,7 +7,7 @@ from torch import nn
 from transformers import TrainerCallback
 
 from centrifuge._training.hf.patch import patch
-from centrifuge._training.options import DROP, SELECT
+from centrifuge._training.options import DROP
 from centrifuge._training.selection.settings import DropSchedule, Select, Settings
 
 
@@ -17,15 +17,13 @@ class PatchCallback(TrainerCallback):
     def __init__(
         self,
         drop: float | DropSchedule = DROP,
-        select: Select = SELECT,
+        select: Select | None = None,
         reference: nn.Module | None = None,
         **options: Any,
     ) -> None:
         self._options: dict[str, Any] = {"drop": drop, "select": select, "reference": reference, **options}
         inspect.signature(patch).bind(None, **self._options)
-        Settings(
-            drop, select, options.get("backend", "auto"), reference, options.get("fused_head"), options.get("compact")
-        )
+        Settings.of(drop, select, reference, **{name: x for name, x in options.items() if name != "layers"})
 
     def on_init_end(self, args: Any, state: Any, control: Any, model: nn.Module, **_: Any) -> None:
         patch(model, **self._options)

@@ -17,7 +17,7 @@ from centrifuge._hf.wrapper import TRAINING, patch_of
 from centrifuge._runtime.sharding import is_sharded
 from centrifuge._runtime.swapping import all_swapped
 from centrifuge._training.hf.patch import patch
-from centrifuge._training.options import DROP
+from centrifuge._training.options import TRIAL_DROP
 from centrifuge._training.selection.settings import DropSchedule, Select
 
 _ROUNDS = 2  # after one in which the layers are checked and planned
@@ -100,7 +100,7 @@ def check_gradient(
     Args:
         model: a model in one process, patched or not.
         batch: its keywords, with labels, on its device.
-        drop, select: as for `patch`. By default those of the model's patch, or else those of `patch`.
+        drop, select: as for `patch`. By default those of the model's patch, or else 0.5 and "sample".
         loss: computes the loss from the model and the batch, in place of `model(**batch).loss`.
     """
     patch_of(model, TRAINING)
@@ -116,7 +116,7 @@ def check_gradient(
         return time.perf_counter()
 
     with torch.random.fork_rng(gpus), _borrowed(model) as state, torch.enable_grad():
-        drop = state.settings.drop or DROP if drop is None else drop
+        drop = state.settings.drop or TRIAL_DROP if drop is None else drop
         if isinstance(drop, DropSchedule):
             raise TypeError("check_gradient tests one share, and not a DropSchedule; pass drop=0.5, say.")
         kept = (
@@ -126,7 +126,7 @@ def check_gradient(
         )
         sides = (
             replace(state.settings, drop=0, select="sample", reference=None),
-            replace(state.settings, drop=drop, **kept),
+            replace(state.settings, drop=drop, has_drop=True, **kept),
         )
         whole = (
             {name: x for name, x in batch.items() if name != "keep"}

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from centrifuge._hf.masks import Deferred
 from centrifuge._runtime.private import version_of
 from centrifuge._training.hf import masks
+from centrifuge._training.hf.documents import Documents
 from centrifuge._training.ops.packing import Packing, differs
 from centrifuge._training.ops.visibility import Visibility
 from centrifuge._training.replay.call import Arguments, Forward, as_sequence, by_token, tensors_in, token_axis
@@ -46,7 +47,7 @@ class Compactor:
         self, step: Step, given: tuple[Any, dict[str, Any]], segments: Iterable[Segment], frozen_encoder: bool
     ) -> None:
         self.step, self.layout, self.given, self.segments = step, step.layout, given, list(segments)
-        self._frozen_encoder = frozen_encoder
+        self._frozen_encoder, self.documents = frozen_encoder, Documents()
         self.is_packed = False  # the layer that is running
         self._has_begun = self._has_packed = self._is_trial = False
         self._masks: dict[tuple[int, int], tuple[object, Visibility]] = {}
@@ -69,9 +70,9 @@ class Compactor:
 
     def _read(self, mask: object, boundaries: Tensor | None, shape: tuple[int, ...]) -> Visibility:
         if (key := (id(mask), id(boundaries))) not in self._masks:
-            found = masks.read(mask, *shape)
-            if boundaries is not None:
-                found = masks.with_documents(found, boundaries, *shape)
+            found = masks.read(mask, *shape).on(self.layout.device)
+            for each in (boundaries if self.documents.reads_cu_seq_lens else None, self.documents.boundaries):
+                found = found if each is None else masks.with_documents(found, each.to(self.layout.device), *shape)
             self._masks[key] = (mask, boundaries), found  # held, so that their ids stay theirs
         return self._masks[key][1]
 

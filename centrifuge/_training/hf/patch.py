@@ -12,7 +12,7 @@ from centrifuge._training.hf.causal_lm import CausalLMPatch
 from centrifuge._training.hf.classifier import ClassifierPatch, is_classifier
 from centrifuge._training.hf.plain import PlainPatch
 from centrifuge._training.hf.state import Layers, Patch
-from centrifuge._training.options import DROP, SELECT
+from centrifuge._training.options import DROP
 from centrifuge._training.selection.settings import DropSchedule, Select, Settings
 from centrifuge._training.selection.step import StepView
 
@@ -35,7 +35,7 @@ def _new_state(model: nn.Module, settings: Settings, layers: Layers | None) -> P
 def patch(
     model: Model,
     drop: float | DropSchedule = DROP,
-    select: Select = SELECT,
+    select: Select | None = None,
     reference: nn.Module | None = None,
     *,
     layers: Layers | None = None,
@@ -43,18 +43,18 @@ def patch(
     compact: bool | None = None,
     backend: str = "auto",
 ) -> Model:
-    """Makes the model's backward pass skip a share of its tokens. Works in place, and returns the model.
+    """Makes the model train on the rows that matter, each computed once. Works in place, and returns the model.
 
-    The forward pass and the loss's value stay as they are; with `drop` above 0 the gradient becomes approximate.
+    By default the loss and the gradient are the stock model's. With `drop` above 0 the gradient is approximate.
     Patching again changes the settings.
 
     Args:
         model: a transformers language model or classifier, bare or wrapped; with `layers`, any PyTorch one.
-        drop: the share of real tokens to skip, at least 0 and below 1. 0 gives the exact gradient.
-        select: how labelled tokens are chosen. "sample" favours those with a high loss, and "random"
+        drop: the share of real tokens that the backward skips, at least 0 and below 1.
+        select: how labelled tokens are chosen. "sample", the default, favours those with a high loss, and "random"
             is uniform; both weigh a kept loss by 1/probability. "loss", "excess_loss" and "entropy"
             keep the highest. A callable gets the [batch, seq] token losses and returns scores, of
-            which the highest are kept, or a bool mask.
+            which the highest are kept, or a bool mask. All but a mask need `drop`.
         reference: the model whose loss "excess_loss" subtracts, unless batches carry `reference_loss`.
         layers: the class, or a tuple of classes, of the model's decoder layers.
         fused_head: whether a pass with labels leaves the logits to be computed when asked for.
@@ -64,7 +64,8 @@ def patch(
             under `no_grad` too, with `use_cache=False`. False computes every row.
         backend: "auto", "cpu", "triton" or "reference".
     """
-    settings, state = Settings(drop, select, backend, reference, fused_head, compact), patch_of(model, TRAINING)
+    settings = Settings.of(drop, select, reference, backend=backend, fused_head=fused_head, compact=compact)
+    state = patch_of(model, TRAINING)
     classes = layers if isinstance(layers, tuple) else () if layers is None else (layers,)
     if not all(isinstance(kind, type) and issubclass(kind, nn.Module) for kind in classes):
         raise TypeError(f"layers must be the class of the model's decoder layers; got {type(layers).__name__}")

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from accelerate.state import AcceleratorState
+from accelerate.utils import send_to_device
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -27,6 +28,12 @@ def callers(model: nn.Module) -> tuple[Any, Any]:
 
 def virtual_tokens(model: nn.Module) -> int:
     return getattr(getattr(model, "active_peft_config", None), "num_virtual_tokens", None) or 0
+
+
+def on_device_of(module: nn.Module, arguments: Any) -> Any:
+    """Under a `device_map`, accelerate moves a module's arguments inside its `forward`. We read them before that."""
+    device = getattr(private.device_hook(module), "execution_device", None)
+    return arguments if device is None else send_to_device(arguments, device)
 
 
 def _call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

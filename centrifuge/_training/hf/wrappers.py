@@ -80,9 +80,10 @@ class LayerWrapper(Wrapper):
             if backward_pass() != -1:
                 raise NotImplementedError(
                     f"{self.segment.name} was run again by torch.utils.checkpoint, on all rows. Instead, call "
-                    "model.gradient_checkpointing_enable(), or wrap the layer in PyTorch's checkpoint_wrapper."
+                    "model.activation_checkpointing_enable(), or wrap the layer in PyTorch's checkpoint_wrapper."
                 )
             return self.__wrapped__(*args, **kwargs)
+        args, kwargs = stacks.on_device_of(self.module, (args, kwargs))
         around, collecting = now.around_layer, private.output_collector()
         collector = collecting.get() or {}
         side_keys = [key for key in collector if "hidden_states" not in key]
@@ -147,7 +148,7 @@ class HeadWrapper(Wrapper):
 
     @torch.compiler.disable
     def _without_backward(self, *args: Any, **kwargs: Any) -> Any:
-        compactor, arguments = self.latest.compactor, Arguments.of(args, kwargs)
+        compactor, arguments = self.latest.compactor, Arguments.of(*stacks.on_device_of(self.module, (args, kwargs)))
         if compactor and not inside_segment.get() and (packed := compactor.for_head(arguments)):
             with torch.inference_mode(False), torch.no_grad():
                 return self.segment.run(
@@ -181,7 +182,7 @@ class HeadWrapper(Wrapper):
         return self._project(step, *args, **kwargs)
 
     def _project(self, step: Step, /, *args: Any, **kwargs: Any) -> Any:
-        arguments, compactor = Arguments.of(args, kwargs), self.latest.compactor
+        arguments, compactor = Arguments.of(*stacks.on_device_of(self.module, (args, kwargs))), self.latest.compactor
         packed = compactor.for_head(arguments) if compactor and compactor.step is step else None
         return self.segment.run(modules_of(self.module), self._forward, arguments, step, False, packed)[0]
 

@@ -1,7 +1,7 @@
 """Causal attention with its log-sum-exp, over whole sequences or runs of any lengths, from the fastest library."""
 
 import functools
-import importlib.util
+import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -15,9 +15,11 @@ from centrifuge.kernels import _tuning
 
 @functools.cache
 def _flash_attn() -> Callable[..., Any] | None:
-    if importlib.util.find_spec("flash_attn") is None:
+    """None too if it fails to import, as one built for another torch does. PyTorch has the same kernel."""
+    try:
+        return importlib.import_module("flash_attn").flash_attn_func
+    except Exception:
         return None
-    return getattr(importlib.import_module("flash_attn"), "flash_attn_func", None)
 
 
 def provider(q: Tensor, k: Tensor, v: Tensor, scale: float) -> str | None:
@@ -48,47 +50,27 @@ def forward(name: str, q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[T
     return out.transpose(1, 2).contiguous(), (lse if lse.dim() == 3 else lse.reshape(q.shape[:3])).transpose(1, 2)
 
 
-@functools.cache
-def _cudnn_takes_runs(device: torch.device) -> bool:
-    """As `torch.nn.attention.varlen` has it, which in torch 2.11 takes no groups of heads, and never cuDNN.
-
-    No interface promises how its log-sum-exp is laid out, so it must first agree with flash's.
-    """
-    recent = torch.__version__ >= "2.14" and (torch.backends.cudnn.version() or 0) >= 91800
-    if not recent or torch.cuda.get_device_capability(device)[0] not in (9, 10):
-        return False
-    x = torch.arange(160 * 2 * 64, device=device).cos().half().view(160, 2, 64)
-    runs = torch.tensor([0, 140, 160], dtype=torch.int32, device=device), 140
-    got, want = (varlen_forward(name, x, x, x, *runs, 0.125)[1] for name in ("cuDNN", "PyTorch flash"))
-    return got.shape == want.shape and torch.allclose(got, want, atol=1e-2)
-
-
-def varlen_provider(q: Tensor, k: Tensor, v: Tensor) -> str | None:
+def varlen_provider(q: Tensor) -> str | None:
     """For SDPA's layout. None on a CPU, where our own kernel is as fast, and on a GPU whose table says the same."""
     if q.is_cpu or q.itemsize != 2 or q.shape[3] % 8 or not _tuning.setting(q.device, "attention.varlen", True):
         return None
     if torch.cuda.is_current_stream_capturing():  # finding the runs waits for the device
         return None
-    cudnn = torch.backends.cuda.cudnn_sdp_enabled() and q.shape[1] == k.shape[1] and q.shape[3] <= 128
-    if cudnn and _cudnn_takes_runs(q.device):
-        return "cuDNN"
-    return (
-        "PyTorch flash"
-        if torch.backends.cuda.flash_sdp_enabled() and torch.backends.cuda.is_flash_attention_available()
-        else None
-    )
+    has_flash = torch.backends.cuda.flash_sdp_enabled() and torch.backends.cuda.is_flash_attention_available()
+    return "PyTorch flash" if has_flash else None
 
 
 def varlen_forward(
-    name: str, q: Tensor, k: Tensor, v: Tensor, boundaries: Tensor, longest: int, scale: float
+    q: Tensor, k: Tensor, v: Tensor, boundaries: Tensor, longest: int, scale: float
 ) -> tuple[Tensor, Tensor]:
-    """q, k, v and out are [rows, heads, dim], and lse is [rows, heads]."""
+    """q, k, v and out are [rows, heads, dim], and lse is [rows, heads].
+
+    Never cuDNN's: torch rules it out for causal runs, and it would build a plan for each new shape.
+    """
     q, k, v = (x if _is_aligned(x) else x.clone(memory_format=torch.contiguous_format) for x in (q, k, v))
-    runs = boundaries, boundaries, longest, longest
-    if name == "cuDNN" and longest > 128:
-        out, lse, *_ = private.cudnn_by_runs(q, k, v, None, *runs, True, 0.0, True, False, scale=scale)
-    else:
-        out, lse, *_ = private.flash_by_runs(q, k, v, *runs, 0.0, True, False, scale=scale)
+    out, lse, *_ = private.flash_by_runs(
+        q, k, v, boundaries, boundaries, longest, longest, 0.0, True, False, scale=scale
+    )
     return out.contiguous(), lse.transpose(0, 1)
 
 

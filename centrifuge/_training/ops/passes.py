@@ -55,15 +55,15 @@ class Attention:
             return None
         if self.visibility.is_plain:
             return libraries.provider(q, k, v, self.scale)
-        varlen = libraries.varlen_provider(q, k, v)
+        varlen = libraries.varlen_provider(q)
         return varlen if varlen and self.visibility.runs(q.shape[0], q.shape[2], q.device) else None
 
-    def _forward_by_runs(self, library: str, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    def _forward_by_runs(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """q, k and v are [batch, seq, heads, dim]. A padded row sees other keys than its run, so it is done again."""
         runs = self.visibility.runs(q.shape[0], q.shape[1], q.device)
         assert runs is not None
         flat = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
-        out, lse = libraries.varlen_forward(library, *flat, runs.boundaries, runs.longest, self.scale)
+        out, lse = libraries.varlen_forward(*flat, runs.boundaries, runs.longest, self.scale)
         if len(runs.padding):
             inputs = gather(q, runs.padding, self.backend), flat[1].contiguous(), flat[2].contiguous()
             out[runs.padding], lse[runs.padding] = self._kernels().forward(*inputs, runs.spans, self.scale, None)
@@ -80,7 +80,7 @@ class Attention:
                 out, lse = libraries.forward(library, q, k, v, self.scale)
             else:
                 if library:
-                    out, lse = self._forward_by_runs(library, *by_row)
+                    out, lse = self._forward_by_runs(*by_row)
                 else:
                     out, lse = self._own_forward(by_row[0].flatten(0, 1), by_row[1], by_row[2])
                 out, lse = out.view(shape), lse.view(shape[:3])

@@ -42,6 +42,10 @@ class Visibility:
     def is_plain(self) -> bool:
         return self.first is None and self.key_mask is None and self.last is None
 
+    def on(self, device: torch.device) -> "Visibility":
+        first, key_mask, last = (None if x is None else x.to(device) for x in (self.first, self.key_mask, self.last))
+        return Visibility(first, key_mask, last)
+
     def _spans(self, listed: Tensor, queries: Tensor) -> Tensor:
         """Each query's [start, stop) in the list of the keys that `listed` [batch, seq] marks."""
         before = F.pad(listed.flatten().cumsum(0, dtype=torch.int32), (1, 0))

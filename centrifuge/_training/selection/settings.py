@@ -3,14 +3,18 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Real
+from typing import Any
 
 import numpy
 from torch import Tensor, nn
 
 from centrifuge._runtime import backends
+from centrifuge._training.options import SELECT, TRIAL_DROP, NotGiven
 
 RULES = ("sample", "random", "loss", "excess_loss", "entropy")
 Select = str | Callable[[Tensor], Tensor]
+_AS_IN = f"as in drop={TRIAL_DROP}, which makes the gradient approximate"
+_ADD_DROP = f"by default none is dropped. Add the share to skip, {_AS_IN}; or leave select out."
 
 
 def _checked_share(drop: object) -> float:
@@ -60,6 +64,21 @@ class Settings:
     reference: nn.Module | None = None
     fused_head: bool | None = None
     compact: bool | None = None
+    has_drop: bool = True  # without one, a callable must return a mask
+
+    @classmethod
+    def of(
+        cls, drop: float | DropSchedule, select: Select | None, reference: nn.Module | None, **options: Any
+    ) -> "Settings":
+        """From what a caller wrote. A rule with no share to drop would do nothing."""
+        has_drop = not isinstance(drop, NotGiven)
+        if reference is not None and select is None and not has_drop:
+            raise ValueError(f"reference needs select='excess_loss' and a share to skip; add both, {_AS_IN}.")
+        options = {"backend": "auto"} | options
+        made = cls(drop, SELECT if select is None else select, reference=reference, has_drop=has_drop, **options)
+        if isinstance(select, str) and not has_drop:
+            raise ValueError(f"select={select!r} chooses the tokens to keep, and {_ADD_DROP}")
+        return made
 
     def __post_init__(self) -> None:
         if not isinstance(self.drop, DropSchedule):
@@ -77,3 +96,16 @@ class Settings:
 
     def next_drop(self, trainer_progress: tuple[int, int] | None) -> float:
         return self.drop._advance(trainer_progress) if isinstance(self.drop, DropSchedule) else self.drop
+
+    @property
+    def rule(self) -> Select:
+        """`select`, which raises where it returns scores and no `drop` says how many of them to keep."""
+        if self.has_drop or not callable(select := self.select):
+            return self.select
+
+        def mask(token_loss: Tensor) -> Tensor:
+            if isinstance(answer := select(token_loss), Tensor) and answer.is_floating_point():
+                raise ValueError(f"select returned scores, which rank the tokens, and {_ADD_DROP}")
+            return answer
+
+        return mask

@@ -12,7 +12,7 @@ class Step:
     def __init__(self, settings: Settings, drop: float, history: History, batch: Batch, virtual_tokens: int) -> None:
         self.settings, self.history = settings, history
         self.layout = Layout(settings.backend, virtual_tokens, settings.compact is not False)
-        self.choice = Choice(self.layout, batch, settings.select, 1 - drop)
+        self.choice = Choice(self.layout, batch, settings.rule, 1 - drop)
         self.audit = Audit(self.choice, history)
 
     def enter(self, hidden: Tensor) -> None:

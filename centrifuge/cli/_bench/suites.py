@@ -2,7 +2,6 @@
 
 import functools
 import importlib.util
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -14,9 +13,8 @@ from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import centrifuge
-from centrifuge._runtime.swapping import all_swapped
-from centrifuge._training.options import DROP
-from centrifuge.cli._bench import bof4_suites, compact_suite, host_suite, prefill_suites, serve_suite
+from centrifuge._training.options import TRIAL_DROP
+from centrifuge.cli._bench import bof4_suites, compact_suite, exact_suite, host_suite, prefill_suites, serve_suite
 from centrifuge.cli._bench.cases import (
     FILTERED,
     QWEN3_5_4B,
@@ -31,6 +29,7 @@ from centrifuge.cli._bench.cases import (
     tokens,
     twin,
 )
+from centrifuge.cli._bench.peers import apply_liger, liger_declines
 from centrifuge.cli._defaults import BENCH_BATCH, BENCH_LAYERS, BENCH_ROUNDS, TRAINING_TOKENS
 from centrifuge.cli._shared.machine import Peak, now, peak_memory, timed_step
 
@@ -147,7 +146,8 @@ def _hybrid(case: Case, _: Skip) -> Iterator[Candidate]:
 
 def _checkpointing(case: Case, _: Skip) -> Iterator[Candidate]:
     stock = llama(case)
-    stock.gradient_checkpointing_enable({"use_reentrant": False})
+    enable = getattr(stock, "activation_checkpointing_enable", None) or stock.gradient_checkpointing_enable  # in 5.17
+    enable({"use_reentrant": False})
     return _against(CHECKPOINTED, stock, case, _saved_by_layers)
 
 
@@ -162,26 +162,12 @@ def _lora(case: Case, skip: Skip) -> Iterator[Candidate]:
 
 
 def _with_liger(model: nn.Module, ids: Tensor, fused_loss: bool) -> _Step:
-    """Liger replaces names in transformers' module, which the other candidates must not see."""
-    home = vars(sys.modules[type(model).__module__])
-    apply, stock = importlib.import_module("liger_kernel.transformers").apply_liger_kernel_to_llama, dict(home)
-    try:
-        apply(model=model, fused_linear_cross_entropy=fused_loss)
-        ligers = {name: x for name, x in home.items() if x is not stock.get(name)}
-    finally:
-        home.update(stock)
-    return _Step(model, ids, around=lambda: all_swapped((home, *entry) for entry in ligers.items()))
-
-
-def _liger_declines(device: torch.device) -> str | None:
-    if device.type != "cuda":
-        return "its kernels need a GPU"
-    return None if importlib.util.find_spec("liger_kernel") else "liger-kernel is not installed"
+    return _Step(model, ids, around=apply_liger(model, fused_loss))
 
 
 def _peers(case: Case, skip: Skip) -> Iterator[Candidate]:
     stock = llama(case)
-    ids, reason = tokens(case, stock), _liger_declines(case.device)
+    ids, reason = tokens(case, stock), liger_declines(case.device)
     compiled: Any = torch.compile(twin(stock), dynamic=False)
     peers: tuple[Candidate, ...] = (Candidate(COMPILED, _Step(compiled, ids)),)
     if reason:
@@ -242,7 +228,7 @@ def _attention(case: Case, _: Skip) -> Iterator[Candidate]:
 @dataclass(frozen=True)
 class Suite:
     build: Callable[[Case, Skip], Iterator[Candidate]]
-    drops: tuple[float, ...] = (DROP,)  # none in an inference suite
+    drops: tuple[float, ...] = (TRIAL_DROP,)  # none in an inference suite
     lengths: tuple[int, ...] = (TRAINING_TOKENS,)
     layers: tuple[int, int] | None = BENCH_LAYERS  # on a CPU, on a GPU
     rounds: tuple[int, int] = BENCH_ROUNDS
@@ -260,8 +246,10 @@ _PREFILL: dict[str, Any] = {"budgeted": True, "target": prefill_suites.target}
 _BOF4: dict[str, Any] = {"compiles": True, "gpu_batch": 1, "dtype": torch.bfloat16, "target": bof4_suites.target}
 
 SUITES = {
-    "train": Suite(_train, (DROP, 0.0, 0.25, 0.75)),
-    "attention": Suite(_attention, (DROP, 0.25, 0.75), (TRAINING_TOKENS, 512, 1024, 2048, 8192, 16384), layers=None),
+    "train": Suite(_train, (TRIAL_DROP, 0.0, 0.25, 0.75)),
+    "attention": Suite(
+        _attention, (TRIAL_DROP, 0.25, 0.75), (TRAINING_TOKENS, 512, 1024, 2048, 8192, 16384), layers=None
+    ),
     "checkpointing": Suite(_checkpointing),
     "lora": Suite(_lora),
     "hybrid": Suite(_hybrid, lengths=(1024,), layers=(4, 8)),
@@ -276,6 +264,7 @@ SUITES = {
         gpu_batch=1,
         cpu_dtype=torch.float32,  # in bf16, a CPU spends longer in each op, which would flatter us
     ),
+    "exact": Suite(exact_suite.exact, (0.0,), (512,), compiles=True, cpu_batch=8, gpu_batch=32),
     "compact": Suite(compact_suite.compact, (0.0,), (512,), cpu_batch=8, gpu_batch=32),
     "prefill": Suite(
         prefill_suites.attention,

@@ -10,6 +10,7 @@ import tempfile
 from pathlib import Path
 
 from centrifuge._runtime.imports import import_after
+from centrifuge._training.options import TRIAL_DROP
 from centrifuge.cli._shared.errors import UsageError
 
 SETTINGS = "CENTRIFUGE_RUN"  # JSON: `patch`'s arguments, and the file to touch when a Trainer trains
@@ -42,10 +43,16 @@ def run(options: argparse.Namespace) -> int:
         raise UsageError("name a script, or a module after -m, and then its own arguments")
     if not is_module and not Path(words[0]).exists():
         raise UsageError(f"there is no script {words[0]}; for a module, put -m before its name")
+    if options.select and options.drop is None:
+        raise UsageError(
+            f"--select chooses the tokens to keep, and by default none is dropped. Add --drop {TRIAL_DROP}, say, which "
+            "makes the gradient approximate; or leave --select out"
+        )
     sys.argv, sys.path[0] = words, os.getcwd() if is_module else str(Path(words[0]).resolve().parent)
     with tempfile.TemporaryDirectory() as folder:
         trained, owner = Path(folder) / "trained", os.getpid()
-        os.environ[SETTINGS] = json.dumps({"drop": options.drop, "select": options.select, "trained": str(trained)})
+        settings = {"drop": options.drop or 0, "select": options.select, "trained": str(trained)}
+        os.environ[SETTINGS] = json.dumps(settings)
         paths = str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         watch()

@@ -31,10 +31,11 @@ class RunCallback(TrainerCallback):
 
         self.is_due = False
         if (found := patch_of(model, TRAINING)) is None:
-            patch(model, **_settings)
-            said = f"patched {type(model).__name__}, with drop={_settings['drop']}"
+            found, said = patch_of(patch(model, **_settings), TRAINING), f"patched {type(model).__name__}"
         else:
-            said = f"{type(model).__name__} is patched already, and keeps its own drop={found.settings.drop}"
+            said = f"{type(model).__name__} is patched already, and keeps its own settings"
+        drop, is_masked = found.settings.drop, callable(found.settings.select)
+        said += f". With drop={drop}, the gradient is approximate" if drop or is_masked else ". The gradient is exact"
         with contextlib.suppress(FileNotFoundError):  # this process has outlived the command, or is on another machine
             _trained.touch()
         if state.is_world_process_zero:
