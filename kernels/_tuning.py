@@ -19,7 +19,7 @@ _FORMS = {  # of each setting's name, and of its value in JSON
     rf"(attention\.(forward|dq|dkdv)|quoka\.(score|attend))\.{_TILE}": rf"\[{_TILE}, {_TILE}, (4|8|16), [1-6]\]",
     r"bof4\.(8|16|32)\.(few|many)": "4|8|16",
     r"attention\.varlen|bof4\.cuda": "true|false",
-    r"quoka\.crossover|bof4\.fused_rows|training\.least_work": r"\d+",
+    r"quoka\.crossover(\.all)?|bof4\.fused_rows|training\.least_work": r"\d+",
 }
 
 T = TypeVar("T")

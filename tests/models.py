@@ -181,7 +181,8 @@ def mixer_oracle(model, stock, labels, **inputs):
 
 
 def sparse_oracle(stock, ids, **options):
-    """The logits with attention masked to the keys that QuoKA's reference keeps."""
+    """The logits with attention masked to the keys that QuoKA's reference keeps, by default under "pooled"."""
+    options = {"rule": "pooled"} | options
 
     def attention(module, q, k, v, attention_mask, **rest):
         if attention_mask[0, 0, -1, 0] == 0 and q.shape[2] == k.shape[2]:  # not a sliding window

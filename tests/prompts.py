@@ -4,10 +4,14 @@ import torch
 import torch.nn.functional as F
 from backends import device_of
 
-RULES = ["pooled", "paper"]
-SMALL = {"budget": 24, "chunk": 16, "queries": 4, "dense_tail": 5}
-OPTIONS = {"budget": 20, "chunk": 16, "queries": 4, "window": 3, "dense_tail": 4}
+RULES = ["pooled", "paper", "all"]
+SMALL = {"budget": 24, "chunk": 16, "queries": 4, "dense_tail": 5, "rule": "pooled"}
+OPTIONS = {"budget": 20, "chunk": 16, "queries": 4, "window": 3, "dense_tail": 4, "rule": "pooled"}
 MIXED = [(50, 50), (1, 77), (0, 9), (35, 120), (1, 1), (3, 60), (0, 0)]  # new tokens, and all tokens
+
+
+def under(rule, options):
+    return options | {"rule": rule} | ({"queries": None} if rule == "all" else {})
 
 
 def qkv(new=70, keys=None, heads=4, kv_heads=2, dim=16, batch=1, backend="cpu", dtype=torch.float32, value_dim=None):

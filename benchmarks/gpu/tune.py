@@ -120,13 +120,13 @@ def _padded_forward(device: torch.device) -> Work:
 def _prefill(heads: variants.Heads, device: torch.device) -> Work:
     length, budget = (32768, 1024) if device.type == "cuda" else (200, 8)
     inputs = [x.contiguous() for x in _qkv(device, heads, 1, length)]
-    return partial(centrifuge.ops.quoka_attention, *inputs, budget, backend="triton")
+    return partial(centrifuge.ops.quoka_attention, *inputs, budget, rule="pooled", backend="triton")
 
 
-def _sparse_over_dense(device: torch.device, _: Knob, length: int) -> float:
+def _sparse_over_dense(rule: str, device: torch.device, _: Knob, length: int) -> float:
     """With the host's time, which is what a short prompt waits for."""
     inputs = [x.contiguous() for x in _qkv(device, prefill_suites.HEADS, 1, length)]
-    sparse = partial(centrifuge.ops.quoka_attention, *inputs, backend="triton")
+    sparse = partial(centrifuge.ops.quoka_attention, *inputs, rule=rule, backend="triton")
     dense = partial(F.scaled_dot_product_attention, *inputs, is_causal=True, enable_gqa=True)
     sparse(), dense()
     return _ratio(device, sparse, dense)
@@ -228,6 +228,9 @@ def knobs(device: torch.device) -> list[Knob]:
     def sizes(*values: int) -> tuple[int, ...]:
         return values if full else (24,)
 
+    def crossover(name: str, rule: str, *lengths: int) -> Knob:
+        return Knob(name, sizes(*lengths), partial(_sparse_over_dense, rule), last_slower)
+
     narrow, wide = (variants.heads_of(TINYLLAMA), prefill_suites.HEADS) if full else ((2, 1, 16),) * 2
     few = (4096, 4096) if full else (32, 64)
     first = [*attention(narrow, "dq", "dkdv"), *prefill(wide)]
@@ -235,7 +238,8 @@ def knobs(device: torch.device) -> list[Knob]:
     first += [
         Knob("bof4.cuda", (1, 8, 16), _cuda_over_triton, always_faster),
         Knob("bof4.fused_rows", sizes(32, 64, 128, 256), _fused_over_dense, last_faster),
-        Knob("quoka.crossover", sizes(2048, 4096, 6144, 8192, 12288, 16384, 24576), _sparse_over_dense, last_slower),
+        crossover("quoka.crossover", "pooled", 2048, 4096, 6144, 8192, 12288, 16384, 24576),
+        crossover("quoka.crossover.all", "all", 4096, 8192, 12288, 16384, 32768, 65536),
         Knob("training.least_work", sizes(1024, 2048, 4096, 8192, 16384), _patched_over_stock, _least_work),
         *attention(narrow, "forward"),
         Knob("attention.varlen", (False,), partial(_with_setting, _padded_forward), fastest),

@@ -65,4 +65,4 @@ def checked(heads: Any, layers: int, count: int) -> Heads:
 def queries_of(heads: Heads, rule: Rule, layer: int, own: range) -> tuple[int, ...]:
     """The probes of these heads of a layer."""
     chosen = {head for at, head in heads if at == layer}
-    return tuple(rule.most_queries if head in chosen else rule.queries for head in own)
+    return tuple(rule.chunk if head in chosen else rule.queries for head in own)

@@ -4,7 +4,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from centrifuge._quoka.op import quoka_attention
-from centrifuge._quoka.options import BUDGET, CHUNK, QUERIES, RULE, make_rule
+from centrifuge._quoka.options import ALL, BUDGET, CHUNK, make_rule
 from centrifuge._runtime import backends
 from centrifuge._runtime.inputs import check_options
 
@@ -19,16 +19,16 @@ class QuokaAttention(nn.Module):
         budget: int | float = BUDGET,
         *,
         chunk: int = CHUNK,
-        queries: int | Sequence[int] = QUERIES,
+        queries: int | Sequence[int] | None = None,
         sinks: int | None = None,
         window: int | None = None,
         dense_tail: int | None = None,
-        rule: str = RULE,
+        rule: str = ALL,
         scale: float | None = None,
         softcap: float | None = None,
         backend: str = "auto",
     ) -> None:
-        common, each = (QUERIES, tuple(queries)) if isinstance(queries, Sequence) else (queries, ())
+        common, each = (None, tuple(queries)) if isinstance(queries, Sequence) else (queries, ())
         make_rule(budget, chunk, common, sinks, window, dense_tail, rule, each)
         check_options(scale, None, softcap)
         backends.check_name(backend)

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
 
 from centrifuge._quoka import on_cpu, reference
-from centrifuge._quoka.options import BUDGET, CHUNK, MAX_KEYS, QUERIES, RULE, Rule, rule_of, split_queries
+from centrifuge._quoka.options import ALL, BUDGET, CHUNK, MAX_KEYS, Rule, rule_of, split_queries
 from centrifuge._quoka.planning import Plan, keeps_all, plan_batch, tuned
 from centrifuge._quoka.reference import Softmax
 from centrifuge._runtime import backends
@@ -147,7 +147,7 @@ def _laid_out(*inputs: Any) -> Tensor:
 
 OPTIONS = (
     "float? scale, float? softcap, str backend, "
-    "Scalar budget, SymInt chunk, SymInt queries, SymInt? sinks, SymInt? window, SymInt? dense_tail, str rule, "
+    "Scalar budget, SymInt chunk, SymInt? queries, SymInt? sinks, SymInt? window, SymInt? dense_tail, str rule, "
     "SymInt[]? head_queries=None"
 )
 _ATTENTION = define(
@@ -166,11 +166,11 @@ def quoka_attention(
     budget: int | float = BUDGET,
     *,
     chunk: int = CHUNK,
-    queries: int | Sequence[int] = QUERIES,
+    queries: int | Sequence[int] | None = None,
     sinks: int | None = None,
     window: int | None = None,
     dense_tail: int | None = None,
-    rule: str = RULE,
+    rule: str = ALL,
     scale: float | None = None,
     softcap: float | None = None,
     key_mask: Tensor | None = None,
@@ -186,11 +186,14 @@ def quoka_attention(
         k, v: [batch, kv_heads, seq, dim], where kv_heads divides heads. v may have another dim.
         budget: the earlier keys that a chunk keeps: a count (int), or a share of the prompt (float).
         chunk: how many queries share one choice of keys.
-        queries: how many probes stand for a chunk's queries, for each head; or a list, with each head's own.
+        queries: under "pooled" or "paper", how many probes stand for a chunk's queries, for each head. By default
+            16. "pooled" also takes a list, with each head's own.
         sinks: the first keys, always kept, within the budget. By default 4, or a quarter of a smaller budget.
         window: the keys just before the chunk, likewise. By default 128, or half of a smaller budget.
         dense_tail: the prompt's last queries, which see all keys. By default 128.
-        rule: "pooled", or "paper" for the published rule, under which the last three default to 0.
+        rule: "all" scores the keys with every query, and leaves a chunk exact where that is less work. "pooled" is
+            faster, and can miss a key that only one query looks for. So can "paper", the published rule, under
+            which the last three default to 0.
         scale: multiplies the scores; 1/sqrt(dim) by default.
         softcap: scores become `softcap * tanh(score / softcap)`.
         key_mask: [batch, seq] bool, False for padding. Padded queries give zeros.

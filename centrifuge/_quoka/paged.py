@@ -9,7 +9,7 @@ from torch import Tensor
 
 from centrifuge._quoka import reference
 from centrifuge._quoka.op import OPTIONS, check_inputs, choose_backend, launch, wants_gradient
-from centrifuge._quoka.options import BUDGET, CHUNK, MAX_KEYS, QUERIES, RULE, Rule, rule_of, split_queries
+from centrifuge._quoka.options import ALL, BUDGET, CHUNK, MAX_KEYS, Rule, rule_of, split_queries
 from centrifuge._quoka.planning import Plan, plan_paged, tuned
 from centrifuge._quoka.reference import Softmax
 from centrifuge._runtime import private
@@ -111,11 +111,11 @@ def quoka_paged_attention(
     budget: int | float = BUDGET,
     *,
     chunk: int = CHUNK,
-    queries: int | Sequence[int] = QUERIES,
+    queries: int | Sequence[int] | None = None,
     sinks: int | None = None,
     window: int | None = None,
     dense_tail: int | None = None,
-    rule: str = RULE,
+    rule: str = ALL,
     scale: float | None = None,
     softcap: float | None = None,
     prompt_lens: Tensor | None = None,

@@ -11,8 +11,9 @@ from centrifuge._quoka.options import MAX_KEYS, Rule
 from centrifuge._runtime import backends
 from centrifuge.kernels import _tuning
 
-# Counted from the work and the launches of each side, for a GPU that has no tuning table.
-_GPU_CROSSOVER = 6144
+# Counted from the work and the launches of each side, for a GPU that has no tuning table. At the second, the rule
+# "all" saves as much work as "pooled" does at the first.
+_GPU_CROSSOVER, _GPU_CROSSOVER_OF_ALL = 6144, 9216
 
 
 @functools.lru_cache(maxsize=64)
@@ -24,7 +25,10 @@ def tuned(rule: Rule, backend: str, device: torch.device) -> Rule:
     """On a GPU, `auto` leaves to dense attention the prompts that it would finish sooner."""
     if backend != "auto" or backends.native_to(device) == "cpu":
         return rule
-    tokens = _tuning.setting(device, "quoka.crossover", _GPU_CROSSOVER)
+    if rule.all_queries:
+        tokens = _tuning.setting(device, "quoka.crossover.all", _GPU_CROSSOVER_OF_ALL)
+    else:
+        tokens = _tuning.setting(device, "quoka.crossover", _GPU_CROSSOVER)
     return _with_crossover(rule, tokens, isinstance(rule.budget, float))
 
 
@@ -32,8 +36,9 @@ def keeps_all(rule: Rule, queries: int, keys: int, to_come: int, padded: bool = 
     """Whether a call leaves no key out. With padding the lengths are upper bounds, and False means "maybe not"."""
     sparse = rule.sparse_queries(queries, to_come)
     if padded:
-        return not sparse or keys + to_come <= rule.exact_up_to or keys - 1 <= rule.least
-    return not sparse or keys - queries + (sparse - 1) // rule.chunk * rule.chunk <= rule.keys_for(keys + to_come)
+        return not sparse or keys + to_come <= rule.exact_up_to or keys - 1 <= rule.break_even * rule.least
+    past = keys - queries + (sparse - 1) // rule.chunk * rule.chunk  # of the last chunk that may select
+    return not sparse or past <= rule.break_even * rule.keys_for(keys + to_come)
 
 
 @dataclass(frozen=True)
@@ -90,7 +95,8 @@ def _chunks(rule: Rule, rows: int, lengths: Tensor | tuple[int, ...], device: to
     first, length, keep, shift = stretches[which].unbind(1)
     done = (row - (ends - counts)[which]) * rule.chunk
     past, count = first + done, (length - done).clamp(max=rule.chunk)
-    return (torch.stack((which // 2, past, count, keep.minimum(past), shift), 1) * (count > 0)[:, None]).int()
+    keep = torch.where(past > rule.break_even * keep, keep, past)
+    return (torch.stack((which // 2, past, count, keep, shift), 1) * (count > 0)[:, None]).int()
 
 
 def _most_kept(rule: Rule, longest: int, prompt: int) -> int:

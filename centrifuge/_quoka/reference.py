@@ -54,7 +54,8 @@ def pooled_probes(q: Tensor, count: int) -> Tensor:
 
 
 def _pooled_scores(q: Tensor, k: Tensor, count: int, scale: float) -> Tensor:
-    logits = scale * (_wide(pooled_probes(q, count)) @ _wide(k).mT)
+    probes = q.flatten(1, 2) if count >= q.shape[2] else pooled_probes(q, count)  # a run of one is its query
+    logits = scale * (_wide(probes) @ _wide(k).mT)
     sample = torch.arange(SAMPLED_KEYS, device=q.device) * k.shape[1] // SAMPLED_KEYS
     return (logits - logits[..., sample].logsumexp(-1, keepdim=True)).amax(1)
 
@@ -104,7 +105,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, rule: Rule, softmax: Softmax, to_
         for start in range(first, last, rule.chunk):
             stop, past = min(start + rule.chunk, last), keys - queries + start
             chunk, seen = grouped[:, :, start:stop], [x[:, : past + stop - start] for x in (k, v)]
-            if start < sparse and past > keep:
+            if start < sparse and past > rule.break_even * keep:
                 kept = choose(key_scores(chunk, k[:, :past], rule, softmax.scale), keep, rule)[..., None]
                 seen = [torch.cat((x.take_along_dim(kept, 1), x[:, past:]), 1) for x in seen]
             out[:, :, start:stop] = attend(chunk, seen[0], seen[1], softmax)

@@ -189,7 +189,7 @@ def _prefill_checks(device: torch.device) -> Iterator[Check]:
         paged = q, k.unflatten(0, (4, 128)), v.unflatten(0, (4, 128)), table, starts, lengths
         calls = {f"quoka_attention, {r}": functools.partial(ops.quoka_attention, *by_head, rule=r) for r in RULES}
         calls["quoka_paged_attention"] = functools.partial(ops.quoka_paged_attention, *paged)
-        calls["quoka_attention, heads"] = functools.partial(ops.quoka_attention, *by_head, queries=[8, 128, 8, 8])
+        calls["quoka_attention, heads"] = functools.partial(calls["quoka_attention, pooled"], queries=[8, 128, 8, 8])
         calls = {name: functools.partial(call, budget=64, dense_tail=16) for name, call in calls.items()}
         calls["quoka_decode_attention"] = functools.partial(_decode, *by_head)
         for name, op in calls.items():

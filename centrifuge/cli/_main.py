@@ -79,7 +79,7 @@ def _add_methods(command: argparse.ArgumentParser) -> None:
     command.add_argument(
         "--queries",
         type=_count,
-        help=f"a chunk's probes under --quoka (default: {FEW_QUERIES}, or {QUERIES} by another --rule)",
+        help=f"a chunk's probes under --quoka (default: {FEW_QUERIES}, or {QUERIES} by --rule pooled or paper)",
     )
     command.add_argument("--rule", choices=(HEADS, *RULES), help=f"how --quoka chooses keys (default: {HEADS})")
     command.add_argument(

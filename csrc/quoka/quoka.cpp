@@ -44,6 +44,7 @@ namespace {
 constexpr int kKeys = 96;      // keys gathered at a time
 constexpr int kColumns = 512;  // (query, head) pairs that share one gathering
 constexpr int kTogether = 4;   // chunks that share one pass over the keys, to score them
+constexpr int kProbes = 1024;  // of those chunks in all, unless one has more
 constexpr int kSampledKeys = 128;
 constexpr int kIndexed = 32;  // keys in a page of the index
 constexpr float kTiny = 1e-12f;
@@ -61,6 +62,19 @@ int64_t probes_per_chunk(const Prefill& p, int64_t kv_head) {
   return total;
 }
 
+int64_t most_probes(const Prefill& p) {
+  int64_t most = 0;
+  for (int64_t head = 0; head < p.kv_heads; ++head) most = std::max(most, probes_per_chunk(p, head));
+  return most;
+}
+
+// How many chunks may share a pass over the keys. With more than kProbes, their probes would not stay in L2.
+int64_t most_together(const Prefill& p) {
+  int64_t together = kTogether;
+  while (together > 1 && together * most_probes(p) > kProbes) together /= 2;
+  return together;
+}
+
 // One thread's memory.
 struct Scratch {
   int64_t floats = 0;
@@ -72,10 +86,9 @@ struct Scratch {
       floats += round_up(n, 16);
       return base ? base + floats - round_up(n, 16) : nullptr;
     };
-    int64_t most = 0;
-    for (int64_t head = 0; head < p.kv_heads; ++head) most = std::max(most, probes_per_chunk(p, head));
-    const int64_t wide = pitch(std::max(p.dim, p.value_dim)), columns = round_up(kTogether * most, 64);
-    keys = take(kKeys * wide), values = take(kKeys * wide), row = take(2 * wide), scores = take(kKeys * columns);
+    const int64_t most = most_probes(p), wide = pitch(std::max(p.dim, p.value_dim));
+    const int64_t columns = round_up(most_together(p) * most, 64);
+    keys = take(kKeys * wide), values = take(kKeys * wide), row = take(2 * wide), scores = take(kKeys * 64);
     q_t = take(kColumns * wide), out_t = take(kColumns * wide), chunk = take(p.chunk * (p.dim + 2));
     probes = take(most * p.dim), probes_t = take(columns * wide), offsets = take(3 * columns);
     ranks = reinterpret_cast<int32_t*>(take(kTogether * p.longest));
@@ -128,7 +141,7 @@ struct Task {
 std::vector<Task> tasks_of(const Prefill& p, int threads) {
   std::vector<Task> tasks;
   const auto selects = [&](int64_t i) { return p.plan[i].keep < p.plan[i].past; };
-  int64_t selecting = 0, together = kTogether;
+  int64_t selecting = 0, together = most_together(p);
   for (int64_t i = p.chunks - 1; i >= 0; --i) {
     selecting += selects(i);
     for (int64_t head = 0; head < p.kv_heads && p.plan[i].count && !selects(i); ++head) tasks.push_back({i, 1, head});

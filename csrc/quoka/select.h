@@ -63,6 +63,7 @@ TARGET int64_t make_probes(const Prefill& p, const Chunk& chunk, int64_t kv_head
     const int64_t count = std::min<int64_t>(queries_of(p, head), chunk.count);
     read_chunk(p, chunk, head, scratch);
     if (p.paper) add_paper_probes(p, chunk.count, count, scratch);
+    else if (count == chunk.count) std::copy_n(scratch.chunk, count * p.dim, scratch.probes + total * p.dim);
     else pooled_probes(p, chunk.count, count, scratch.probes + total * p.dim, scratch);
     total = p.paper ? count : total + count;
   }
@@ -130,12 +131,16 @@ TARGET void score_keys(const Prefill& p, const Chunk* chunks, int64_t count, int
       if (p.paper && kPairs) read_row(p, source, p.k.step, p.dim, k = scratch.row);
       lengths[j] = p.paper ? std::max(std::sqrt(dot(k, k, p.dim)), kTiny) : 1.0f;
     }
-    for (int64_t c = 0; c < columns; c += kWidth)
-      multiply<kVectors>({scratch.keys, row, 1, scratch.probes_t + c * depth, scratch.scores + c, columns, keys, depth, nullptr});
+    Vec tops[kKeys];
+    for (int64_t j = 0; j < keys; ++j) tops[j] = splat(-INFINITY);
+    for (int64_t first = 0; first < columns; first += kWidth) {  // a tile at a time, so that its scores stay in L1
+      multiply<kVectors>({scratch.keys, row, 1, scratch.probes_t + first * depth, scratch.scores, kWidth, keys, depth, nullptr});
+      for (int64_t j = 0; j < keys; ++j)
+        for (int c = 0; c < kWidth; c += kLanes)
+          tops[j] = larger(tops[j], at(scratch.scores + j * kWidth + c) * scale - at(offsets + first + c));
+    }
     for (int64_t j = 0; j < keys; ++j) {
-      Vec top = splat(-INFINITY);
-      for (int64_t c = 0; c < columns; c += kLanes)
-        top = larger(top, at(scratch.scores + j * columns + c) * scale - at(offsets + c));
+      const Vec top = tops[j];
       float best[4] = {top[0], top[1], top[2], top[3]};
       for (int lane = 4; lane < kLanes; ++lane) best[lane % 4] = std::max(best[lane % 4], top[lane]);
       for (int64_t lane = lanes; lane < 4; ++lane) best[lane & (lanes - 1)] = std::max(best[lane & (lanes - 1)], best[lane]);

@@ -14,7 +14,8 @@ if TYPE_CHECKING:
     from centrifuge._quoka.options import Rule
 
 _ROWS = 64
-_NUMBERS = ["rows", "sequences", "queries", "keys", "to_come", "chunk", "dense_tail", "least", "exact_up_to", "share"]
+_NUMBERS = ["rows", "sequences", "queries", "keys", "to_come"]
+_NUMBERS += ["chunk", "dense_tail", "least", "break_even", "exact_up_to", "share"]
 
 
 @triton.jit(do_not_specialize=_NUMBERS)
@@ -29,6 +30,7 @@ def list_chunks(
     chunk: tl.int64,
     dense_tail: tl.int64,
     least: tl.int64,
+    break_even: tl.int64,
     exact_up_to: tl.int64,
     share: tl.int64,
     ALIKE: tl.constexpr,
@@ -54,7 +56,7 @@ def list_chunks(
         for exact in tl.static_range(2):  # two stretches, one that selects and one that does not
             length, done = new - sparse if exact else sparse, (row - first) * chunk
             past = total - new + done + (sparse if exact else 0)
-            value = tl.where(field == 3, past if exact else tl.minimum(keep, past), shift)
+            value = tl.where(field == 3, past if exact else tl.where(past > break_even * keep, keep, past), shift)
             value = tl.where(field == 1, past, tl.where(field == 2, tl.minimum(length - done, chunk), value))
             table = tl.where((done >= 0) & (done < length), tl.where(field == 0, sequence, value), table)
             first += (length + chunk - 1) // chunk
@@ -75,6 +77,7 @@ def chunks(rule: "Rule", rows: int, lengths: Tensor | tuple[int, ...], device: t
         rule.chunk,
         rule.dense_tail,
         rule.least,
+        rule.break_even,
         rule.exact_up_to,
         share,
     )

@@ -14,7 +14,7 @@ from centrifuge.kernels._launcher import Tiling, dot_precision, is_hopper, power
 from centrifuge.kernels.quoka import _index
 from centrifuge.kernels.quoka._attend import attend
 from centrifuge.kernels.quoka._choose import choose_keys
-from centrifuge.kernels.quoka._probes import paper_probes, pooled_probes
+from centrifuge.kernels.quoka._probes import all_probes, paper_probes, pooled_probes
 from centrifuge.kernels.quoka._scores import score_keys
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 WAVE_BYTES = 2**29  # of scores and choices. With 8 KV heads, 32k tokens are one wave and 128k are nine.
 _SPAN = 4096  # keys that one program scores
-_MOST_SETS = 4096
+_MOST_SETS, _MOST_SLOTS = 4096, 128
 _INDEXED_SPAN, _SHARES = 512, 16
 
 
@@ -85,12 +85,16 @@ class _Selection:
         rule, kv_heads, dim = plan.rule, k.shape[1], q.shape[3]
         self.q, self.k, self.plan, self.scale, self.tiling = q, k, plan, scale, tiling
         self.precision = dot_precision(q.dtype)
-        self.group, self.slots = q.shape[1] // kv_heads, power_of_2(rule.queries)
+        self.group, self.slots = q.shape[1] // kv_heads, min(power_of_2(rule.queries), _MOST_SLOTS)
         self.count = self.slots if rule.paper else self.slots * power_of_2(self.group)
         self.part, self.runs, self.used = min(self.count, tiling.ROWS), None, None
-        if rule.head_queries:
-            self.part = max(self.part, self.slots)
-            self.runs, self.used = _runs(rule.head_queries, self.group, self.slots, self.part, q.device)
+        self.takes_all = rule.queries == rule.chunk and not rule.paper and plan.index is None
+        if self.takes_all:
+            self.part = min(power_of_2(rule.chunk * self.group, 16), tiling.ROWS)
+            self.slots, self.count = min(self.part, 64), math.ceil(rule.chunk * self.group / self.part) * self.part
+        elif rule.head_queries or rule.queries > self.slots:
+            self.part, each = max(self.part, self.slots), rule.head_queries or (rule.queries,) * q.shape[1]
+            self.runs, self.used = _runs(each, self.group, self.slots, self.part, q.device)
             self.count = self.runs.shape[1] * self.slots
         self.sets = min(power_of_2(2 * plan.most_kept, 128), _MOST_SETS)
         self.shape, self.layout = _layout(k, plan)
@@ -107,8 +111,16 @@ class _Selection:
     def _probe(self, first: int, rows: int) -> None:
         q, k, rule = self.q, self.k, self.plan.rule
         shared = self.plan.chunks, self.layout, self.probes, self.offsets, first
-        constants = self.shape | {"GROUP": self.group, "QUERIES": rule.queries, "SLOTS": self.slots}
-        if rule.paper:
+        constants = self.shape | {"GROUP": self.group, "SLOTS": self.slots}
+        constants |= {} if self.takes_all else {"QUERIES": rule.queries}
+        if self.takes_all:
+            tiles = self.count // self.slots
+            all_probes[(rows * tiles,)](
+                *(q, q.stride(), k, k.stride(), *shared, self.scale),
+                **{"TILES": tiles, "STEP": 32, "PRECISION": self.precision, "num_stages": 1} | constants,
+                maxnreg=255,  # or the assembler may spill to use fewer
+            )
+        elif rule.paper:
             chunk = power_of_2(rule.chunk, 16)
             paper_probes[(rows,)](q, q.stride(), *shared, CHUNK=chunk, SLICE=min(32, 4096 // chunk), **constants)
         else:
@@ -145,7 +157,9 @@ class _Selection:
             *(self.width, first, chunks, rule.sinks, rule.window, 1.0 if rule.paper else self.scale, self.used),
             **{"PAPER": rule.paper, "PROBES": self.count, "TOGETHER": together, "PART": part, "SPAN": _SPAN},
             **{"STEP": step, "num_warps": warps, "num_stages": stages, "PRECISION": self.precision} | self.shape,
-            maxnreg=255 if rule.head_queries and warps <= 8 else None,  # or the assembler may spill to use fewer
+            maxnreg=255
+            if (self.takes_all or self.runs is not None) and warps <= 8
+            else None,  # or the assembler may spill to use fewer
         )
 
     def choose(self, first: int, chunks: int) -> None:
@@ -177,7 +191,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, out: Tensor, plan: Plan, softmax:
         constants |= selection.shape | tiling._asdict()
         for first in range(0, len(plan.chunks), selection.wave):
             chunks = min(selection.wave, len(plan.chunks) - first)
-            if plan.longest > plan.rule.least:
+            if plan.longest > plan.rule.break_even * plan.rule.least:
                 selection.choose(first, chunks)
             attend[(chunks * k.shape[1] * tiles,)](
                 *(q, q.stride(), k, k.stride(), v, v.stride(), out, out.stride(), plan.chunks, selection.layout),

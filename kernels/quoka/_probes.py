@@ -1,6 +1,6 @@
 """The probes that stand for a chunk's queries. Formulas are in centrifuge/_quoka/reference.py.
 
-Both kernels write Probes [chunks, KV_HEADS, probes, PADDED] and Offsets [chunks, KV_HEADS, probes], which is
+Each kernel writes Probes [chunks, KV_HEADS, probes, PADDED] and Offsets [chunks, KV_HEADS, probes], which is
 subtracted from a probe's scores. A spare probe has an infinite offset. Chunks that keep all keys are skipped.
 """
 
@@ -20,6 +20,71 @@ def _store(Probes: tl.tensor, Offsets: tl.tensor, probes: tl.tensor, offsets: tl
     target = Probes + row[:, None] * probes.shape[1] + tl.arange(0, probes.shape[1])[None, :]
     tl.store(target, tl.where(real[:, None], probes, 0.0).to(Probes.dtype.element_ty))
     tl.store(Offsets + row, tl.where(real, offsets, float("inf")))
+
+
+@triton.jit
+def _log_mass(
+    probes: tl.tensor,
+    K: tl.tensor,
+    k_strides: tl.tuple,
+    layout: tl.tuple,
+    sequence: tl.tensor,
+    kv_head: tl.tensor,
+    past: tl.tensor,
+    scale: float,
+    DIM: tl.constexpr,
+    PADDED: tl.constexpr,
+    PAGE: tl.constexpr,
+    PRECISION: tl.constexpr,
+    STEP: tl.constexpr,
+) -> tl.tensor:
+    """Each probe's log-sum-exp over an even sample of the `past` keys."""
+    peak, mass = tl.full([probes.shape[0]], -1e30, tl.float32), tl.zeros([probes.shape[0]], tl.float32)
+    for start in range(0, _SAMPLED_KEYS, STEP):
+        position = (start + tl.arange(0, STEP)).to(tl.int64) * past // _SAMPLED_KEYS
+        every = tl.full([STEP], True, tl.int1)
+        k = load_rows(K, k_strides, key_rows(layout, sequence, position, every, PAGE), kv_head, every, DIM, PADDED)
+        s = scale * tl.dot(probes, tl.trans(k), input_precision=PRECISION)
+        top = tl.maximum(peak, tl.max(s, 1))
+        peak, mass = top, mass * tl.exp(peak - top) + tl.sum(tl.exp(s - top[:, None]), 1)
+    return peak + tl.log(mass)
+
+
+@triton.jit(do_not_specialize=["first"])
+def all_probes(
+    Q: tl.tensor,
+    q_strides: tl.tuple,
+    K: tl.tensor,
+    k_strides: tl.tuple,
+    Chunks: tl.tensor,
+    layout: tl.tuple,
+    Probes: tl.tensor,
+    Offsets: tl.tensor,
+    first: int,
+    scale: float,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    PADDED: tl.constexpr,
+    PAGE: tl.constexpr,
+    PRECISION: tl.constexpr,
+    SLOTS: tl.constexpr,
+    TILES: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """Every query is a probe. A program takes SLOTS (query, head of the group) pairs, of a chunk's TILES such tiles.
+
+    The pairs lie without gaps, so that a group of three costs no more to score than three heads.
+    """
+    sequence, past, count, keep, shift = load_chunk(Chunks, first + tl.program_id(0) // (TILES * KV_HEADS))
+    if keep == past:
+        return
+    kv_head, pair = tl.program_id(0) // TILES % KV_HEADS, tl.program_id(0) % TILES * SLOTS + tl.arange(0, SLOTS)
+    real = pair < count * GROUP
+    rows = query_rows(layout, sequence, past + pair // GROUP, shift, real, PAGE)
+    probes = load_rows(Q, q_strides, rows, kv_head * GROUP + pair % GROUP, real, DIM, PADDED)
+    lse = _log_mass(probes, K, k_strides, layout, sequence, kv_head, past, scale, DIM, PADDED, PAGE, PRECISION, STEP)
+    _store(Probes, Offsets, probes, lse, real)
 
 
 @triton.jit(do_not_specialize=["first"])
@@ -128,13 +193,5 @@ def pooled_probes(
         total += weight[:, None] * offset
         squares += weight * weight
     probes = (mean + total / tl.maximum(tl.sqrt(squares), _TINY)[:, None]).to(Probes.dtype.element_ty)
-
-    peak, mass = tl.full([SLOTS], -1e30, tl.float32), tl.zeros([SLOTS], tl.float32)
-    for start in range(0, _SAMPLED_KEYS, STEP):
-        position = (start + tl.arange(0, STEP)).to(tl.int64) * past // _SAMPLED_KEYS
-        every = tl.full([STEP], True, tl.int1)
-        k = load_rows(K, k_strides, key_rows(layout, sequence, position, every, PAGE), kv_head, every, DIM, PADDED)
-        s = scale * tl.dot(probes, tl.trans(k), input_precision=PRECISION)
-        top = tl.maximum(peak, tl.max(s, 1))
-        peak, mass = top, mass * tl.exp(peak - top) + tl.sum(tl.exp(s - top[:, None]), 1)
-    _store(Probes, Offsets, probes, peak + tl.log(mass), filled)
+    lse = _log_mass(probes, K, k_strides, layout, sequence, kv_head, past, scale, DIM, PADDED, PAGE, PRECISION, STEP)
+    _store(Probes, Offsets, probes, lse, filled)

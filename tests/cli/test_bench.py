@@ -87,15 +87,16 @@ def test_the_prefill_suites_time_the_kernel_under_each_rule(tmp_path, spy, capsy
     assert [(r.suite, r.settings["candidate"], r.settings["budget"], r.unit, r.target) for r in rows] == [
         (suite, rule, 200, "seconds", None)
         for suite in ("prefill", "first-token")
-        for rule in ("heads", "pooled", "paper")
+        for rule in ("heads", "all", "pooled", "paper")
     ]
-    assert [(call[4].rule.paper, call[4].rule.budget) for call in kernel] == [
-        (paper, 200) for paper in (False, False, True, *[False] * 4, True, True)
+    rules = "pooled", "all", "pooled", "paper"  # "heads" is "pooled" with probes for each head
+    assert [(call[4].rule.name, call[4].rule.budget) for call in kernel] == [
+        (rule, 200) for rule in (*rules, *(x for x in rules for _layer in range(2)))
     ]
     printed = capsys.readouterr().out
     assert main(["report", str(tmp_path / "results.json"), "--plot", str(tmp_path / "plot.png")]) == 0
     assert capsys.readouterr().out == printed
-    assert printed.count("budget 200") == 6
+    assert printed.count("budget 200") == 8
 
 
 def test_the_host_suite(tmp_path, monkeypatch, spy):

@@ -107,7 +107,7 @@ def test_doctor_finds_a_wrong_kernel(capsys, monkeypatch, factor):
     right = spans_cpu.backward
     monkeypatch.setattr(spans_cpu, "backward", lambda *args: tuple(factor * x for x in right(*args)))
     assert main(["doctor", "--device", "cpu"]) == 1
-    assert len(re.findall("(attention|patch).*(WRONG|FAILED)", capsys.readouterr().out)) == 15
+    assert len(re.findall("(attention|patch).*(WRONG|FAILED)", capsys.readouterr().out)) == 18
 
 
 def test_doctor_prints_as_it_goes(capsys, monkeypatch):
@@ -129,7 +129,7 @@ def test_doctor_finds_a_wrong_prefill_kernel(capsys, monkeypatch):
     right = quoka_on_cpu.attention
     monkeypatch.setattr(quoka_on_cpu, "attention", lambda q, *rest: right(q.flip(1), *rest))
     assert main(["doctor", "--device", "cpu"]) == 1
-    assert len(re.findall("quoka_.*WRONG", capsys.readouterr().out)) == 15
+    assert len(re.findall("quoka_.*WRONG", capsys.readouterr().out)) == 18
 
 
 def test_doctor_finds_a_wrong_bof4_kernel(capsys, monkeypatch):

@@ -59,7 +59,7 @@ def test_the_rehearsal_runs_every_stage_with_every_optional_package_hidden(tmp_p
     assert "test_top_k_is_a_stable_sort" in files["tests.log"]
     assert re.search(r"filtered: a round takes .* The host's share is \d+%", files["profile.log"])
     assert [row.suite for row in Results.read(out / "headline.json").rows if row.metric != "peak memory"] == [
-        *("train", "train", "prefill", "prefill", "prefill", "bof4")
+        *("train", "train", "prefill", "prefill", "prefill", "prefill", "bof4")
     ]
     exact = Results.read(out / "exact.json")
     assert all("flash attention with compiled layers" in row.baseline for row in exact.rows)

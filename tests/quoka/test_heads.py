@@ -7,6 +7,7 @@ import pytest
 import torch
 from backends import KERNELS, device_of, relative_error
 from models import attending, build, eager, tokens
+from prompts import qkv
 
 import centrifuge
 from centrifuge._quoka import heads, on_cpu
@@ -14,6 +15,7 @@ from centrifuge._quoka.reference import Softmax
 from centrifuge.ops import quoka_attention, quoka_paged_attention
 
 OPTIONS = {"budget": 24, "chunk": 32, "dense_tail": 4}
+POOLED = OPTIONS | {"rule": "pooled"}
 
 
 @pytest.mark.parametrize("backend", KERNELS)
@@ -21,12 +23,12 @@ OPTIONS = {"budget": 24, "chunk": 32, "dense_tail": 4}
 @pytest.mark.rare(when=lambda backend, queries: backend == "triton" and queries[0] == 3)
 def test_the_kernels_dense_and_paged(backend, queries, poisoned_empty):
     q, k, v = (torch.randn(1, count, 112, 16, device=device_of(backend)) for count in (6, 2, 2))
-    want = quoka_attention(q, k, v, queries=queries, backend="reference", **OPTIONS)
-    assert relative_error(quoka_attention(q, k, v, queries=queries, backend=backend, **OPTIONS), want) < 1e-5
-    assert relative_error(quoka_attention(q, k, v, queries=4, backend="reference", **OPTIONS), want) > 1e-2
+    want = quoka_attention(q, k, v, queries=queries, backend="reference", **POOLED)
+    assert relative_error(quoka_attention(q, k, v, queries=queries, backend=backend, **POOLED), want) < 1e-5
+    assert relative_error(quoka_attention(q, k, v, queries=4, backend="reference", **POOLED), want) > 1e-2
     caches = (x[0].transpose(0, 1).unflatten(0, (7, 16)) for x in (k, v))
     layout = (torch.tensor(x, device=q.device) for x in ([range(7)], [0, 112], [112]))
-    got = quoka_paged_attention(q[0].transpose(0, 1), *caches, *layout, queries=queries, backend=backend, **OPTIONS)
+    got = quoka_paged_attention(q[0].transpose(0, 1), *caches, *layout, queries=queries, backend=backend, **POOLED)
     assert relative_error(got.transpose(0, 1), want[0]) < 1e-5
 
 
@@ -34,8 +36,24 @@ def test_a_head_with_all_its_queries_finds_what_one_of_them_seeks():
     q, k = torch.randn(1, 2, 640, 64), torch.randn(1, 1, 640, 64)
     k[0, 0, 100] = q[0, 1, 600] = 0.9 * torch.nn.functional.normalize(q[0, 1, 600], dim=0) * 8
     v = (torch.arange(640) == 100).float().view(1, 1, -1, 1)
-    found = [quoka_attention(q, k, v, 16, dense_tail=0, queries=[1, n])[0, 1, 600, 0] > 0.5 for n in (1, 128)]
-    assert found == [False, True]
+    outs = [quoka_attention(q, k, v, 16, dense_tail=0, rule="pooled", queries=[1, n]) for n in (1, 128)]
+    assert [out[0, 1, 600, 0] > 0.5 for out in outs] == [False, True]
+
+
+@pytest.mark.parametrize("backend", KERNELS)
+@pytest.mark.parametrize("queries", [[300, 8], [200, 200], [200, 300]])
+@pytest.mark.rare(when=lambda backend, queries: backend == "triton" and queries[1] != 200)
+def test_more_probes_than_one_tile_holds(backend, queries, poisoned_empty):
+    q, k, v = qkv(300, 500, heads=2, kv_heads=1, backend=backend)
+    options = POOLED | {"chunk": 300, "queries": queries}
+    assert relative_error(*(quoka_attention(q, k, v, **options, backend=x) for x in (backend, "reference"))) < 1e-5
+
+
+def test_a_far_looking_head_has_all_the_queries_of_a_long_chunk(spy):
+    model = centrifuge.patch_prefill(build(max_position_embeddings=512).eval(), 16, 200, heads=[[0, 1]])
+    calls = spy(on_cpu, "attention")
+    model(tokens(1, 400))
+    assert calls[0][4].rule.head_queries == (8, 200, 8, 8)
 
 
 @pytest.mark.parametrize(
@@ -48,7 +66,7 @@ def test_a_head_with_all_its_queries_finds_what_one_of_them_seeks():
 )
 def test_bad_probes(options, cause):
     with pytest.raises(ValueError, match=cause):
-        quoka_attention(*[torch.randn(1, 2, 9, 8)] * 3, **options)
+        quoka_attention(*[torch.randn(1, 2, 9, 8)] * 3, **POOLED | options)
 
 
 def test_a_head_that_copies_has_the_longest_reach():
@@ -83,7 +101,7 @@ def test_a_model_follows_the_reference():
 
     def attention(module, q, k, v, mask, **options):
         each = [8, 8, 32 if module.layer_idx == 0 else 8, 8]
-        kept = quoka_attention(q, k, torch.eye(128).expand(2, 2, -1, -1), queries=each, backend="reference", **OPTIONS)
+        kept = quoka_attention(q, k, torch.eye(128).expand(2, 2, -1, -1), queries=each, backend="reference", **POOLED)
         return eager(module, q, k, v, torch.where(kept > 0, 0.0, -1e30), **options)
 
     with torch.no_grad(), attending(stock, attention):

@@ -52,6 +52,13 @@ def test_families(family, kernel):
     assert len(kernel) == (1 if "layer_types" in FAMILIES[family] else 2)
 
 
+def test_a_model_may_probe_with_all_queries(kernel):
+    options = {"rule": "all", "queries": None}
+    (model, stock), ids = pair(options=options), tokens(2, 61)
+    torch.testing.assert_close(model(ids).logits, oracle(stock, ids, **options), **CLOSE)
+    assert [call[4].rule.name for call in kernel] == ["all"] * 2
+
+
 @pytest.mark.parametrize("backend", ["reference", TRITON])
 def test_other_back_ends_with_attention_sinks(backend, kernel):
     (model, stock), ids = pair("gpt_oss", {"backend": backend, "rule": "paper"}), tokens(1, 40)

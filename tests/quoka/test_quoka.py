@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from backends import ALL, KERNELS, ON_GPU, device_of, relative_error
-from prompts import RULES, SMALL, dense, qkv
+from prompts import RULES, SMALL, dense, qkv, under
 
 import centrifuge
 from centrifuge._quoka import on_cpu, op, reference
@@ -63,21 +63,20 @@ def test_the_pooled_rule_finds_the_key_of_each_odd_query(backend):
     wanted = list(range(20, 120, 13))
     for i, key in enumerate(wanted):
         q[0, i % 2, 8 * i + 3] = 2 * k[0, 0, key]
-    kept = seen(q, k, budget=24, chunk=64, queries=8, dense_tail=0, backend=backend).any(0).any(0)
+    kept = seen(q, k, budget=24, chunk=64, queries=8, rule="pooled", dense_tail=0, backend=backend).any(0).any(0)
     assert kept[wanted].all()
     assert kept[:136].sum() == 24
 
 
 @pytest.mark.parametrize("backend", KERNELS)
-@pytest.mark.parametrize("seed", range(12))
-@pytest.mark.rare(when=lambda backend, seed: backend == "triton" and seed > 3)
+@pytest.mark.parametrize("seed", range(18))
+@pytest.mark.rare(when=lambda backend, seed: backend == "triton" and seed > 5)
 def test_kernels_match_the_reference(backend, seed, poisoned_empty):
     pick = random.Random(seed).choice
     new, kv_heads, dim = pick([2, 37, 64]), pick([1, 2]), pick([8, 33, 64])
     shape = {"heads": kv_heads * pick([1, 3, 4]), "kv_heads": kv_heads, "dim": dim, "value_dim": pick([dim, 20])}
     inputs = qkv(new, new + pick([0, 45, 300]), batch=pick([1, 1, 2]), backend=backend, **shape)
     options = {
-        "rule": RULES[seed % 2],
         "budget": pick([9, 20, 0.2]),
         "chunk": pick([13, 16, 32]),
         "queries": pick([1, 5, 16]),
@@ -87,6 +86,7 @@ def test_kernels_match_the_reference(backend, seed, poisoned_empty):
         "scale": pick([None, 0.3, -0.2]),
         "softcap": pick([None, None, 2.0]),
     }
+    options = under(RULES[seed % 3], options)
     want = quoka_attention(*(x.double() for x in inputs), **options, backend="reference")
     assert relative_error(quoka_attention(*inputs, **options, backend=backend), want) < 1e-5
 
@@ -126,12 +126,12 @@ def test_ties_go_to_the_earlier_query(backend):
 @pytest.mark.parametrize("rule", RULES)
 @pytest.mark.parametrize("fault", [0.0, float("nan"), float("inf")])
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.rare(when=lambda backend, rule, fault: backend == "triton" and (rule == "paper" or not math.isnan(fault)))
+@pytest.mark.rare(when=lambda backend, rule, fault: backend == "triton" and (rule != "pooled" or not math.isnan(fault)))
 def test_a_head_of_zeros_or_nan_harms_no_other(backend, rule, fault):
     q, k, v = qkv(32, 300, heads=2, backend=backend)
-    want = quoka_attention(q, k, v, **SMALL, rule=rule, backend="reference")
+    want = quoka_attention(q, k, v, **under(rule, SMALL), backend="reference")
     q[:, 0], k[:, 0, ::2] = fault, fault
-    got = quoka_attention(q, k, v, **SMALL, rule=rule, backend=backend)
+    got = quoka_attention(q, k, v, **under(rule, SMALL), backend=backend)
     assert relative_error(got[:, 1], want[:, 1]) < 1e-5
     assert got[:, 0].isfinite().all() if fault == 0 else got[:, 0].isnan().all()
 
@@ -159,9 +159,10 @@ def test_what_each_query_sees():
 
 
 @pytest.mark.parametrize("backend", ALL)
-@pytest.mark.parametrize("budget", [24, 0.3])
-def test_a_prompt_in_pieces_is_the_prompt_at_once(backend, budget):
-    (q, k, v), options = qkv(99, heads=2, kv_heads=1, backend=backend), SMALL | {"budget": budget, "window": 4}
+@pytest.mark.parametrize(("rule", "budget"), [("pooled", 24), ("pooled", 0.3), ("all", 0.3)])
+def test_a_prompt_in_pieces_is_the_prompt_at_once(backend, rule, budget):
+    q, k, v = qkv(99, heads=2, kv_heads=1, backend=backend)
+    options = under(rule, SMALL | {"budget": budget, "window": 4})
     pieces = [
         quoka_attention(q[:, :, a:b], k[:, :, :b], v[:, :, :b], **options, prompt_length=99, backend=backend)
         for a, b in ((0, 48), (48, 96), (96, 99))
@@ -170,14 +171,14 @@ def test_a_prompt_in_pieces_is_the_prompt_at_once(backend, budget):
 
 
 @pytest.mark.parametrize("backend", ALL)
-@pytest.mark.parametrize(("rule", "budget"), [("pooled", 24), ("paper", 0.3)])
+@pytest.mark.parametrize(("rule", "budget"), [("pooled", 24), ("paper", 0.3), ("all", 24)])
 @pytest.mark.rare(when=lambda backend, rule: backend == "triton" and rule == "pooled")
 def test_a_row_depends_on_neither_its_padding_nor_its_batch(backend, rule, budget, poisoned_empty):
     q, k, v = qkv(50, 90, heads=2, kv_heads=1, batch=5, backend=backend)
     column = torch.arange(90, device=q.device)
     real = torch.stack((column >= 7, column >= 45, column < 83, column % 9 > 1, column < 0))
     q, k, v = (x.masked_fill(~real[:, None, -x.shape[2] :, None], float("nan")) for x in (q, k, v))
-    options = SMALL | {"rule": rule, "budget": budget}
+    options = under(rule, SMALL | {"budget": budget})
     got = quoka_attention(q, k, v, **options, key_mask=real, backend=backend)
     for i, row in enumerate(real):
         alone = (x[i : i + 1, :, row[-x.shape[2] :]] for x in (q, k, v))
@@ -190,9 +191,9 @@ def test_a_row_depends_on_neither_its_padding_nor_its_batch(backend, rule, budge
 def test_any_strides(backend, rule):
     q, k, v = qkv(40, 70, backend=backend)
     v = v[:, :1].expand_as(v)
-    want = quoka_attention(q, k, v, **SMALL, rule=rule, backend="reference")
+    want = quoka_attention(q, k, v, **under(rule, SMALL), backend="reference")
     q, k = q.transpose(1, 2).contiguous().transpose(1, 2), k.mT.contiguous().mT
-    got = quoka_attention(q, k, v, **SMALL, rule=rule, backend=backend)
+    got = quoka_attention(q, k, v, **under(rule, SMALL), backend=backend)
     assert relative_error(got, want) < 1e-5
     assert got.transpose(1, 2).is_contiguous()
 
@@ -205,7 +206,7 @@ def test_offsets_past_two_to_the_31_elements(backend, rule):
     spread = torch.empty(60, 2**31 // 56 // 16 * 16, dtype=torch.float16, device=small[0].device)
     spread[:, :48] = torch.cat(small, -1)[0, 0]
     far = spread[None, None, :, :48].split(16, -1)
-    assert torch.equal(*(quoka_attention(*x, **SMALL, rule=rule, backend=backend) for x in (far, small)))
+    assert torch.equal(*(quoka_attention(*x, **under(rule, SMALL), backend=backend) for x in (far, small)))
 
 
 def test_auto_runs_the_kernel_when_keys_are_left_out_and_else_sdpa(spy):
@@ -221,9 +222,9 @@ def test_auto_runs_the_kernel_when_keys_are_left_out_and_else_sdpa(spy):
 def test_the_host_and_the_plan_agree_on_what_is_exact():
     pick, answers = random.Random(0).choice, set()
     for _ in range(300):
-        rule = make_rule(pick([8, 30, 0.3]), pick([4, 16]), 4, 1, 2, pick([0, 7]), "pooled")
+        rule = make_rule(pick([8, 30, 0.3]), pick([4, 16]), None, 1, 2, pick([0, 7]), pick(RULES))
         rule = tuned(rule, "auto", torch.device(pick(["cpu", "cpu", "meta"])))
-        new, to_come = pick(range(1, 60)), pick([0, 0, 5, -3, 6100])
+        new, to_come = pick(range(1, 60)), pick([0, 0, 5, -3, 6100, 9200])
         keys = new + pick([0, 3, 20])
         real = pick([None, torch.rand(1, keys) < 0.8])
         plan = plan_batch(rule, torch.empty(1, 1, new, 1), keys, real, to_come, "cpu")
@@ -260,6 +261,15 @@ def test_opcheck(budget, padded, backend):
     torch.library.opcheck(torch.ops.centrifuge._quoka_attention, inputs)
 
 
+def test_an_exported_program_keeps_its_rule(tmp_path):
+    inputs = tuple(qkv(200))
+    modules = [centrifuge.nn.QuokaAttention(16, chunk=32, **x) for x in ({}, {"rule": "pooled"})]
+    for module in modules:
+        torch.export.save(torch.export.export(module, inputs), tmp_path / "attention.pt2")
+        assert torch.equal(torch.export.load(tmp_path / "attention.pt2").module()(*inputs), module(*inputs))
+    assert not torch.equal(*(module(*inputs) for module in modules))
+
+
 def test_the_module_under_autocast_and_compile():
     inputs, options = qkv(), SMALL | {"rule": "paper", "sinks": 1, "window": 2, "scale": 0.5, "softcap": 3.0}
     module, real = centrifuge.nn.QuokaAttention(**options), torch.arange(70)[None] > 2
@@ -280,7 +290,9 @@ def test_the_module_under_autocast_and_compile():
         ({"budget": True}, "budget must be"),
         ({"budget": 100, "window": 128}, "raise the budget"),
         ({"chunk": 2048}, "chunk must be an integer from 1 to 1024"),
-        ({"queries": 0}, "queries must be"),
+        ({"queries": 0, "rule": "pooled"}, "queries must be"),
+        ({"queries": 16}, "name a rule with fewer probes"),
+        ({"queries": [16] * 4}, "name a rule with fewer probes"),
         ({"dense_tail": -1}, "dense_tail must be"),
         ({"rule": "best"}, "pooled, paper"),
         ({"softcap": 0}, "softcap must be"),

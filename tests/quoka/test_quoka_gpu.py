@@ -19,7 +19,7 @@ def test_a_long_prompt_on_a_side_stream(rule, spy):
     launched = spy(op, "launch")
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda._sleep(10**8)  # a launch on the default stream would overtake its inputs
-        inputs = [torch.randn(1, heads, 9000, 128, device="cuda").bfloat16() for heads in (32, 8, 8)]
+        inputs = [torch.randn(1, heads, 10000, 128, device="cuda").bfloat16() for heads in (32, 8, 8)]
         got, again = (quoka_attention(*inputs, rule=rule) for _ in range(2))
         assert torch.equal(got, again)  # no race
         assert relative_error(got, quoka_attention(*inputs, rule=rule, backend="reference")) < 2e-2

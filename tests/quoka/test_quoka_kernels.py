@@ -9,7 +9,7 @@ import shutil
 import pytest
 import torch
 from backends import TRITON, device_of, needs_triton, relative_error
-from prompts import RULES, SMALL, dense, qkv
+from prompts import RULES, SMALL, dense, qkv, under
 
 from centrifuge._quoka import planning, reference
 from centrifuge._quoka.options import make_rule
@@ -17,13 +17,14 @@ from centrifuge._runtime import native
 from centrifuge.cli._shared.machine import peak_memory
 from centrifuge.ops import quoka_attention
 
-KERNELS = "paper_probes", "pooled_probes", "score_keys", "choose_keys", "attend"
+KERNELS = "all_probes", "paper_probes", "pooled_probes", "score_keys", "choose_keys", "attend"
 
 
 def check_instruction_set(isa, monkeypatch):
     monkeypatch.setattr(native, "best_isa", lambda _: isa)
+    cases = ("paper", 450, 4, 64), ("pooled", 450, 6, 33), ("pooled", 1, 2, 16), ("all", 450, 6, 64)
     for dtype in [torch.bfloat16] if isa == 3 else [torch.float32, torch.float16, torch.bfloat16]:
-        for rule, new, heads, dim in (("paper", 450, 4, 64), ("pooled", 450, 6, 33), ("pooled", 1, 2, 16)):
+        for rule, new, heads, dim in cases:
             q, k, v = qkv(new, 701, heads, 2, dim, dtype=dtype)
             inputs = q, k.mT.contiguous().mT if dim == 33 else k, v
             options = {"budget": 101, "chunk": 25 if dim == 33 else 300, "dense_tail": 9, "rule": rule}
@@ -70,7 +71,7 @@ def test_threads_change_nothing(rule, threads):
     inputs, outs = qkv(500), []
     for count in (1, 3, 8):  # which also makes four, two and one chunks share a pass over the keys
         threads(count + count // 3 * 2)
-        outs.append(quoka_attention(*inputs, **SMALL, rule=rule))
+        outs.append(quoka_attention(*inputs, **under(rule, SMALL)))
     assert torch.equal(outs[0], outs[1])
     assert torch.equal(outs[0], outs[2])
 
@@ -102,9 +103,9 @@ def test_waves_and_spans(backend, rule, launches, monkeypatch, spy):
     monkeypatch.setattr("centrifuge.kernels.quoka._launch.WAVE_BYTES", 9000)
     monkeypatch.setattr("centrifuge.kernels.quoka._launch._SPAN", 64)
     inputs, selected = qkv(60, 200, heads=2, kv_heads=1, batch=2, backend=backend), spy(torch.cuda, "device_of")
-    got, want = (quoka_attention(*inputs, **SMALL, rule=rule, backend=name) for name in (backend, "reference"))
+    got, want = (quoka_attention(*inputs, **under(rule, SMALL), backend=name) for name in (backend, "reference"))
     assert relative_error(got, want) < 1e-5
-    assert launches == [f"{rule}_probes", *KERNELS[2:]] * 4
+    assert launches == [f"{rule}_probes", *KERNELS[3:]] * (5 if rule == "all" else 4)
     assert {x.device for (x,) in selected} == {got.device}
 
 
@@ -140,7 +141,7 @@ def test_the_control_scores_nothing_and_a_short_prompt_chooses_nothing(backend, 
 def test_one_launch_makes_the_table_of_chunks(backend):
     pick, device = random.Random(0).choice, torch.device(device_of(backend))
     for _ in range(40):
-        rule = make_rule(pick([8, 30, 0.3]), pick([1, 4, 16]), 4, 1, 2, pick([0, 7]), "pooled")
+        rule = make_rule(pick([8, 30, 0.3]), pick([1, 4, 16]), None, 1, 2, pick([0, 7]), pick(RULES))
         rule = dataclasses.replace(rule, exact_up_to=pick([0, 0, 50]))
         new = torch.randint(0, 60, (3,))
         lengths = torch.stack((new, new + torch.randint(0, 30, (3,)), torch.randint(-3, 9, (3,)), -new))
@@ -158,7 +159,7 @@ def test_triton_needs_few_launches_little_memory_and_no_values_on_the_host(rule,
 
     launches.append("dry")
     q, k = (torch.empty(1, heads, tokens, 128, dtype=torch.float16, device="meta") for heads in (32, 8))
-    chosen = make_rule(budget, 128, 16, None, None, None, rule)
+    chosen = make_rule(budget, rule=rule)
     plan = planning.plan_batch(
         chosen, q, tokens, torch.empty(1, tokens, dtype=torch.bool, device="meta"), 0, "reference"
     )
@@ -167,11 +168,12 @@ def test_triton_needs_few_launches_little_memory_and_no_values_on_the_host(rule,
     held = [x for x in vars(waves[0][0]).values() if isinstance(x, torch.Tensor) and x is not q and x is not k]
     assert len(held) == 5
     assert sum(x.nbytes for x in held) <= 2**29
-    assert len(launches) - 1 <= most
+    assert len(launches) - 1 <= (2 * most if rule == "all" else most)  # whose probes take more room
 
 
-def test_the_cpu_needs_little_memory_at_128k_tokens():
+@pytest.mark.parametrize("rule", ["all", "pooled"])
+def test_the_cpu_needs_little_memory_at_128k_tokens(rule):
     q, k = torch.zeros(1, 32, 4, 128).bfloat16(), torch.zeros(1, 8, 1, 128).bfloat16().expand(-1, -1, 2**17, -1)
     with peak_memory(q.device) as peak:
-        quoka_attention(q, k, k, dense_tail=0)
+        quoka_attention(q, k, k, dense_tail=0, rule=rule)
     assert 2**20 < peak.bytes / torch.get_num_threads() < 5 * 2**20

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from backends import ALL, KERNELS, device_of, relative_error
-from prompts import OPTIONS, batch
+from prompts import OPTIONS, batch, under
 
 from centrifuge.ops import quoka_attention, quoka_paged_attention
 
@@ -17,12 +17,12 @@ def alone(sequences, prompts=None, **options):
 
 
 @pytest.mark.parametrize("backend", ALL)
-@pytest.mark.parametrize(("rule", "page"), [("pooled", 16), ("paper", 7), ("paper", 1)])
+@pytest.mark.parametrize(("rule", "page"), [("pooled", 16), ("paper", 7), ("paper", 1), ("all", 7)])
 @pytest.mark.rare(when=lambda backend, page: backend == "triton" and page != 7)
 def test_prefill_and_decode_rows_mixed(backend, rule, page, poisoned_empty):
     arguments, sequences = batch(page=page, device=device_of(backend))
-    got = quoka_paged_attention(*arguments, **OPTIONS, rule=rule, backend=backend)
-    assert relative_error(got.cpu(), alone(sequences, **OPTIONS, rule=rule)) < 1e-5
+    got = quoka_paged_attention(*arguments, **under(rule, OPTIONS), backend=backend)
+    assert relative_error(got.cpu(), alone(sequences, **under(rule, OPTIONS))) < 1e-5
 
 
 @pytest.mark.parametrize("backend", ALL)

@@ -10,7 +10,7 @@ from vllm_engine import ON_GPU, OPTIONS, engine, expected, generated, tiny
 import centrifuge
 from centrifuge._quoka import on_cpu
 from centrifuge._quoka.options import make_rule
-from centrifuge._quoka.vllm import attention
+from centrifuge._quoka.vllm import attention, finding
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="compares in fp32; test_vllm_gpu.py covers a GPU")
 BACKENDS = pytest.mark.parametrize("backend", ["QUOKA", "QUOKA_TRITON"])
@@ -162,11 +162,31 @@ def test_heads_can_be_given_and_are_needed_under_lora(tmp_path):
             == generated(llm, batch)
             != [expected(centrifuge.patch_prefill(dense, **OPTIONS), *batch)]
         )
-    with (
-        pytest.raises(NotImplementedError, match="LoRA is on"),
-        engine(tmp_path, quoka={"rule": "heads"}, enable_lora=True),
-    ):
-        pass
+    for name, value in {"rule": "heads", "queries": 4}.items():
+        with (
+            pytest.raises(NotImplementedError, match=f"LoRA is on.*leave out '{name}'"),
+            engine(tmp_path, quoka={name: value}, enable_lora=True),
+        ):
+            pass
+
+
+@pytest.mark.parametrize("obstacle", ["at the start", "in the pass"])
+def test_without_heads_every_query_probes(tmp_path, monkeypatch, spy, obstacle):
+    """The shorter prompt would lose keys under another rule, and here stays with vLLM's kernel."""
+
+    def fail(*_):
+        raise RuntimeError("no pass")
+
+    quoka, batch = {"budget": 16, "chunk": 16, "dense_tail": 4}, prompts(50, 100)
+    dense, sparse = saved(tmp_path, quoka=quoka | {"rule": "all"})
+    want = [expected(dense, batch[0]), expected(sparse, batch[1])]
+    monkeypatch.setattr(finding, *(("_find", fail) if obstacle == "in the pass" else ("_obstacle", lambda _: obstacle)))
+    with engine(tmp_path, quoka=quoka) as llm:
+        op, kernel = spy(attention, "quoka_paged_attention"), spy(on_cpu, "attention")
+        assert generated(llm, batch) == want
+    assert [call[4].diff().tolist() for call in op] == [[100]] * 3
+    assert [call[4].rule.name for call in kernel] == ["all"] * 3
+    assert want[1] != [(t, s.expected) for t, s in expected(dense, batch[1])]
 
 
 def test_sliding_windows_stay_exact(tmp_path, spy):

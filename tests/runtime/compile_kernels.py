@@ -46,6 +46,7 @@ def bof4(dtype, columns, block):
 VARIANTS = variants.of_the_benchmarks() | {
     "wide: attention": partial(variants.attention, (32, 8, 128)),
     "wide: paged": partial(variants.prefill, (32, 8, 128), "pooled", paged=True),
+    "wide: paged, all queries": partial(variants.prefill, (32, 8, 128), "all", paged=True),
     "wide: paged decoding": partial(variants.decode, (32, 8, 128), page=32),
     "tf32": partial(variants.attention, (32, 4, 64), dtype=torch.float32),
     "fast: bf16, 128, capped": partial(training, 128, torch.bfloat16, 30.0),
@@ -59,6 +60,8 @@ VARIANTS = variants.of_the_benchmarks() | {
     "other: fp16, 80": partial(training, 80, torch.float16),
     "other: bf16, 256, capped": partial(training, 256, torch.bfloat16, 30.0),
     "other: QuoKA, MQA": partial(padded_prefill, torch.bfloat16, (28, 1), 256, "pooled"),
+    "other: QuoKA, all queries": partial(padded_prefill, torch.bfloat16, (28, 1), 256, "all"),
+    "other: QuoKA, all queries in fp32": partial(padded_prefill, torch.float32, (8, 8), 80, "all"),
     "other: QuoKA, MHA": partial(padded_prefill, torch.float32, (8, 8), 80, "paper"),
     "other: BOF4, odd": partial(bof4, torch.float16, 1001, 32),
     "other: BOF4, fp32": partial(bof4, torch.float32, 4096, 256),

@@ -179,7 +179,7 @@ def test_steps_of_new_lengths_compile_nothing(gpu, variants, more):
 
 def test_prompts_and_batches_of_new_lengths_compile_nothing(gpu, variants):
     layer = BOF4Linear(64, 16, dtype=torch.float16)
-    for step, (seq, count) in enumerate(((70, 3), (64, 1), (97, 8), (49, 2))):
+    for step, (seq, count) in enumerate(((70, 3), (64, 1), (97, 8), (49, 2), (128, 1))):
         quoka_attention(*qkv(seq, heads=1, kv_heads=1), 16, chunk=32, dense_tail=0, backend="triton")
         layer(torch.randn(count, 64).half())
         if not step:
@@ -192,7 +192,7 @@ def test_auto_follows_the_crossover_of_the_table(gpu, spy):
     launched, inputs = spy(op, "launch"), qkv(80, heads=2, kv_heads=1)
     assert relative_error(quoka_attention(*inputs, 16, chunk=32, dense_tail=0), dense(*inputs)) < 1e-5
     assert not launched
-    with _tuning.trying(CPU, {"quoka.crossover": 79}):
+    with _tuning.trying(CPU, {"quoka.crossover.all": 79}):
         got = quoka_attention(*inputs, 16, chunk=32, dense_tail=0)
     assert relative_error(got, quoka_attention(*inputs, 16, chunk=32, dense_tail=0, backend="reference")) < 1e-5
     assert [call[0] for call in launched] == ["triton"]

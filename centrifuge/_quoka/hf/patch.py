@@ -214,7 +214,7 @@ def patch_prefill(
     Args:
         model: a transformers causal language model, bare or wrapped.
         rule: "heads" is the rule "pooled" with a probe for every query on the sixteenth of the heads that look
-            furthest back, and with `queries` probes, by default 8, on the rest. Or one of the op's two rules.
+            furthest back, and with `queries` probes, by default 8, on the rest. Or one of the op's rules.
         heads: those heads, from `find_heads`. By default they are found when the first long prompt comes.
         decode_budget: the keys that each new token attends to, for each KV head. By default, decoding is exact.
 

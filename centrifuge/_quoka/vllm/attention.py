@@ -15,7 +15,7 @@ from vllm.v1.attention.backends import flash_attn, triton_attn
 
 from centrifuge._quoka.heads import queries_of
 from centrifuge._quoka.op import choose_backend
-from centrifuge._quoka.options import INDEXED
+from centrifuge._quoka.options import INDEXED, Rule
 from centrifuge._quoka.paged import quoka_paged_attention
 from centrifuge._quoka.planning import keeps_all, tuned
 from centrifuge._quoka.reference import Softmax
@@ -62,15 +62,20 @@ class _Builder:
     def __init__(self, spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
         super().__init__(spec, layer_names, vllm_config, device)  # type: ignore[call-arg]
         own = settings(vllm_config)
-        self.rule = tuned(own.rule, own.backend, device)
         layers = vllm_config.compilation_config.static_forward_context
         selecting = {name for name, layer in layers.items() if getattr(getattr(layer, "impl", 0), "selects", False)}
-        self.selects = not selecting.isdisjoint(layer_names)
+        self.impl: Any = next((layers[name].impl for name in layer_names if name in selecting), None)
+        self.selects, self.quoka_device = self.impl is not None, device
         self.decode_budget, self.page = own.decode_budget if self.selects else None, spec.block_size
         if self.decode_budget:
             step.check_room(spec)
         if not selecting:
             logger.warning_once("QUOKA found no full-attention layer and saves nothing: sliding windows stay exact.")
+
+    @property
+    def rule(self) -> Rule:
+        """That of the layers, which take another if their heads cannot be found."""
+        return tuned(self.impl.settings.rule, self.impl.settings.backend, self.quoka_device)
 
     @classmethod
     def get_cudagraph_support(cls, *_: Any) -> AttentionCGSupport:
@@ -80,7 +85,7 @@ class _Builder:
     def _sparse_requests(self, batch: CommonAttentionMetadata) -> list[bool]:
         if not self.selects or batch.causal is not True:
             return []
-        if keeps_all(self.rule, batch.max_query_len, batch.max_seq_len, 0, padded=True):
+        if keeps_all(rule := self.rule, batch.max_query_len, batch.max_seq_len, 0, padded=True):
             return []
         count = batch.num_reqs
         if batch.seq_lens_cpu_upper_bound is None:  # it is exact for prefills, and saves this wait for the device
@@ -89,7 +94,7 @@ class _Builder:
         if batch.is_prefilling is not None:  # speculated tokens stay exact
             prefilling = batch.is_prefilling[:count].cpu()  # which has no entries for a graph's padding
             new = new * torch.cat((prefilling, prefilling.new_zeros(count - len(prefilling))))
-        return [not keeps_all(self.rule, *pair, 0) for pair in zip(new.tolist(), keys.tolist(), strict=True)]
+        return [not keeps_all(rule, *pair, 0) for pair in zip(new.tolist(), keys.tolist(), strict=True)]
 
     def _step(self, batch: CommonAttentionMetadata, budget: int) -> step.Step:
         count = batch.num_reqs

@@ -14,6 +14,7 @@ from vllm.logger import init_logger
 from vllm.model_executor.models.utils import extract_layer_index
 
 from centrifuge._quoka import heads
+from centrifuge._quoka.options import ALL
 from centrifuge._quoka.reference import Softmax
 from centrifuge._quoka.vllm.settings import settings
 
@@ -43,10 +44,10 @@ def _done(impl: Any) -> None:
 def give_up(impl: Any, cause: str) -> None:
     _done(impl)
     message = f"QUOKA cannot find the far-looking heads in vLLM, as {cause}. Pass 'heads' from centrifuge.find_heads"
-    if "rule" in impl.settings.given:
-        raise NotImplementedError(f"{message}, or choose the rule 'pooled'.")
-    logger.warning_once(f"{message}. Until then its rule is 'pooled', which recalls less.")
-    impl.settings = settings(impl.config, rule="pooled")
+    if named := [repr(name) for name in ("rule", "queries") if name in impl.settings.given]:
+        raise NotImplementedError(f"{message}, or leave out {' and '.join(named)} to probe with every query.")
+    logger.warning_once(f"{message}. Until then every head probes with all of its queries, which is slower.")
+    impl.settings = settings(impl.config, rule=ALL)
 
 
 def enlist(impl: Any) -> None:

@@ -19,8 +19,9 @@ class Settings(NamedTuple):
 
     def options(self, queries: Any) -> dict[str, Any]:
         """Of the op."""
+        queries = None if self.rule.all_queries else queries
         own = {name: getattr(self.rule, name) for name in ("budget", "chunk", "sinks", "window", "dense_tail")}
-        return own | {"queries": queries, "rule": "paper" if self.rule.paper else "pooled", "backend": self.backend}
+        return own | {"queries": queries, "rule": self.rule.name, "backend": self.backend}
 
 
 def _check_decoding(config: Any, backend: str) -> None:

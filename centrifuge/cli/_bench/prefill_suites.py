@@ -23,12 +23,12 @@ HEADS = 32, 8, 128  # of queries, of keys, and their size
 _GPU_BASELINES = {"cuDNN SDPA": SDPBackend.CUDNN_ATTENTION, "flash SDPA": SDPBackend.FLASH_ATTENTION}
 
 _ALL_RULES = "heads", *RULES
-# (device, suite, tokens): the least speed-up under each of _ALL_RULES.
+# (device, suite, tokens): the least speed-up under each of _ALL_RULES. "all" does over half of dense's work.
 _SPEED_UPS = {
-    ("cpu", "prefill", 32768): (8, 6, 8),
-    ("cpu", "first-token", 32768): (3.3, 3.3, 3.6),
-    ("cuda", "prefill", 32768): (4, 4, 5),
-    ("cuda", "prefill", 131072): (9, 9, 12),
+    ("cpu", "prefill", 32768): (8, 1, 6, 8),
+    ("cpu", "first-token", 32768): (3.3, 1, 3.3, 3.6),
+    ("cuda", "prefill", 32768): (4, 1, 4, 5),
+    ("cuda", "prefill", 131072): (9, 1, 9, 12),
 }
 _DECODING = {("cpu", "decode", 32768): 4, ("cpu", "next-token", 32768): 2, ("cuda", "decode", 131072): 4}
 _NEW = 16
@@ -81,7 +81,7 @@ def attention(case: Case, skip: Skip) -> Iterator[Candidate]:
     yield from (baselines := tuple(_baselines("attention", case, dense, skip)))
     each = [CHUNK if head % round(1 / HEADS_SHARE) == 0 else FEW_QUERIES for head in range(HEADS[0])]
     for rule in _ALL_RULES:
-        options: Any = {"rule": rule} if rule in RULES else {"queries": each}
+        options: Any = {"rule": rule} if rule in RULES else {"rule": "pooled", "queries": each}
         sparse = functools.partial(centrifuge.ops.quoka_attention, q, k, v, case.budget, **options)
         yield Candidate(rule, functools.partial(_timed, "attention", case, sparse), None, baselines)
 

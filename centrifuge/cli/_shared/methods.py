@@ -60,7 +60,8 @@ class Methods:
         heads = find_heads(model) if self.rule == HEADS and self.heads is None else self.heads
         options: dict[str, Any] = {"rule": self.rule, "heads": heads, "decode_budget": self.decode_budget}
         try:
-            return patch_prefill(model, self.quoka.budget, queries=self.quoka.queries, **options)
+            queries = None if self.quoka.all_queries else self.quoka.queries
+            return patch_prefill(model, self.quoka.budget, queries=queries, **options)
         except ValueError as error:
             raise UsageError(f"--{error}") from None
 
