@@ -36,7 +36,7 @@ METHODS: dict[str, dict[str, Any]] = {
     "calibrated, same kind": {},
     "calibrated, other kind": {},
     "BOF4-S with OPQ": {"search": False},
-    "format 1": {"format_version": 1},
+    "no column scales": {"column_scales": False},
     "default, 8-bit inputs": {"compute_dtype": "int8"},
 }
 MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}" for size in ("135M", "360M")}

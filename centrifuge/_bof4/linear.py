@@ -29,7 +29,7 @@ def recipe_of(config: Recipe | None) -> Recipe:
 
 def as_made(recipe: Recipe, packed: Packed) -> Recipe:
     """A loaded weight may have been made by another."""
-    return dataclasses.replace(recipe, column_scales=packed.column_scales is not None, format_version=storage.VERSION)
+    return dataclasses.replace(recipe, column_scales=packed.column_scales is not None)
 
 
 def warn_of_rewrite(before: Tensor, wanted: Tensor, after: Tensor) -> None:

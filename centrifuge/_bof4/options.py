@@ -6,7 +6,6 @@ from typing import Any
 from centrifuge._bof4.levels import BLOCK_SIZES, METRICS
 
 VARIANTS = "bof4-s", "bof4", "nf4"
-VERSIONS = 1, 2
 COMPUTE_DTYPES = "bfloat16", "float16", "float32", "int8"
 
 
@@ -20,12 +19,11 @@ class Recipe:
     outlier_quantile: float | None = 0.95
     search: bool = True
     column_scales: bool | None = field(default=None, kw_only=True)
-    format_version: int = field(default=VERSIONS[-1], kw_only=True)
     compute_dtype: Any = field(default=None, kw_only=True)
 
     @property
     def scales_columns(self) -> bool:
-        return self.search and self.format_version > 1 if self.column_scales is None else self.column_scales
+        return self.search if self.column_scales is None else self.column_scales
 
     def __post_init__(self) -> None:
         self.compute_dtype = self.compute_dtype and str(self.compute_dtype).removeprefix("torch.")
@@ -37,14 +35,13 @@ class Recipe:
             "metric": METRICS,
             "block_size": BLOCK_SIZES,
             "search": (True, False),
+            "column_scales": (True, False, None),
+            "compute_dtype": (*COMPUTE_DTYPES, None),
         }
-        allowed |= {"column_scales": (True, False, None), "format_version": VERSIONS}
-        for name, values in (allowed | {"compute_dtype": (*COMPUTE_DTYPES, None)}).items():
+        for name, values in allowed.items():
             if (value := getattr(self, name)) not in values or type(value) not in map(type, values):
                 raise ValueError(f"{name} must be one of {', '.join(map(repr, values))}; got {value!r}")
         if not ((q := self.outlier_quantile) is None or (isinstance(q, float) and 1e-6 <= q <= 1 - 1e-6)):
             raise ValueError(f"outlier_quantile must lie between 0 and 1, or be None for no outliers; got {q!r}")
-        if self.column_scales and self.format_version == 1:
-            raise ValueError("format_version=1 has no column scales; leave one of the two out")
         if self.variant == "nf4" and self.metric != "mse" and not self.search:
             raise ValueError("metric has no effect on NF4's levels without the search; leave it out")

@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 
 from centrifuge._bof4.levels import BLOCK_SIZES
-from centrifuge._bof4.options import VERSIONS
 from centrifuge._bof4.reference import Packed, from_bits
 
-VERSION = VERSIONS[-1]
+VERSION, _READABLE = 2, (1, 2)
 HEADER = "weight"  # under the dense weight's name, so that a loader that knows no BOF4 fails on its shape
 NAMES = HEADER, *Packed._fields
 DTYPES = torch.uint8, torch.uint8, torch.int32, torch.int32, torch.int32, torch.uint8, torch.uint8
@@ -32,7 +31,7 @@ def empty(rows: int, columns: int, block: int, outliers: int, groups: int = 0) -
 
 
 def header(packed: Packed, columns: int, experts: int = 0) -> Tensor:
-    """A matrix with no column scales is as version 1 had it."""
+    """A linear with no column scales has the short one: a stored state_dict must find its own shapes again."""
     rows, block, is_scaled = packed.codes.shape[0], 2 * packed.codes.shape[2], packed.column_scales is not None
     numbers = [2, rows, columns, block, experts, is_scaled] if experts or is_scaled else [1, rows, columns, block]
     return torch.tensor(numbers, dtype=torch.int32, device="cpu")
@@ -44,7 +43,7 @@ def names_of(header: Tensor) -> tuple[str, ...]:
 
 
 def check_version(version: object, name: str) -> None:
-    if version not in VERSIONS:
+    if version not in _READABLE:
         raise ValueError(
             f"{name} has BOF4 format version {version}, and this release reads up to {VERSION}; upgrade Centrifuge"
         )

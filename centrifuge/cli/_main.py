@@ -10,7 +10,7 @@ from typing import Any
 
 import centrifuge
 from centrifuge._bof4.levels import BLOCK_SIZES, METRICS
-from centrifuge._bof4.options import VARIANTS, VERSIONS, Recipe
+from centrifuge._bof4.options import VARIANTS, Recipe
 from centrifuge._degradation import ALPHA, COMBINATIONS
 from centrifuge._quoka.options import BUDGET, FEW_QUERIES, HEADS, QUERIES, RULES
 from centrifuge._training.options import SELECT, TRIAL_DROP
@@ -227,7 +227,7 @@ def _parser() -> argparse.ArgumentParser:
     quantize = commands.add_parser("quantize", help="write a BOF4 copy of a model, and report its size and error")
     quantize.add_argument("model", help="a hub name or a folder")
     quantize.add_argument("out", type=Path, help="a new folder")
-    allowed: Any = {"variant": VARIANTS, "metric": METRICS, "block_size": BLOCK_SIZES, "format_version": VERSIONS}
+    allowed: Any = {"variant": VARIANTS, "metric": METRICS, "block_size": BLOCK_SIZES}
     for name, choices in allowed.items():
         default = getattr(Recipe, name)
         flag = "--" + name.replace("_", "-")

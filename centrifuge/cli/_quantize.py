@@ -88,7 +88,8 @@ def _quantized(options: argparse.Namespace, source: Source, device: torch.device
         raise UsageError(f"{source.base} is already quantized; name the original model")
     settings = centrifuge.BOF4Config(
         *(options.variant, options.metric, options.block_size, options.outlier_quantile, options.search, options.skip),
-        **{name: getattr(options, name) for name in ("column_scales", "format_version", "vision")},
+        column_scales=options.column_scales,
+        vision=options.vision,
         calibration=options.calibrate and _calibration(options, source),
     )
     return source.model(False, settings, dtype=options.dtype or "auto", device_map=device)

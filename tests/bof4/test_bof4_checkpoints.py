@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
+from packaging.version import Version
 from safetensors.torch import load_file, save_file
 from test_bof4_models import assert_same, load, logits
 from transformers import AutoTokenizer, PreTrainedModel
@@ -58,6 +60,21 @@ def test_version_1_opens_whole(tmp_path):
     torch.testing.assert_close(
         logits(model, torch.tensor([[1, 5, 3]]))[0, -1], torch.tensor(expected), rtol=0, atol=1e-4
     )
+
+
+@pytest.mark.parametrize("source", ["checkpoint", "pickle"])
+def test_version_1_is_saved_as_version_2_with_the_same_weights(source, tmp_path):
+    ids = torch.tensor([[1, 5, 3]])
+    if source == "pickle" and Version(transformers.__version__) < Version("5.27"):
+        pytest.skip("the pickle is from transformers 5.27")
+    pickled = SAMPLE.with_name("pickles-v1") / "quantized.pt"
+    model = load(SAMPLE) if source == "checkpoint" else torch.load(pickled, weights_only=False)["model"]
+    want = logits(model, ids)
+    model.save_pretrained(tmp_path)
+    written = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
+    assert (written["format_version"], written["column_scales"], written["vision"]) == (2, False, True)
+    torch.testing.assert_close(load(tmp_path).state_dict(), model.state_dict(), rtol=0, atol=0)
+    assert torch.equal(logits(load(tmp_path), ids), want)
 
 
 def changed(x, index, value):

@@ -6,6 +6,7 @@ import pickle
 import pytest
 import torch
 from backends import Ops, relative_error
+from bof4_v1 import saved_as_version_1
 from models import FAMILIES, build, checkpointed, gradient_error, step_error, tokens
 from safetensors.torch import load_file, save_file
 from test_bof4_models import load, logits
@@ -73,10 +74,13 @@ def test_nearly_all_of_the_decoder_is_quantized():
     assert total.bits < 4.45
 
 
-def test_version_1_leaves_experts_dense():
-    with pytest.warns(UserWarning, match=r"skipped model\.layers\.\*\.mlp\.experts"):
-        model = centrifuge.quantize(mixture("mixtral"), centrifuge.BOF4Config(format_version=1))
+def test_the_dense_experts_of_version_1_are_named_when_it_is_saved_again(tmp_path):
+    want = logits(saved_as_version_1(mixture("mixtral"), tmp_path / "old"))
+    load(tmp_path / "old").save_pretrained(tmp_path / "new")
+    model = load(tmp_path / "new")
+    assert model.config.quantization_config.skip == ["experts"]
     assert not any(isinstance(m, BOF4Experts) for m in model.modules())
+    assert torch.equal(logits(model), want)
 
 
 @pytest.mark.parametrize("name", ["down_proj", "down_proj_column_scales", "gate_up_proj_bias", "gate_up_proj_codes"])

@@ -152,10 +152,13 @@ def test_a_skip_list_adds_to_the_default(tmp_path):
 
 
 def test_weights_that_are_left_are_named():
-    with pytest.warns(UserWarning, match=r"skipped model\.layers\.\*\.mlp\.experts\.gate_up_proj, .*down_proj"):
-        centrifuge.quantize(build("mixtral"), BOF4Config(format_version=1))
+    def model():
+        return nn.ModuleDict({"linear": nn.Linear(64, 64), "conv": nn.Conv1d(8, 8, 3)})
+
+    with pytest.warns(UserWarning, match=r"skipped conv\.weight:"):
+        centrifuge.quantize(model())
     with warnings.catch_warnings(action="error"):
-        centrifuge.quantize(build("mixtral"), BOF4Config(skip=["experts"]))
+        centrifuge.quantize(model(), BOF4Config(skip=["conv"]))
 
 
 def test_a_plain_model_with_shared_layers_hooks_and_calibration():

@@ -1,7 +1,6 @@
 """What other libraries ask of a quantized model: counts, gradients, offloading, dtypes."""
 
 import copy
-import json
 
 import accelerate
 import pytest
@@ -115,21 +114,12 @@ def test_the_folder_says_what_to_import(tmp_path):
     assert ((tmp_path / "README.md").read_text(), (tmp_path / "dense/README.md").exists()) == ("mine", False)
 
 
-@pytest.mark.parametrize(("options", "dense"), [({}, True), ({"vision": True}, False), ({"format_version": 1}, False)])
+@pytest.mark.parametrize(("options", "dense"), [({}, True), ({"vision": True}, False)])
 @pytest.mark.filterwarnings("ignore:BOF4 skipped")
 def test_vision_towers(options, dense):
     model = centrifuge.quantize(tiny("qwen3_5", AutoModelForImageTextToText), centrifuge.BOF4Config(**options))
     counts = [sum(isinstance(m, BOF4Linear) for m in x.modules()) for x in (model.model.visual, model.get_decoder())]
     assert (counts[0] == 0, counts[1] > 0) == (dense, True)
-
-
-def test_version_1_is_written_as_it_was(tmp_path):
-    centrifuge.quantize(build(), centrifuge.BOF4Config(format_version=1)).save_pretrained(tmp_path)
-    written = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
-    names = "block_size format_version metric outlier_quantile quant_method search skip variant"
-    assert (sorted(written), written["format_version"]) == (names.split(), 1)
-    tensors = load(tmp_path).model.layers[0].mlp.up_proj.state_dict()
-    assert (len(tensors), tensors["weight"].tolist()) == (7, [1, 96, 64, 64])
 
 
 def test_trl_is_stopped_from_sampling_with_vllm():

@@ -7,9 +7,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from bof4_v1 import saved_as_version_1
 from models import GQA, tokens
 from safetensors.torch import load_file, save_file
 from tiny import tiny as any_tiny
+from transformers import AutoModelForCausalLM
 from vllm_engine import ON_GPU, OPTIONS, engine, expected, generated, tiny
 
 import centrifuge
@@ -139,6 +141,14 @@ def test_mixtures_of_experts(tmp_path, monkeypatch, spy, family, way):
         got = generated(llm, [PROMPT])
     assert calls or way == "two ranks"
     assert got == [expected(model, PROMPT)]
+
+
+def test_version_1_and_its_copy_in_version_2(tmp_path):
+    want = expected(saved_as_version_1(mixture("qwen3_moe"), tmp_path / "old"), PROMPT)
+    AutoModelForCausalLM.from_pretrained(tmp_path / "old").save_pretrained(tmp_path / "new")
+    for name in ("old", "new"):
+        with engine(tmp_path / name, "TRITON_ATTN") as llm:
+            assert generated(llm, [PROMPT]) == [want]
 
 
 @pytest.fixture

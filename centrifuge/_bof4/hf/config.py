@@ -12,6 +12,13 @@ from centrifuge._bof4.options import Recipe
 METHOD = "bof4"
 
 
+def _from_stored(stored: dict[str, Any]) -> dict[str, Any]:
+    """The options in a config.json or a pickle. Version 1 had no column scales, and quantized encoders too."""
+    options = dict(stored)
+    storage.check_version(version := options.pop("format_version", storage.VERSION), "quantization_config")
+    return options | {"column_scales": False, "vision": True} if version == 1 else options
+
+
 @dataclasses.dataclass
 class BOF4Config(Recipe, QuantizationConfigMixin):
     """How to quantize, for `from_pretrained(quantization_config=...)`, `quantize` and `BOF4Linear.from_linear`.
@@ -25,7 +32,6 @@ class BOF4Config(Recipe, QuantizationConfigMixin):
         skip: modules to leave as they are, besides the head and tied weights. Each is a run of whole parts of a
             module's name, such as "down_proj", "layers.0" or "layers.*.mlp".
         column_scales: whether each input column gets a scale of its own. None does as `search` does.
-        format_version: 1 writes what earlier releases read: no column scales, and dense experts.
         compute_dtype: that of the products, if not the input's. "int8" rounds few rows of input to 8 bits, on a CPU.
         vision: whether to quantize a language model's encoders of images and sound too.
         calibration: for `from_pretrained`, what `quantize` takes under this name. It is not saved.
@@ -49,19 +55,18 @@ class BOF4Config(Recipe, QuantizationConfigMixin):
             raise ValueError("tokenizer is for calibration alone; pass calibration=... too, or leave it out")
         self.quant_method = METHOD
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(_from_stored(state))
+
     def to_dict(self) -> dict[str, Any]:
-        """A release that reads version 1 alone takes no option that it does not know."""
-        unsaved = {"calibration", "tokenizer"}
-        if self.format_version == 1:
-            unsaved |= {"column_scales", "vision", *["compute_dtype"] * (self.compute_dtype is None)}
-        return copy.deepcopy({name: x for name, x in vars(self).items() if name not in unsaved})
+        saved = {name: x for name, x in vars(self).items() if name not in ("calibration", "tokenizer")}
+        return copy.deepcopy(saved) | {"format_version": storage.VERSION}
 
     def to_json_string(self, use_diff: bool = True) -> str:
         return json.dumps(self.to_dict(), indent=2, sort_keys=True) + "\n"
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
-        options = dict(config_dict)
+        options = _from_stored(config_dict)
         options.pop("quant_method", None)
-        storage.check_version(options.get("format_version", storage.VERSION), "quantization_config")
         return super().from_dict(options, return_unused_kwargs, **kwargs)

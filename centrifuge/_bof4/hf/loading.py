@@ -213,6 +213,9 @@ class BOF4Quantizer(HfQuantizer):
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[None, dict[str, str]]:
         private.save_under_own_names(model)  # as split BOF4 weights cannot be joined
+        config = self.quantization_config
+        if dense := replacing.unlisted_experts(model, config.skip):  # vLLM must know them before it reads a weight
+            model.config.quantization_config = dataclasses.replace(config, skip=[*config.skip, *dense])
         return None, {}
 
     def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:

@@ -151,14 +151,13 @@ def _routers(model: nn.Module) -> set[nn.Module]:
 def choose(model: nn.Module, config: BOF4Config) -> dict[str, nn.Module]:
     """The layers to quantize, by name. Warns of large weights that it has to leave."""
     skip, modules, kept = config.skip, dict(model.named_modules()), always_kept(model)
-    if config.format_version > 1:
-        kept |= _routers(model) | (set() if config.vision else _encoders(model))
+    kept |= _routers(model) | (set() if config.vision else _encoders(model))
     if any(hasattr(m, "adapter_layer_names") for m in modules.values()):
         raise NotImplementedError("This model has PEFT adapters. Quantize the base model first, and then add them.")
     if unused := [x for x in skip if not any(_matches(name, x) for name in modules)]:
         raise ValueError(f"skip names {unused}, which match no module; take names from model.named_modules()")
     wanted = {name: m for name, m in modules.items() if m not in kept and not any(_matches(name, x) for x in skip)}
-    chosen = {name: m for name, m in wanted.items() if is_plain(m) or (is_fused(m) and config.format_version > 1)}
+    chosen = {name: m for name, m in wanted.items() if is_plain(m) or is_fused(m)}
     missed = [
         f"{name}.{own}".lstrip(".")
         for name, m in wanted.items()
@@ -172,11 +171,19 @@ def choose(model: nn.Module, config: BOF4Config) -> dict[str, nn.Module]:
         )
     if missed:
         warnings.warn(
-            f"BOF4 skipped {summary(missed)}: it quantizes layers that compute a plain linear and, from format version "
-            "2 on, experts that follow transformers' interface for them. Name their modules in `skip` to accept that.",
+            f"BOF4 skipped {summary(missed)}: it quantizes layers that compute a plain linear, and experts that "
+            "follow transformers' interface for them. Name their modules in `skip` to accept that.",
             stacklevel=3,
         )
     return chosen
+
+
+def unlisted_experts(model: nn.Module, skip: Iterable[str]) -> list[str]:
+    """Dense experts that `skip` does not name, in a model that has no others, as one from version 1."""
+    if any(isinstance(m, BOF4Experts) for m in model.modules()):
+        return []
+    dense = (name for name, m in model.named_modules() if is_fused(m) and not any(_matches(name, x) for x in skip))
+    return sorted({name.rpartition(".")[2] for name in dense})
 
 
 def summary(names: Iterable[str]) -> str:
