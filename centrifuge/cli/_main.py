@@ -127,7 +127,8 @@ def _add_compare(commands: Any) -> argparse.ArgumentParser:
     compare = commands.add_parser(
         "compare",
         help="test whether a model got worse, on your data or from lm-evaluation-harness logs",
-        epilog="The exit status is 1 for a significant loss, 0 for none, and 2 for an error.",
+        epilog="The exit status is 1 for a significant loss, 0 for none, 2 for an error, and 3 where the data were "
+        "too few to show a loss.",
     )
     compare.add_argument("baseline", metavar="MODEL", help="a hub name or a folder; without --data, a harness log")
     compare.add_argument("candidate", metavar="OTHER", nargs="?", help="the same, to be judged (default: MODEL)")
@@ -165,7 +166,6 @@ def _add_compare(commands: Any) -> argparse.ArgumentParser:
     compare.add_argument(
         "--combine", choices=COMBINATIONS, default=COMBINATIONS[0], help="of several tasks (default: %(default)s)"
     )
-    compare.add_argument("--strict", action="store_true", help="exit with 3 where the data were too few to show a loss")
     compare.add_argument("--out", type=Path, metavar="FILE", help="also write the results here, as JSON")
     return compare
 

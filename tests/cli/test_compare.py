@@ -46,7 +46,8 @@ def compare(tmp_path, monkeypatch):
         code = main(["compare", *map(str, arguments), "--device", "cpu", "--out", str(tmp_path / "out.json")])
         assert code != 2
         result = json.loads((tmp_path / "out.json").read_text(), parse_constant=pytest.fail)
-        assert code == result["verdict"]["significant"] == (code if status is None else status)
+        assert (code == 1, code != 3) == (result["verdict"]["significant"], result["verdict"]["could_fail"])
+        assert status in (None, code)
         return result
 
     return run
@@ -104,7 +105,7 @@ def test_a_worse_model_fails_and_a_better_one_passes(compare, saved_llama, damag
 
     other = shutil.copytree(damaged, pairs.parent / "with-tokenizer")
     AutoTokenizer.from_pretrained(saved_llama).save_pretrained(other)
-    verdict = compare(other, saved_llama, "--data", pairs, status=0)["verdict"]
+    verdict = compare(other, saved_llama, "--data", pairs, status=3)["verdict"]
     assert (verdict["worse"], verdict["better"], verdict["could_fail"]) == (0, 8, False)
     assert "NO LOSS COULD HAVE SHOWN" in capsys.readouterr().out
 
@@ -120,7 +121,7 @@ def test_an_equal_model_passes_and_the_missed_loss_is_stated(compare, saved_llam
 
 
 def test_a_text_is_one_sample_however_long(compare, saved_llama, damaged, texts, own_words):
-    (task,) = compare(saved_llama, damaged, "--data", texts, "--tokens", 15, "--limit", 4, status=0)["tasks"]
+    (task,) = compare(saved_llama, damaged, "--data", texts, "--tokens", 15, "--limit", 4, status=3)["tasks"]
     assert (task["samples"], task["tokens"], task["worse"], task["p_value"]) == (4, 4 * 28, 4, 1 / 16)
     assert task["median_rise"]["bound"] is None
     assert reported(task) == figures(load(saved_llama), load(damaged), own_words[:4].reshape(8, 15))
@@ -134,13 +135,13 @@ def test_tolerance_and_alpha(compare, saved_llama, texts, tmp_path):
     assert 0.03 < compare(*arguments, status=1)["tasks"][0]["median_rise"]["seen"] < 0.15
     compare(*arguments, "--tolerance", 0.03, status=1)
     compare(*arguments, "--tolerance", 0.15, status=0)
-    compare(*arguments, "--alpha", 0.001, status=0)
+    compare(*arguments, "--alpha", 0.001, status=3)
 
 
 def test_tasks_are_combined(compare, saved_llama, damaged, pairs, texts):
     arguments = saved_llama, damaged, "--data", pairs, "--data", texts, "--limit", 3
     assert compare(*arguments, status=1)["verdict"]["p_value"] == pytest.approx(1 / 64)
-    fisher = compare(*arguments, "--combine", "fisher", status=0)["verdict"]["p_value"]
+    fisher = compare(*arguments, "--combine", "fisher", status=3)["verdict"]["p_value"]
     assert fisher == pytest.approx((1 + math.log(64)) / 64)
 
 
@@ -189,6 +190,14 @@ def test_quoka_alone_leaves_the_baseline_dense(compare, saved_llama, tmp_path):
     )
     assert result["tasks"][0]["kl"] > 0.01
     assert "passages count as independent" in result["notes"][0]
+
+
+def test_samples_that_quoka_leaves_exact_are_no_evidence(compare, saved_llama, texts, tmp_path):
+    """With the eight short texts, the one long text would pass."""
+    long = lines(tmp_path / "long.jsonl", [words(tokens(1, 400)[0]), "w5 w6 w7"])
+    result = compare(saved_llama, "--data", texts, long, "--quoka", "--budget", 8, status=3)
+    assert [(task["name"], task["samples"]) for task in result["tasks"]] == [(str(long), 1)]
+    assert "9 of 10 samples are too short for QuoKA to leave a key out, and are left out" in result["notes"][0]
 
 
 def test_a_candidate_that_gives_nan_is_worse(compare, saved_llama, texts, tmp_path, capsys):

@@ -63,13 +63,21 @@ def test_order_a_bom_crlf_and_blank_lines_change_nothing(logs):
     assert compare(logs)[1]["tasks"] == before
 
 
-def test_other_prompts_and_shared_documents_are_noted(logs):
-    for side in ("dense", "bof4"):
-        shutil.copy(file(logs, side, "sums"), logs / side / "samples_sums_again.jsonl")
+def test_other_prompts_are_noted(logs):
     rewrite(file(logs, "bof4", "products"), lambda rows: [row | {"prompt_hash": "x"} for row in rows])
-    notes = " ".join(compare(logs)[1]["notes"])
-    assert "products: the two runs had different prompts" in notes
-    assert "sums_again shares documents with sums" in notes
+    assert "products: the two runs had different prompts" in " ".join(compare(logs)[1]["notes"])
+
+
+def test_a_document_in_two_tasks_counts_once(logs, capsys):
+    want = compare(logs)[1]["verdict"]
+    copies = [shutil.copy(file(logs, x, "sums"), logs / x / "samples_sums_again.jsonl") for x in ("dense", "bof4")]
+    assert compare(logs)[0] == 2
+    assert "sums_again has only documents of sums" in capsys.readouterr().err
+    for path in copies:
+        rewrite(path, lambda rows: [*rows, rows[0] | {"doc_id": 99, "doc_hash": "new", "exact_match": 1}])
+    status, result = compare(logs)
+    assert (status, result["verdict"]["samples"], result["verdict"]["p_value"]) == (0, 41, want["p_value"])
+    assert "sums_again: left out 20 documents that sums has too." in result["notes"]
 
 
 @pytest.mark.parametrize(
@@ -118,15 +126,7 @@ def test_ruler_is_read_by_length(tmp_path, capsys):
     assert summary(result) == {"niah@4096": ("4096", 1, 1, 0, 0), "niah@8192": ("8192", 0.75, 0.5, 6, 0)}
     assert (status, result["verdict"]["p_value"]) == (1, pytest.approx(1 / 64))
     assert "partial credit" in result["notes"][0]
-    assert [compare(tmp_path, *x.split())[0] for x in ("--metric 4096", "--metric 4096 --strict", "--strict")] == [
-        0,
-        3,
-        1,
-    ]
+    assert compare(tmp_path, "--metric", "4096")[0] == 3  # two samples could show no loss
     ruler(tmp_path, "other", [("4096", 1.0)] * 8)
     assert compare(tmp_path, sides=("dense", "other"))[0] == compare(tmp_path, "--metric", "16")[0] == 2
     assert "under one length" in capsys.readouterr().err
-
-
-def test_strict_passes_data_that_could_have_shown_a_loss(logs):
-    assert compare(logs, "--strict")[0] == 0

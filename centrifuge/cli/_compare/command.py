@@ -1,4 +1,4 @@
-"""`centrifuge compare`: whether a model got worse. The exit status is 1 if it did."""
+"""`centrifuge compare`: whether a model got worse. The exit status is 1 if it did, and 3 if the data cannot tell."""
 
 import argparse
 import datetime
@@ -75,25 +75,28 @@ def _prompt(sample: Sample) -> list[int]:
     return sample.windows[0][: sample.prompt or -1]
 
 
-def _check_sparsity(samples: list[Sample], pair: Pair, note: Note) -> None:
-    methods, lengths = pair.methods, [len(_prompt(sample)) for sample in samples]
-    if not (methods.quoka or methods.decode_budget):
-        return
+def _telling(samples: dict[str, list[Sample]], pair: Pair, note: Note) -> dict[str, list[Sample]]:
+    """Without the samples on which both models are the same, which would pass for evidence that nothing is lost."""
+    methods, everything = pair.methods, [sample for found in samples.values() for sample in found]
     rule = methods.quoka and tuned(methods.quoka, "auto", pair.device)
-    short = sum(
-        (not rule or keeps_all(rule, length, length, 0))
-        and len(x.windows[0]) - 1 <= (methods.decode_budget or math.inf)
-        for x, length in zip(samples, lengths, strict=True)
-    )
-    if not short:
-        return
-    message = f"{short} of {len(samples)} samples are too short for QuoKA to leave a key out"
-    if short == len(samples) and not pair.methods.bof4 and pair.names[0] == pair.names[1]:
+
+    def is_short(sample: Sample) -> bool:
+        prompt, longest = len(_prompt(sample)), max(len(sample.windows[0]), sample.prompt + sample.new_tokens) - 1
+        return (not rule or keeps_all(rule, prompt, prompt, 0)) and longest <= (methods.decode_budget or math.inf)
+
+    if not (methods.quoka or methods.decode_budget) or not (short := sum(map(is_short, everything))):
+        return samples
+    message = f"{short} of {len(everything)} samples are too short for QuoKA to leave a key out"
+    if methods.bof4 or pair.names[0] != pair.names[1]:
+        note(f"{message}.")
+        return samples
+    if short == len(everything):
         raise UsageError(
-            f"{message} (the longest has {max(lengths):,} tokens), so nothing would be tested; "
-            "use longer ones, raise --tokens, or lower the budget"
+            f"{message} (the longest has {max(len(_prompt(x)) for x in everything):,} tokens), so nothing would be "
+            "tested; use longer ones, raise --tokens, or lower the budget"
         )
-    note(f"{message}.")
+    note(f"{message}, and are left out, as they are no evidence.")
+    return {name: long for name, found in samples.items() if (long := [x for x in found if not is_short(x)])}
 
 
 def _entries(options: argparse.Namespace, note: Note) -> dict[Path, list[Entry]]:
@@ -127,8 +130,8 @@ def _from_models(options: argparse.Namespace, note: Note) -> tuple[list[Task], d
     tokens = options.tokens or min(COMPARE_TOKENS, pair.longest)
     encoder = Encoder(pair.tokenizer, pair.longest, tokens, options.chat, options.match or MATCH, options.new_tokens)
     samples = {str(path): list(encoder.samples(path, found, options.limit)) for path, found in entries.items()}
+    samples = _telling(samples, pair, note)
     everything = [sample for found in samples.values() for sample in found]
-    _check_sparsity(everything, pair, note)
     pair.load()
     tasks = [_task(name, found, pair, options) for name, found in samples.items()]
     settings = {name: getattr(options, name) for name in ("limit", "tolerance", "new_tokens", "chat")}
@@ -168,4 +171,4 @@ def run(options: argparse.Namespace) -> int:
     if options.out:
         comparison.write(result, options.out)
     verdict = result["verdict"]
-    return 1 if verdict["significant"] else 3 * (options.strict and not verdict["could_fail"])
+    return 1 if verdict["significant"] else 0 if verdict["could_fail"] else 3

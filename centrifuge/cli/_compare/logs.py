@@ -115,6 +115,20 @@ def _by_length(name: str, pairs: list[tuple[_Line, _Line]], wanted: list[str] | 
     return [Task(f"{name}@{x}", str(x), [s for s, _ in found[x]], [d for _, d in found[x]]) for x in lengths]
 
 
+def _unseen(name: str, pairs: list[tuple[_Line, _Line]], seen: dict[str, str], note: Note) -> list[tuple[_Line, _Line]]:
+    """The test needs independent samples, so a document counts in the first task that has it, as noted in `seen`."""
+    owners = [seen.setdefault(str(x.fields["doc_hash"]), name) if "doc_hash" in x.fields else name for x, _ in pairs]
+    own, others = [x for x, owner in zip(pairs, owners, strict=True) if owner == name], sorted(set(owners) - {name})
+    if not own:
+        raise UsageError(
+            f"{name} has only documents of {', '.join(others)}, which would count twice; name files, to compare one "
+            "task at a time"
+        )
+    if others:
+        note(f"{name}: left out {len(pairs) - len(own)} documents that {', '.join(others)} has too.")
+    return own
+
+
 def tasks(
     baseline: Path, candidate: Path, metrics: list[str] | None, filters: list[str] | None, note: Note
 ) -> Iterator[Task]:
@@ -129,18 +143,16 @@ def tasks(
     used: set[str] = set()
     for name in before:
         chosen, pairs = _paired((before[name], after[name]), filters)
-        lengths = _by_length(name, pairs, metrics, note)
-        if (metric := "" if lengths else _metric(pairs, metrics)) is None:
+        is_by_length = bool(_by_length(name, pairs, metrics, lambda _: None))
+        if (metric := "" if is_by_length else _metric(pairs, metrics)) is None:
             note(f"{name} is left out, as it has no accuracy of 0 or 1; --metric names another such score.")
             continue
         used.add(chosen)
         if any(one.fields.get("prompt_hash") != other.fields.get("prompt_hash") for one, other in pairs):
             note(f"{name}: the two runs had different prompts, so the test covers that change too.")
-        documents = [str(x.fields["doc_hash"]) for x, _ in pairs if "doc_hash" in x.fields]
-        for other in sorted({seen.setdefault(document, name) for document in documents} - {name}):
-            note(f"{name} shares documents with {other}, so p is too low; compare them one at a time.")
-        if lengths:
-            yield from lengths
+        pairs = _unseen(name, pairs, seen, note)
+        if is_by_length:
+            yield from _by_length(name, pairs, metrics, note)
             continue
         scores = [(_score(one, metric), _score(other, metric)) for one, other in pairs]
         label = metric if chosen == "none" else f"{metric}, {chosen}"
