@@ -15,6 +15,8 @@ import torch
 from models import build
 from transformers import DynamicCache
 
+from centrifuge._hf.cache import cache_argument
+
 if importlib.util.find_spec("vllm") is None:
     pytest.skip("needs vLLM: run `make test-vllm`", allow_module_level=True)
 
@@ -122,7 +124,7 @@ def generated(llm, prompts, **options):
 @torch.no_grad()
 def expected(model, prompt, pieces=512, within=2e-4):
     """The same from transformers, which reads the prompt in `pieces`."""
-    step, found = functools.partial(model, past_key_values=DynamicCache(config=model.config)), []
+    step, found = functools.partial(model, **cache_argument(model, DynamicCache(config=model.config))), []
     for piece in prompt[None].split(pieces, 1):
         logits = step(piece).logits
     for _ in range(NEW):

@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import DynamicCache
 
 import centrifuge
+from centrifuge._hf.cache import cache_argument
 
 SCORED, TAIL = 512, 128
 DEPTHS = 0.1, 0.3, 0.5, 0.7, 0.9
@@ -75,11 +76,12 @@ class Quiz:
 
     def read(self, prompt_length: int) -> None:
         self.cache = DynamicCache(config=self.model.config)
-        self.model(self.haystack[None], past_key_values=self.cache, logits_to_keep=1, prompt_length=prompt_length)
+        cached = cache_argument(self.model, self.cache)
+        self.model(self.haystack[None], **cached, logits_to_keep=1, prompt_length=prompt_length)
 
     def right(self, pieces: list[Tensor], prompt_length: int, singly: bool = False) -> list[bool]:
         """The pieces are questions and answers in turn. They follow the haystack, and are then taken back."""
-        ids, options = torch.cat(pieces), {"past_key_values": self.cache, "prompt_length": prompt_length}
+        ids, options = torch.cat(pieces), cache_argument(self.model, self.cache) | {"prompt_length": prompt_length}
         guesses = [self.model(x[None], **options).logits[0].argmax(-1) for x in ids.split(1 if singly else len(ids))]
         self.cache.crop(-len(ids))
         hits = torch.cat(guesses)[:-1] == ids[1:]

@@ -16,6 +16,7 @@ pytest.importorskip("tabulate")
 
 import centrifuge
 from centrifuge._bof4 import on_cpu
+from centrifuge._hf.cache import cache_argument
 from centrifuge._quoka import on_cpu as quoka_on_cpu
 from centrifuge.cli._bench.cases import word_tokenizer
 from centrifuge.cli._compare import command as compare_command
@@ -173,7 +174,7 @@ def test_sparse_decoding_is_scored_a_token_at_a_time(compare, saved_llama, tmp_p
     model, cache = centrifuge.patch_prefill(load(saved_llama), 1.0, decode_budget=64), DynamicCache()
     result = compare(saved_llama, "--data", lines(tmp_path / "a.jsonl", [words(ids[0])]), "--decode-budget", 64)
     assert len(steps) >= 2 * (99 - 64)
-    logits = torch.cat([model(x, past_key_values=cache).logits[0].detach() for x in ids[:, :-1].split(1, 1)])
+    logits = torch.cat([model(x, **cache_argument(model, cache)).logits[0].detach() for x in ids[:, :-1].split(1, 1)])
     want = torch.nn.functional.cross_entropy(logits, ids[0, 1:]).exp().item()
     assert result["tasks"][0]["perplexity"]["candidate"] == pytest.approx(want, rel=1e-4)
     assert result["tasks"][0]["kl"] > 1e-5

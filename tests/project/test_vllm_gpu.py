@@ -3,9 +3,11 @@
 import pytest
 import torch
 from models import tokens
+from transformers import DynamicCache
 from vllm_engine import ON_GPU, engine, generated, tiny
 
 import centrifuge
+from centrifuge._hf.cache import cache_argument
 from centrifuge._quoka.vllm import attention
 
 OPTIONS = {"budget": 64, "chunk": 64, "queries": 16, "dense_tail": 4}
@@ -16,10 +18,11 @@ def error(model, prompts, outputs):
     """Of the log-probabilities of the tokens that vLLM chose, as 16 bits may change a choice."""
     errors = []
     for prompt, output in zip(prompts, outputs, strict=True):
-        state = model(prompt[None], use_cache=True)
+        cached = cache_argument(model, DynamicCache(config=model.config))
+        state = model(prompt[None], **cached)
         for token, score in output:
             errors.append(abs(state.logits[0, -1].log_softmax(0)[token] - score))
-            state = model(torch.tensor([[token]]), past_key_values=state.past_key_values)
+            state = model(torch.tensor([[token]]), **cached)
     return torch.stack(errors).mean()
 
 

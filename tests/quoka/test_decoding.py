@@ -11,6 +11,7 @@ from tiny import tiny
 from transformers import DynamicCache, StaticCache
 
 import centrifuge
+from centrifuge._hf.cache import cache_argument
 from centrifuge._quoka import on_cpu, reference
 from centrifuge._runtime import native
 from centrifuge.ops import QuokaIndex, quoka_decode_attention
@@ -182,7 +183,7 @@ def test_the_index_follows_its_cache(static):
         for turn, change in enumerate(changes):
             cache = change(cache) or cache
             for count in (*[100] * (cache.get_seq_length() == 0), *[7] * (turn == 3), 1, 1):
-                found.append(model(tokens(2, count, seed=len(found)), past_key_values=cache).logits[:, -1])
+                found.append(model(tokens(2, count, seed=len(found)), **cache_argument(model, cache)).logits[:, -1])
         return torch.stack(found)
 
     changes = [lambda _: None, lambda cache: cache.reorder_cache(torch.tensor([1, 0])), copy.deepcopy, lambda _: None]
@@ -201,8 +202,8 @@ def test_a_static_caches_steps_compile_whole():
     step = torch.compile(model, fullgraph=whole, backend=lambda graph, _: graphs.append(graph) or graph)
     for each in (model, step):
         cache = StaticCache(config=model.config, max_cache_len=200)
-        model(tokens(2, 126), past_key_values=cache)
-        found.append([each(tokens(2, 1, seed=i), past_key_values=cache).logits for i in range(4)])
+        model(tokens(2, 126), **cache_argument(model, cache))
+        found.append([each(tokens(2, 1, seed=i), **cache_argument(model, cache)).logits for i in range(4)])
     torch.testing.assert_close(*found)
     assert not whole or "_quoka_decode" in graphs[-1].code
     assert model.config._attn_implementation == stock.config._attn_implementation
@@ -211,8 +212,9 @@ def test_a_static_caches_steps_compile_whole():
 def test_keys_that_are_not_the_caches_are_refused():
     model = pair("deepseek_v3")[0]
     attention = model.model.layers[0].self_attn
-    model(tokens(1, 80), past_key_values=(cache := DynamicCache(config=model.config)))
+    cache = DynamicCache(config=model.config)
+    model(tokens(1, 80), **cache_argument(model, cache))
     update = cache.update
     cache.update = lambda *args, **kwargs: [x.clone() for x in update(*args, **kwargs)]
     with pytest.raises(NotImplementedError, match=f"{type(attention).__name__} attends to other keys"):
-        model(tokens(1, 1), past_key_values=cache)
+        model(tokens(1, 1), **cache_argument(model, cache))

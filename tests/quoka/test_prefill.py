@@ -12,6 +12,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, AutoModel, 
 from transformers.masking_utils import flash_attention_mask
 
 import centrifuge
+from centrifuge._hf.cache import cache_argument
 from centrifuge._quoka import on_cpu
 
 OPTIONS = {"budget": 16, "chunk": 8, "queries": 4, "dense_tail": 4, "rule": "pooled"}
@@ -112,7 +113,7 @@ def test_right_padding(form):
 def test_a_prompt_fed_by_hand_pays_for_one_tail(static):
     (model, stock), ids = pair("gemma3_text"), tokens(1, 66)
     cache = StaticCache(config=model.config, max_cache_len=100) if static else DynamicCache(config=model.config)
-    pieces = [model(piece, past_key_values=cache, prompt_length=66).logits for piece in ids.split(16, 1)]
+    pieces = [model(piece, **cache_argument(model, cache), prompt_length=66).logits for piece in ids.split(16, 1)]
     torch.testing.assert_close(torch.cat(pieces, 1), oracle(stock, ids), **CLOSE)
 
 
@@ -123,9 +124,9 @@ def test_later_turns_of_a_padded_batch_and_no_state_between_requests(kernel):
     def conversation(turns, masks):
         cache = DynamicCache(config=model.config)
         positions = (masks[0].cumsum(1) - 1).clamp(min=0)
-        model(turns[0], attention_mask=masks[0], position_ids=positions, past_key_values=cache)
+        model(turns[0], attention_mask=masks[0], position_ids=positions, **cache_argument(model, cache))
         model.generate(tokens(3, 77, seed=3), max_new_tokens=1)  # another request comes between
-        return generated(model, torch.cat(turns, 1), attention_mask=torch.cat(masks, 1), past_key_values=cache)
+        return generated(model, torch.cat(turns, 1), attention_mask=torch.cat(masks, 1), **cache_argument(model, cache))
 
     got = conversation([first, second], masks)
     assert [(q.shape[2], k.shape[2]) for q, k, *_ in kernel[-2:]] == [(30, 70)] * 2
@@ -223,10 +224,10 @@ def test_peft_autocast_and_compile(kernel):
     adapted = centrifuge.patch_prefill(peft.get_peft_model(stock, peft.LoraConfig(task_type="CAUSAL_LM")), **OPTIONS)
     torch.testing.assert_close(generated(adapted.eval(), ids, prefill_chunk_size=8), generated(model, ids), **CLOSE)
     cache = DynamicCache(config=model.config)
-    want = model(ids, past_key_values=cache).logits
+    want = model(ids, **cache_argument(model, cache)).logits
     assert torch.equal(torch.compile(model, backend="eager")(ids).logits, want)
     torch.compiler.reset()
-    torch.compile(model, backend="eager", fullgraph=True)(ids[:, :1], past_key_values=cache)
+    torch.compile(model, backend="eager", fullgraph=True)(ids[:, :1], **cache_argument(model, cache))
     with torch.autocast("cpu"):
         model(ids)
     assert kernel[-1][0].dtype == torch.bfloat16

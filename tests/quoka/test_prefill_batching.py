@@ -8,6 +8,7 @@ from packaging.version import Version
 from transformers import ContinuousBatchingConfig, DynamicCache, GenerationConfig
 
 import centrifuge
+from centrifuge._hf.cache import cache_argument
 from centrifuge._quoka import on_cpu
 
 OPTIONS = {"budget": 16, "chunk": 8, "queries": 4, "dense_tail": 4}
@@ -27,11 +28,11 @@ def batched(model, prompts, step=256):
 def alone(model, prompt, step=256):
     cache, chosen, scores = DynamicCache(config=model.config), [], []
     for piece in prompt[None].split(step, 1):
-        logits = model(piece, past_key_values=cache).logits
+        logits = model(piece, **cache_argument(model, cache)).logits
     for _ in range(4):
         score, token = logits[0, -1].log_softmax(0).max(0)
         chosen, scores = [*chosen, int(token)], [*scores, float(score)]
-        logits = model(token[None, None], past_key_values=cache).logits
+        logits = model(token[None, None], **cache_argument(model, cache)).logits
     return chosen, scores
 
 

@@ -13,6 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import StaticCache
 
 import centrifuge
+from centrifuge._hf.cache import cache_argument
 from centrifuge._quoka.options import CHUNK, FEW_QUERIES, HEADS_SHARE, LEAST_DECODED, RULES
 from centrifuge._runtime import native
 from centrifuge.cli._bench.bof4_suites import timer
@@ -134,9 +135,9 @@ def next_token(case: Case, _: Skip) -> Iterator[Candidate]:
         cache = StaticCache(config=config, max_cache_len=case.tokens + _NEW)
         for layer in range(config.num_hidden_layers):
             cache.update(k, k, layer)
-        start = now(case.device)  # the first token builds the index
+        cached, start = cache_argument(model, cache), now(case.device)  # the first token builds the index
         for _ in range(_NEW):
-            model(ids, past_key_values=cache)
+            model(ids, **cached)
         return {"token": (now(case.device) - start) / _NEW}
 
     yield (baseline := Candidate("stock SDPA", functools.partial(run, stock)))

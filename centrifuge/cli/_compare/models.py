@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers import DynamicCache
 
 import centrifuge
+from centrifuge._hf.cache import cache_argument
 from centrifuge._hf.wrapper import PREFILL
 from centrifuge.cli._bench import cases
 from centrifuge.cli._compare.samples import Sample
@@ -93,7 +94,7 @@ class Pair:
         pieces = *ids[:whole].split(_PIECE), *ids[whole:, None]
         cache, start = DynamicCache(config=model.config) if len(pieces) > 1 else None, 0
         options: dict[str, Any] = {"use_cache": cache is not None}
-        options |= {} if cache is None else {"cache" if "cache" in takes else "past_key_values": cache}
+        options |= {} if cache is None else cache_argument(model, cache)
         options |= {"prompt_length": prompt or whole} if hasattr(model, PREFILL) else {}
         for piece in pieces:
             if start and cache is not None and cache.get_seq_length() != start:
