@@ -3,7 +3,7 @@
 import logging
 from typing import Any
 
-TESTED = 0, 35
+OLDEST, TESTED = (0, 35), (0, 36)
 _BACKENDS = {"QUOKA": "QuokaBackend", "QUOKA_TRITON": "QuokaTritonBackend"}
 
 
@@ -20,8 +20,8 @@ def register() -> None:
     import vllm
 
     log = logging.getLogger("vllm.centrifuge")
-    if (0, 1) < vllm.__version_tuple__[:2] < TESTED:  # a build without git tags calls itself 0.0 or 0.1
-        log.info("Centrifuge's QUOKA and bof4 need vLLM %d.%d or later, and are not registered.", *TESTED)
+    if (0, 1) < vllm.__version_tuple__[:2] < OLDEST:  # a build without git tags calls itself 0.0 or 0.1
+        log.info("Centrifuge's QUOKA and bof4 need vLLM %d.%d or later, and are not registered.", *OLDEST)
         return
     try:
         from vllm.model_executor.layers.quantization import register_quantization_config

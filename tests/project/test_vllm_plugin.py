@@ -48,6 +48,7 @@ def test_a_back_end_unpickles_before_the_plugins_load():
 @pytest.fixture
 def log(caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
+    caplog.set_level(logging.INFO, "vllm")  # as vLLM sets it once an engine starts
     return caplog
 
 
