@@ -16,6 +16,7 @@ from vllm_engine import ON_GPU, OPTIONS, engine, expected, generated, tiny
 
 import centrifuge
 from centrifuge._bof4 import on_cpu
+from centrifuge._bof4.vllm.quantization import BOF4Quantization
 from centrifuge.nn import BOF4Linear
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="compares in fp32; test_vllm_gpu.py covers a GPU")
@@ -175,6 +176,29 @@ def ranks(monkeypatch):
             yield layer
 
     return build
+
+
+@pytest.mark.parametrize(
+    ("prefix", "dense"),
+    [
+        ("language_model.model.layers.0.mlp.gate_up_proj", False),
+        ("model.layers.0.mlp.gate", True),
+        ("visual.blocks.0.attn.proj", True),
+        ("vision_tower.encoder.layers.0.mlp.fc1", True),
+        ("audio_tower.layers.0.fc1", True),
+        ("multi_modal_projector.linear_1", True),
+    ],
+)
+def test_routers_and_encoders_of_a_dense_checkpoint_stay_dense(prefix, dense):
+    from vllm.config import VllmConfig, set_current_vllm_config
+    from vllm.model_executor.layers.linear import ColumnParallelLinear
+
+    weight, options = torch.randn(8, 64), {"bias": False, "return_bias": False, "disable_tp": True}
+    with set_current_vllm_config(VllmConfig()):
+        made = ColumnParallelLinear(64, 8, quant_config=BOF4Quantization(), prefix=prefix, **options)
+        made.weight.weight_loader(made.weight, weight)
+        made.quant_method.process_weights_after_loading(made)
+    assert (torch.equal(made.weight, weight), hasattr(made, "bof4")) == (dense, not dense)
 
 
 def layer(rows, columns):

@@ -12,6 +12,9 @@ from vllm.model_executor.layers.quantization.base_config import QuantizationConf
 
 from centrifuge._bof4 import storage
 
+# What `BOF4Config()` leaves dense: routers, and the encoders of images and sound with their projections.
+_KEPT_DENSE = re.compile(r"\.(gate|router)$|vis(ion|ual)|audio|speech|projector|connector")
+
 
 class BOF4Quantization(QuantizationConfig):
     """Each stored layer describes itself, so this needs few options. vLLM builds it bare for a dense checkpoint."""
@@ -54,5 +57,5 @@ class BOF4Quantization(QuantizationConfig):
             names = prefix, re.sub(r"\w+\.(\d+)\.\w+\.experts.*", r"layers.\1.mlp.experts", prefix)
             is_dense = any(fnmatch.fnmatchcase(f".{name}.", f"*.{x}.*") for x in self.dense for name in names)
             return None if is_dense else BOF4ExpertsMethod(layer.moe_config, not self.stored)
-        is_router = prefix.endswith((".gate", ".router"))
-        return BOF4LinearMethod(not (self.stored or is_router)) if isinstance(layer, LinearBase) else None
+        quantizes = not (self.stored or _KEPT_DENSE.search(prefix))
+        return BOF4LinearMethod(quantizes) if isinstance(layer, LinearBase) else None
