@@ -56,7 +56,7 @@ class BOF4Config(Recipe, QuantizationConfigMixin):
         self.quant_method = METHOD
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(_from_stored(state))
+        self.__dict__ = _from_stored(state)
 
     def to_dict(self) -> dict[str, Any]:
         saved = {name: x for name, x in vars(self).items() if name not in ("calibration", "tokenizer")}
