@@ -54,7 +54,7 @@ def test_shell_examples(page, reader):
     for line in "".join(blocks(page, "sh")).splitlines():
         program, *arguments = shlex.split(line, comments=True)
         assert program == "centrifuge"
-        assert main(arguments) in ((0, 1) if arguments[0] == "compare" else (0,)), line  # 1 is a verdict
+        assert main(arguments) in ((0, 1, 3) if arguments[0] == "compare" else (0,)), line  # verdicts
 
 
 def test_the_other_commands_are_well_formed():
