@@ -51,9 +51,8 @@ def read(folder: Path) -> list[Record]:
 
 
 def settings(size: str, tokens: int, task: str = "") -> list[tuple[str, int]]:
-    methods = {"questions": ("decoding", "heads"), "text": (*METHODS, *["paper, dense tail"] * (tokens == 4096))}.get(
-        task, METHODS
-    )
+    on_text = *METHODS, *["paper, dense tail", "all"] * (tokens == 4096)
+    methods = {"questions": ("decoding", "heads", "all", "pooled"), "text": on_text}.get(task, METHODS)
     return [("dense", 0), *((method, budget) for budget in PLAN[size, tokens][0] for method in methods)]
 
 

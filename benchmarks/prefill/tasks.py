@@ -30,6 +30,7 @@ def options(method: str, budget: int) -> dict[str, Any]:
     own: dict[str, dict[str, Any]] = {
         "heads": {"rule": "heads"},
         "decoding": {"budget": 1.0, "decode_budget": budget},
+        "all": {"rule": "all"},
         "pooled": {},
         "paper": {"rule": "paper"},
         "paper, dense tail": {"rule": "paper", "dense_tail": TAIL},
