@@ -110,7 +110,7 @@ def test_vllms_lora_adapters(tmp_path):
     plain = expected(model, PROMPT)
     model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", init_lora_weights=False))
     model.save_pretrained(tmp_path / "adapter")
-    with engine(tmp_path / "base", enable_lora=True) as llm:
+    with engine(tmp_path / "base", quoka={}, enable_lora=True) as llm:
         request = LoRARequest("adapter", 1, str(tmp_path / "adapter"))
         assert generated(llm, [PROMPT], lora_request=request) == [expected(model.eval(), PROMPT)] != [plain]
         assert generated(llm, [PROMPT]) == [plain]
@@ -145,11 +145,23 @@ def test_mixtures_of_experts(tmp_path, monkeypatch, spy, family, way):
 
 
 def test_version_1_and_its_copy_in_version_2(tmp_path):
-    want = expected(saved_as_version_1(mixture("qwen3_moe"), tmp_path / "old"), PROMPT)
+    want = expected(saved_as_version_1(tiny(), tmp_path / "old"), PROMPT)
     AutoModelForCausalLM.from_pretrained(tmp_path / "old").save_pretrained(tmp_path / "new")
     for name in ("old", "new"):
-        with engine(tmp_path / name, "TRITON_ATTN") as llm:
+        with engine(tmp_path / name) as llm:
             assert generated(llm, [PROMPT]) == [want]
+
+
+def test_the_dense_experts_of_both_are_left_to_vllm(tmp_path):
+    """Its own kernels for them need its compiled code, so no engine runs here."""
+    from vllm.model_executor.layers.fused_moe import RoutedExperts
+
+    saved_as_version_1(mixture("mixtral"), tmp_path / "old")
+    AutoModelForCausalLM.from_pretrained(tmp_path / "old").save_pretrained(tmp_path / "new")
+    for name in ("old", "new"):
+        stored = json.loads((tmp_path / name / "config.json").read_text())["quantization_config"]
+        method_of = BOF4Quantization.from_config(stored).get_quant_method
+        assert method_of(RoutedExperts.__new__(RoutedExperts), "model.layers.0.block_sparse_moe.experts") is None
 
 
 @pytest.fixture
@@ -272,7 +284,7 @@ def test_a_newer_format_is_refused(tmp_path):
     [
         ("llama", {"cpu_offload_gb": 1}, "offloading"),
         ("falcon", {}, "rearranges"),
-        ("mixtral", {"enable_lora": True}, "LoRA on experts"),
+        ("mixtral", {"enable_lora": True, "quoka": {}}, "LoRA on experts"),
     ],
 )
 def test_refusals(tmp_path, family, options, cause):

@@ -97,7 +97,7 @@ def test_bad_data_files(tmp_path, monkeypatch, name, content, message):
 def test_doctor(capsys):
     assert main(["doctor", "--device", "cpu"]) == 0
     printed = capsys.readouterr().out
-    assert printed.count("ok, error") == 42
+    assert printed.count("ok, error") == 45
     assert f"backward: C++ ({native.ISAS[native.best_isa()]})" in printed
 
 
@@ -107,7 +107,7 @@ def test_doctor_finds_a_wrong_kernel(capsys, monkeypatch, factor):
     right = spans_cpu.backward
     monkeypatch.setattr(spans_cpu, "backward", lambda *args: tuple(factor * x for x in right(*args)))
     assert main(["doctor", "--device", "cpu"]) == 1
-    assert len(re.findall("(attention|patch).*(WRONG|FAILED)", capsys.readouterr().out)) == 18
+    assert len(re.findall("(attention|patch).*(WRONG|FAILED)", capsys.readouterr().out)) == 15
 
 
 def test_doctor_prints_as_it_goes(capsys, monkeypatch):

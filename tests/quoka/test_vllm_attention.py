@@ -136,11 +136,8 @@ def test_a_padded_batch_is_longer_than_its_flags():
         "seq_lens_cpu_upper_bound": torch.tensor([90, 90, 0]),
     }
     batch = SimpleNamespace(**sizes, **lengths, is_prefilling=torch.tensor([True, False]))
-    assert attention.QuokaBuilder._sparse_requests(SimpleNamespace(selects=True, rule=make_rule(**OPTIONS)), batch) == [
-        True,
-        False,
-        False,
-    ]
+    builder = SimpleNamespace(selects=True, rule=make_rule(**OPTIONS, rule="pooled"))
+    assert attention.QuokaBuilder._sparse_requests(builder, batch) == [True, False, False]
 
 
 def test_the_memory_profile_sees_the_scratch(tmp_path, spy):
@@ -182,6 +179,7 @@ def test_without_heads_every_query_probes(tmp_path, monkeypatch, spy, obstacle):
     want = [expected(dense, batch[0]), expected(sparse, batch[1])]
     monkeypatch.setattr(finding, *(("_find", fail) if obstacle == "in the pass" else ("_obstacle", lambda _: obstacle)))
     with engine(tmp_path, quoka=quoka) as llm:
+        generated(llm, prompts(5))  # with the cache's size given, the first request is the first pass
         op, kernel = spy(attention, "quoka_paged_attention"), spy(on_cpu, "attention")
         assert generated(llm, batch) == want
     assert [call[4].diff().tolist() for call in op] == [[100]] * 3
