@@ -42,6 +42,11 @@ class Meter(TrainerCallback):
         self.seconds.append(time.perf_counter() - self.start)
 
 
+CHECKPOINTING = (
+    "activation_checkpointing" if hasattr(GRPOConfig, "activation_checkpointing") else "gradient_checkpointing"
+)
+
+
 def prompts(count: int, rng: random.Random) -> Dataset:
     topics = [rng.randrange(len(TOPICS)) for _ in range(count)]
     texts = [" ".join(rng.choices(TOPICS[i] * 4 + WORDS, k=PROMPT)) for i in topics]
@@ -70,7 +75,7 @@ def train(drop: float | None, steps: int, rate: float = 6e-4, seed: int = 0, ent
             num_generations=GROUP,
             max_completion_length=REPLY,
             top_entropy_quantile=entropy_quantile,
-            gradient_checkpointing=False,
+            **{CHECKPOINTING: False},
             use_cpu=True,
             bf16=False,
             save_strategy="no",

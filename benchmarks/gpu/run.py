@@ -56,7 +56,7 @@ class Run:
         if self.is_rehearsal:
             kind = "compile" if kind == "compile" else "crowd"
             size, environment = 1 + (kind == "crowd"), {"TRITON_INTERPRET": str(int(kind == "crowd"))}
-            environment["TORCH_COMPILE_DISABLE"] = "1"
+            environment["TORCHDYNAMO_DISABLE"] = "1"
         else:
             kind, room = "alone" if kind == "alone" else "crowd", torch.cuda.get_device_properties().total_memory
             size, environment = 1 if kind == "alone" else min(len(os.sched_getaffinity(0)), room // _WORKER_BYTES), {}

@@ -35,7 +35,7 @@ def checks(name: str, data: list[dict[str, str]], select: str, parts: dict[str, 
         options |= {"max_steps": BATCHES, "use_cpu": True, "bf16": False, "save_strategy": "no", "disable_tqdm": True}
         trainer = Checking(
             AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32"),
-            args=getattr(trl, f"{name}Config")(folder, gradient_checkpointing=False, **options),
+            args=getattr(trl, f"{name}Config")(folder, activation_checkpointing=False, **options),
             train_dataset=Dataset.from_list(data),
             peft_config=LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM"),
             **parts,

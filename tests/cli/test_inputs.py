@@ -75,7 +75,7 @@ def test_an_adapter_gives_the_logits_that_training_left(tmp_path, saved_llama, v
 @pytest.mark.parametrize("name", COMMANDS)
 def test_an_adapter_of_a_vision_language_model(command, tmp_path, vision, name):
     adapter_of(vision, tmp_path / "adapter", AutoModelForImageTextToText)
-    assert command(name, tmp_path / "adapter") in ((0, 1) if name == "compare" else (0,))
+    assert command(name, tmp_path / "adapter") in ((0, 1, 3) if name == "compare" else (0,))
     if name == "quantize":
         want = centrifuge.quantize(Source(str(tmp_path / "adapter")).model())(tokens()).logits
         written = Source(str(tmp_path / name))

@@ -14,6 +14,7 @@ from centrifuge._training.replay.segment import Segment
 Dataset = pytest.importorskip("datasets").Dataset
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 QUIET = {"use_cpu": True, "report_to": [], "logging_steps": 1, "disable_tqdm": True, "bf16": False}
+CHECKPOINTING = next(x for x in ("activation_checkpointing", "gradient_checkpointing") if hasattr(TrainingArguments, x))
 ONE_STEP = QUIET | {"max_steps": 1, "save_strategy": "no", "max_grad_norm": 0}
 SENTENCES = ["The cat sat on the mat.", "Rain is wet, mostly so.", "One two", "A longer line of plain text here."]
 
@@ -60,7 +61,7 @@ class Watch(TrainerCallback):
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_trainer_with_accumulation(tmp_path, spy, checkpointing):
     options = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4}
-    arguments = TrainingArguments(tmp_path, gradient_checkpointing=checkpointing, **ONE_STEP, **options)
+    arguments = TrainingArguments(tmp_path, **{CHECKPOINTING: checkpointing}, **ONE_STEP, **options)
     stock, trainer = (Trainer(m, arguments, train_dataset=rows(8)) for m in (build(), centrifuge.patch(build(), 0.5)))
     watch, backward = Watch(trainer), spy(spans_cpu, "backward")
     assert trainer.train().training_loss == pytest.approx(stock.train().training_loss)
