@@ -12,12 +12,12 @@ if TYPE_CHECKING:
     from centrifuge._bof4.hf.quantize import quantize
     from centrifuge._degradation.mcnemar import degradation_test
     from centrifuge._hf.wrapper import unpatch
-    from centrifuge._quoka.hf.patch import find_heads, patch_prefill
-    from centrifuge._training.hf.callback import PatchCallback
-    from centrifuge._training.hf.checking import check_gradient
-    from centrifuge._training.hf.patch import last_step, patch
-    from centrifuge._training.selection.graph import backward_filter
-    from centrifuge._training.selection.settings import DropSchedule
+    from centrifuge._quoka.hf.prefill import find_heads, patch_prefill
+    from centrifuge._training.callback import PatchCallback
+    from centrifuge._training.checking import check_gradient
+    from centrifuge._training.filtering.graph import backward_filter
+    from centrifuge._training.patch import last_step, patch
+    from centrifuge._training.settings import DropSchedule
 
 __version__ = "0.1.0"
 __all__ = [
@@ -40,15 +40,15 @@ __all__ = [
 # torch, transformers and SciPy take seconds to import, so each name is imported when it is first used.
 _HOMES = {
     "BOF4Config": "_bof4.hf.config",
-    "DropSchedule": "_training.selection.settings",
-    "PatchCallback": "_training.hf.callback",
-    "backward_filter": "_training.selection.graph",
-    "check_gradient": "_training.hf.checking",
+    "DropSchedule": "_training.settings",
+    "PatchCallback": "_training.callback",
+    "backward_filter": "_training.filtering.graph",
+    "check_gradient": "_training.checking",
     "degradation_test": "_degradation.mcnemar",
-    "find_heads": "_quoka.hf.patch",
-    "last_step": "_training.hf.patch",
-    "patch": "_training.hf.patch",
-    "patch_prefill": "_quoka.hf.patch",
+    "find_heads": "_quoka.hf.prefill",
+    "last_step": "_training.patch",
+    "patch": "_training.patch",
+    "patch_prefill": "_quoka.hf.prefill",
     "quantize": "_bof4.hf.quantize",
     "unpatch": "_hf.wrapper",
 }

@@ -5,7 +5,7 @@ from centrifuge._quoka.op import quoka_attention
 from centrifuge._quoka.paged import quoka_paged_attention
 from centrifuge._training.ops.attention import filtered_attention
 from centrifuge._training.ops.linear import filtered_linear
-from centrifuge._training.ops.shared import shared_attention
+from centrifuge._training.packing.shared import shared_attention
 
 __all__ = [
     "QuokaIndex",

@@ -17,8 +17,8 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"
 
+from centrifuge._training.filtering.replay.plan import lessons
 from centrifuge._training.ops.passes import Attention
-from centrifuge._training.replay.plan import lessons
 
 SHARED_LESSONS = lessons.known
 

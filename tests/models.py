@@ -69,6 +69,11 @@ def build(family="llama", **overrides):
     return AutoModelForCausalLM.from_config(config, **loading).train()
 
 
+def replaying_all():
+    """A `drop` that goes through the replay, and gives the stock gradient."""
+    return centrifuge.DropSchedule(0, 0, steps=1)
+
+
 def pair(family="llama", patch=None, **overrides):
     """A patched model, by default with half of its rows dropped, and an untouched twin."""
     stock = build(family, **overrides)
@@ -122,6 +127,32 @@ def attending(model, attention):
         yield
     finally:
         config._attn_implementation_internal = before
+
+
+class NoiseOfPackedRows(torch.overrides.TorchFunctionMode):
+    """From the first layer on, the stock model draws as the patched one did: for the packed rows alone."""
+
+    def __init__(self, model, stock):
+        super().__init__()
+        self.packing, self.has_begun = centrifuge.last_step(model)._step.layout.packing, False
+        first = next(m for m in stock.modules() if isinstance(m, GradientCheckpointingLayer))
+        self.hook = first.register_forward_pre_hook(lambda *_: setattr(self, "has_begun", True))
+
+    def __exit__(self, *error):
+        self.hook.remove()
+        return super().__exit__(*error)
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if (
+            self.has_begun
+            and self.packing.saves
+            and func in (F.dropout, torch.Tensor.uniform_)
+            and args[0].shape[:-1] == self.packing.shape
+        ):
+            ones = args[0].new_ones(1, self.packing.count, args[0].shape[2])
+            noise = self.packing.expand(func(ones, *args[1:], **(kwargs or {})))
+            return args[0] * noise if func is F.dropout else args[0].copy_(noise)
+        return func(*args, **(kwargs or {}))
 
 
 def oracle_forward(model, keep, **inputs):
@@ -196,7 +227,7 @@ def sparse_oracle(stock, ids, **options):
 
 
 def without_noise(model):
-    """A shared row takes its first copy's dropout, so only a model with none can match the stock one."""
+    """Packed rows draw other numbers than the batch's, so only a model with none can match the stock one."""
     for owner in (each for module in model.modules() for each in (module, getattr(module, "config", module))):
         for name, value in vars(owner).items():
             if type(value) is float and (name == "p" or re.search("drop|jitter", name)):
@@ -234,6 +265,7 @@ def step_error(model, stock, labels, **inputs):
     step = centrifuge.last_step(model)
     torch.manual_seed(5)
     inputs = {name: x for name, x in inputs.items() if name not in ("keep", "reference_loss")}
-    logits = oracle_forward(stock, step.keep, **inputs).logits
+    with NoiseOfPackedRows(model, stock):
+        logits = oracle_forward(stock, step.keep, **inputs).logits
     (token_losses(logits, labels) * step.weight).sum().backward()
     return gradient_error(model, stock)

@@ -44,12 +44,18 @@ def _losses(*models, **inputs):
 def training(stock):
     """Exact against the stock model, and filtered against the oracle."""
     model = centrifuge.patch(copy.deepcopy(stock), 0)
-    for inputs in (grouped(), left_padded()):
+    for inputs in (left_padded(), grouped()):
         torch.testing.assert_close(*_losses(model, stock, **inputs), rtol=1e-5, atol=0)
         assert gradient_error(model, stock) < 1e-3
-    assert mixer_oracle(centrifuge.patch(model, 0.5), stock, **grouped()) < 1e-3
+    saves = centrifuge.last_step(model).rows["padding"] or centrifuge.last_step(model).rows["shared"]
+    try:
+        assert mixer_oracle(centrifuge.patch(model, 0.5), stock, **grouped()) < 1e-3
+    except NotImplementedError:
+        if not saves:
+            raise
+        return "exact only"
     assert centrifuge.last_step(model).rows["dropped"] > 20
-    parts = [layer.parts for layer in model._centrifuge_patch.layers.values()]
+    parts = [layer.in_parts for layer in model._centrifuge_patch.layers.values()]
     return "linears" if not model._centrifuge_patch.attends else "in parts" if any(parts) else "yes"
 
 

@@ -202,7 +202,7 @@ STAGES = dict(
     [
         ("compile", Stage(55, _compile)),
         ("doctor", Stage(30, _check)),
-        _benchmarks("exact", 45, "exact"),
+        _benchmarks("exact", 45, "exact", "tree"),
         _benchmarks("headline", 30, *HEADLINE),
         ("profile", Stage(15, _profile)),
         ("tests", Stage(75, _tests)),

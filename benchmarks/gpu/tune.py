@@ -8,7 +8,7 @@ import math
 import statistics
 import warnings
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +20,9 @@ import centrifuge
 from centrifuge._bof4 import products as bof4_products
 from centrifuge._training.ops.passes import Attention
 from centrifuge._training.ops.rows import Rows
+from centrifuge._training.ops.tree import tree_attention
 from centrifuge._training.ops.visibility import Visibility
+from centrifuge._training.packing.shared import as_tree
 from centrifuge.cli._bench import bof4_suites, prefill_suites
 from centrifuge.cli._bench import command as bench_command
 from centrifuge.cli._bench.cases import TINYLLAMA, llama, tokens, twin
@@ -87,7 +89,7 @@ def _with_setting(build: Callable[[torch.device], Work], device: torch.device, k
         with _tuning.trying(device, {knob.name: value}):
             return work()
 
-    return _alike(device, changed, work, graphs=build is not _padded_forward)
+    return _alike(device, changed, work, graphs=getattr(build, "func", None) is not _tree)
 
 
 def _qkv(device: torch.device, heads: variants.Heads, batch: int, length: int) -> list[Tensor]:
@@ -100,7 +102,10 @@ def _batch(device: torch.device) -> tuple[int, int]:
 
 
 def _attention(kernel: str, heads: variants.Heads, device: torch.device) -> Work:
-    (q, k, v), op = _qkv(device, heads, *_batch(device)), Attention(Visibility(), heads[2] ** -0.5, None, "triton")
+    (q, k, v), op = (
+        _qkv(device, heads, *_batch(device)),
+        Attention(Visibility().spans(*_batch(device), device), heads[2] ** -0.5, None, "triton"),
+    )
     rows = Rows(torch.rand(_batch(device), device=device) < 0.5, "triton")
     saved = op.forward(q, k, v).on(rows)
     dout = torch.randn_like(saved.out)
@@ -109,12 +114,24 @@ def _attention(kernel: str, heads: variants.Heads, device: torch.device) -> Work
     return lambda: torch.cat(op.backward(saved, rows, dout), 1)
 
 
-def _padded_forward(device: torch.device) -> Work:
-    (batch, length), heads = _batch(device), variants.heads_of(TINYLLAMA)
-    real = torch.arange(length, device=device) < torch.linspace(length // 2, length, batch, device=device)[:, None]
-    op = Attention(Visibility(None, real), heads[2] ** -0.5, None, "triton")
-    inputs = _qkv(device, heads, batch, length)
-    return lambda: op.forward(*inputs).out
+def _tree(shared: float, device: torch.device) -> Work:
+    """Forward and backward, on eight documents of unequal length with a `shared` part."""
+    length, heads = _batch(device)[1], variants.heads_of(TINYLLAMA)
+    position = torch.arange(length, device=device)
+    real = position < torch.linspace(length * 7 // 8, length, 8, device=device)[:, None]
+    own = real & ((position >= shared * length) | (torch.arange(8, device=device)[:, None] == 0))
+    index = torch.where(own, own.flatten().cumsum(0).view_as(own) - 1, position).where(real, -1)
+    count = int(own.sum())
+    spans_for = cache(lambda *_: as_tree(index, count, None, None)[2])  # spans remember their kernels
+    inputs = [x[0].transpose(0, 1).contiguous().requires_grad_() for x in _qkv(device, heads, 1, count)]
+
+    @torch.enable_grad()
+    def step() -> Tensor:
+        spans = spans_for(*(_tuning.setting(device, f"attention.{x}", None) for x in ("merged", "varlen")))
+        out = tree_attention(*inputs, spans, heads[2] ** -0.5, backend="triton")
+        return torch.cat(torch.autograd.grad(out, inputs, inputs[0].detach()), 1)
+
+    return step
 
 
 def _prefill(heads: variants.Heads, device: torch.device) -> Work:
@@ -236,13 +253,14 @@ def knobs(device: torch.device) -> list[Knob]:
     first = [*attention(narrow, "dq", "dkdv"), *prefill(wide)]
     first += products("many", bof4_suites.SHAPE, 8, 16, 32) if full else products("few", few, 8)
     first += [
+        Knob("attention.merged", (True,), partial(_with_setting, partial(_tree, 3 / 4)), fastest),
         Knob("bof4.cuda", (1, 8, 16), _cuda_over_triton, always_faster),
         Knob("bof4.fused_rows", sizes(32, 64, 128, 256), _fused_over_dense, last_faster),
         crossover("quoka.crossover", "pooled", 2048, 4096, 6144, 8192, 12288, 16384, 24576),
         crossover("quoka.crossover.all", "all", 4096, 8192, 12288, 16384, 32768, 65536),
         Knob("training.least_work", sizes(1024, 2048, 4096, 8192, 16384), _patched_over_stock, _least_work),
         *attention(narrow, "forward"),
-        Knob("attention.varlen", (False,), partial(_with_setting, _padded_forward), fastest),
+        Knob("attention.varlen", (False,), partial(_with_setting, partial(_tree, 0)), fastest),
     ]
     return first + ([*attention(wide, "dq", "dkdv", "forward"), *products("few", few, 8, 16, 32)] if full else [])
 

@@ -20,13 +20,13 @@ from centrifuge._quoka import op as quoka_op
 from centrifuge._quoka.heads import queries_of
 from centrifuge._quoka.options import BUDGET, HEADS, RULES, decode_rule, model_rule
 from centrifuge._quoka.reference import Softmax
+from centrifuge._training.filtering.replay.plan import lessons
+from centrifuge._training.filtering.replay.plan.fuse import fuse
+from centrifuge._training.filtering.replay.plan.kernel import Kernel
 from centrifuge._training.ops.head import CrossEntropy
 from centrifuge._training.ops.passes import Attention, Saved
 from centrifuge._training.ops.rows import Rows
 from centrifuge._training.ops.visibility import Visibility
-from centrifuge._training.replay.plan import lessons
-from centrifuge._training.replay.plan.fuse import fuse
-from centrifuge._training.replay.plan.kernel import Kernel
 from centrifuge.cli._bench import bof4_suites, prefill_suites
 from centrifuge.cli._bench import command as bench_command
 from centrifuge.cli._bench.cases import SMOLLM2, SMOLLM2_360M, TINYLLAMA, llama, tokens
@@ -52,13 +52,18 @@ def _half_of_the_rows() -> Rows:
 
 def attention(heads: Heads, forward: bool = False, dtype: torch.dtype = BF16, softcap: float | None = None) -> None:
     """With its gathers. Our forward runs where a layer is computed again, or no library knows its mask."""
-    rows, op = _half_of_the_rows(), Attention(Visibility(), 0.1, softcap, "triton")
+    rows, op = (
+        _half_of_the_rows(),
+        Attention(Visibility().spans(*_half_of_the_rows().keep.shape, META), 0.1, softcap, "triton"),
+    )
     q, k = (_empty(*rows.keep.shape, count, heads[2], dtype=dtype) for count in heads[:2])
     saved = Saved(q, k, k, q, _empty(*q.shape[:3], dtype=torch.float32).mT.contiguous().mT).on(rows)
     if forward:
         op.forward_on(rows, saved.q, k, k, None)
     else:
         op.backward(saved, rows, saved.out)
+        every = Rows(rows.keep, "triton", rows.keep.numel())  # as in an exact step
+        op.backward(Saved(q, k, k, q, _empty(*q.shape[:3], dtype=torch.float32)).on(every), every, q.flatten(0, 1))
 
 
 def head(shape: dict[str, Any], dtype: torch.dtype = BF16, softcap: float | None = None) -> None:
@@ -80,7 +85,7 @@ class _WideProducts(TorchDispatchMode):
 
 def fused(shape: dict[str, Any]) -> None:
     """A plan is learnt from values, so one layer first runs on a few tokens."""
-    from centrifuge._training.replay.plan.on_triton import OnTriton
+    from centrifuge._training.filtering.replay.plan.on_triton import OnTriton
 
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     case = dataclasses.replace(bench_command._standard("train", META), device=device, batch=1, tokens=24, layers=1)

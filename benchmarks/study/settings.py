@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 import centrifuge
-from centrifuge._training.hf import scoring
+from centrifuge._training.model import scoring
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 DROPS = {"exact": 0, "filtered": 0.5}

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import centrifuge
-from centrifuge._training.selection import rules
+from centrifuge._training.filtering import rules
 from centrifuge.cli._shared.layouts import documents
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"

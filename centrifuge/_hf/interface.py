@@ -1,6 +1,6 @@
 """Switches a model's config to our attention, and gets at the stock attention meanwhile.
 
-A config names ours only while a training forward, a replay or a sparse prefill runs. At all other
+A config names ours only while a training pass or a sparse prefill runs. At all other
 times the model runs the attention that it was loaded with.
 """
 
@@ -8,7 +8,7 @@ import copy
 import sys
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -16,7 +16,7 @@ from typing import Any
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 
-from centrifuge._hf.masks import Deferred, MaskRead
+from centrifuge._hf.masks import Attending, Deferred, MaskRead
 from centrifuge._runtime import private
 
 NAME = "centrifuge"
@@ -25,33 +25,42 @@ _KNOWN = {"position_ids", "cache_position", "s_aux"}  # tensors that attention m
 _attention: ContextVar[Callable[..., Any] | None] = ContextVar("centrifuge_attention", default=None)
 
 
-_lock = threading.Lock()
+_lock = threading.RLock()  # a finalizer may take it
 _users: Counter[int] = Counter()
 _stock: dict[int, str | None] = {}
+
+
+@contextmanager
+def naming_ours(config: PreTrainedConfig) -> Iterator[None]:
+    """Counted, as models and autograd's threads may share one config. To all others, attention is as it was."""
+    with _lock:
+        if not _users[id(config)]:
+            _stock[id(config)] = private.attention_name(config)
+            private.name_attention(config, NAME)
+        _users[id(config)] += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _users[id(config)] -= 1
+            if not _users[id(config)]:
+                del _users[id(config)]
+                private.name_attention(config, _stock.pop(id(config)))
 
 
 @contextmanager
 def engaged(
     config: PreTrainedConfig, attention: Callable[..., Any], refusal: Callable[[str], Exception]
 ) -> Iterator[None]:
-    """Makes `attention` the model's in this thread. Counted, as models and autograd's threads may share one config."""
-    with _lock:
-        if not _users[id(config)]:
-            _stock[id(config)] = private.attention_name(config)
-            private.name_attention(config, NAME)
-        _users[id(config)] += 1
+    """Makes `attention` the model's in this thread."""
     token = _attention.set(attention)
     try:
-        yield
+        with naming_ours(config):
+            yield
     except MaskRead as error:
         raise refusal(str(error)) from None
     finally:
         _attention.reset(token)
-        with _lock:
-            _users[id(config)] -= 1
-            if not _users[id(config)]:
-                del _users[id(config)]
-                private.name_attention(config, _stock.pop(id(config)))
 
 
 def stock_name(config: Any) -> str:
@@ -88,14 +97,19 @@ def stock_attention(module: Any, *args: Any, **options: Any) -> tuple[Any, Any]:
     return AttentionInterface()[name](module, *args, **options)
 
 
-def unknown_tensors(options: dict[str, Any], given: set[str]) -> str | None:
+def unknown_tensors(options: dict[str, Any], given: Set[str]) -> str | None:
     """Why the kernels cannot take attention's `options`. `given` is the caller's own keywords, which pass unread."""
-    unknown = {name for name, x in options.items() if isinstance(x, Tensor)} - (given - {"position_bias"}) - _KNOWN
+    tensors = [name for name, x in options.items() if isinstance(x, Tensor) and name not in _KNOWN]
+    unknown = [name for name in tensors if name not in given or name == "position_bias"]
     return f"its attention takes {', '.join(sorted(unknown))}, which the kernels lack" if unknown else None
 
 
 def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **options: Any) -> Any:
-    return (_attention.get() or stock_attention)(module, query, key, value, attention_mask, **options)
+    if isinstance(attention_mask, Attending):
+        return attention_mask.attend(module, query, key, value, **options)
+    if attention := _attention.get():
+        return attention(module, query, key, value, attention_mask, **options)
+    return stock_attention(module, query, key, value, stock_mask_for(attention_mask), **options)
 
 
 def _mask(**arguments: Any) -> Any:

@@ -13,7 +13,28 @@ class MaskRead(AttributeError):
     """An AttributeError, so that `hasattr` still answers."""
 
 
-class Deferred:
+class _Opaque:
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_") or not hasattr(Tensor, name):
+            raise AttributeError(name)
+        raise MaskRead(_READ)
+
+
+class Attending(_Opaque):
+    """A mask that computes attention itself, in the place of the `original`."""
+
+    original: object
+
+    def attend(self, module: Any, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> tuple[Tensor, Any]:
+        raise NotImplementedError
+
+    def __getitem__(self, index: Any) -> "Attending":
+        if type(index) is tuple and all(type(x) is slice and not x.start and x.stop is x.step is None for x in index):
+            return self
+        raise MaskRead(_READ)
+
+
+class Deferred(_Opaque):
     """What layers get in place of a mask. It is read on first use, as models also build masks they never use."""
 
     def __init__(self, arguments: dict[str, Any]) -> None:
@@ -27,9 +48,4 @@ class Deferred:
                 start = rows.indices(count)[0]
                 fewer = {"q_length": count - start, "q_offset": offset + start, "allow_is_causal_skip": False}
                 return Deferred(self.arguments | fewer) if start else self
-        raise MaskRead(_READ)
-
-    def __getattr__(self, name: str) -> NoReturn:
-        if name.startswith("_") or not hasattr(Tensor, name):
-            raise AttributeError(name)
         raise MaskRead(_READ)

@@ -1,9 +1,10 @@
 """What a patch puts in place of a method, and `unpatch`.
 
-Wrappers are objects, not closures, so that a copied or unpickled model gets wrappers of its own.
+A copy or a pickle has the stock method in a wrapper's place, and is patched again.
 """
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -14,10 +15,27 @@ Model = TypeVar("Model", bound=nn.Module)
 TRAINING, PREFILL = "_centrifuge_patch", "_centrifuge_prefill"  # the attributes under which a model holds its patches
 
 
+def reduced_to(x: object) -> tuple[Any, ...]:
+    return operator.getitem, ((x,), 0)
+
+
+class Hook:
+    """A module's hook that is left out of copies and pickles."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+
+    def __call__(self, *args: Any) -> Any:
+        return self.function(*args)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return reduced_to(None)
+
+
 class Wrapper:
     """Stands in for a module's `forward`, or for another method."""
 
-    method = "forward"
+    method, attribute = "forward", TRAINING
 
     def __init__(self, module: nn.Module) -> None:
         self.module, self.previous, self.active = module, vars(module).get(self.method), True
@@ -31,15 +49,11 @@ class Wrapper:
         return self.previous or own.__get__(self.module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.active and torch.is_grad_enabled() and self.applies():
-            return self.filtered(*args, **kwargs)
         return self.__wrapped__(*args, **kwargs)
 
-    def applies(self) -> bool:
-        return self.module.training
-
-    def filtered(self, *args: Any, **kwargs: Any) -> Any:
-        raise NotImplementedError
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The module is still empty when this is read, so `getattr` finds its class's method."""
+        return (getattr, (self.module, self.method)) if self.previous is None else reduced_to(self.previous)
 
     def restore(self) -> bool:
         """Wraps the method again if this wrapper is surely gone, as when accelerate removes a hook that is older."""

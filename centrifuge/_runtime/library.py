@@ -9,8 +9,11 @@ from torch import Tensor
 from centrifuge._runtime import private
 
 
-def define(name: str, schema: str, compute: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    torch.library.define(f"centrifuge::{name}", schema)
+def define(
+    name: str, schema: str, compute: Callable[..., Any], fake: Callable[..., Any], capturable: bool = True
+) -> Any:
+    """An op that reads values on the host, or keeps what it derives from them, is not `capturable` in a CUDA graph."""
+    torch.library.define(f"centrifuge::{name}", schema, tags=() if capturable else (torch.Tag.cudagraph_unsafe,))
     torch.library.impl(f"centrifuge::{name}", "default", compute)
     torch.library.register_fake(f"centrifuge::{name}", fake)
     return getattr(torch.ops.centrifuge, name).default

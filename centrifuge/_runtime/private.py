@@ -31,6 +31,9 @@ backward_pass = torch._C._current_graph_task_id  # tells the running one from ea
 next_node_number = torch.autograd._get_sequence_nr
 version_of, base_of, schema_of = attrgetter("_version"), attrgetter("_base"), attrgetter("_schema")
 gradient_hooks = attrgetter("_backward_hooks")
+without_subclasses, without_memory = torch._C.DisableTorchFunctionSubclass, Tensor._make_wrapper_subclass
+set_compiler = torch._C._dynamo.eval_frame.set_eval_frame  # of this thread's new frames; returns the one before
+after_backward = torch.autograd.Variable._execution_engine.queue_callback
 
 
 def node_number(node: Any) -> int:
@@ -72,7 +75,8 @@ assert_async, grouped_mm, sdpa_choice = torch._assert_async, torch._grouped_mm, 
 cpu_attention = torch._scaled_dot_product_flash_attention_for_cpu
 cudnn_attention = torch._scaled_dot_product_cudnn_attention
 flash_attention = torch._scaled_dot_product_flash_attention
-flash_by_runs = torch.ops.aten._flash_attention_forward
+cpu_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+flash_by_runs, flash_backward = torch.ops.aten._flash_attention_forward, torch.ops.aten._flash_attention_backward
 TO_COPY, UNSAFE_VIEW, GROUPED_MM = torch.ops.aten._to_copy, torch.ops.aten._unsafe_view, torch.ops.aten._grouped_mm
 ALL_REDUCE, ALL_GATHER = "_c10d_functional::all_reduce", "_c10d_functional::all_gather_into_tensor"
 
@@ -121,6 +125,31 @@ def have_hooks(modules: list[nn.Module]) -> bool:
     return bool(forward or _every._global_backward_hooks or _every._global_backward_pre_hooks) or any(
         [m._forward_hooks or m._forward_pre_hooks or m._backward_hooks or m._backward_pre_hooks for m in modules]
     )
+
+
+_HOOKS = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
+
+
+def hooks_of(module: nn.Module) -> list[Any]:
+    """Of any kind, with those registered for all modules."""
+    tables = (table for name in _HOOKS for table in (vars(module)[name], getattr(_every, f"_global{name}")))
+    return [hook for table in tables if table for hook in table.values()]
+
+
+def drop_hooks(module: nn.Module, which: Callable[[Any], bool]) -> Callable[[], None]:
+    """Of its forward hooks. Returns what puts them back."""
+    tables = {name: x for name, x in vars(module).items() if name.startswith("_forward_")}
+    dropped = {key for name in _HOOKS[:2] for key, hook in tables[name].items() if which(hook)}
+    for name, table in tables.items() if dropped else ():
+        vars(module)[name] = type(table)((key, x) for key, x in table.items() if key not in dropped)
+    return functools.partial(vars(module).update, tables)
+
+
+CALL = "_compiled_call_impl"  # what a module's call goes to, if it is set. Copies and pickles leave it out
+
+
+def call_with_hooks(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return module._call_impl(*args, **kwargs)
 
 
 def move_hooks(old: nn.Module, new: nn.Module) -> None:

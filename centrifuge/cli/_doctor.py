@@ -19,10 +19,11 @@ from centrifuge._bof4.options import Recipe
 from centrifuge._bof4.quantizer import quantize_stack
 from centrifuge._quoka.options import RULES
 from centrifuge._runtime import backends, native
-from centrifuge._training.ops import reference
+from centrifuge._training.ops import reference, spans_merged
 from centrifuge._training.ops.attention import visibility_of
 from centrifuge._training.ops.head import CrossEntropy
 from centrifuge._training.ops.passes import Attention
+from centrifuge._training.packing.shared import as_tree
 from centrifuge.cli._bench.cases import Case, llama, tokens
 from centrifuge.cli._shared import machine
 from centrifuge.nn import BOF4Linear
@@ -74,20 +75,20 @@ def _cases(device: torch.device) -> Iterator[tuple[str, Op, Op, list[Tensor], in
     linear = [torch.randn(shape, device=device) for shape in ((2, _SEQ, 48), (80, 48), (80,))]
     qkv = [torch.randn(2, heads, _SEQ, _HEAD, device=device) for heads in (4, 2, 2)]
     position = torch.arange(_SEQ, device=device).expand(2, -1)
-    padded = {"key_mask": (position >= 3) & (position < _SEQ - 5), "documents": position // 140}
     masks = {"window": 40, "softcap": 5.0, "key_mask": position >= 3, "documents": position // 90}
     for name, kind, inputs, head_size, options in (
         ("filtered_linear", "", linear, None, {}),
         ("filtered_attention", "", qkv, _HEAD, {}),
-        ("filtered_attention", ", padded", qkv, _HEAD, padded),
+        ("filtered_attention", ", packed", qkv, _HEAD, {"documents": position // 140}),
         ("filtered_attention", ", masked", qkv, _HEAD, masks),
     ):
         op, definition = (functools.partial(getattr(home, name), keep=keep, **options) for home in (ops, reference))
         yield name + kind, op, definition, inputs, head_size
     index = torch.stack((position[0], torch.where(position[0] < 100, position[0], position[0] + 50)))
     index[1, -5:], rows = -1, [torch.randn(_SEQ + 45, heads, _HEAD, device=device) for heads in (4, 2, 2)]
-    op, definition = (functools.partial(home.shared_attention, index=index, window=120) for home in (ops, reference))
-    yield "shared_attention", op, definition, rows, _HEAD
+    for kind, window in (("", None), (", window", 120)):
+        op, definition = (functools.partial(x.shared_attention, index=index, window=window) for x in (ops, reference))
+        yield f"shared_attention{kind}", op, definition, rows, _HEAD
     targets = torch.randint(_CLASSES, (_SEQ,), device=device)
     yield (
         "fused head",
@@ -126,11 +127,17 @@ def _explain(backend: str, inputs: list[Tensor], head_size: int | None, op: Op) 
     if not head_size:
         return f"PyTorch's GEMMs; cross-entropy in {ours}"
     assert isinstance(op, functools.partial)
+    q, k, v = (x.transpose(1, 2) for x in inputs) if "keep" in op.keywords else (x[None] for x in inputs)
     if "index" in op.keywords:
-        return f"forward and backward: {ours}"
-    visibility = visibility_of(op.keywords["keep"], *map(op.keywords.get, ("window", "key_mask", "documents")))
-    forward = Attention(visibility, head_size**-0.5, op.keywords.get("softcap"), backend).library(*inputs)
-    return f"forward: {forward or ours}; backward: {ours}"
+        spans = as_tree(op.keywords["index"], q.shape[1], op.keywords["window"], None)[2]
+    else:
+        seen = visibility_of(op.keywords["keep"], *map(op.keywords.get, ("window", "key_mask", "documents")))
+        spans = seen.spans(q.shape[0], q.shape[1], q.device)
+    attention = Attention(spans, head_size**-0.5, op.keywords.get("softcap"), backend)
+    merged = "PyTorch's flash kernel, merged" if attention.kernels(q[0]) is spans_merged else ours
+    if "index" in op.keywords:
+        return f"forward and backward: {merged}"
+    return f"forward: {attention.library(q, k, v) or merged}; backward: {ours}"
 
 
 def _training_checks(device: torch.device) -> Iterator[Check]:
@@ -142,16 +149,19 @@ def _training_checks(device: torch.device) -> Iterator[Check]:
             yield Check(name, dtype, backend, why or _explain(backend, cast, head_size, op), error)
 
 
-def _step_error(device: torch.device, dtype: torch.dtype, backend: str) -> float:
-    """Of the gradient with nothing dropped, against the stock model's in float64."""
-    case = Case(device, dtype, 2, 24, 1, ())
+def _step_error(device: torch.device, dtype: torch.dtype, backend: str, replays: bool) -> float:
+    """Of the gradient with a shared prompt and nothing dropped, against the stock model's in float64."""
+    case, drop = Case(device, dtype, 2, 40, 1, ()), centrifuge.DropSchedule(0, 0, steps=1) if replays else 0
     model = llama(case, _MODEL | {"num_hidden_layers": 1, "vocab_size": 128})
     stock, ids = copy.deepcopy(model).double(), tokens(case, model)
+    ids[1, :32], ids[1, 32] = ids[0, :32], (ids[0, 32] + 1) % 128
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "Centrifuge")
-        for each in (stock, centrifuge.patch(model, 0, backend=backend)):
+        for each in (stock, centrifuge.patch(model, drop, backend=backend)):
             each(input_ids=ids, labels=ids, use_cache=False).loss.backward()
-    if reason := centrifuge.last_step(model)._step.audit.layers[0][1]:
+    if (step := centrifuge.last_step(model))._step.layout.packing.copies != 32:
+        raise RuntimeError("the prompt was not shared")
+    if replays and (reason := step._step.audit.layers[0][1]):
         raise RuntimeError(f"a layer has no plan, as {reason}")
     got, want = (torch.cat([p.grad.flatten() for p in each.parameters()]) for each in (model, stock))
     return float((got - want).norm() / want.norm())
@@ -160,8 +170,12 @@ def _step_error(device: torch.device, dtype: torch.dtype, backend: str) -> float
 def _step_checks(device: torch.device) -> Iterator[Check]:
     for dtype in _TOLERANCE:
         backend, why = _backend(device, dtype, _HEAD)
-        why = why or f"each layer by a plan, with its small ops fused in {'Triton' if backend == 'triton' else 'C++'}"
-        yield Check("patch", dtype, backend, why, functools.partial(_step_error, device, dtype, backend))
+        error, ours = functools.partial(_step_error, device, dtype, backend), "Triton" if backend == "triton" else "C++"
+        yield Check(
+            "patch", dtype, backend, why or "the model's own layers, on packed rows", functools.partial(error, False)
+        )
+        why = why or f"each layer by a plan, with its small ops fused in {ours}"
+        yield Check("patch, filtered", dtype, backend, why, functools.partial(error, True))
 
 
 def _prefill_error(op: Op, backend: str) -> float:

@@ -38,6 +38,7 @@ _SUITES = (
     "memory",
     "host",
     "exact",
+    "tree",
     "compact",
     "prefill",
     "first-token",

@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 from tqdm import tqdm
 
-from centrifuge._training.hf import scoring
+from centrifuge._training.model import scoring
 from centrifuge.cli._defaults import SCORE_TOKENS
 from centrifuge.cli._shared import layouts, machine, reading, writing
 from centrifuge.cli._shared.errors import UsageError

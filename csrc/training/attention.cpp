@@ -1,4 +1,4 @@
-// Attention over key spans, forward and filtered backward, in fp32. C ABI, loaded by ctypes.
+// Attention over a tree of rows, forward and backward, in fp32. C ABI, loaded by ctypes.
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
@@ -12,9 +12,10 @@
 // Mirrored by `_Problem` in centrifuge/_training/ops/spans_cpu.py. A "column" is one (query, head of the group).
 struct Problem {
   int64_t queries, keys, kv_heads, group, dim;  // dim is a multiple of 16
-  int64_t splits, kept;                         // backward: private copies of dk and dv; their rows
+  int64_t splits, kept;                         // backward: private copies of dk and dv; the first keys, that get them
   float scale, softcap;                         // softcap 0: none
-  const int32_t* spans;                         // [2 or 4, queries]: first key, one past the last
+  const int32_t* bounds;                        // [2, queries]: first key, one past the last; [4, ...] if kept < keys
+  const int32_t* ends;                          // [keys]: the first query that comes too late to see it
   const float *q, *dout;                        // [queries, kv_heads, group, dim]
   const float *k, *v;                           // [kv_heads, keys, dim]
   float *out, *dq;                              // as q

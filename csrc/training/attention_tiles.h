@@ -2,7 +2,7 @@
 // Included once for each instruction set, with TARGET, kLanes and kVectors defined.
 //
 // Scores are held transposed, [key, column], with columns along the vector lanes. Keys and values
-// are then read in place, a span may start at any key, and the softmax needs no shuffles.
+// are then read in place, a block may start at any key, and the softmax needs no shuffles.
 // The heads of a GQA group share a tile, so that few queries straddle the causal diagonal.
 
 // c[rows, width] (+)= a[rows, depth] b[depth, width]. b and c have rows of `width` floats.
@@ -60,31 +60,40 @@ TARGET void multiply(const Product& g) {
 struct Tile {
   const Problem& p;
   int count;
-  int64_t query[kColumns], slot[kColumns];  // slot: the column's row in q, out and lse
-  int32_t lo[kColumns] = {}, hi[kColumns] = {};
+  int64_t slot[kColumns];  // the column's row in q, out and lse
+  int32_t query[kColumns] = {}, lo[kColumns] = {}, hi[kColumns] = {};
+  int64_t key, keys, stop;  // the block of keys that is being visited, and where the last one ends
 
   TARGET Tile(const Problem& problem, int64_t head, int64_t tile) : p(problem) {
     count = static_cast<int>(std::min<int64_t>(kColumns, p.queries * p.group - tile * kColumns));
     for (int c = 0; c < count; ++c) {
       const int64_t column = tile * kColumns + c;
-      query[c] = column / p.group;
-      slot[c] = (query[c] * p.kv_heads + head) * p.group + column % p.group;
+      query[c] = static_cast<int32_t>(column / p.group);
+      slot[c] = (column / p.group * p.kv_heads + head) * p.group + column % p.group;
     }
   }
 
-  // Spans never move backwards, so the first and last columns bound the tile's keys.
-  TARGET void use_spans(int which) {
+  // Starts a walk over the first set of bounds, or the second.
+  TARGET void walk(int which) {
+    key = p.keys, keys = stop = 0;
     for (int c = 0; c < count; ++c) {
-      lo[c] = p.spans[2 * which * p.queries + query[c]];
-      hi[c] = p.spans[(2 * which + 1) * p.queries + query[c]];
+      lo[c] = p.bounds[2 * which * p.queries + query[c]];
+      hi[c] = p.bounds[(2 * which + 1) * p.queries + query[c]];
+      key = std::min<int64_t>(key, lo[c]), stop = std::max<int64_t>(stop, hi[c]);
     }
   }
-  TARGET int64_t begin() const { return lo[0]; }
-  TARGET int64_t end() const { return hi[count - 1]; }
+
+  // Moves to the next block of at most kKeys keys, past the branches that end before this tile.
+  TARGET bool next() {
+    for (key += keys; key < stop && p.ends[key] <= query[0];) ++key;
+    for (keys = std::min<int64_t>(kKeys, stop - key); keys > 0 && p.ends[key + keys - 1] <= query[0];) --keys;
+    return keys > 0;
+  }
 
   TARGET Ints sees(int c, int64_t key) const {
     const int32_t j = static_cast<int32_t>(key);
-    return (*reinterpret_cast<const Ints*>(lo + c) <= j) & (*reinterpret_cast<const Ints*>(hi + c) > j);
+    const Ints within = (*reinterpret_cast<const Ints*>(lo + c) <= j) & (*reinterpret_cast<const Ints*>(hi + c) > j);
+    return within & (*reinterpret_cast<const Ints*>(query + c) < p.ends[key]);
   }
 
   // Copies factor * source into rows [column, dim] and columns [dim, column].
@@ -108,13 +117,12 @@ TARGET void forward(const Problem& p, int64_t head, int64_t index, float* scratc
   float *q_t = scratch, *out_t = q_t + size, *s = out_t + size;
   float peak[kColumns], mass[kColumns] = {};
   Tile tile(p, head, index);
-  tile.use_spans(0);
   tile.load(p.q, p.scale, out_t, q_t);
   std::fill(out_t, out_t + size, 0.0f);
   std::fill(peak, peak + kColumns, -3e38f);
 
-  for (int64_t key = tile.begin(); key < tile.end(); key += kKeys) {
-    const int64_t keys = std::min<int64_t>(kKeys, tile.end() - key), offset = (head * p.keys + key) * dim;
+  for (tile.walk(0); tile.next();) {
+    const int64_t key = tile.key, keys = tile.keys, offset = (head * p.keys + key) * dim;
     multiply({p.k + offset, dim, 1, q_t, s, keys, kColumns, dim, false});
     for (int c = 0; c < kColumns; c += kLanes) {
       Vec top = at(peak + c), sum = {};
@@ -139,7 +147,7 @@ TARGET void forward(const Problem& p, int64_t head, int64_t index, float* scratc
   }
 }
 
-// P = exp(S - lse) and dS = P (dO v^T - dO.O). Kept keys (the first span) take five products,
+// P = exp(S - lse) and dS = P (dO v^T - dO.O). Kept keys (the first bounds) take five products,
 // for dq, dk and dv; dropped keys (the second) take three, for dq alone.
 TARGET void backward(const Problem& p, int64_t head, int64_t index, float* dk, float* dv, float* scratch) {
   const int64_t dim = p.dim, size = dim * kColumns;
@@ -158,10 +166,9 @@ TARGET void backward(const Problem& p, int64_t head, int64_t index, float* dk, f
     lse[c] = p.lse[tile.slot[c]];
   }
 
-  for (int dropped = 0; dropped < 2; ++dropped) {
-    tile.use_spans(dropped);
-    for (int64_t key = tile.begin(); key < tile.end(); key += kKeys) {
-      const int64_t keys = std::min<int64_t>(kKeys, tile.end() - key), offset = (head * p.keys + key) * dim;
+  for (int dropped = 0; dropped <= (p.kept < p.keys); ++dropped) {
+    for (tile.walk(dropped); tile.next();) {
+      const int64_t key = tile.key, keys = tile.keys, offset = (head * p.keys + key) * dim;
       multiply({p.k + offset, dim, 1, q_t, s, keys, kColumns, dim, false});
       multiply({p.v + offset, dim, 1, dout_t, ds, keys, kColumns, dim, false});
       for (int64_t j = 0; j < keys; ++j) {

@@ -1,5 +1,5 @@
 // Runs a plan's fused kernel: a list of instructions on one row at a time, which so stays in cache.
-// centrifuge/_training/replay/plan/on_cpu.py writes the list.
+// centrifuge/_training/filtering/replay/plan/on_cpu.py writes the list.
 #include <algorithm>
 #include <cmath>
 #include <cstdint>

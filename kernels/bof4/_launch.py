@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeAlias
 
 import torch
 import triton
@@ -13,8 +13,9 @@ from centrifuge.kernels import _tuning
 from centrifuge.kernels._launcher import Launcher, ceil_div, dot_precision, launcher, power_of_2
 from centrifuge.kernels.bof4 import _grouped, _multiply, _quantize
 
-if TYPE_CHECKING:
-    from centrifuge._bof4.reference import Method, Packed
+# Read by their fields, which centrifuge/_bof4/reference.py defines.
+Method: TypeAlias = Any
+Packed: TypeAlias = Any
 
 _FEW = 8  # rows of input for each expert, on average, up to which the kernel for decoding serves them
 _MANY_ROWS = 8192  # with four warps for every 16, they give each multiprocessor of an H100 some 16 warps

@@ -1,7 +1,7 @@
 """The table of a call's chunks, in one launch. `Plan` in centrifuge/_quoka/planning.py says what it holds."""
 
 import struct
-from typing import TYPE_CHECKING
+from typing import Any, TypeAlias
 
 import torch
 import triton
@@ -10,8 +10,8 @@ from torch import Tensor
 
 from centrifuge.kernels._launcher import ceil_div, launcher
 
-if TYPE_CHECKING:
-    from centrifuge._quoka.options import Rule
+# Read by their fields, which centrifuge/_quoka/options.py defines.
+Rule: TypeAlias = Any
 
 _ROWS = 64
 _NUMBERS = ["rows", "sequences", "queries", "keys", "to_come"]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import TYPE_CHECKING
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -17,9 +17,9 @@ from centrifuge.kernels.quoka._choose import choose_keys
 from centrifuge.kernels.quoka._probes import all_probes, paper_probes, pooled_probes
 from centrifuge.kernels.quoka._scores import score_keys
 
-if TYPE_CHECKING:
-    from centrifuge._quoka.planning import Plan
-    from centrifuge._quoka.reference import Softmax
+# Read by their fields, which centrifuge/_quoka/planning.py and reference.py define.
+Plan: TypeAlias = Any
+Softmax: TypeAlias = Any
 
 WAVE_BYTES = 2**29  # of scores and choices. With 8 KV heads, 32k tokens are one wave and 128k are nine.
 _SPAN = 4096  # keys that one program scores

@@ -1,10 +1,12 @@
 """Launches the attention kernels. Arguments are as in centrifuge/_training/ops/spans_reference.py."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from centrifuge.kernels import _tuning
+from centrifuge.kernels._derived import derived
 from centrifuge.kernels._launcher import Launcher, Tiling, ceil_div, dot_precision, is_hopper, launcher, power_of_2
 from centrifuge.kernels.training._attention_backward import attention_dkdv, attention_dq
 from centrifuge.kernels.training._attention_forward import attention_forward
@@ -28,7 +30,6 @@ _OTHERS = {
 
 
 _KERNELS = {"forward": attention_forward, "dq": attention_dq, "dkdv": attention_dkdv}
-_seen_by = WeakIdKeyDictionary()  # of the spans, which a step's layers share
 
 
 def tiling(name: str, padded: int, device: torch.device) -> Tiling:
@@ -52,13 +53,34 @@ def _launcher(name: str, q: Tensor, k: Tensor, softcap: float | None) -> Launche
     return launcher(_KERNELS[name], **shape, PRECISION=precision, **tiles._asdict(), **registers)
 
 
-def forward(
-    q: Tensor, k: Tensor, v: Tensor, spans: Tensor, scale: float, softcap: float | None
-) -> tuple[Tensor, Tensor]:
+def _extremes(x: Tensor, size: int) -> tuple[Tensor, ...]:
+    """The least and the greatest entry of each tile along the last axis, and where each tile starts."""
+    tiles = torch.cat((x, x[..., -1:].expand(*x.shape[:-1], -x.shape[-1] % size)), -1).unflatten(-1, (-1, size))
+    return *tiles.aminmax(dim=-1), torch.arange(0, x.shape[-1], size, device=x.device, dtype=x.dtype)
+
+
+def _tile_lists(spans: Any, queries: int, keys: int, by_key: bool) -> Tensor:
+    """The `Lists` of `_tiles.py`, for tiles of so many queries and keys. Nothing waits for the device."""
+    least, most, query = (x[..., None] for x in _extremes(spans.bounds, queries))
+    soonest, latest, key = _extremes(spans.ends, keys)
+    some = (least[0] < key + keys) & (key < most[1]) & (query < latest)
+    whole = (most[0] <= key) & (key + keys <= least[1]) & (query + queries <= soonest)
+    some, whole = (some.T, whole.T) if by_key else (some, whole)
+    order = (some.byte() + whole).argsort(dim=1, descending=True, stable=True)
+    return torch.cat([x.int() for x in (whole.sum(1, keepdim=True), some.sum(1, keepdim=True), order)], 1)
+
+
+def _mask(spans: Any, launch: Launcher, by_key: bool = False) -> tuple[Tensor, Tensor, Tensor]:
+    rows, step = launch.options["ROWS"], launch.options["STEP"]
+    tiles = (step, rows, True) if by_key else (rows, step, False)
+    return spans.bounds, spans.ends, derived(spans.bounds, tiles, lambda: _tile_lists(spans, *tiles))
+
+
+def forward(q: Tensor, k: Tensor, v: Tensor, spans: Any, scale: float, softcap: float | None) -> tuple[Tensor, Tensor]:
     (queries, heads, _), launch = q.shape, _launcher("forward", q, k, softcap)
     out, lse = torch.empty_like(q), q.new_empty(queries, heads, dtype=torch.float32)
     programs = ceil_div(queries, launch.options["ROWS"]) * heads
-    launch(programs, (q, k, v, out, lse, spans), queries, float(scale), float(softcap or 0))
+    launch(programs, (q, k, v, out, lse, *_mask(spans, launch)), queries, len(k), float(scale), float(softcap or 0))
     return out, lse
 
 
@@ -75,30 +97,32 @@ def backward(
     v: Tensor,
     out: Tensor,
     lse: Tensor,
-    spans: Tensor,
+    spans: Any,
     scale: float,
     softcap: float | None,
-    kept: int,
+    kept: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    (queries, heads, dim), kv_heads = q.shape, k.shape[1]
-    scalars = queries, float(scale), float(softcap or 0)
+    (queries, heads, dim), kv_heads, scalars = q.shape, k.shape[1], (float(scale), float(softcap or 0))
     dq, statistics = torch.empty_like(q), lse.new_empty(heads, 2, 16 * ceil_div(queries, 16))
     launch = _launcher("dq", q, k, softcap)
-    launch(
-        ceil_div(queries, launch.options["ROWS"]) * heads, (q, k, v, out, dout, lse, statistics, dq, spans), *scalars
-    )
+    programs = ceil_div(queries, launch.options["ROWS"]) * heads
+    launch(programs, (q, k, v, out, dout, lse, statistics, dq, *_mask(spans, launch)), queries, len(k), *scalars)
 
-    if (seen_by := _seen_by.get(spans)) is None:
-        # A key is seen from the first query whose span ends after it, to the last whose span starts by it.
-        key = torch.arange(kept, dtype=torch.int32, device=q.device).repeat(2, 1)
-        seen_by = _seen_by[spans] = torch.searchsorted(spans[:2].flip(0), key, right=True, out_int32=True)
+    if kept is not None:
+        k, v, spans = (
+            k.index_select(0, kept),
+            v.index_select(0, kept),
+            derived(spans.bounds, "kept", lambda: spans.of_keys(kept)),
+        )
     launch = _launcher("dkdv", q, k, softcap)
-    tiles = ceil_div(kept, launch.options["ROWS"])
+    tiles = ceil_div(len(k), launch.options["ROWS"])
     parts = _parts(tiles, heads, kv_heads)
     # Whether a group is split depends on the length, and the kernel's variant must not.
-    dkdv = q.new_empty(2, kept, parts, dim, dtype=torch.float32 if heads > kv_heads else q.dtype)
-    launch(tiles * parts, (q, k, v, dout, statistics, dkdv, seen_by), *scalars, parts, kept)
+    dkdv = q.new_empty(2, len(k), parts, dim, dtype=torch.float32 if heads > kv_heads else q.dtype)
+    launch(
+        tiles * parts, (q, k, v, dout, statistics, dkdv, *_mask(spans, launch, True)), queries, len(k), *scalars, parts
+    )
     if parts > kv_heads:
-        dkdv = dkdv.view(2, kept, kv_heads, -1, dim).sum(3)
-    dk, dv = dkdv.to(q.dtype).unbind()
+        dkdv = dkdv.view(2, len(k), kv_heads, -1, dim).sum(3)
+    dk, dv = (x.to(q.dtype, copy=True) for x in dkdv)  # an op's results may not share memory
     return dq, dk, dv

@@ -1,7 +1,8 @@
 """Device functions that the attention kernels share.
 
 A program owns a tile of rows (queries, or keys for dk and dv) and streams over the other kind.
-Each of its rows has a span in that stream, and spans never move backwards.
+Its row of `Lists` has the number of tiles that it sees whole, the number that it sees at all, and then those tiles,
+the whole ones first. Query i sees key j if Bounds[0, i] <= j < Bounds[1, i] and i < Ends[j].
 """
 
 import triton
@@ -40,31 +41,23 @@ def store_rows(
 
 
 @triton.jit
-def load_spans(spans: tl.tensor, start: tl.tensor, count: tl.tensor, ROWS: tl.constexpr) -> tuple:
-    """Each row's [lo, hi). Rows past the end repeat the last one."""
-    row = tl.minimum(start + tl.arange(0, ROWS), count - 1)
-    return tl.load(spans + row), tl.load(spans + count + row)
-
-
-@triton.jit
-def stage_bounds(
-    spans: tl.tensor, start: tl.tensor, count: tl.tensor, ROWS: tl.constexpr, STEP: tl.constexpr, STAGE: tl.constexpr
-) -> tuple:
-    """Cuts what a tile sees in three. All rows see all of stage 1, so only stages 0 and 2 need a mask."""
-    last = tl.minimum(start + ROWS, count) - 1
-    begin, end = tl.load(spans + start), tl.load(spans + count + last)
-    inner_begin = tl.minimum(begin + tl.cdiv(tl.load(spans + last) - begin, STEP) * STEP, end)
-    inner_end = inner_begin + tl.maximum(tl.load(spans + count + start) - inner_begin, 0) // STEP * STEP
-    if STAGE == 0:
-        return begin, inner_begin
-    elif STAGE == 1:
-        return inner_begin, inner_end
+def stage_of(lists: tl.tensor, MASKED: tl.constexpr) -> tuple:
+    """Where the tiles that need no mask lie in a row of Lists, or those that need one."""
+    if MASKED:
+        return 2 + tl.load(lists), 2 + tl.load(lists + 1)
     else:
-        return inner_end, end
+        return 2, 2 + tl.load(lists)
 
 
 @triton.jit
-def hide(x: tl.tensor, lo: tl.tensor, hi: tl.tensor, start: tl.tensor) -> tl.tensor:
-    """-inf outside each row's span, for columns that begin at `start`."""
-    column = tl.arange(0, x.shape[1])[None, :]
-    return tl.where(((lo - start)[:, None] <= column) & (column < (hi - start)[:, None]), x, float("-inf"))
+def load_bounds(bounds: tl.tensor, row: tl.tensor, queries: tl.tensor) -> tuple:
+    """Rows past the end see nothing."""
+    return tl.load(bounds + row, mask=row < queries, other=0), tl.load(
+        bounds + queries + row, mask=row < queries, other=0
+    )
+
+
+@triton.jit
+def hide(x: tl.tensor, query: tl.tensor, lo: tl.tensor, hi: tl.tensor, key: tl.tensor, end: tl.tensor) -> tl.tensor:
+    """-inf where the query does not see the key. The arguments broadcast against x."""
+    return tl.where((lo <= key) & (key < hi) & (query < end), x, float("-inf"))

@@ -13,7 +13,7 @@ from models import build, grouped
 
 from centrifuge._bof4 import on_cpu
 from centrifuge._quoka import on_cpu as quoka_on_cpu
-from centrifuge._training.ops import spans_cpu
+from centrifuge._training.ops import spans_cpu, spans_merged
 from centrifuge.cli._bench import bof4_suites, cases, compact_suite, exact_suite, host_suite, peers, suites
 from centrifuge.cli._bench import command as bench_command
 from centrifuge.cli._bench.results import Results
@@ -273,7 +273,7 @@ def test_the_compact_suite(tmp_path, spy):
     found = {(row.settings["candidate"], row.baseline, row.metric) for row in Results.read(out).rows}
     assert found >= compact_suite.TARGETS.keys()
     assert {("half padding", peer, "step") for peer in ("padding-free", "packing")} <= found
-    assert {36 + 8 * 11, 36 + 4 * 11, 8 * 47} <= {len(call[0]) for call in backward}
+    assert {36 + 8 * 12, 48 + 15 * 8} <= {len(call[0]) for call in backward}
 
 
 def test_the_exact_suite_compiles_its_peer_which_computes_the_stock_loss(tmp_path, monkeypatch):
@@ -288,6 +288,15 @@ def test_the_exact_suite_compiles_its_peer_which_computes_the_stock_loss(tmp_pat
     ids, real, labels = grouped().values()
     peer = peers.with_flash_attention(build(), ids.device)
     torch.testing.assert_close(peer(**peers.padding_free(ids, labels, real)).loss, build()(**grouped()).loss)
+
+
+def test_the_tree_suite_times_both_kinds_of_kernel(tmp_path, spy):
+    own, merged, out = spy(spans_cpu, "backward"), spy(spans_merged, "backward"), tmp_path / "results.json"
+    assert (
+        main(["bench", "--suite", "tree", "--tokens", "40", "--batch", "3", "--device", "cpu", "--out", str(out)]) == 0
+    )
+    assert {len(call[0]) for call in own} == {len(call[0]) for call in merged} == {40 + 3 * 16}
+    assert len(Results.read(out).rows) == 3
 
 
 def test_the_hybrid_suite_counts_the_backwards_gemms(tmp_path, monkeypatch):

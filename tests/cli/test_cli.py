@@ -97,7 +97,7 @@ def test_bad_data_files(tmp_path, monkeypatch, name, content, message):
 def test_doctor(capsys):
     assert main(["doctor", "--device", "cpu"]) == 0
     printed = capsys.readouterr().out
-    assert printed.count("ok, error") == 45
+    assert printed.count("ok, error") == 51
     assert f"backward: C++ ({native.ISAS[native.best_isa()]})" in printed
 
 
@@ -120,7 +120,7 @@ def test_doctor_prints_as_it_goes(capsys, monkeypatch):
 
 
 def test_doctor_finds_a_wrong_fused_kernel(capsys, monkeypatch):
-    monkeypatch.setattr("centrifuge._training.replay.plan.on_cpu.OnCPU.__call__", lambda *_: None)
+    monkeypatch.setattr("centrifuge._training.filtering.replay.plan.on_cpu.OnCPU.__call__", lambda *_: None)
     assert main(["doctor", "--device", "cpu"]) == 1
     assert len(re.findall("patch.*FAILED.*threw it away", capsys.readouterr().out)) == 3
 

@@ -62,7 +62,7 @@ def test_the_rehearsal_runs_every_stage_with_every_optional_package_hidden(tmp_p
         *("train", "train", "prefill", "prefill", "prefill", "prefill", "bof4")
     ]
     exact = Results.read(out / "exact.json")
-    assert all("flash attention with compiled layers" in row.baseline for row in exact.rows)
+    assert all("with compiled layers" in row.baseline or row.suite == "tree" for row in exact.rows)
     assert (len(exact.rows) > 1, "Liger: not measured, as its kernels need a GPU" in exact.notes) == (True, True)
     assert "bitsandbytes: not measured, as it is not installed" in Results.read(out / "bof4.json").notes
     if tuning:

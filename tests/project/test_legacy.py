@@ -1,5 +1,7 @@
 """Released pickles keep opening. The samples are frozen."""
 
+import pickle
+import pickletools
 import pkgutil
 import subprocess
 import sys
@@ -7,8 +9,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from models import grouped
+from tiny import tiny
 
 import centrifuge
+from centrifuge import pickles
 
 SAMPLES = Path(__file__).parents[1] / "samples/pickles-v1"
 
@@ -95,3 +100,23 @@ def test_pickles_of_version_2(name, stock):
     model.train()(ids, labels=ids, use_cache=False).loss.backward()
     assert centrifuge.last_step(model).rows["dropped"]
     assert_same_logits(model.eval(), ids, want)
+
+
+def test_a_pickle_of_version_3(stock):
+    model, ids, want = torch.load(SAMPLES.with_name("pickles-v3") / "patched.pt", weights_only=False).values()
+    model(ids, labels=ids, use_cache=False).loss.backward()
+    assert centrifuge.last_step(model).keep.sum() in (24, 25)  # halfway through its schedule
+    assert_same_logits(model.eval(), ids, want)
+    assert_same_logits(centrifuge.unpatch(model), ids, stock["want"])
+
+
+def test_a_new_pickle_names_no_class_of_ours_and_a_newer_one_is_refused(monkeypatch):
+    model = centrifuge.patch(centrifuge.patch_prefill(tiny("lfm2")), centrifuge.DropSchedule(0.5, 0.2, steps=9))
+    model(**grouped()).loss.backward()
+    strings = {x for _, x, _ in pickletools.genops(pickle.dumps(model)) if isinstance(x, str)}
+    assert {x for x in strings if x.startswith("centrifuge")} == {"centrifuge.pickles"}
+    monkeypatch.setattr(pickles, "VERSION", 4)
+    newer = pickle.dumps(model)
+    monkeypatch.undo()
+    with pytest.raises(ValueError, match="format 4; upgrade"):
+        pickle.loads(newer)

@@ -1,7 +1,6 @@
 """The Python code that only a GPU reaches, on a pretended one."""
 
 import functools
-import random
 
 import pytest
 import torch
@@ -15,14 +14,13 @@ from torch.utils._python_dispatch import _disable_current_modes
 import centrifuge
 from centrifuge._quoka import op
 from centrifuge._training.ops import libraries, reference
-from centrifuge._training.ops.attention import visibility_of
 from centrifuge._training.ops.head import CrossEntropy
 from centrifuge.cli import _doctor
 from centrifuge.cli._bench import host_suite
 from centrifuge.cli._bench.cases import Case
 from centrifuge.kernels import _tuning
 from centrifuge.nn import BOF4Linear
-from centrifuge.ops import filtered_attention, quoka_attention, quoka_paged_attention
+from centrifuge.ops import filtered_attention, quoka_attention, quoka_paged_attention, shared_attention
 
 triton = pytest.importorskip("triton")
 pytestmark = pytest.mark.skipif(ON_GPU, reason="test_gpu.py runs on a real one")
@@ -48,9 +46,9 @@ def attention_error(batch=2, seq=20, kv_heads=1, **masks):
     [
         (SDPBackend.CUDNN_ATTENTION, ["_scaled_dot_product_cudnn_attention"]),
         (SDPBackend.FLASH_ATTENTION, ["_scaled_dot_product_flash_attention"]),
-        (SDPBackend.EFFICIENT_ATTENTION, []),
+        (SDPBackend.EFFICIENT_ATTENTION, ["_flash_attention_forward"]),
     ],
-    ids=["cuDNN", "flash", "ours"],
+    ids=["cuDNN", "flash", "by lengths"],
 )
 def test_each_forward_feeds_the_triton_backward(choice, called, monkeypatch):
     with pretending(monkeypatch, choice) as calls:
@@ -64,22 +62,21 @@ POSITION = torch.arange(20).expand(2, -1)
 @pytest.mark.parametrize(
     ("masks", "by_runs"),
     [
-        ({"key_mask": torch.tensor([[20], [7]]) > POSITION}, True),
-        ({"key_mask": (POSITION > 2) & (POSITION < 18), "documents": POSITION // 8}, True),
+        ({"documents": POSITION // 8}, True),
         ({"key_mask": POSITION != 9}, False),
         ({"window": 5}, False),
         ({"documents": POSITION // 8, "softcap": 2.0}, False),
     ],
-    ids=["padded", "packed and padded", "a hole", "a window", "capped"],
+    ids=["packed", "a hole", "a window", "capped"],
 )
-def test_padding_and_documents_keep_the_librarys_forward(masks, by_runs, gpu, poisoned_empty):
+def test_documents_keep_the_librarys_forward(masks, by_runs, gpu, poisoned_empty):
     assert attention_error(**masks) < 3e-3
     assert gpu == ["_flash_attention_forward"] * by_runs
 
 
 def test_long_runs_go_to_flash_even_where_sdpa_prefers_cudnn(monkeypatch):
     with pretending(monkeypatch, SDPBackend.CUDNN_ATTENTION) as calls:
-        assert attention_error(1, 140, 2, key_mask=torch.arange(140)[None] > 4) < 3e-3
+        assert attention_error(1, 140, 2, documents=(torch.arange(140)[None] > 4).long()) < 3e-3
     assert calls == ["_flash_attention_forward"]
 
 
@@ -100,22 +97,15 @@ def test_a_tuning_table_can_turn_the_runs_off(gpu):
     assert not gpu
 
 
-def test_runs_show_each_row_the_keys_that_the_mask_does():
-    draw, found = random.Random(0), 0
-    for _ in range(400):
-        shape = draw.choice([1, 3]), draw.randrange(1, 9)
-        real, documents = torch.rand(shape) < draw.choice([0.3, 0.8, 1]), (torch.rand(shape) < 0.3).cumsum(1)
-        masks = draw.choice([None, None, 1, 3]), real, draw.choice([None, documents])
-        visibility, row = visibility_of(real, *masks), torch.arange(real.numel())
-        first = row - row % shape[1] + (0 if visibility.first is None else visibility.first.flatten())
-        want = (row >= first[:, None]) & (row <= row[:, None]) & real.flatten()
-        if runs := visibility.runs(*shape, CPU):
-            start, stop = runs.boundaries[:-1].repeat_interleave(runs.boundaries.diff()), (row + 1).int()
-            start[runs.padding], stop[runs.padding] = runs.spans
-            assert torch.equal((row >= start[:, None]) & (row < stop[:, None]), want)
-            assert runs.longest == runs.boundaries.diff().max()
-            found += 1
-    assert 150 < found < 350
+@pytest.mark.parametrize("merged", [False, True])
+def test_a_tree_goes_to_the_flash_kernel_once_for_each_depth_if_the_table_says_so(merged, gpu, poisoned_empty):
+    index = torch.tensor([[0, 1, 2, 3, 4, 5], [0, 1, 2, 6, 7, -1], [0, 1, 2, 3, 8, 9], [10, 11, 12, -1, -1, -1]])
+    dout, *inputs = (torch.randn(13, heads, 16).half() for heads in (2, 2, 1, 1))
+    with _tuning.trying(CPU, {"attention.merged": merged}):
+        got = results(shared_attention, inputs, dout, index)
+    want = results(reference.shared_attention, [x.double() for x in inputs], dout, index)
+    assert max(map(relative_error, got, want)) < 3e-3
+    assert gpu == [f"_flash_attention_{x}" for x in ("forward", "backward") for _ in range(3 * merged)]
 
 
 def test_a_step_with_dropout_and_an_odd_vocabulary(gpu, monkeypatch):
@@ -209,7 +199,7 @@ def test_bad_pages_are_refused_on_the_device(gpu, monkeypatch):
 
 def test_doctor_names_and_checks_the_gpus_paths(gpu, capsys):
     checks = {(check.op, check.dtype): check for check in _doctor.checks(CPU)}
-    assert checks["filtered_attention, padded", torch.float16].why == "forward: PyTorch flash; backward: Triton"
+    assert checks["filtered_attention, packed", torch.float16].why.startswith("forward: PyTorch's flash kernel")
     assert checks["filtered_attention, masked", torch.float16].why == "forward: Triton; backward: Triton"
-    assert checks["patch", torch.float16].run()
+    assert checks["patch, filtered", torch.float16].run()
     assert "fused in Triton" in capsys.readouterr().out

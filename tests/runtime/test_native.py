@@ -91,9 +91,9 @@ def test_keys_past_two_to_the_31_elements():
     q, dout = torch.randn(2, 3, 1, dim)
     spans = torch.tensor([[0], [0], [keys - 4], [keys]], dtype=torch.int32).repeat(1, 3)
     out, lse, dq, dkv = torch.empty_like(q), torch.empty(3, 1), torch.empty_like(q), torch.zeros(2, 3, dim)
-    shared = {"q": q, "k": k, "v": k, "out": out, "lse": lse}
-    spans_cpu._launch("forward", 0.1, None, 1, spans=spans[2:], **shared)
-    spans_cpu._launch("backward", 0.1, None, 1, spans=spans, dout=dout, dq=dq, dk=dkv[0], dv=dkv[1], **shared)
+    shared = {"ends": torch.full((keys,), 3, dtype=torch.int32), "q": q, "k": k, "v": k, "out": out, "lse": lse}
+    spans_cpu._launch("forward", 0.1, None, 1, bounds=spans[2:], **shared)
+    spans_cpu._launch("backward", 0.1, None, 1, bounds=spans, dout=dout, dq=dq, dk=dkv[0], dv=dkv[1], **shared)
     want = (q.requires_grad_() @ k[0, -4:].T * 0.1).softmax(-1) @ k[0, -4:]
     torch.testing.assert_close((out, dq), (want, *torch.autograd.grad(want, q, dout)))
     assert not dkv.any()  # those keys were dropped ones

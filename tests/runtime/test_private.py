@@ -1,6 +1,7 @@
 """Each private name of another library still means what `centrifuge._runtime.private` takes it for."""
 
 import ast
+import copy
 import inspect
 import pkgutil
 import re
@@ -199,7 +200,7 @@ def _():
     assert private.GROUPED_MM.default in ops.calls
 
 
-@checks("sdpa_choice cpu_attention")
+@checks("sdpa_choice cpu_attention cpu_attention_backward")
 def _():
     x = torch.randn(1, 1, 5, 8)
     choice = private.sdpa_choice(x, x, x, is_causal=True, scale=1.0, enable_gqa=True)
@@ -207,6 +208,9 @@ def _():
     out, lse = private.cpu_attention(x, x, x, 0.0, True, scale=1.0)
     torch.testing.assert_close(out, F.scaled_dot_product_attention(x, x, x, is_causal=True, scale=1.0))
     torch.testing.assert_close(lse[..., -1], (x @ x.mT).logsumexp(-1)[..., -1])
+    q = x.clone().requires_grad_()
+    (want,) = torch.autograd.grad(F.scaled_dot_product_attention(q, x, x, is_causal=True, scale=1.0), q, x)
+    torch.testing.assert_close(private.cpu_attention_backward(x, x, x, x, out, lse, 0.0, True, scale=1.0)[0], want)
 
 
 def takes(op, arguments):
@@ -252,6 +256,64 @@ def _():
         private.move_hooks(old, new)
         found = private.have_hooks([new]), private.has_backward_hooks(new), private.has_own_forward_hooks(new)
         assert found == (True, "backward" in kind, "forward" in kind)
+
+
+@checks("flash_backward")
+def _():
+    names = " ".join(x.name for x in private.flash_backward.default._schema.arguments)
+    assert names.startswith(f"grad_out query key value out logsumexp {RUNS} dropout_p is_causal rng_state unused")
+
+
+@checks("_HOOKS hooks_of drop_hooks")
+def _():
+    module = nn.Identity()
+    for kind in ("forward_pre_hook", "forward_hook", "full_backward_pre_hook", "full_backward_hook"):
+        getattr(module, f"register_{kind}")(print)
+    with nn.modules.module.register_module_forward_hook(repr):
+        assert private.hooks_of(module) == [print, print, repr, print, print]
+    put_back = private.drop_hooks(module, lambda hook: hook is print)
+    assert not private.has_own_forward_hooks(module)
+    put_back()
+    assert private.hooks_of(module) == [print] * 4
+
+
+@checks("CALL call_with_hooks")
+def _():
+    module = nn.Identity()
+    module.register_forward_hook(lambda *given: given[2] + 1)
+    module.compile()
+    assert private.CALL in vars(module)
+    vars(module)[private.CALL] = lambda x: 10 * private.call_with_hooks(module, x)
+    assert (module(1), copy.deepcopy(module)(1)) == (20, 2)
+
+
+@checks("without_subclasses without_memory")
+def _():
+    class Closed(torch.Tensor):
+        __torch_function__ = __torch_dispatch__ = classmethod(lambda *_: "closed")
+
+    x = private.without_memory(Closed, (2, 3), dtype=torch.half, device="cpu")
+    assert x.shape == "closed"
+    with private.without_subclasses():
+        assert (x.shape, x.dtype) == ((2, 3), torch.half)
+
+
+@checks("set_compiler")
+def _():
+    @torch.compiler.disable(recursive=False)
+    def peek():
+        private.set_compiler(found := private.set_compiler(None))
+        return found is not None
+
+    assert (peek(), torch.compile(lambda x: (x + 1, peek()), backend="eager")(torch.ones(1))[1]) == (False, True)
+
+
+@checks("after_backward")
+def _():
+    x, seen = torch.ones(1, requires_grad=True), []
+    (y := x * 2).register_hook(lambda _: private.after_backward(lambda: seen.append(x.grad.item())))
+    y.backward()
+    assert seen == [2]
 
 
 @checks("Convertible")

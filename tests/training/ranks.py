@@ -11,11 +11,13 @@ import torch.distributed as dist
 from models import build, checkpointed, gradients, grouped, oracle_forward, token_losses, tokens
 from tiny import tiny
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import centrifuge
+from centrifuge._training.model import probing
 
 FOLDER = Path(sys.argv[1])
 POSITION = torch.arange(24).expand(3, -1)
@@ -279,13 +281,29 @@ def sequence_parallel():
 
 
 def fsdp1():
-    for original in (False, True):
+    """Exact, with a wrapper for each layer, and also one for each linear, as PEFT's policy has for its adapters."""
+    stock, inputs = build(), grouped()
+    inputs["input_ids"][:, 0] = torch.arange(3, 7) if dist.get_rank() else 3
+    stock(**inputs).loss.backward()
+    for p in stock.parameters():
+        dist.all_reduce(p.grad.div_(2))
+        p.data -= p.grad
+    probing._IN_STEP = 256
+    for original, kinds in ((False, ()), (True, ()), (True, (torch.nn.Linear,))):
+        model = checkpointed(build()) if original else build()
+        policy = ModuleWrapPolicy({type(model.model.layers[0]), *kinds})
         wrapped = FullyShardedDataParallel(
-            centrifuge.patch(build(), 0.5), device_id=torch.device("cpu"), use_orig_params=original
+            model, auto_wrap_policy=policy, device_id=torch.device("cpu"), use_orig_params=original
         )
-        for attempt, argument in ((centrifuge.patch, wrapped), (wrapped, tokens())):
-            with pytest.raises(NotImplementedError, match=r"FSDP1.*fully_shard"):
-                attempt(argument)
+        centrifuge.patch(wrapped)(**inputs).loss.backward()
+        torch.optim.SGD(wrapped.parameters(), 1).step()
+        rows = centrifuge.last_step(wrapped).rows
+        assert (rows["padding"], rows["shared"]) == (11, 0 if dist.get_rank() else 106)
+        with FullyShardedDataParallel.summon_full_params(wrapped):
+            torch.testing.assert_close(list(model.parameters()), list(stock.parameters()), rtol=1e-4, atol=1e-5)
+        for attempt in (lambda m: centrifuge.patch(m, 0.5), lambda m: m(tokens(), keep=POSITION > 3)):
+            with pytest.raises(NotImplementedError, match=r"FSDP1.*drop at 0.*fully_shard"):
+                attempt(wrapped)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Exact savings: the stock loss and gradient, from fewer rows."""
 
+import contextlib
 import copy
 import random
 
@@ -23,7 +24,7 @@ from models import (
 
 import centrifuge
 from centrifuge._training.ops.head import CrossEntropy
-from centrifuge._training.selection import copies
+from centrifuge._training.packing import copies
 
 NO_NOISE = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "hidden_dropout": 0.0, "router_jitter_noise": 0.0}
 POSITION = torch.arange(48)
@@ -34,10 +35,10 @@ def exact(family="llama", drop=0, options=None, **overrides):
 
 
 def rows_seen(model):
-    """A list that gets the first layer's packed rows in each pass, or None."""
-    seen, layer = [], next(m for m in model.modules() if hasattr(vars(m).get("forward"), "segment"))
-    segment, run = layer.forward.segment, layer.forward.segment.run
-    segment.run = lambda *args: seen.append(args[5][0].rows.count if len(args) > 5 else None) or run(*args)
+    """A list that gets the shape of the first layer's input at each call, the probe's too."""
+    seen, norm = [], next(m for m in next(iter(model._centrifuge_patch.layers)).modules() if "Norm" in type(m).__name__)
+    forward = norm.forward
+    norm.forward = lambda x: seen.append(x.shape[:2]) or forward(x)
     return seen
 
 
@@ -59,7 +60,7 @@ def test_each_family_has_the_stock_loss_and_gradient(family):
     model, stock = exact(family)
     assert stock_error(model, stock, **grouped()) < 1e-4
     rows = centrifuge.last_step(model).rows
-    assert rows == {"padding": 11, "shared": 106, "no_gradient": 4, "dropped": 0, "computed": 71}
+    assert rows == {"padding": 11, "shared": 106, "no_gradient": 0, "dropped": 0, "computed": 75}
 
 
 @pytest.mark.parametrize("backend", ALL)
@@ -98,7 +99,7 @@ def random_batch(pick):
     return inputs | {"labels": ids.masked_fill(~real | (torch.rand(ids.shape) < pick.random() * 0.8), -100)}
 
 
-@pytest.mark.filterwarnings("ignore:Centrifuge computes every (row from some layer|copy)")  # holes, under a window
+@pytest.mark.filterwarnings("ignore:Centrifuge computes .*(a mask shows copies|no position_ids)")
 @pytest.mark.parametrize("seeds", [(*range(7), 24), pytest.param(range(8, 80), marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize("family", ["llama", "gemma2", "mixtral"])
 def test_random_trees(family, seeds):
@@ -142,7 +143,9 @@ def test_near_misses_are_no_copies(miss):
         ids[:, 31 if miss == "short" else 0] = torch.tensor([3, 4])
         for each in (model, stock) if miss == "equal embeddings" else ():
             each.model.embed_tokens.weight.data[4] = each.model.embed_tokens.weight.data[3]
-    assert stock_error(model, stock, **inputs) < 1e-4
+    named = {"other positions": "position_ids differs", "other embeddings": "the embedding.* differs"}.get(miss)
+    with pytest.warns(UserWarning, match=named) if named else contextlib.nullcontext():
+        assert stock_error(model, stock, **inputs) < 1e-4
     assert centrifuge.last_step(model).rows["shared"] == 0
 
 
@@ -171,19 +174,25 @@ def test_every_gemm_shrinks_and_the_head_sees_a_shared_row_once(spy):
 @pytest.mark.parametrize("family", USUAL)
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.rare(when=lambda family, checkpointing: checkpointing and family != "llama")
-def test_copies_that_are_kept_differently_are_taken_apart(family, way, checkpointing):
-    (model, stock), inputs = exact(family), grouped()
+def test_copies_that_are_kept_differently(family, way, checkpointing):
+    """`keep=` makes them no copies, at any drop. `backward_filter` comes too late for that, and keeps them all."""
+    (model, stock), inputs = exact(family, 0.5 * (way != "keep")), grouped()
     if checkpointing:
         checkpointed(model)
     keep = (torch.rand(4, 48) < 0.6) & inputs["attention_mask"]
+    keep[1, :34] = keep[2, :34] = keep[0, :34]
     if way == "keep":
         assert step_error(model, stock, keep=keep, **inputs) < 1e-4
+        assert torch.equal(centrifuge.last_step(model).keep, keep)
     else:
         labels = inputs.pop("labels")
-        centrifuge.backward_filter(token_losses(model(**inputs).logits, labels)[keep].sum(), keep).backward()
-        token_losses(oracle_forward(stock, keep, **inputs).logits, labels)[keep].sum().backward()
+        with pytest.warns(UserWarning, match="keeps all copies"):
+            centrifuge.backward_filter(token_losses(model(**inputs).logits, labels)[keep].sum(), keep).backward()
+        widened = centrifuge.last_step(model).keep
+        assert torch.equal(widened[:, :34], keep[:, :34].any(0).expand(4, -1))
+        token_losses(oracle_forward(stock, widened, **inputs).logits, labels)[keep].sum().backward()
         assert gradient_error(model, stock) < 1e-4
-    assert centrifuge.last_step(model).rows["shared"] == 106
+    assert centrifuge.last_step(model).rows["shared"] == (68 if way == "keep" else 106)
 
 
 @pytest.mark.parametrize("select", ["sample", "random", "loss", "entropy"])
@@ -195,8 +204,8 @@ def test_a_rule_keeps_all_copies_or_none(select):
     assert 30 < step.rows["computed"] < 42
 
 
-def test_no_backward_for_a_sequence_of_zero_advantage_until_a_second_loss_reaches_it():
-    (model, stock), inputs = exact(), grouped()
+def test_the_replay_skips_a_sequence_of_zero_advantage_until_a_second_loss_reaches_it():
+    (model, stock), inputs = exact(drop=centrifuge.DropSchedule(0, 0, steps=2)), grouped()
     labels, real = inputs.pop("labels"), inputs["attention_mask"]
     for second, computed in ((0, 34 + 13 + 13), (1, 34 + 13 + 13)):
         for each in (model, stock):
@@ -215,19 +224,19 @@ def test_a_balancing_loss_counts_each_copy():
 
 
 @pytest.mark.parametrize("family", ["gpt2", "mixtral"])
-def test_dropout_and_jitter_draw_the_stock_numbers(family):
+def test_with_nothing_to_save_dropout_and_jitter_draw_the_stock_numbers(family):
     (model, stock), inputs = pair(family, {"drop": 0}), grouped()
     inputs["input_ids"][:, 0] = torch.arange(3, 7)
-    assert stock_error(model, stock, **inputs) < 1e-4
-    assert centrifuge.last_step(model).rows["padding"] == 11
+    assert stock_error(model, stock, input_ids=inputs["input_ids"], labels=inputs["labels"]) < 1e-4
 
 
-def test_a_shared_row_takes_its_first_copys_dropout():
+def test_a_shared_row_has_one_draw_of_dropout():
     (model, stock), inputs, logits = exact("phi3", resid_pdrop=0.3), grouped(), []
     for each in (model, stock):
         torch.manual_seed(1)
         logits.append(each(**inputs, use_cache=False).logits)
-    torch.testing.assert_close(logits[0][0], logits[1][0], atol=1e-4, rtol=0)
+    assert not torch.equal(logits[1][1, :34], logits[1][0, :34])
+    assert step_error(model, stock, **inputs) < 1e-4
     assert torch.equal(logits[0][1, :34], logits[0][0, :34])
 
 
@@ -254,10 +263,9 @@ def test_compact_true_acts_in_eval_mode(family, mode):
     with mode():
         want = stock(**inputs).logits
         assert torch.equal(model(**inputs).logits, want)  # with a cache
-        for _ in range(2):  # with no backward, the first pass has all rows, and checks the layers
-            got = model(**inputs, use_cache=False).logits
-            torch.testing.assert_close(got[real], want[real], atol=1e-4, rtol=0)
-    assert seen[-1] == 75
+        got = model(**inputs, use_cache=False).logits
+        torch.testing.assert_close(got[real], want[real], atol=1e-4, rtol=0)
+    assert seen[-1] == (1, 75)
     assert not got[~real].any()
     if mode is torch.enable_grad:
         for logits in (got, want):
@@ -279,7 +287,7 @@ def test_copies_that_part_between_layers():
     (model, stock), shift = exact(), torch.randn(4, 1, 64)
     for each in (model, stock):
         each.model.layers[1].register_forward_pre_hook(lambda _, args: (args[0] + shift, *args[1:]))
-    with pytest.warns(UserWarning, match="differs between copies"):
+    with pytest.warns(UserWarning, match="a hook changes a layer"):
         assert stock_error(model, stock, **grouped()) < 1e-4
 
 
@@ -330,6 +338,6 @@ def test_compact_false_computes_every_row():
     model, stock = exact(options={"compact": False})
     seen = rows_seen(model)
     assert stock_error(model, stock, **grouped()) < 1e-4
-    assert (seen, centrifuge.last_step(model).rows["computed"]) == ([None], 181)
+    assert (seen[-1], centrifuge.last_step(model).rows["computed"]) == ((1, 192), 192)
     with pytest.raises(TypeError, match="compact must be"):
         centrifuge.patch(model, 0.5, compact="yes")

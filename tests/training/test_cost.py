@@ -10,8 +10,8 @@ from models import build, checkpointed, pair, step_error, tokens
 from torch.utils.flop_counter import FlopCounterMode
 
 import centrifuge
+from centrifuge._training.filtering import audit
 from centrifuge._training.ops import spans_cpu
-from centrifuge._training.selection import audit
 
 aten = torch.ops.aten
 
@@ -163,8 +163,8 @@ def test_a_step_frees_its_activations_without_the_garbage_collector(backward):
 
 
 @pytest.mark.parametrize("layers", [1, 5])
-def test_the_backward_looks_at_its_gradient_twice_whatever_the_depth(layers, spy):
+def test_the_backward_looks_at_its_gradient_once_whatever_the_depth(layers, spy):
     loss = centrifuge.patch(build(num_hidden_layers=layers), 0.5)(tokens(), labels=tokens()).loss
     looks = spy(audit, "row_peaks")
     loss.backward()
-    assert len(looks) == 2
+    assert len(looks) == 1

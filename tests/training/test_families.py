@@ -135,7 +135,7 @@ def test_packed_documents_train_as_separate_sequences(form):
 
 
 def test_masks_are_read_in_bands(monkeypatch):
-    monkeypatch.setattr("centrifuge._training.hf.masks.ENTRIES_AT_ONCE", 3 * 24 * 5)
+    monkeypatch.setattr("centrifuge._training.packing.masks.ENTRIES_AT_ONCE", 3 * 24 * 5)
     assert step_error(*pair("gemma2"), **batch("packed")) < 1e-4
 
 

@@ -22,8 +22,9 @@ from tiny import tiny
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import centrifuge
-from centrifuge._training.ops import libraries, reference
-from centrifuge.ops import filtered_attention
+from centrifuge._training.ops import libraries, reference, spans_merged
+from centrifuge.kernels import _tuning
+from centrifuge.ops import filtered_attention, shared_attention
 
 pytestmark = pytest.mark.gpu
 
@@ -56,10 +57,22 @@ def test_each_forward_feeds_the_triton_backward(name, spy, monkeypatch):
 
 
 @pytest.mark.parametrize("kv_heads", [2, 8])
-def test_padding_and_documents_keep_the_librarys_forward(kv_heads, spy):
-    position, library = torch.arange(1500, device="cuda").expand(2, -1), spy(libraries, "varlen_forward")
-    check_attention("cuda", kv_heads, key_mask=(position > 2) & (position < 1400), documents=position // 600)
+def test_documents_keep_the_librarys_forward(kv_heads, spy):
+    position, library = torch.arange(1500, device="cuda").expand(2, -1), spy(spans_merged, "forward")
+    check_attention("cuda", kv_heads, documents=position // 600)
     assert [len(call[0]) for call in library][-2:] == [3000] * 2
+
+
+@pytest.mark.parametrize("merged", [False, True])
+def test_a_tree_by_either_kind_of_kernel(merged, spy):
+    position, library = torch.arange(700, device="cuda"), spy(spans_merged, "backward")
+    index = torch.stack([torch.where(position < 500, position, position + 200 * i) for i in range(4)])
+    dout, *inputs = (torch.randn(1300, heads, 64, device="cuda").bfloat16() for heads in (8, 8, 2, 2))
+    with _tuning.trying(index.device, {"attention.merged": merged}):
+        got = results(shared_attention, inputs, dout, index)
+    want = results(reference.shared_attention, [x.double() for x in inputs], dout, index)
+    assert max(map(relative_error, got, want)) < 2e-2
+    assert len(library) == merged
 
 
 def test_fp32_attention_follows_pytorchs_tf32_setting(monkeypatch):

@@ -8,6 +8,7 @@ from torch import nn
 from transformers import DynamicCache
 
 import centrifuge
+from centrifuge._training.filtering.replay.plan import lessons
 
 LAYER = r"model\.layers\.1 \(LlamaDecoderLayer\)"
 OUTSIDE = torch.ones(96, requires_grad=True)
@@ -53,11 +54,10 @@ def test_a_layer_that_is_not_token_wise(function, reason, dtype):
     centrifuge.unpatch(model)(tokens(), labels=tokens()).loss.backward()
 
 
-def test_a_short_first_step_does_not_use_up_the_guard():
+def test_one_token_is_enough_to_probe_with():
     model = with_activation(lambda x: x.cumsum(1))
-    model(tokens(1, 1))
     with pytest.raises(NotImplementedError, match=LAYER):
-        model(tokens())
+        model(tokens(1, 1))
 
 
 def test_mixing_that_starts_at_zero_is_caught_later():
@@ -113,7 +113,7 @@ def test_a_loss_on_a_tensor_inside_a_layer():
     model, inner = centrifuge.patch(build(), 0.5), []
     model.model.layers[1].mlp.register_forward_hook(lambda _, args, out: inner.append(out))
     model(tokens())
-    with pytest.raises(NotImplementedError, match=f"from inside {LAYER}"):
+    with pytest.raises(NotImplementedError, match=r"layers\.1\.mlp.*from a tensor inside its layer"):
         inner[0].sum().backward()
 
 
@@ -157,13 +157,13 @@ def test_an_optimizer_step_between_forward_and_backward():
 
 
 @pytest.mark.parametrize("switch", ["another", "off", "scaled"])
-def test_an_adapter_switched_between_forward_and_backward(switch):
+def test_an_adapter_switched_between_forward_and_backward(switch, monkeypatch):
     from peft import LoraConfig, get_peft_model
 
     config = LoraConfig(r=4, target_modules=["q_proj"], init_lora_weights=False)
     model = centrifuge.patch(get_peft_model(build(), config), 0.5)
     model.add_adapter("other", config)
-    model.base_model.model.model.layers[1].mlp.register_forward_hook(lambda *_: None)  # so that it has no plan
+    monkeypatch.setattr(lessons, "LEAST_TOKENS", 1000)  # so that it has no plan
     loss = model(tokens(), labels=tokens()).loss
     if switch == "another":
         model.set_adapter("other")

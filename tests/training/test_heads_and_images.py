@@ -100,7 +100,7 @@ def with_images(kind):
 
 
 @pytest.mark.parametrize("kind", VISION)
-@pytest.mark.filterwarnings("ignore:Centrifuge computes every copy")
+@pytest.mark.filterwarnings("ignore:Centrifuge computes .*(every copy|the embedding)")
 def test_images_in_the_batch(kind):
     stock, inputs = with_images(kind)
     model = centrifuge.patch(copy.deepcopy(stock), 0)
@@ -114,6 +114,7 @@ def test_images_in_the_batch(kind):
 
 
 @pytest.mark.parametrize("same", [False, True])
+@pytest.mark.filterwarnings("ignore:Centrifuge computes .*the embedding")
 def test_with_a_frozen_encoder_one_image_is_computed_once(same):
     stock, inputs = with_images("gemma3")
     stock.requires_grad_(False).get_decoder().layers.requires_grad_(True)

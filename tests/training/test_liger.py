@@ -1,12 +1,13 @@
-"""Liger's norm, SwiGLU and RoPE kernels inside the replay: on a GPU, or else in Triton's interpreter."""
+"""Liger's kernels on packed rows and inside the replay: on a GPU, or else in Triton's interpreter."""
 
 import copy
 import importlib
 
 import numpy
 import pytest
-from backends import ON_GPU, TRITON, device_of
-from models import build, checkpointed, step_error, tokens
+import torch
+from backends import ON_GPU, TRITON, device_of, relative_error
+from models import build, checkpointed, grouped, step_error, tokens
 
 import centrifuge
 from centrifuge._training.ops.passes import Attention
@@ -61,3 +62,30 @@ def test_liger_layers(backend, family, case, spy, monkeypatch):
     assert [call[2].count for call in attention] == [10] * 4
     assert kernels[1][-1][0].shape[2] == kernels[2][-1][2].shape[1] == 10
     assert kernels[0]
+
+
+@pytest.mark.parametrize("backend", [TRITON])
+def test_a_trainer_with_use_liger_kernel_as_it_comes(backend, spy, monkeypatch, tmp_path):
+    """That includes its fused loss."""
+    pytest.importorskip("liger_kernel.transformers")
+    from liger_kernel.ops import fused_linear_cross_entropy, rms_norm, swiglu
+    from transformers import Trainer, TrainingArguments
+    from transformers.models.llama import modeling_llama
+
+    if not ON_GPU:
+        complete_the_interpreter(rms_norm, monkeypatch)
+    for name, x in list(vars(modeling_llama).items()):  # which Liger replaces
+        monkeypatch.setattr(modeling_llama, name, x)
+    monkeypatch.setattr(modeling_llama.LlamaForCausalLM, "forward", modeling_llama.LlamaForCausalLM.forward)
+    start, changes = build(num_hidden_layers=1), []
+    data = [{name: x[i, :46] for name, x in grouped().items()} for i in range(2)]
+    rows, losses = spy(swiglu, "swiglu_backward"), spy(fused_linear_cross_entropy, "fused_linear_cross_entropy_forward")
+    for ligers in (False, True):
+        model = centrifuge.patch(copy.deepcopy(start)) if ligers else copy.deepcopy(start)
+        options = {"max_steps": 1, "optim": "sgd", "learning_rate": 1.0, "use_cpu": not ON_GPU, "save_strategy": "no"}
+        Trainer(model, TrainingArguments(tmp_path, **options, use_liger_kernel=ligers), train_dataset=data).train()
+        changes.append(
+            torch.cat([(a.cpu() - b).flatten() for a, b in zip(model.parameters(), start.parameters(), strict=True)])
+        )
+    assert relative_error(*changes) < 1e-4
+    assert (rows[-1][2].shape[:2], len(losses)) == ((1, 56), 1)

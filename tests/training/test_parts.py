@@ -79,7 +79,8 @@ def test_a_mixer_that_looks_ahead_is_refused():
     model = tiny("lfm2")
     conv = next(module for module in model.modules() if isinstance(module, nn.Conv1d))
     mixer = next(module for module in model.modules() if conv in module.children())
-    mixer.out_proj.register_forward_pre_hook(lambda _, args: args[0].flip(1))
+    forward = mixer.out_proj.forward
+    mixer.out_proj.forward = lambda x: forward(x.flip(1))
     with pytest.raises(NotImplementedError, match=r"layers\.0 \(Lfm2DecoderLayer\).*later"):
         centrifuge.patch(model, 0.5)(**grouped())
 

@@ -198,12 +198,12 @@ def test_an_interrupted_forward_leaves_nothing_behind():
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    handle = model.model.layers[1].mlp.register_forward_hook(interrupt)
+    model.model.layers[1].mlp.forward = interrupt
     before = footprint(model)
     with pytest.raises(KeyboardInterrupt):
         model(tokens(), labels=tokens())
     assert footprint(model) == before
-    handle.remove()
+    del model.model.layers[1].mlp.forward
     assert step_error(model, stock, tokens(), input_ids=tokens()) < 1e-4
 
 

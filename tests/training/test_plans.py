@@ -7,16 +7,16 @@ import pytest
 import torch
 import torch.nn.functional as F
 from backends import KERNELS, TRITON, device_of, relative_error
-from models import FAMILIES, USUAL, gradient_error, pair, step_error, tokens
+from models import FAMILIES, USUAL, gradient_error, pair, replaying_all, step_error, tokens
 from torch import nn
 
 import centrifuge
-from centrifuge._training.replay import segment
-from centrifuge._training.replay.call import Call
-from centrifuge._training.replay.plan import lessons, on_cpu
-from centrifuge._training.replay.plan.formulas import FORMULAS
-from centrifuge._training.replay.plan.kernel import Kernel
-from centrifuge._training.selection import size
+from centrifuge._training.filtering import size
+from centrifuge._training.filtering.replay import segment
+from centrifuge._training.filtering.replay.call import Call
+from centrifuge._training.filtering.replay.plan import lessons, on_cpu
+from centrifuge._training.filtering.replay.plan.formulas import FORMULAS
+from centrifuge._training.filtering.replay.plan.kernel import Kernel
 
 
 def obstacles(model):
@@ -75,7 +75,7 @@ def exact_error(model, stock, ids=None):
 
 def twins(small, backend="cpu", width=32, dtype=torch.float32):
     stock = Net(small, width).to(device_of(backend), dtype)
-    return centrifuge.patch(copy.deepcopy(stock), 0, layers=Layer, backend=backend), stock
+    return centrifuge.patch(copy.deepcopy(stock), replaying_all(), layers=Layer, backend=backend), stock
 
 
 def rotated(x):
@@ -215,7 +215,7 @@ def test_a_hook_that_comes_later_still_counts():
     for each in (model, stock):
         each.layers[0].up.register_forward_hook(lambda _, __, y: y * y)
     assert exact_error(model, stock) < 1e-4
-    assert obstacles(model) == {"a module in it has a forward hook"}
+    assert [unit.was_filtered for unit in model._centrifuge_patch.layers.values()] == [True]
 
 
 @pytest.mark.parametrize("fault", [lambda x: x, lambda x: 1 / 0], ids=["wrong", "broken"])

@@ -8,10 +8,10 @@ from backends import ALL, device_of
 from models import build, grouped, oracle_forward, pair, step_error, token_losses, tokens
 
 import centrifuge
-from centrifuge._training.hf.checking import GradientCheck
+from centrifuge._training.checking import GradientCheck
+from centrifuge._training.filtering.received import Received
+from centrifuge._training.filtering.rules import Evidence, choose
 from centrifuge._training.ops.passes import Attention
-from centrifuge._training.selection.received import Received
-from centrifuge._training.selection.rules import Evidence, choose
 
 POSITION = torch.arange(24).expand(3, -1)
 BATCH = {"input_ids": tokens(), "labels": tokens().masked_fill(POSITION < 12, -100)}
@@ -26,11 +26,11 @@ def test_what_rows_receive_is_their_attention(backend, family, shares, monkeypat
     inputs = inputs | {"labels": inputs["labels"].masked_fill(torch.arange(inputs["labels"].shape[1]) < 12, -100)}
     monkeypatch.setattr(Received, "__call__", lambda self, w: seen.extend([w.cpu(), own(self, w)]) or seen[-1])
     model.to(device_of(backend))(**{name: x.to(model.device) for name, x in inputs.items()})
-    packing, want = centrifuge.last_step(model)._step.layout.packing, 0
+    first, want = centrifuge.last_step(model)._step.layout.packing.first.cpu(), 0
     for weights in stock(**inputs, output_attentions=True).attentions:
         sums = (weights * seen[0][:, None, :, None] / seen[0].max()).sum(2).unflatten(1, (2, -1)).sum(2).mT
         if shares:
-            sums = packing.on(sums.device).expand(packing.on(sums.device).total(sums))
+            sums = torch.zeros_like(sums).flatten(0, 1).index_add(0, first.flatten(), sums.flatten(0, 1))[first]
         want = want + sums.sqrt().mean(-1)
     torch.testing.assert_close(seen[1].cpu(), want**2, rtol=1e-2, atol=1e-3)
 

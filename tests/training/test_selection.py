@@ -5,7 +5,7 @@ import torch
 from models import build, gradient_error, gradients, oracle_forward, pair, step_error, token_losses, tokens
 
 import centrifuge
-from centrifuge._training.selection.rules import Evidence, choose, proportional
+from centrifuge._training.filtering.rules import Evidence, choose, proportional
 
 POSITION = torch.arange(24).expand(3, -1)
 

@@ -5,11 +5,12 @@ import copy
 import pytest
 import torch
 from models import build, gradient_error, oracle_forward, token_losses, tokens
+from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoTokenizer, Trainer, TrainerCallback, TrainingArguments
 
 import centrifuge
 from centrifuge._training.ops import spans_cpu
-from centrifuge._training.replay.segment import Segment
+from centrifuge._training.packing.packer import Packer
 
 Dataset = pytest.importorskip("datasets").Dataset
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -254,7 +255,7 @@ def test_exact_savings_under_trl_end_at_the_stock_weights(kind, tmp_path, trl_pa
         trainer = trl_trainer(kind, tmp_path, copy.deepcopy(start), trl_parts["processing_class"])
         if patched:
             centrifuge.patch(trainer.model, drop=0)
-            passes, heads = spy(Segment, "without_backward"), spy(trl.trainer.utils._ChunkedLogProbFunction, "apply")
+            passes, heads = spy(Packer, "end"), spy(trl.trainer.utils._ChunkedLogProbFunction, "apply")
         trainer.train()
         before, after = (torch.nn.utils.parameters_to_vector(m.parameters()) for m in (start, trainer.model))
         changes.append(after - before)
@@ -264,5 +265,46 @@ def test_exact_savings_under_trl_end_at_the_stock_weights(kind, tmp_path, trl_pa
     assert logs["rows/shared"] > (0.6 if kind in ("RLOO", "GRPO") else 0.2)  # a micro-batch is one group
     assert all(len(call[0]) < 250 for call in heads)
     if kind in ("DPO", "KTO"):
-        assert passes[-1][-1].copies > 0
+        assert passes[-1][0].packing.copies > 0
+        assert len(passes) >= 4  # the reference model's too
         assert "forward" not in vars(trainer.ref_model.model)
+
+
+@pytest.mark.parametrize("layout", ["packing", "padding_free"])
+def test_a_system_prompt_is_computed_once_in_trls_flat_batches(layout, tmp_path, trl_parts):
+    """It is four fifths of each sample, and has labels, so the head must share it too."""
+    from trl import SFTConfig, SFTTrainer
+
+    ids, start, flops, changes, losses = tokens(8, 60), centrifuge.unpatch(trl_parts["model"]), [], [], []
+    ids[:, :48] = ids[0, :48].clone()
+    options = ONE_STEP | {"optim": "sgd", "learning_rate": 0.1, layout: True, CHECKPOINTING: False, "max_steps": 2}
+    options |= {"max_length": 480} if layout == "packing" else {"max_length": None}
+    for patched in (False, True):
+        model = centrifuge.patch(copy.deepcopy(start)) if patched else copy.deepcopy(start)
+        data, counter = Dataset.from_dict({"input_ids": ids}), FlopCounterMode(display=False)
+        trainer = SFTTrainer(
+            model, SFTConfig(tmp_path, **options), train_dataset=data, processing_class=trl_parts["processing_class"]
+        )
+        trainer.add_callback(InTheSecondStep(counter))
+        trainer.train()
+        flops.append(sum(n for op, n in counter.get_flop_counts()["Global"].items() if "mm" in str(op)))
+        changes.append(
+            torch.cat([(a - b).flatten() for a, b in zip(model.parameters(), start.parameters(), strict=True)])
+        )
+        losses.append(trainer.state.log_history[0]["loss"])
+    assert (changes[1] - changes[0]).norm() < 1e-3 * changes[0].norm()
+    assert losses[0] == pytest.approx(losses[1], rel=1e-4)
+    assert flops[1] <= 0.36 * flops[0]
+
+
+class InTheSecondStep(TrainerCallback):
+    def __init__(self, context):
+        self.context = context
+
+    def on_step_begin(self, args, state, *_, **__):
+        if state.global_step == 1:
+            self.context.__enter__()
+
+    def on_pre_optimizer_step(self, args, state, *_, **__):
+        if state.global_step == 1:
+            self.context.__exit__(None, None, None)

@@ -5,6 +5,7 @@ import torch
 from backends import ON_GPU, TRITON, device_of, results
 
 from centrifuge._training.ops import spans_reference
+from centrifuge._training.ops.visibility import Spans
 from centrifuge.ops import filtered_attention
 
 pytest.importorskip("triton")
@@ -54,7 +55,7 @@ def test_every_way_to_share_out_a_gqa_group(backend, programs, monkeypatch, spy)
         keep = torch.arange(40)[None] % 2 == 0
     got, want = (results(filtered_attention, inputs, dout, keep, backend=name) for name in (backend, "reference"))
     torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
-    assert (len(launches), len(gathers)) == (1, 9)
+    assert (len(launches), len(gathers)) == (1, 7)
 
 
 @pytest.mark.parametrize("backend", [TRITON])
@@ -65,15 +66,18 @@ def test_offsets_past_two_to_the_31_elements(backend):
         k = torch.empty(keys, 1, dim, dtype=torch.float16)
         k[:3], k[-4:] = 0, torch.randn(4, 1, dim)
         q, dout = torch.randn(2, 3, 1, dim).half()
-        far = torch.tensor([[0], [0], [keys - 4], [keys]], dtype=torch.int32).repeat(1, 3)
-        near = torch.tensor([[0], [0], [0], [4]], dtype=torch.int32).repeat(1, 3)
+        far, near = (
+            Spans(torch.tensor([[n - 4], [n]]).int().repeat(1, 3), torch.full((n,), 3, dtype=torch.int32))
+            for n in (keys, 4)
+        )
+        kept = torch.arange(3)
         assert torch.equal(_rows.gather(k[None], torch.arange(keys - 4, keys)), k[-4:])
         by_column = k[:, 0].T[None]  # here a column's offset passes the limit
         assert torch.equal(_rows.gather(by_column[:, :, :: keys - 1], torch.arange(2)), by_column[0, :2, :: keys - 1])
-    out, lse = _attention.forward(q, k, k, far[2:], 0.1, None)
-    dq = _attention.backward(dout, q, k, k, out, lse, far, 0.1, None, 3)[0]
-    want = spans_reference.forward(q, k[-4:], k[-4:], near[2:], 0.1, None)
-    want_dq = spans_reference.backward(dout, q, k[-4:], k[-4:], *want, near, 0.1, None, 3)[0]
+    out, lse = _attention.forward(q, k, k, far, 0.1, None)
+    dq = _attention.backward(dout, q, k, k, out, lse, far, 0.1, None, kept)[0]
+    want = spans_reference.forward(q, k[-4:], k[-4:], near, 0.1, None)
+    want_dq = spans_reference.backward(dout, q, k[-4:], k[-4:], *want, near, 0.1, None, kept)[0]
     torch.testing.assert_close((out, lse, dq), (*want, want_dq), rtol=1e-2, atol=3e-3)
 
 
@@ -82,4 +86,4 @@ def test_launches_select_their_tensors_device(backend, spy):
     selected = spy(torch.cuda, "device_of")
     q = torch.randn(1, 1, 8, 16, device=device_of(backend))
     results(filtered_attention, [q, q, q], q, q[:, 0, :, 0] < 9, window=3, backend=backend)
-    assert [x.device for (x,) in selected] == [q.device] * 12  # the forward, dq, dk and dv, and nine gathers
+    assert [x.device for (x,) in selected] == [q.device] * 10  # the forward, dq, dk and dv, and seven gathers

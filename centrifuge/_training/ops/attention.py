@@ -17,9 +17,8 @@ from centrifuge._training.ops.visibility import Visibility, document_starts
 def _attention(q: Tensor, first: Tensor | None, key_mask: Tensor | None, *options: Any) -> Attention:
     scale, softcap, backend = options
     scale = q.shape[-1] ** -0.5 if scale is None else scale
-    return Attention(
-        Visibility(first, key_mask), scale, softcap, backends.choose(backend, q.device, q.dtype, q.shape[-1])
-    )
+    spans = Visibility(first, key_mask).spans(q.shape[0], q.shape[2], q.device)
+    return Attention(spans, scale, softcap, backends.choose(backend, q.device, q.dtype, q.shape[-1]))
 
 
 def _outputs(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
@@ -28,15 +27,18 @@ def _outputs(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
 
 
 def _forward(q: Tensor, k: Tensor, v: Tensor, keep: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
+    if not q.numel():
+        return _outputs(q)
     *_, out, lse = _attention(q, *options).forward(q, k, v)
-    return (out.contiguous(), lse.contiguous()) if q.numel() else _outputs(q)
+    return out.contiguous(), lse.contiguous()
 
 
 def _gradients(dout: Tensor, out: Tensor, lse: Tensor, *inputs: Any, rows_of: Any = Rows) -> tuple[Tensor, ...]:
     q, k, v, keep, *options = inputs
-    attention, saved = _attention(q, *options), Saved(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), out, lse)
+    saved = Saved(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), out, lse)
     if not dout.numel():
         return tuple(x.new_zeros(x.shape) for x in saved[:3])
+    attention = _attention(q, *options)
     rows = rows_of(keep, attention.backend)
     return tuple(map(rows.scatter, attention.backward(saved.on(rows), rows, rows.gather(dout))))
 

@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -76,10 +76,15 @@ class CrossEntropy:
             cast = weight[part].to(x.dtype)
             yield part, cast, F.linear(x, cast, None if bias is None else bias[part].to(x.dtype))
 
-    def of_head(self, x: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Losses:
-        """For z = F.linear(x, weight, bias), with x [rows, hidden]."""
+    def of_head(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, kept: list[Any] | None = None
+    ) -> Losses:
+        """For z = F.linear(x, weight, bias), with x [rows, hidden]. `kept` gets the tiles, for the gradients."""
         with without_autocast(x.device):
-            return _combine([self._statistics(z, targets - part.start) for part, _, z in self._tiles(x, weight, bias)])
+            tiles: Any = self._tiles(x, weight, bias)
+            if kept is not None:
+                kept += (tiles := list(tiles))
+            return _combine([self._statistics(z, targets - part.start) for part, _, z in tiles])
 
     def head_gradients(
         self,
@@ -90,12 +95,13 @@ class CrossEntropy:
         lse: Tensor,
         dloss: Tensor,
         needed: Sequence[bool],
+        kept: list[Any] | None = None,
     ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
         dx = torch.zeros_like(x, dtype=torch.promote_types(x.dtype, torch.float32)) if needed[0] else None
         dweight = torch.empty_like(weight) if needed[1] else None
         dbias = torch.empty_like(bias) if needed[2] and bias is not None else None
         with without_autocast(x.device):
-            for part, cast, z in self._tiles(x, weight, bias):
+            for part, cast, z in (kept.pop() for _ in range(len(kept))) if kept else self._tiles(x, weight, bias):
                 dz = self.into_gradient(z, targets - part.start, lse, dloss)
                 if dx is not None:
                     dx += dz @ cast

@@ -1,4 +1,4 @@
-"""Causal attention with its log-sum-exp, over whole sequences or runs of any lengths, from the fastest library."""
+"""Causal attention with its log-sum-exp from the fastest library, and where a library beats our own kernels."""
 
 import functools
 import importlib
@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 from centrifuge._runtime import private
+from centrifuge._training.ops import spans_merged
+from centrifuge._training.ops.visibility import Spans
 from centrifuge.kernels import _tuning
 
 
@@ -50,29 +52,19 @@ def forward(name: str, q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[T
     return out.transpose(1, 2).contiguous(), (lse if lse.dim() == 3 else lse.reshape(q.shape[:3])).transpose(1, 2)
 
 
-def varlen_provider(q: Tensor) -> str | None:
-    """For SDPA's layout. None on a CPU, where our own kernel is as fast, and on a GPU whose table says the same."""
-    if q.is_cpu or q.itemsize != 2 or q.shape[3] % 8 or not _tuning.setting(q.device, "attention.varlen", True):
-        return None
-    if torch.cuda.is_current_stream_capturing():  # finding the runs waits for the device
-        return None
-    has_flash = torch.backends.cuda.flash_sdp_enabled() and torch.backends.cuda.is_flash_attention_available()
-    return "PyTorch flash" if has_flash else None
-
-
-def varlen_forward(
-    q: Tensor, k: Tensor, v: Tensor, boundaries: Tensor, longest: int, scale: float
-) -> tuple[Tensor, Tensor]:
-    """q, k, v and out are [rows, heads, dim], and lse is [rows, heads].
+def is_faster_merged(q: Tensor, spans: Spans) -> bool:
+    """Whether PyTorch's flash kernels take this tree, and beat ours on it. q is [rows, heads, dim].
 
     Never cuDNN's: torch rules it out for causal runs, and it would build a plan for each new shape.
     """
-    q, k, v = (x if _is_aligned(x) else x.clone(memory_format=torch.contiguous_format) for x in (q, k, v))
-    out, lse, *_ = private.flash_by_runs(
-        q, k, v, boundaries, boundaries, longest, longest, 0.0, True, False, scale=scale
+    if q.is_cpu:  # ours have won at every size, where the CPU has no 16-bit products
+        return _tuning.setting(q.device, "attention.merged", False) and spans_merged.nodes(spans) is not None
+    has_flash = torch.backends.cuda.flash_sdp_enabled() and torch.backends.cuda.is_flash_attention_available()
+    if not has_flash or q.itemsize != 2 or q.shape[2] % 8 or torch.cuda.is_current_stream_capturing():
+        return False
+    trees, documents = (
+        _tuning.setting(q.device, "attention.merged", False),
+        _tuning.setting(q.device, "attention.varlen", True),
     )
-    return out.contiguous(), lse.transpose(0, 1)
-
-
-def _is_aligned(x: Tensor) -> bool:
-    return x.stride(2) == 1 and not (x.stride(0) | x.stride(1) | x.storage_offset()) % 8
+    nodes = spans_merged.nodes(spans) if trees or documents else None
+    return nodes is not None and (trees if any(depth for *_, depth in nodes) else documents)

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from centrifuge._runtime import backends
 from centrifuge._runtime.inputs import check_mask, without_autocast
-from centrifuge._training.ops.rows import refuse_second_derivative, rows_in_backward
+from centrifuge._runtime.library import define
+from centrifuge._training.ops.rows import refuse_second_derivative, rows_in_backward, rows_of_mask
 
 
 def linear_gradients(
@@ -25,26 +26,50 @@ def linear_gradients(
         return dx, dweight, dy.sum(0) if needed[2] else None
 
 
+def _gradients(
+    rows_of: Any, dy: Tensor, x: Any, weight: Tensor, keep: Tensor, backend: str, needed: Any
+) -> list[Tensor]:
+    """Those that are `needed`."""
+    rows = rows_of(keep, backends.choose(backend, dy.device, dy.dtype))
+    x = None if x is None else rows.gather(x.reshape(*rows.keep.shape, weight.shape[1]))
+    dx, *others = linear_gradients(rows.gather(dy.reshape(*rows.keep.shape, len(weight))), x, weight, needed)
+    return [
+        y
+        for y in (None if dx is None else rows.scatter(dx).view(*keep.shape, weight.shape[1]), *others)
+        if y is not None
+    ]
+
+
+def _fake(dy: Tensor, _: Any, weight: Tensor, keep: Tensor, __: str, needed: list[bool]) -> list[Tensor]:
+    shapes = (*keep.shape, weight.shape[1]), weight.shape, weight.shape[:1]
+    return [dy.new_empty(shape) for shape, need in zip(shapes, needed, strict=True) if need]
+
+
+_GRADIENTS = define(
+    "_filtered_linear_gradients",
+    "(Tensor dy, Tensor? x, Tensor weight, Tensor keep, str backend, bool[] needed) -> Tensor[]",
+    lambda *inputs: [x.contiguous() for x in _gradients(rows_of_mask, *inputs)],
+    _fake,
+    capturable=False,
+)
+
+
 class _FilteredLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, keep: Tensor, backend: str) -> Tensor:
-        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight, keep)
-        ctx.backend = backend
+        ctx.save_for_backward(x if weight.requires_grad else None, weight, keep)
+        ctx.backend, ctx.needed = backend, [each is not None and each.requires_grad for each in (x, weight, bias)]
         return F.linear(x, weight, bias).detach()  # not a view, so that it can be changed in place
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
-        x, weight, keep = ctx.saved_tensors
-        rows = rows_in_backward(keep, ctx.backend)
-        if x is not None:
-            x = rows.gather(x.reshape(*rows.keep.shape, weight.shape[1]))
-        dy = rows.gather(dy.reshape(*rows.keep.shape, weight.shape[0]))
-        dx, dweight, dbias = linear_gradients(dy, x, weight, ctx.needs_input_grad)
-        return None if dx is None else rows.scatter(dx).view(*keep.shape, weight.shape[1]), dweight, dbias, None, None
+        inputs: Any = dy, *ctx.saved_tensors, ctx.backend, ctx.needed
+        is_traced = torch.compiler.is_compiling()
+        found = iter(_GRADIENTS(*inputs) if is_traced else _gradients(rows_in_backward, *inputs))
+        return *[next(found) if need else None for need in ctx.needed], None, None
 
 
-@torch.compiler.disable
 def filtered_linear(x: Tensor, weight: Tensor, bias: Tensor | None, keep: Tensor, *, backend: str = "auto") -> Tensor:
     """`F.linear` with a dense forward, whose backward GEMMs run on the kept rows alone.
 
@@ -64,4 +89,5 @@ def filtered_linear(x: Tensor, weight: Tensor, bias: Tensor | None, keep: Tensor
     if x.is_complex():
         raise TypeError("filtered_linear takes real tensors; split complex ones with torch.view_as_real")
     keep = check_mask("keep", keep, x.shape[:-1]).to(x.device)
-    return _FilteredLinear.apply(x, weight, bias, keep, backends.choose(backend, x.device, x.dtype))
+    backend = backend if torch.compiler.is_compiling() else backends.choose(backend, x.device, x.dtype)
+    return _FilteredLinear.apply(x, weight, bias, keep, backend)

@@ -1,4 +1,4 @@
-"""The dense forward and the filtered backward of attention, over any back end."""
+"""The forward and the backward of attention under `Spans`, on all rows or on the kept ones, by the fastest kernels."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from torch import Tensor
 
 from centrifuge._runtime import backends
 from centrifuge._runtime.inputs import without_autocast
-from centrifuge._training.ops import libraries, spans_cpu, spans_reference
-from centrifuge._training.ops.rows import Rows, gather
-from centrifuge._training.ops.visibility import Visibility
+from centrifuge._training.ops import libraries, spans_cpu, spans_merged, spans_reference
+from centrifuge._training.ops.rows import Rows
+from centrifuge._training.ops.visibility import Spans
 
 
 class Saved(NamedTuple):
@@ -29,73 +29,76 @@ class Saved(NamedTuple):
         return Saved(rows.gather(self.q), self.k, self.v, rows.gather(self.out), rows.gather(self.lse))
 
 
-def _with_sinks(out: Tensor, lse: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
+def with_sinks(out: Tensor, lse: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
+    """`sinks` [heads] are logits that only swell the softmax's sum."""
     if sinks is None:
         return out, lse
     return (out * torch.sigmoid(lse - sinks)[..., None]).to(out.dtype), torch.logaddexp(lse, sinks)
 
 
+def sink_gradient(sinks: Tensor, out: Tensor, lse: Tensor, dout: Tensor) -> Tensor:
+    return -((sinks - lse).exp() * (dout.to(lse.dtype) * out).sum(-1)).sum(0)
+
+
+def _listed(*tensors: Tensor) -> list[Tensor]:
+    return [x.flatten(0, 1).contiguous() for x in tensors]
+
+
 @dataclass(frozen=True)
 class Attention:
-    visibility: Visibility
+    spans: Spans
     scale: float
     softcap: float | None
     backend: str
 
-    def _kernels(self) -> ModuleType:
+    def own_kernels(self) -> ModuleType:
         if self.backend == "triton":
             from centrifuge.kernels.training import _attention
 
             return _attention
         return spans_cpu if self.backend == "cpu" else spans_reference
 
-    def library(self, q: Tensor, k: Tensor, v: Tensor) -> str | None:
-        """The library whose kernel does the forward, if any can."""
-        if self.backend != backends.native_to(q.device) or self.softcap is not None or self.scale <= 0:
-            return None
-        if self.visibility.is_plain:
-            return libraries.provider(q, k, v, self.scale)
-        varlen = libraries.varlen_provider(q)
-        return varlen if varlen and self.visibility.runs(q.shape[0], q.shape[2], q.device) else None
+    def _suits_libraries(self, q: Tensor) -> bool:
+        return self.backend == backends.native_to(q.device) and self.softcap is None and self.scale > 0
 
-    def _forward_by_runs(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        """q, k and v are [batch, seq, heads, dim]. A padded row sees other keys than its run, so it is done again."""
-        runs = self.visibility.runs(q.shape[0], q.shape[1], q.device)
-        assert runs is not None
-        flat = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
-        out, lse = libraries.varlen_forward(*flat, runs.boundaries, runs.longest, self.scale)
-        if len(runs.padding):
-            inputs = gather(q, runs.padding, self.backend), flat[1].contiguous(), flat[2].contiguous()
-            out[runs.padding], lse[runs.padding] = self._kernels().forward(*inputs, runs.spans, self.scale, None)
-        return out, lse
+    def kernels(self, q: Tensor) -> ModuleType:
+        """For all rows, q [rows, heads, dim]."""
+        merges = self._suits_libraries(q) and libraries.is_faster_merged(q, self.spans)
+        return spans_merged if merges else self.own_kernels()
+
+    def _as_sequences(self, *tensors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        q, k, v = (x.flatten(0, 1).unflatten(0, (self.spans.sequences, -1)).transpose(1, 2) for x in tensors)
+        return q, k, v
+
+    def library(self, q: Tensor, k: Tensor, v: Tensor) -> str | None:
+        """The library for a plain causal forward of q, k and v [batch, seq, heads, dim], if this is one."""
+        is_plain = self.spans.sequences and self._suits_libraries(q)
+        return libraries.provider(*self._as_sequences(q, k, v), self.scale) if is_plain else None
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None) -> Saved:
-        """q, k and v in SDPA's layout. `sinks` [heads] are logits that only swell the softmax's sum."""
+        """q, k and v in SDPA's layout."""
         with torch.no_grad(), without_autocast(q.device):
-            by_row = [x.detach().transpose(1, 2) for x in (q, k, v)]
-            shape = by_row[0].shape
+            q, k, v = (x.detach().transpose(1, 2) for x in (q, k, v))
             if not q.numel():
-                out, lse = q.new_zeros(shape), q.new_zeros(shape[:3])
-            elif (library := self.library(q, k, v)) and self.visibility.is_plain:
-                out, lse = libraries.forward(library, q, k, v, self.scale)
+                out, lse = q.new_zeros(q.shape), q.new_zeros(q.shape[:3])
+            elif library := self.library(q, k, v):
+                out, lse = libraries.forward(library, *self._as_sequences(q, k, v), self.scale)
             else:
-                if library:
-                    out, lse = self._forward_by_runs(*by_row)
-                else:
-                    out, lse = self._own_forward(by_row[0].flatten(0, 1), by_row[1], by_row[2])
-                out, lse = out.view(shape), lse.view(shape[:3])
-            return Saved(by_row[0], by_row[1], by_row[2], *_with_sinks(out, lse, sinks))
+                inputs = _listed(q, k, v)
+                out, lse = self.kernels(inputs[0]).forward(*inputs, self.spans, self.scale, self.softcap)
+            return Saved(q, k, v, *with_sinks(out.view(q.shape), lse.reshape(q.shape[:3]), sinks))
+
+    def _of_queries(self, rows: Rows) -> Spans:
+        if (key := id(self.spans.bounds)) not in rows.derived:
+            rows.derived[key] = self.spans.of_queries(rows.index), self.spans  # held, so that the id stays its own
+        return rows.derived[key][0]
 
     def forward_on(self, rows: Rows, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Saved:
         """The forward of the kept rows alone: q [kept, heads, dim] against k and v [batch, seq, heads, dim]."""
         with torch.no_grad(), without_autocast(q.device):
-            q = q.detach().contiguous()
-            return Saved(q, k, v, *_with_sinks(*self._own_forward(q, k, v, rows), sinks))
-
-    def _own_forward(self, q: Tensor, k: Tensor, v: Tensor, rows: Rows | None = None) -> tuple[Tensor, Tensor]:
-        order, spans = self.visibility.forward_spans(k.shape[0], k.shape[1], q.device, rows)
-        k, v = (x.flatten(0, 1).contiguous() if order is None else gather(x, order, self.backend) for x in (k, v))
-        return self._kernels().forward(q.contiguous(), k, v, spans, self.scale, self.softcap)
+            q, options = q.detach().contiguous(), (self._of_queries(rows), self.scale, self.softcap)
+            out, lse = self.own_kernels().forward(q, *_listed(k, v), *options)
+            return Saved(q, k, v, *with_sinks(out, lse, sinks))
 
     def backward(self, saved: Saved, rows: Rows, dout: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """dq, dk and dv of the kept rows, from `dout` of the kept rows: each [kept, heads, dim]."""
@@ -103,12 +106,8 @@ class Attention:
             dq, dk, dv = (x.new_zeros(rows.count, *x.shape[-2:]) for x in saved[:3])
             return dq, dk, dv
         with without_autocast(dout.device):
-            order, spans, kept = self.visibility.backward_spans(rows)
-            q, out, lse = saved.q, saved.out, saved.lse
-            k, v = (gather(x, order, self.backend) for x in (saved.k, saved.v))
-            inputs = dout.contiguous(), q, k, v, out, lse, spans
-            dq, dk, dv = self._kernels().backward(*inputs, self.scale, self.softcap, kept)
-            return dq, self.visibility.by_row(dk, rows, self.backend), self.visibility.by_row(dv, rows, self.backend)
+            inputs = dout.contiguous(), saved.q, *_listed(saved.k, saved.v), saved.out, saved.lse
+            return self.own_kernels().backward(*inputs, self._of_queries(rows), self.scale, self.softcap, rows.index)
 
     def received(self, rows: Rows, q: Tensor, k: Tensor, lse: Tensor, weight: Tensor) -> Tensor:
         """For each key and KV head, the sum of its probabilities from the queries at `rows`, times their `weight`.
@@ -116,17 +115,7 @@ class Attention:
         That is the values' gradient where the output's is the weight.
         """
         with without_autocast(q.device):
-            order, spans = self.visibility.forward_spans(k.shape[0], k.shape[1], q.device, rows)
-            keys = k.flatten(0, 1).contiguous() if order is None else gather(k, order, self.backend)
             dout = (weight / weight.max().clamp(min=1e-30)).to(q.dtype)[:, None, None].expand_as(q).contiguous()
-            spans, q = torch.cat((spans, torch.full_like(spans, len(keys)))), q.contiguous()
-            inputs = dout, q, keys, keys, q, lse.contiguous(), spans
-            found = self._kernels().backward(*inputs, self.scale, self.softcap, len(keys))[2][..., 0].float()
-            if order is not None:
-                found = found.new_zeros(k.shape[0] * k.shape[1], k.shape[2]).index_add_(0, order, found)
-            return found.view(k.shape[:3])
-
-
-def sink_gradient(sinks: Tensor, saved: Saved, dout: Tensor) -> Tensor:
-    delta = (dout.to(saved.lse.dtype) * saved.out).sum(-1)
-    return -((sinks - saved.lse).exp() * delta).sum(0)
+            q, (keys,) = q.contiguous(), _listed(k)
+            inputs = dout, q, keys, keys, q, lse.contiguous(), self._of_queries(rows)
+            return self.own_kernels().backward(*inputs, self.scale, self.softcap)[2][..., 0].float().view(k.shape[:3])

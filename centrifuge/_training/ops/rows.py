@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -25,17 +25,8 @@ def gather(x: Tensor, index: Tensor, backend: str) -> Tensor:
     return x[index // seq, index % seq].contiguous()
 
 
-def gather_or_zeros(x: Tensor, index: Tensor, backend: str) -> Tensor:
-    """The rows `index` of x [rows, heads, dim], and zeros where that is -1."""
-    if backend == "triton":
-        return gather(x[None], index, backend)
-    return x[index].masked_fill_((index < 0)[:, None, None], 0)
-
-
 class Rows:
     """Building one waits for the device, unless `count`, the number of kept rows, is given."""
-
-    merged = False  # each is a first copy, and stands for the others
 
     def __init__(self, keep: Tensor, backend: str, count: int | None = None) -> None:
         self.keep = keep.clone(memory_format=torch.contiguous_format)
@@ -49,7 +40,6 @@ class Rows:
             return self
         if device not in self.derived:
             self.derived[device] = Rows(self.keep.to(device), self.backend, self.count)
-            self.derived[device].merged = self.merged
         return self.derived[device]
 
     def gather(self, x: Tensor) -> Tensor:
@@ -83,6 +73,21 @@ def refuse_second_derivative() -> None:
         raise NotImplementedError("The filtered backward has no second derivative: drop create_graph, or unpatch.")
 
 
+def rows_of_mask(keep: Tensor, backend: str) -> Rows:
+    """Of any shape."""
+    return Rows(keep.reshape(-1, keep.shape[-1]) if keep.numel() and keep.dim() else keep.reshape(1, -1), backend)
+
+
+def by_autograd(
+    compute: Callable[..., Tensor], inputs: Sequence[Any], needed: Sequence[bool], seed: Tensor
+) -> list[Any]:
+    """Gradients that have a second derivative. Views keep an input from counting what another one passes on to it."""
+    views = [x.view_as(x) if need else x for x, need in zip(inputs, needed, strict=False)]
+    out, leaves = compute(*views), [x for x, need in zip(views, needed, strict=False) if need]
+    found = iter(torch.autograd.grad(out, leaves, seed.to(out.dtype), create_graph=True))
+    return [next(found) if need else None for need in needed]
+
+
 _shared = WeakIdKeyDictionary()
 
 
@@ -90,6 +95,6 @@ def rows_in_backward(keep: Tensor, backend: str) -> Rows:
     """Ops that were given the same mask share its rows, and so one wait for the device."""
     key, rows = _shared.get(keep, (None, None))
     if key != (backward_pass(), backend):
-        rows = Rows(keep.reshape(-1, keep.shape[-1]) if keep.numel() and keep.dim() else keep.reshape(1, -1), backend)
+        rows = rows_of_mask(keep, backend)
         _shared[keep] = (backward_pass(), backend), rows
     return rows

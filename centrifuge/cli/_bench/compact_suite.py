@@ -16,7 +16,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PrinterCallback, TrainerCallback
 
 import centrifuge
-from centrifuge._training.selection import copies
+from centrifuge._training.packing import copies
 from centrifuge.cli._bench.cases import SMOLLM2, TINYLLAMA, Candidate, Case, Skip, llama, twin, word_tokenizer
 from centrifuge.cli._shared.machine import now, peak_memory
 
@@ -25,11 +25,16 @@ _PEERS = {"padding-free": None, "packing": 2}  # documents in a sequence
 GROUP = 8
 ONE_PROMPT, NOTHING, _SCALED = "one prompt", "nothing to save", "our step, scaled to as many tokens"
 _MANY = 256, 16  # the sequences in which copies are found, and how many times as long they are
+_ANSWERS, _AS_MANY = "160 answers of 8 tokens", "our step on one sequence of as many distinct rows"
 _RATIOS = {"half padding": 0.58, ONE_PROMPT: 0.42, "half idle": 0.34, "DPOTrainer": 0.68, "GRPOTrainer": 0.45}
 
 # (candidate, baseline, metric): the highest ratio.
 TARGETS = {(name, f"stock, {name}", metric): x for name, x in _RATIOS.items() for metric in ("step", ABOVE)}
-TARGETS |= {(NOTHING, f"stock, {NOTHING}", "step"): 1.05, (FINDING, _SCALED, "step"): 0.01}
+TARGETS |= {
+    (NOTHING, f"stock, {NOTHING}", "step"): 1.05,
+    (FINDING, _SCALED, "step"): 0.01,
+    (_ANSWERS, _AS_MANY, ABOVE): 3.0,
+}
 
 Loss = Callable[[nn.Module], Tensor]
 
@@ -159,11 +164,23 @@ def _finding(stock: Any, case: Case, step: Callable[[], dict[str, float]], token
     def find() -> dict[str, float]:
         real, hidden = torch.ones_like(ids, dtype=torch.bool), stock.get_input_embeddings()(ids)
         starts, start = real.cumsum(1) == 1, now(case.device)
-        copies.find(real, starts, real, [hidden, ids], "cpu" if ids.is_cpu else "triton")
+        copies.find(copies.Documents(real, starts, real), [ids], {"hidden": hidden})
         return {"step": now(case.device) - start}
 
     scaled = Candidate(_SCALED, lambda: {"step": step()["step"] * ids.numel() / tokens})
     yield from (scaled, Candidate(FINDING, find, case.drops[0], (scaled,)))
+
+
+def _many_answers(stock: Any, case: Case) -> Iterator[Candidate]:
+    count = max(2, 160 * case.tokens // 512)
+    ids = torch.randint(2, stock.config.vocab_size, (count, case.tokens + 8), device=case.device)
+    batches = (
+        torch.cat((ids[0, : case.tokens], ids[:, case.tokens :].flatten()))[None],
+        with_prompts(ids, case.tokens, count),
+    )
+    losses = (_with_labels(x, x.index_fill(1, torch.arange(case.tokens, device=x.device), -100)) for x in batches)
+    one, many = (_step(centrifuge.patch(twin(stock)), loss, case.device) for loss in losses)
+    yield from (baseline := Candidate(_AS_MANY, one), Candidate(_ANSWERS, many, 0.0, (baseline,)))
 
 
 def compact(case: Case, skip: Skip) -> Iterator[Candidate]:
@@ -191,6 +208,7 @@ def compact(case: Case, skip: Skip) -> Iterator[Candidate]:
         for drop in case.drops:
             step = _step(centrifuge.patch(twin(stock), drop), loss, device)
             yield Candidate(name, step, drop, (baseline, *peers) if name == "half padding" else (baseline,))
+    yield from _many_answers(stock, case)
     yield from _finding(stock, case, _step(centrifuge.patch(twin(stock), 0), losses[ONE_PROMPT], device), ids.numel())
     if not all(map(importlib.util.find_spec, ("trl", "datasets"))):
         skip("DPOTrainer and GRPOTrainer: not measured, as trl is not installed")

@@ -15,6 +15,15 @@ from centrifuge.cli._bench.compact_suite import GROUP, NOTHING, ONE_PROMPT, with
 from centrifuge.cli._shared.machine import now
 
 LIGER, COMPILED = "padding-free flash attention with Liger", "padding-free flash attention with compiled layers"
+STOCK_COMPILED = "stock with compiled layers"
+
+# (device, candidate, baseline): the highest ratio.
+TARGETS = {("cpu", f"{ONE_PROMPT}, compiled", f"{STOCK_COMPILED}, {ONE_PROMPT}"): 0.42}
+TARGETS |= {
+    ("cuda", f"{name}, {ours}", f"{peer}, {name}"): target
+    for name, target in ((ONE_PROMPT, 0.42), (NOTHING, 1.02))
+    for ours, peer in (("compiled", STOCK_COMPILED), ("compiled", LIGER), ("with Liger", LIGER))
+}
 
 
 def _step(
@@ -36,18 +45,26 @@ def exact(case: Case, skip: Skip) -> Iterator[Candidate]:
     grouped = with_prompts(ids, prompt, GROUP)
     batches = {ONE_PROMPT: (grouped, grouped.masked_fill(real.cumsum(1) <= prompt, -100)), NOTHING: (ids, ids)}
     theirs: dict[str, Any] = {COMPILED: (peers.compile_layers(peers.with_flash_attention(twin(stock), case.device)),)}
+    ours: dict[str, Any] = {"compiled": (peers.compile_layers(twin(stock)),)}
+    compiled = peers.compile_layers(twin(stock))
     if reason := peers.liger_declines(case.device):
         skip(f"Liger: not measured, as {reason}")
     else:
         model = peers.with_flash_attention(twin(stock), case.device)
         theirs[LIGER] = model, peers.apply_liger(model, fused_loss=True)
+        ours["with Liger"] = (model := twin(stock)), peers.apply_liger(model, fused_loss=False)
     for name, (inputs, labels) in batches.items():
         flat = peers.padding_free(inputs, labels, real)
         baselines = tuple(
             Candidate(f"{peer}, {name}", functools.partial(_step, model, flat, *around))
             for peer, (model, *around) in theirs.items()
         )
+        batch = {"input_ids": inputs, "labels": labels}
+        baselines += (Candidate(f"{STOCK_COMPILED}, {name}", functools.partial(_step, compiled, batch)),)
         yield from baselines
         for drop in case.drops:
-            model, batch = centrifuge.patch(twin(stock), drop), {"input_ids": inputs, "labels": labels}
-            yield Candidate(name, functools.partial(_step, model, batch), drop, baselines)
+            yield Candidate(name, functools.partial(_step, centrifuge.patch(twin(stock), drop), batch), drop, baselines)
+        for way, (model, *around) in ours.items():
+            yield Candidate(
+                f"{name}, {way}", functools.partial(_step, centrifuge.patch(model), batch, *around), 0.0, baselines
+            )

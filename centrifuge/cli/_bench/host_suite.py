@@ -14,6 +14,7 @@ import centrifuge
 from centrifuge._runtime import private
 from centrifuge._runtime.private import TorchDispatchMode
 from centrifuge.cli._bench.cases import FILTERED, STOCK, Candidate, Case, Skip, llama, tokens, twin
+from centrifuge.cli._bench.compact_suite import with_prompts
 from centrifuge.cli._shared.machine import now, timed_step
 from centrifuge.nn import BOF4Linear
 
@@ -26,6 +27,7 @@ NARROW = {
     "vocab_size": 1024,
 }
 LAUNCHES, CALL = "launches in a layer's backward", "call"
+EXACT, SHARED = "exact, two sequences with one prompt", "stock SDPA, two sequences with one prompt"
 BOF4, DENSE = "BOF4Linear", "nn.Linear"
 _STEPS, _CALLS = 5, 1000  # in a round
 _NO_WORK = ("empty", "new_empty", private.UNSAFE_VIEW.__name__, "promote_types")
@@ -87,6 +89,9 @@ def host(case: Case, _: Skip) -> Iterator[Candidate]:
     yield (baseline := _steps(STOCK, stock, ids, case, None))
     for drop in case.drops:
         yield _steps(FILTERED, stock, ids, case, drop, baseline)
+    pair = with_prompts(tokens(dataclasses.replace(case, batch=2), stock), case.tokens * 3 // 4, 2)
+    yield (baseline := _steps(SHARED, stock, pair, case, None))
+    yield _steps(EXACT, stock, pair, case, 0.0, baseline)
     dense = nn.Linear(64, 32, device=case.device, dtype=case.dtype)
     x = torch.randn(1, 64, device=case.device, dtype=case.dtype)
     yield (baseline := Candidate(DENSE, functools.partial(_calls, dense, x)))

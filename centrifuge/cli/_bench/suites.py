@@ -14,7 +14,15 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import centrifuge
 from centrifuge._training.options import TRIAL_DROP
-from centrifuge.cli._bench import bof4_suites, compact_suite, exact_suite, host_suite, prefill_suites, serve_suite
+from centrifuge.cli._bench import (
+    bof4_suites,
+    compact_suite,
+    exact_suite,
+    host_suite,
+    prefill_suites,
+    serve_suite,
+    tree_suite,
+)
 from centrifuge.cli._bench.cases import (
     FILTERED,
     QWEN3_5_4B,
@@ -41,12 +49,14 @@ GEMMS = "backward GEMM operations"
 SAVED, ABOVE = "saved activations", compact_suite.ABOVE
 
 # (device, suite, candidate, baseline, metric, drop): the highest ratio, at the default size.
-TARGETS = {
+TARGETS: dict[tuple[Any, ...], float] = {
     **{
         (device, "compact", *key, 0.0): value
         for device in ("cpu", "cuda")
         for key, value in compact_suite.TARGETS.items()
     },
+    **{(device, "exact", *key, "step", 0.0): value for (device, *key), value in exact_suite.TARGETS.items()},
+    ("cpu", "tree", tree_suite.TREE, STOCK, "step", 0.0): 0.06,
     ("cpu", "train", FILTERED, STOCK, "backward", 0.5): 0.50,
     ("cpu", "train", FILTERED, STOCK, "step", 0.5): 0.67,
     ("cpu", "attention", FILTERED, STOCK, "backward", 0.5): 0.50,
@@ -71,6 +81,7 @@ TARGETS = {
             ("memory", FILTERED, STOCK, ABOVE, 0.5): 0.4,
             ("memory", AHEAD, FILTERED, ABOVE, 0.5): 0.65,
             ("host", FILTERED, STOCK, "step", 0.5): 2.0,
+            ("host", host_suite.EXACT, host_suite.SHARED, "step", 0.0): 1.3,
             ("host", FILTERED, STOCK, host_suite.LAUNCHES, 0.5): 1.0,
             ("host", host_suite.BOF4, host_suite.DENSE, host_suite.CALL, 0): 2.0,
         }.items()
@@ -265,6 +276,16 @@ SUITES = {
         cpu_dtype=torch.float32,  # in bf16, a CPU spends longer in each op, which would flatter us
     ),
     "exact": Suite(exact_suite.exact, (0.0,), (512,), compiles=True, cpu_batch=8, gpu_batch=32),
+    "tree": Suite(
+        tree_suite.tree,
+        (0.0,),
+        (1024,),
+        layers=None,
+        compiles=True,
+        cpu_batch=64,
+        gpu_batch=64,
+        cpu_dtype=torch.float32,
+    ),
     "compact": Suite(compact_suite.compact, (0.0,), (512,), cpu_batch=8, gpu_batch=32),
     "prefill": Suite(
         prefill_suites.attention,

@@ -1,0 +1,31 @@
+"""`patch`, as a callback of transformers' `Trainer`."""
+
+import inspect
+from typing import Any
+
+from torch import nn
+from transformers import TrainerCallback
+
+from centrifuge._training.options import DROP
+from centrifuge._training.patch import patch
+from centrifuge._training.settings import DropSchedule, Select, Settings
+
+
+class PatchCallback(TrainerCallback):
+    """Patches the model that its `Trainer` trains, also one from `model_init`. It takes `patch`'s other arguments."""
+
+    def __init__(
+        self,
+        drop: float | DropSchedule = DROP,
+        select: Select | None = None,
+        reference: nn.Module | None = None,
+        **options: Any,
+    ) -> None:
+        self._options: dict[str, Any] = {"drop": drop, "select": select, "reference": reference, **options}
+        inspect.signature(patch).bind(None, **self._options)
+        Settings.of(drop, select, reference, **{name: x for name, x in options.items() if name != "layers"})
+
+    def on_init_end(self, args: Any, state: Any, control: Any, model: nn.Module, **_: Any) -> None:
+        patch(model, **self._options)
+
+    on_train_begin = on_init_end

@@ -1,0 +1,173 @@
+"""A layer's dense pass, which records its costly and random results."""
+
+import functools
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from centrifuge._runtime import private
+from centrifuge._runtime.private import ALL_REDUCE, version_of
+from centrifuge._runtime.sharding import is_sharded, local, map_rows, splits_rows
+from centrifuge._training.filtering.replay.plan.script import Script
+from centrifuge._training.filtering.replay.recorded import RecordedAttention
+from centrifuge._training.filtering.replay.tape import Func, Gemm, Pass, Record, ReplayError
+from centrifuge._training.ops.passes import Saved
+from centrifuge._training.ops.rows import Rows
+
+
+def _size_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int, ...]:
+    size = kwargs.get("size", args)
+    return tuple(size[0] if size and isinstance(size[0], tuple | list) else size)
+
+
+class Recorder(Pass):
+    """`overwritten` lists the results that the layer is known to change later, and gains new ones.
+
+    Triton kernels write without touching a tensor's version. With `watch`, values are compared too.
+    """
+
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        parameters: dict[int, int],
+        script: Script,
+        overwritten: set[Hashable],
+        watch: bool,
+    ) -> None:
+        super().__init__(shape, parameters, {}, script)
+        self.weights = 0  # that each token is multiplied by
+        self._overwritten, self._watch = overwritten, watch
+        # How things stood when each record was made: its versions, the count of saves, and the next node's number.
+        self._moments: dict[Hashable, tuple[list[int], int, int]] = {}
+        self._originals: dict[Hashable, Tensor] = {}
+        self._saves = 0
+
+    def count_save(self, _: Tensor) -> None:
+        """Takes the place of autograd's saving."""
+        self._saves += 1
+
+    def _add(self, key: Hashable, record: Record) -> None:
+        self.records[key] = record
+        versions = [*map(version_of, record.tensors)]
+        self._moments[key] = versions, self._saves, private.next_node_number()
+
+    def _add_result(self, key: Hashable, value: Tensor | None, *routes: Tensor, routed: bool = False) -> None:
+        if value is not None and (self._watch or key in self._overwritten):
+            self._originals[key], value = value, value.clone()
+        self._add(key, Record(() if value is None else (value, *routes), computable=True, routed=routed))
+
+    def attention(self, key: Hashable, qkv: list[Tensor], sinks: Tensor | None, describe: Func) -> Tensor:
+        if any((x.shape[0], x.shape[2]) != self.shape for x in qkv):
+            raise ReplayError("its attention runs over other rows than its input's")
+        if any(map(is_sharded, qkv)):
+            raise ReplayError("its attention takes DTensors; shard its projections with use_local_output=True")
+        attention = describe()
+        saved = attention.forward(*qkv, sinks=sinks)
+        self._add(key, Record(tuple(saved), attention=attention))
+        return RecordedAttention.apply(*qkv, sinks, attention, saved, None)
+
+    def gemm(self, key: Hashable, gemm: Gemm, compute: Func) -> Tensor:
+        out = compute()
+        self.weights += gemm.x.numel() * out.shape[-1] // (self.shape[0] * self.shape[1])
+        if not self.is_routed(gemm.x):
+            rows = self.by_token(out.detach()) if gemm.offsets is None and not _is_low_rank(gemm) else None
+            self._add_result(key, None if splits_rows(rows) else rows)
+        elif (tokens := self.routing.sources(gemm.x)) is None:
+            self._add_result(key, None, routed=True)
+        else:
+            self._add_result(key, out.detach(), self.routes(gemm, tokens).clone(), tokens.clone(), routed=True)
+        return out
+
+    def collective(self, key: Hashable, name: str, args: tuple[Any, ...], compute: Func) -> Tensor:
+        out = private.wait_for(compute())
+        self._add_result(key, self.by_token(out.detach()) if name == ALL_REDUCE else None)
+        return out
+
+    def _record_random(self, key: Hashable, like: Tensor, value: Tensor) -> None:
+        if self.by_token(like) is None or (rows := self.by_token(value)) is None:
+            raise ReplayError(f"it draws random numbers of shape {list(value.shape)}, not a row for each token")
+        self._add(key, Record((rows,)))
+
+    def dropout(self, key: Hashable, x: Tensor, p: float) -> Tensor:
+        # Each branch is what F.dropout does on that device, so the same numbers are drawn.
+        if x.is_cuda and p < 1:
+            out, mask = torch.native_dropout(x, p, True)
+        else:
+            noise = F.dropout(torch.ones_like(x), p)
+            out, mask = x * noise, noise != 0
+        self._record_random(key, x, mask)
+        return out
+
+    def draw(self, key: Hashable, func: Func, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+        out = func(*args, **kwargs)
+        if func in (torch.rand, torch.randn) and _size_of(args, kwargs) in ((), (1,)):
+            self._add(key, Record((out.clone(),), whole=True))
+        else:
+            self._record_random(key, args[0] if args and isinstance(args[0], Tensor) else out, out.detach().clone())
+        return out
+
+    def topk(self, key: Hashable, x: Tensor, dim: int, compute: Func) -> Any:
+        """A router that is computed again may round otherwise, and must not choose other experts."""
+        out = compute()
+        rows = self.by_token(out.indices.clone()) if dim in (-1, x.dim() - 1) else None
+        self._add(key, Record(() if rows is None else (rows,)))
+        return out
+
+    def settle_overwrites(self) -> None:
+        for key, record in self.records.items():
+            if (original := self._originals.pop(key, None)) is not None:
+                if key in self._overwritten or not torch.equal(local(original), local(record.tensors[0])):
+                    self._overwritten.add(key)
+                else:
+                    self.records[key] = record._replace(tensors=(original, *record.tensors[1:]))
+            elif self._moments[key][0] != [*map(version_of, record.tensors)]:
+                if not record.computable:
+                    raise ReplayError("it changes the inputs or the output of its attention in place")
+                self.records[key] = record._replace(tensors=())  # computed again this once, and copied from now on
+                self._overwritten.add(key)
+
+    def trimmed(self, last_foreign: int, recompute: bool, ahead: Rows | None) -> dict[Hashable, Record]:
+        """What to save. `ahead` is the kept rows, if they are known.
+
+        `last_foreign` numbers the last node of another library, which may hold on to values without saving them.
+        """
+        records = {}
+        for key, record in self.records.items():
+            _, saves, next_node = self._moments[key]
+            at_the_end = saves == self._saves and next_node > last_foreign and key not in self._overwritten
+            if record.computable and not record.routed and at_the_end:
+                zeros = tuple(
+                    map_rows(x, 2, lambda part: _zero_row(part.shape[2:], part.dtype, part.device))
+                    for x in record.tensors
+                )
+                records[key] = record._replace(tensors=zeros, unread=True)
+            elif (recompute or ahead) and (record.attention or record.computable):
+                kept = _kept_part(record, ahead) if ahead and record.tensors and not recompute else ()
+                records[key] = record._replace(tensors=record.tensors[1:3] if record.attention else (), kept=kept)
+            else:
+                records[key] = record
+        return records
+
+
+@functools.lru_cache(maxsize=64)
+def _zero_row(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.zeros(1, 1, *shape, dtype=dtype, device=device)
+
+
+def _is_low_rank(gemm: Gemm) -> bool:
+    """As LoRA's second matrix, whose result is as large as the base layer's and costs little to compute again."""
+    width, rank = gemm.weight.shape[:2]
+    return not gemm.quantized and rank <= min(128, width // 8)
+
+
+def _kept_part(record: Record, rows: Rows) -> tuple[Tensor, ...]:
+    if record.attention:
+        q, _, _, out, lse = Saved(*record.tensors).on(rows)
+        return q, out, lse
+    if record.routed:
+        index = rows.keep.flatten()[record.tensors[2]].nonzero()[:, 0]
+        return tuple(x.index_select(0, index) for x in record.tensors)
+    return (rows.gather(record.tensors[0]),)

@@ -1,0 +1,30 @@
+"""What outlasts a model's steps: where its rows went, and what it has warned of."""
+
+import operator
+import warnings
+from dataclasses import dataclass, field
+
+FATES = "padding", "shared", "no_gradient", "dropped", "computed"
+
+
+@dataclass
+class History:
+    kept: int = 0
+    real: int = 0
+    warnings: set[str] = field(default_factory=set)
+    rows: tuple[int, ...] = (0,) * len(FATES)
+
+    def warn_once(self, message: str, topic: str | None = None) -> None:
+        if (topic or message) not in self.warnings:
+            self.warnings.add(topic or message)
+            warnings.warn(message, stacklevel=1)
+
+    def warn_of_work(self, what: str, reason: object) -> None:
+        self.warn_once(
+            f"Centrifuge computes {what}, as {reason}. The result is right, but takes longer.",
+            f"{what}: {str(reason).translate(str.maketrans('', '', '0123456789'))}",  # once for all layers
+        )
+
+    def count(self, kept: int, real: int, fates: tuple[int, ...]) -> dict[str, int]:
+        self.kept, self.real, self.rows = self.kept + kept, self.real + real, tuple(map(operator.add, self.rows, fates))
+        return dict(zip(FATES, fates, strict=True))

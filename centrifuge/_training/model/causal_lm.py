@@ -1,0 +1,207 @@
+"""The patch of a transformers causal language model: hooks on the model, and its head and loss."""
+
+import inspect
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.loss.loss_utils import ForCausalLMLoss
+
+from centrifuge._hf.wrapper import reduced_to
+from centrifuge._runtime import private
+from centrifuge._runtime.sharding import is_sharded
+from centrifuge._training.filtering.choice import Batch
+from centrifuge._training.filtering.graph import steps_behind
+from centrifuge._training.filtering.loss import mean_loss
+from centrifuge._training.filtering.step import Step
+from centrifuge._training.model import scoring, trl_head
+from centrifuge._training.model.backbone import BackbonePatch, arriving, warn_of_eval_mode
+from centrifuge._training.model.deferred import DeferredLogits, resolved, resolving_output
+from centrifuge._training.model.head import HeadWrapper, Latest
+from centrifuge._training.model.state import Layers, take_batch
+from centrifuge._training.packing.lazy import LazyBatch
+from centrifuge._training.packing.loss import Logits
+from centrifuge._training.settings import Settings
+
+_head_rows: ContextVar[trl_head.HeadRows | None] = ContextVar("centrifuge_head_rows", default=None)
+
+
+def _targets(labels: Tensor, shift_labels: Tensor | None = None, ignore_index: int = -100, **_: Any) -> Tensor:
+    return F.pad(labels, (0, 1), value=ignore_index)[..., 1:] if shift_labels is None else shift_labels
+
+
+class _LossWrapper:
+    """Stands in for `model.loss_function`."""
+
+    def __init__(self, model: PreTrainedModel, latest: Latest) -> None:
+        self.model, self.latest, self.stock = model, latest, model.loss_function
+        self.had_own = private.OWN_LOSS in vars(model)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return reduced_to(self.stock if self.had_own else None)
+
+    def __call__(self, logits: Any, *args: Any, **kwargs: Any) -> Tensor:
+        ours = isinstance(logits, DeferredLogits) or (self.model.training and logits.requires_grad)
+        loss = self._loss(logits, *args, **kwargs) if ours else None
+        return self.stock(resolved(logits), *args, **kwargs) if loss is None else loss
+
+    @torch.compiler.disable
+    def _loss(self, logits: Any, *args: Any, **kwargs: Any) -> Tensor | None:
+        """None where an exact step's loss is left to the stock function."""
+        step, deferred = self.latest.step, isinstance(logits, DeferredLogits)
+        if step and step.filters and not deferred:
+            step = steps.pop() if len(steps := steps_behind(logits)) == 1 else None
+        if step is None or (self.stock is not ForCausalLMLoss and not step.filters):
+            return None
+        if self.stock is not ForCausalLMLoss:
+            raise NotImplementedError(
+                "Centrifuge selects tokens for transformers' causal-LM loss, and this model has a loss_function of "
+                "its own. Leave out labels, and compute a masked loss from the logits."
+            )
+        return _causal_lm_loss(step, logits, *args, **kwargs)
+
+
+def _causal_lm_loss(
+    step: Step,
+    /,
+    logits: Any,
+    labels: Tensor,
+    vocab_size: int,
+    num_items_in_batch: Tensor | int | None = None,
+    ignore_index: int = -100,
+    shift_labels: Tensor | None = None,
+    **_: Any,
+) -> Tensor | None:
+    targets, shape = _targets(labels, shift_labels, ignore_index), step.layout.shape
+    source = logits.for_loss() if isinstance(logits, DeferredLogits) else Logits(logits)
+    if step.settings.fused_head and source.weight is None:
+        raise NotImplementedError(
+            "fused_head=True needs a dict output from a plain nn.Linear head, with no adapter, hook or sharding of its "
+            "own, whose logits the model only scales or soft-caps. fused_head=None computes them whole in other cases."
+        )
+    if logits.shape != (*shape, vocab_size) or is_sharded(source.x):
+        if not step.filters:
+            return None
+        raise NotImplementedError(
+            f"To select tokens, Centrifuge needs unsharded logits of shape {[*shape, vocab_size]}; got "
+            f"{list(logits.shape)}. Leave out logits_to_keep and gather the head's output, or leave out labels and "
+            "compute the loss from the logits."
+        )
+    if targets.shape not in (shape, (shape[0] * shape[1],)):
+        raise ValueError(f"labels must have shape {list(shape)}, as the input; got {list(targets.shape)}")
+    return mean_loss(source, targets.reshape(shape), step, num_items_in_batch, ignore_index)
+
+
+class CausalLMPatch(BackbonePatch):
+    head: HeadWrapper | None = None
+
+    def __init__(self, model: PreTrainedModel, settings: Settings, layers: Layers | None) -> None:
+        if model.config.is_encoder_decoder or model.get_output_embeddings() is None or not model.can_generate():
+            raise TypeError(
+                f"{type(model).__name__} is not a causal language model or a classifier; load one with "
+                "AutoModelForCausalLM."
+            )
+        super().__init__(model, settings, layers)
+        model.loss_function = _LossWrapper(model, self.latest)
+
+    def for_head(self, hidden: Tensor) -> Tensor:
+        return rows.gathered(hidden, self.latest.packer) if (rows := _head_rows.get()) else hidden
+
+    def attach(self) -> None:
+        super().attach()
+        head = self.model.get_output_embeddings()
+        if self.head is None or self.head.module is not head:
+            if self.head is not None:
+                self.head.remove()
+            self.head = HeadWrapper(head, self.latest)
+        self.head.restore()
+
+    def _before(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.trains:
+            return args, self._read_batch(args, dict(kwargs))
+        if kwargs.get("fused_lm_head") or (self.settings.compact and kwargs.get("labels") is not None):
+            return args, self._read_labels(dict(kwargs))
+        return None
+
+    @torch.compiler.disable
+    def _read_labels(self, kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Of a pass that does not train."""
+        if self.settings.compact is not False and isinstance(kwargs.get("labels"), Tensor):
+            self.latest.is_scoring = True
+            if self.can_compact((), kwargs | {"use_cache": False} if kwargs.get("fused_lm_head") else kwargs):
+                arriving.set((Batch(scored=_targets(**kwargs) != kwargs.get("ignore_index", -100)), False))
+                self._narrow_trls_head(kwargs)
+            else:
+                self.latest.is_scoring = False
+        return kwargs
+
+    def _narrow_trls_head(self, kwargs: dict[str, Any]) -> None:
+        if (
+            kwargs.get("fused_lm_head")
+            and self.settings.compact is not False
+            and self.model.base_model is self.backbone.module
+        ):
+            _head_rows.set(trl_head.HeadRows.of(kwargs, _targets(**kwargs)))
+
+    @torch.compiler.disable
+    def _read_batch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        batch, defer = take_batch(kwargs), False
+        if isinstance(kwargs.get("labels"), Tensor):
+            targets, reference = _targets(**kwargs), self.settings.reference
+            if reference is not None and self.settings.filters and batch.reference_loss is None and batch.keep is None:
+                ids = args[0] if args else kwargs.get("input_ids")
+                batch.reference_loss = scoring.losses(reference, ids, targets, kwargs, self.settings.backend)
+            batch.scored = targets != kwargs.get("ignore_index", -100)
+            self._narrow_trls_head(kwargs)
+            batch.masks_side_losses = bool(kwargs.get("fused_lm_head"))
+            if not kwargs.get("fused_lm_head"):  # TRL's loss is not known before the backward
+                batch.labelled = batch.scored
+                as_tuple = kwargs.get("return_dict", self.model.config.return_dict) is False
+                defer = self.settings.fused_head is not False and not as_tuple
+        arriving.set((batch, defer))
+        return kwargs
+
+    def _after(self, _: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> Any:
+        if self.latest.is_scoring:  # the pass failed before the backbone
+            self.latest.is_scoring = False
+        if kwargs.get("fused_lm_head") and (rows := _head_rows.get()):
+            _head_rows.set(None)
+            rows.restore(output, kwargs.get("num_items_in_batch"))
+        if self.latest.packer is not None and isinstance(output, dict):
+            for name in [name for name, x in output.items() if type(x) is LazyBatch]:
+                output[name] = output[name].whole()
+        return self._finish(kwargs, output) if torch.is_grad_enabled() and output is not None else None
+
+    @torch.compiler.disable
+    def _finish(self, kwargs: dict[str, Any], output: Any) -> Any:
+        """Also catches the two ways in which a patched model would silently train on every token."""
+        loss, step = output[0] if isinstance(output, tuple) else getattr(output, "loss", None), self.latest.step
+        loss = loss if isinstance(loss, Tensor) and loss.requires_grad and loss.dim() == 0 else None
+        if not self.trains or step is None:
+            if loss is not None:
+                loss.register_hook(warn_of_eval_mode)
+            return None
+        self.latest.defer_logits = False
+        if trl_head.has_log_probs(output):
+            trl_head.thin(output, step, kwargs.get("num_items_in_batch"))
+            return output
+        if step.filters and loss is not None and step.choice.token_loss is None and kwargs.get("labels") is not None:
+            is_ligers = getattr(inspect.unwrap(self.model.forward), "__module__", "").startswith("liger_kernel")
+            way = "Leave out labels, and compute a masked loss from the logits."
+            raise NotImplementedError(
+                f"{type(self.model).__name__} computed its loss without the loss_function that centrifuge.patch set, "
+                f"so no tokens were selected. {'Give Liger fused_linear_cross_entropy=False.' if is_ligers else way}"
+            )
+        return resolving_output(output)
+
+    def remove(self) -> None:
+        super().remove()
+        if self.head is not None:
+            self.head.remove()
+        if isinstance(loss := self.model.loss_function, _LossWrapper):
+            self.model.loss_function = loss.stock
+            if not loss.had_own:
+                delattr(self.model, private.OWN_LOSS)

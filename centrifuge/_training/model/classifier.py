@@ -1,0 +1,63 @@
+"""The patch of a transformers classifier of sequences, such as a reward model, or of tokens."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from centrifuge._training.filtering.loss import thin_at_logits
+from centrifuge._training.model.backbone import BackbonePatch, arriving, warn_of_eval_mode
+from centrifuge._training.model.state import Layers, take_batch
+from centrifuge._training.settings import Settings
+
+_SEQUENCES, _TOKENS = "ForSequenceClassification", "ForTokenClassification"
+
+
+def _is_for(model: nn.Module, *tasks: str) -> bool:
+    return any(kind.__name__.endswith(tasks) for kind in type(model).__mro__)
+
+
+def is_classifier(model: PreTrainedModel) -> bool:
+    return _is_for(model, _SEQUENCES, _TOKENS) and not model.config.is_encoder_decoder
+
+
+def _check(settings: Settings) -> None:
+    if settings.reference is not None or settings.fused_head:
+        raise NotImplementedError("reference and fused_head=True need a language model's head; leave them out.")
+
+
+class ClassifierPatch(BackbonePatch):
+    """Its head is small, and stays as it is."""
+
+    def __init__(self, model: PreTrainedModel, settings: Settings, layers: Layers | None) -> None:
+        _check(settings)
+        super().__init__(model, settings, layers)
+
+    def configure(self, settings: Settings) -> None:
+        _check(settings)
+        super().configure(settings)
+
+    def _before(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return (args, self._read_batch(dict(kwargs))) if self.trains else None
+
+    @torch.compiler.disable
+    def _read_batch(self, kwargs: dict[str, Any]) -> dict[str, Any]:
+        batch, labels, mask = take_batch(kwargs), kwargs.get("labels"), kwargs.get("attention_mask")
+        if _is_for(self.model, _TOKENS):
+            batch.scored = labels != -100 if isinstance(labels, Tensor) else None
+        elif isinstance(mask, Tensor):
+            batch.scored = torch.zeros_like(mask, dtype=torch.bool)
+        arriving.set((batch, False))
+        return kwargs
+
+    def _after(self, _: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> None:
+        if torch.is_grad_enabled() and output is not None and isinstance(kwargs.get("labels"), Tensor):
+            self._finish(*output[:2], kwargs["labels"])
+
+    @torch.compiler.disable
+    def _finish(self, loss: Tensor, logits: Tensor, labels: Tensor) -> None:
+        if loss.requires_grad and not self.trains:
+            loss.register_hook(warn_of_eval_mode)
+        elif loss.requires_grad and self.latest.step is not None and _is_for(self.model, _TOKENS):
+            thin_at_logits(self.latest.step, logits, labels)

@@ -1,0 +1,106 @@
+"""The LM head of a patched model, and the state that the model's pieces hand each other."""
+
+import threading
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from centrifuge._hf.wrapper import Wrapper
+from centrifuge._runtime import private
+from centrifuge._runtime.private import modules_of
+from centrifuge._training.filtering.graph import steps_behind
+from centrifuge._training.filtering.replay.call import Arguments
+from centrifuge._training.filtering.replay.segment import Segment
+from centrifuge._training.filtering.replay.tape import refusals
+from centrifuge._training.filtering.step import Step
+from centrifuge._training.model import stacks
+from centrifuge._training.model.deferred import DeferredLogits
+from centrifuge._training.packing.arguments import tensors_in
+from centrifuge._training.packing.hooks import hooked_among
+from centrifuge._training.packing.lazy import whole
+from centrifuge._training.packing.packer import Packer
+from centrifuge._training.packing.rows import Packing
+
+
+def _per_thread(name: str, default: object) -> Any:
+    """`torch.compile` cannot read a thread's own value, so it gets the last that any thread set."""
+
+    def get(self: "Latest") -> object:
+        return self.shared.get(name, default) if torch.compiler.is_compiling() else getattr(self.own, name, default)
+
+    @torch.compiler.disable
+    def put(self: "Latest", value: object) -> None:
+        self.shared[name] = vars(self.own)[name] = value
+
+    return property(get, put)
+
+
+class Latest:
+    """A model's latest step, in this thread."""
+
+    step: Step | None = _per_thread("step", None)
+    packer: Packer | None = _per_thread("packer", None)  # of the latest pass of any kind, if it saved any rows
+    is_scoring: bool = _per_thread("is_scoring", False)  # one of TRL's passes with no backward is on its way
+    defer_logits: bool = _per_thread("defer_logits", False)  # the head's next call feeds the model's own loss
+
+    def __init__(self) -> None:
+        self.own, self.shared = threading.local(), dict[str, Any]()
+
+    def newest(self) -> Step | None:
+        return self.step or self.shared.get("step")
+
+
+class HeadWrapper(Wrapper):
+    """Runs on the packed rows if its input is the backbone's output. A head treats rows alone."""
+
+    def __init__(self, module: nn.Module, latest: Latest) -> None:
+        super().__init__(module)
+        self.segment, self.latest = Segment(f"the LM head ({type(module).__name__})", is_head=True), latest
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        trains = torch.is_grad_enabled() and self.module.training and self.latest.newest() is not None
+        if self.active and (trains or self.latest.packer is not None):
+            return self._run(trains, args, kwargs)
+        return self.__wrapped__(*args, **kwargs)
+
+    @torch.compiler.disable
+    def _run(self, trains: bool, args: Any, kwargs: dict[str, Any]) -> Any:
+        tensors, packer, modules = tensors_in((args, kwargs)), self.latest.packer, modules_of(self.module)
+        defer, self.latest.defer_logits = self.latest.defer_logits, False
+        if len(tensors) != 1 or len(args) != 1 or (hidden := tensors[0]).dim() != 3:
+            return self.__wrapped__(*whole(args), **whole(kwargs))
+        step, packing = self.latest.newest() if trains else None, Packing(tuple(hidden.shape[:2]), hidden.device)
+        if step and step.filters and hidden.requires_grad:  # a frozen backbone leaves no graph to find the step in
+            steps = steps_behind(hidden)
+            step, defer = next(iter(steps)) if len(steps) == 1 else None, defer and steps == {step}
+        if (
+            packer
+            and packer.knows(hidden)
+            and hidden.shape[:2] == packer.packing.shape
+            and hooked_among(modules[1:]) is None
+        ):
+            packing, hidden = packer.packing, packer.rows_of(hidden, packer.packing)
+        rows = whole(hidden)
+
+        def project(x: Tensor) -> Tensor:
+            if step and step.filters:
+                arguments = Arguments.of(*stacks.on_device_of(self.module, ((x,), kwargs)))
+                with refusals(self.segment.name):
+                    y = self.segment.run(modules, lambda *a, **k: (self.__wrapped__(*a, **k), ()), arguments, step)[0]
+            else:
+                y = self.__wrapped__(x, **kwargs)
+            return packing.expand(y, checked=True) if packing.saves else y
+
+        learns = any(x.requires_grad for x in (rows, *self.module.parameters()))
+        if step and defer and learns and not kwargs and isinstance(self.module, nn.Linear) and self._is_plain(rows):
+            return DeferredLogits.of(self.module, rows, packing, project)
+        return project(rows)
+
+    def _is_plain(self, hidden: Tensor) -> bool:
+        """Whether a call is `F.linear` and nothing else, so that the weight may be read directly."""
+        head = self.module
+        extras = private.has_own_forward_hooks(head), private.has_backward_hooks(head), private.children_of(head)
+        bare = type(head).forward is nn.Linear.forward and self.previous is None and vars(head)["forward"] is self
+        tensors = hidden, *head.parameters()
+        return bare and not any(extras) and all(type(x) in (Tensor, nn.Parameter) for x in tensors)

@@ -1,0 +1,110 @@
+"""Tries a unit on other rows than a call's, before it is trusted with packed ones."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from centrifuge._hf.masks import MaskRead
+from centrifuge._runtime import private
+from centrifuge._runtime.sharding import map_rows
+from centrifuge._runtime.swapping import swapped
+from centrifuge._training.model import stacks
+from centrifuge._training.model.attention import OwnAttention, ProbeMask
+from centrifuge._training.model.units import Code, Unit
+from centrifuge._training.packing import probe
+from centrifuge._training.packing.arguments import NeedsParts, NotRowWise, tensors_in, writes_to
+from centrifuge._training.packing.packer import Packed
+
+if TYPE_CHECKING:
+    from centrifuge._training.model.running import Running
+
+_IN_STEP = 2**14  # rows, for a layer that each rank must call as often as the others
+
+
+class TooLong(NotRowWise):
+    """It passed on fewer rows."""
+
+
+@contextmanager
+def _alone(now: "Running", chain: list[nn.Module], modules: list[nn.Module]) -> Iterator[None]:
+    """With whole weights, and no collector or checkpoint. One around a plain model's SDPA must fail the probe."""
+    collector = private.output_collector()
+    with ExitStack() as stack:
+        stack.callback(collector.reset, collector.set(None))
+        stack.enter_context(swapped(vars(now), "is_inside", True))
+        stack.enter_context(stacks.unsharded([*chain[:-1], *modules]))
+        stack.enter_context(swapped(vars(modules[0]), "gradient_checkpointing", False))
+        if now.config is not None or now.step.filters:
+            stack.enter_context(stacks.without_checkpoints(stacks.checkpoints_among(modules)))
+        yield
+
+
+def _traits(modules: list[nn.Module], packed: Packed, filters: bool) -> Any:
+    own = [(m.training, id(vars(m).get("forward")), vars(m).get("is_causal")) for m in modules]
+    others = [
+        (len(x) == 1, x.dim())
+        for x, axis in zip(packed.leaves, packed.axes, strict=True)
+        if axis is None and isinstance(x, Tensor) and x.dim()
+    ]
+    return filters, *own, *packed.axes, *others
+
+
+def check(now: "Running", unit: Unit, modules: list[nn.Module], forward: Code, packed: Packed) -> None:
+    """When it is due. The length covers every position that a row has, in the batch or among the packed rows."""
+    longest, schedule = max(packed.packing.count, packed.packing.shape[1], probe.SHORT), unit.schedule
+    length, traits = 1 << (longest - 1).bit_length(), _traits(modules, packed, now.step.filters)
+    if length >= unit.too_long:
+        raise TooLong(f"{unit.name} takes positions from the length of an input this long")
+    if not schedule.is_due(traits, length):
+        return
+    is_new, in_step = traits not in schedule.checked, stacks.gathers_inside(modules)
+    if in_step and not schedule.is_due(traits, 0, is_a_call=False):
+        return
+    tried = _IN_STEP if in_step and is_new else length if is_new or length > schedule.longest else probe.SHORT
+    hidden = next(x for x in packed.leaves if isinstance(x, Tensor))
+
+    def trial(index: Tensor) -> tuple[Tensor, list[Tensor]]:
+        moved, seen = list[Tensor](), list[Tensor]()
+
+        def move(x: Tensor, axis: int) -> Tensor:
+            rows = index[int(axis == 0)].to(x.device) % x.shape[1]
+            moved.append(map_rows(x.detach(), 2, lambda part: part[0, rows]))
+            return moved[0].requires_grad_(torch.is_grad_enabled()).clone() if len(moved) == 1 else moved[-1]
+
+        code, (args, kwargs) = now.given(packed, forward, ProbeMask, move, seen=seen)
+        try:
+            has_written, result = writes_to(code, args, kwargs)
+        except MaskRead as error:
+            raise OwnAttention(str(error)) from None
+        if has_written:
+            raise NeedsParts
+        return moved[0], [*tensors_in(result), *seen]
+
+    try:
+        with _alone(now, unit.chain, modules):
+            probe.check(trial, modules, hidden.device, tried, not in_step)
+    except NotRowWise:
+        if is_new or tried == probe.SHORT or now.step.filters:
+            raise
+        unit.too_long = length
+        return check(now, unit, modules, forward, packed)
+    schedule.passed(traits, length)
+
+
+def check_causal(now: "Running", unit: Unit, modules: list[nn.Module], forward: Code, given: Any, axis: int) -> None:
+    layout, (leaves, structure) = now.step.layout, private.pytree.tree_flatten(given)
+    if (size := (layout.shape[0] > 1, layout.shape[1] > 15)) in unit.causal_at or layout.looks_ahead:
+        return
+    place = next(i for i, x in enumerate(leaves) if isinstance(x, Tensor))
+
+    def layer(x: Tensor) -> Tensor:
+        args, kwargs = structure.unflatten([*leaves[:place], x, *leaves[place + 1 :]])
+        with probe.trying(modules, x.device):
+            return tensors_in(forward(*args, **kwargs))[0]
+
+    with _alone(now, unit.chain, modules), swapped(vars(now), "is_stock", True):
+        probe.check_causal(layer, leaves[place], axis, layout)
+    unit.causal_at.add(size)

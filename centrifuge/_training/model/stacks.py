@@ -1,0 +1,115 @@
+"""What surrounds a patched model: trainers, adapters, checkpoint wrappers and kinds of parallelism."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import Any
+
+import torch
+from accelerate.state import AcceleratorState
+from accelerate.utils import send_to_device
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from centrifuge._runtime import private
+from centrifuge._runtime.private import loaded, modules_of
+from centrifuge._runtime.swapping import all_swapped
+from centrifuge._training.history import History
+
+
+def callers(model: nn.Module) -> tuple[Any, Any]:
+    """The `Trainer` and the PEFT model that are calling `model`, or None."""
+    trainer, peft, adapter = loaded("transformers.trainer", "Trainer"), loaded("peft.peft_model", "PeftModel"), None
+    for caller in private.callers():
+        if isinstance(caller, trainer) and any(module is model for module in modules_of(caller.model)):
+            return caller, adapter
+        adapter = caller if isinstance(caller, peft) else adapter
+    return None, adapter
+
+
+def virtual_tokens(model: nn.Module) -> int:
+    return getattr(getattr(model, "active_peft_config", None), "num_virtual_tokens", None) or 0
+
+
+def on_device_of(module: nn.Module, arguments: Any) -> Any:
+    """Under a `device_map`, accelerate moves a module's arguments inside its `forward`. We read them before that."""
+    device = getattr(private.device_hook(module), "execution_device", None)
+    return arguments if device is None else send_to_device(arguments, device)
+
+
+def is_wrapper(module: nn.Module) -> bool:
+    return private.is_compiled_wrapper(module) or isinstance(module, private.checkpoint_wrapper())
+
+
+def is_compiled(module: nn.Module) -> bool:
+    call = vars(module).get(private.CALL)
+    return private.is_compiled_wrapper(module) or getattr(call, "compiled", call) is not None
+
+
+def gathers_inside(modules: list[nn.Module]) -> bool:
+    """Whether each call of one of them is a collective of FSDP1's."""
+    wrapper = loaded("torch.distributed.fsdp", "FullyShardedDataParallel")
+    return any(issubclass(kind, wrapper) for kind in set(map(type, modules)))
+
+
+def unsharded(modules: list[nn.Module]) -> ExitStack:
+    """Gathers FSDP2's weights as the call to come would have, so that a trial before it is no collective."""
+    stack = ExitStack()
+    for module in (x for x in modules if isinstance(x, loaded("torch.distributed.fsdp", "FSDPModule"))):
+        module.unshard()
+        stack.callback(private.drop_hooks(module, lambda hook: ".fsdp." in str(getattr(hook, "__module__", ""))))
+    return stack
+
+
+def _call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+def checkpoints_among(modules: list[nn.Module]) -> list[nn.Module]:
+    wrapper = private.checkpoint_wrapper()
+    kinds = {kind for kind in set(map(type, modules)) if issubclass(kind, wrapper)}  # its check is slow
+    return [m for m in modules if type(m) in kinds] if kinds else []
+
+
+def without_checkpoints(wrappers: list[nn.Module]) -> AbstractContextManager[Any]:
+    """Turns off these checkpoint wrappers of PyTorch's, from this call on."""
+    return all_swapped((vars(wrapper), "checkpoint_fn", _call) for wrapper in wrappers)
+
+
+def offloading(layer: Any, history: History) -> AbstractContextManager[Any]:
+    """What remains of a transformers layer's checkpoint function, now that the replay recomputes."""
+    function, offloads = private.checkpoint_function(layer, checkpoint)
+    is_stock = offloads or getattr(function, "func", function) is checkpoint
+    if "context_fn" in getattr(function, "keywords", ()) or not is_stock:
+        history.warn_once("Centrifuge recomputes whole layers itself, and does not call your checkpoint function.")
+    return torch.autograd.graph.save_on_cpu(pin_memory=True) if offloads else nullcontext()
+
+
+def check_parameters(model: nn.Module, filters: bool) -> None:
+    first = next(model.parameters(), None)
+    if hasattr(first, "ds_id"):
+        raise NotImplementedError(
+            "Centrifuge does not support DeepSpeed ZeRO-3, which gathers weights by a recorded order of "
+            "module calls that Centrifuge's checks of the layers would break. Use FSDP2."
+        )
+    if filters and (private.is_flattened(first) or gathers_inside(modules_of(model))):
+        raise NotImplementedError(
+            "Centrifuge cannot filter under FSDP1, whose layers compute on views of one flat parameter. "
+            "Leave drop at 0, or use FSDP2: fully_shard, or fsdp_version 2."
+        )
+
+
+def check_accelerator() -> None:
+    config = private.parallelism(AcceleratorState)
+    if config is not None and (config.cp_enabled or config.sp_enabled):
+        raise NotImplementedError(
+            "Centrifuge does not support context or sequence parallelism, as its attention needs a sequence's "
+            "keys on one device. Set cp_size and sp_size to 1."
+        )
+
+
+def refuse_replica(model: nn.Module, _: object) -> None:
+    if private.is_replica(model):
+        raise NotImplementedError(
+            "Centrifuge does not support nn.DataParallel, whose replicas share one set of wrappers. "
+            "Launch with torchrun or accelerate, or show one GPU with CUDA_VISIBLE_DEVICES."
+        )

@@ -1,0 +1,113 @@
+"""Cross-entropy on packed rows. Copies with one label count as one, and the head runs on the labelled rows alone."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from centrifuge._runtime import backends
+from centrifuge._training.ops.head import CrossEntropy
+from centrifuge._training.ops.rows import Rows, by_autograd
+from centrifuge._training.packing.rows import ON_PADDING, Packing
+
+OnGradient = Callable[[Tensor, Rows], None]  # is told outside which rows the input's gradient is zero
+
+
+class Logits(NamedTuple):
+    """`scale * z`, or `cap * tanh(scale * z)`, where z is `F.linear(x, weight, bias)`, or x with no weight.
+
+    x is [batch, seq, ...], or the rows of a `packing`.
+    """
+
+    x: Tensor
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    scale: float = 1.0
+    cap: float | None = None
+    packing: Packing | None = None
+
+
+def _plainly(op: CrossEntropy, rows: Tensor, targets: Tensor, x: Tensor, weight: Any, bias: Any) -> Tensor:
+    z = x.flatten(0, 1)[rows]
+    z = z if weight is None else F.linear(z, weight.to(z.dtype), None if bias is None else bias.to(z.dtype))
+    z = z.to(torch.promote_types(z.dtype, torch.float32)) * op.scale
+    return F.cross_entropy(z if op.cap is None else op.cap * z.tanh(), targets, reduction="none")
+
+
+class _Losses(torch.autograd.Function):
+    """Of the `rows` of x, counted through its first two axes. A packed row before a fork repeats, with each target."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, rows: Tensor, targets: Tensor, *options: Any) -> Any:
+        op, flat, ctx.tiles = options[0], x.flatten(0, 1), [] if options[3] and any(ctx.needs_input_grad) else None
+        if weight is not None:
+            loss, entropy, lse = op.of_head(flat.index_select(0, rows), weight, bias, targets, ctx.tiles)
+        else:
+            every = op.of_logits(flat, rows.new_zeros(len(flat)).index_copy_(0, rows, targets))
+            loss, entropy, lse = (each[rows] for each in every)
+        ctx.save_for_backward(x, weight, bias, rows, targets, lse)
+        ctx.mark_non_differentiable(entropy)
+        ctx.options = options
+        return loss, entropy
+
+    @staticmethod
+    def backward(ctx: Any, dloss: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight, bias, rows, targets, lse), (op, repeats, on_gradient, _) = ctx.saved_tensors, ctx.options
+        needed = ctx.needs_input_grad[:3]
+        if torch.is_grad_enabled():  # for a second derivative
+            found = by_autograd(functools.partial(_plainly, op, rows, targets), (x, weight, bias), needed, dloss)
+            return *found, *(None,) * 6
+        if on_gradient:
+            active = dloss.nonzero()[:, 0]
+            rows, targets, lse, dloss = (each[active] for each in (rows, targets, lse, dloss))
+        given = x.flatten(0, 1).index_select(0, rows)
+        if weight is None:
+            dx, dweight, dbias = op.into_gradient(given, targets, lse, dloss), None, None
+        else:
+            dx, dweight, dbias = op.head_gradients(given, weight, bias, targets, lse, dloss, needed, ctx.tiles)
+        if dx is not None:
+            dx = dx.to(torch.promote_types(x.dtype, torch.float32)) if repeats else dx
+            zeros = dx.new_zeros(x.shape[:2].numel(), x.shape[2])
+            dx = (zeros.index_add_ if repeats else zeros.index_copy_)(0, rows, dx).to(x.dtype).view(x.shape)
+            if on_gradient and weight is None:
+                keep = rows.new_zeros(len(zeros), dtype=torch.bool).index_fill_(0, rows, True)
+                on_gradient(dx, Rows(keep.view(x.shape[:2]), op.backend, len(rows)))
+        return dx, dweight, dbias, *(None,) * 6
+
+
+def token_losses(
+    logits: Logits,
+    targets: Tensor,
+    ignore: int,
+    backend: str,
+    on_gradient: OnGradient | None = None,
+    keeps: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """Each row's loss and entropy, as `targets` [batch, seq], and 0 where it has no label.
+
+    With `on_gradient`, the backward waits for the device, to leave out the rows whose loss has no weight. With `keeps`,
+    it does not compute a head's logits again.
+    """
+    x, targets = logits.x, targets.to(logits.x.device)
+    packing = logits.packing.on(x.device) if logits.packing else Packing(tuple(targets.shape), x.device)
+    classes, labelled = x.shape[-1] if logits.weight is None else len(logits.weight), targets != ignore
+    if targets.dtype != torch.int64:
+        raise TypeError(f"labels must be token ids, as int64; got {targets.dtype}")
+    twins = (targets == packing.spread(targets)) & ~packing.computed if packing.copies else None
+    wanted = labelled if twins is None else labelled & ~twins
+    sums = wanted, labelled & ((targets < 0) | (targets >= classes)), labelled & ~packing.present
+    count, outside, skipped = torch.stack(sums).sum((1, 2)).tolist()
+    if outside:
+        raise IndexError(f"{outside} labels are neither {ignore} nor in the vocabulary of {classes} tokens")
+    if skipped:
+        raise RuntimeError(f"The loss has labels on {skipped} rows of padding, which were not computed. {ON_PADDING}")
+    op = CrossEntropy(backends.choose(backend, x.device, x.dtype, 0), logits.scale, logits.cap)
+    places = torch.nonzero_static(wanted.flatten(), size=count)[:, 0]
+    pairs = packing.source.flatten()[places], targets.flatten()[places]
+    found = _Losses.apply(x, logits.weight, logits.bias, *pairs, op, packing.copies > 0, on_gradient, keeps)
+    found = [each.new_zeros(targets.numel()).index_copy(0, places, each).view(targets.shape) for each in found]
+    loss, entropy = found if twins is None else (torch.where(twins, packing.spread(each), each) for each in found)
+    return loss, entropy
