@@ -17,19 +17,19 @@ SMALL = "4 layers of SmolLM2-135M"
 FIGURES: dict[tuple[str, str, str], tuple[str, str, str, dict[str, Any]]] = {
     ("exact", "a step, half of it padding", "stock"): (
         SMALL,
-        "Zen 4",
+        "Xeon, fp32",
         "compact",
         {"metric": "step", "baseline": "stock, half padding"},
     ),
     ("exact", "TRL's GRPO update", "stock"): (
         SMALL,
-        "Zen 4",
+        "Xeon, fp32",
         "compact",
         {"metric": "step", "candidate": "GRPOTrainer"},
     ),
     ("filtered", "a step on 4k tokens, half dropped", "stock"): (
         "4 layers of TinyLlama",
-        "Zen 5",
+        "Xeon, fp32",
         "train",
         {"metric": "step", "drop": 0.5},
     ),
