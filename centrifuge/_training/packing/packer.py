@@ -347,7 +347,7 @@ class Packer:
         """For `packing`, or else for `self.packing`, which this may change."""
         args, kwargs = given[0], {name: x for name, x in given[1].items() if name not in self._unread}
         try:
-            return self._pack(leaves := [], flatten((args, kwargs), leaves), packing or self.packing, trusted)
+            return self._pack(leaves := list[Any](), flatten((args, kwargs), leaves), packing or self.packing, trusted)
         except _Apart as reason:
             self.stop_sharing(reason)
             return self.pack(given)
