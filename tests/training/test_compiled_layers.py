@@ -87,6 +87,14 @@ def test_compiling_before_the_patch_and_filtering_a_compiled_layer(graphs):
     assert len(graphs.seen) == count + 1  # it is still compiled
 
 
+def test_after_a_packed_step_evaluation_still_compiles_whole(graphs):
+    model, stock = centrifuge.patch(build()), build().eval()
+    model(**grouped()).loss.backward()
+    with torch.no_grad():
+        got = torch.compile(model.eval(), backend=graphs, fullgraph=True)(tokens(), use_cache=False).logits
+        torch.testing.assert_close(got, stock(tokens()).logits)
+
+
 def test_a_trainer_compiles_the_layers(graphs, tmp_path):
     from transformers import Trainer, TrainingArguments
 

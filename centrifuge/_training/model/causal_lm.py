@@ -170,8 +170,11 @@ class CausalLMPatch(BackbonePatch):
         if kwargs.get("fused_lm_head") and (rows := _head_rows.get()):
             _head_rows.set(None)
             rows.restore(output, kwargs.get("num_items_in_batch"))
-        if self.latest.packer is not None and isinstance(output, dict):
-            for name in [name for name, x in output.items() if type(x) is LazyBatch]:
+        if self.latest.packer is not None:
+            self.latest.packer = None  # a later pass may be compiled whole, and could not let go of it
+            for name in (
+                [name for name, x in output.items() if type(x) is LazyBatch] if isinstance(output, dict) else ()
+            ):
                 output[name] = output[name].whole()
         return self._finish(kwargs, output) if torch.is_grad_enabled() and output is not None else None
 
