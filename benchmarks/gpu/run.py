@@ -38,7 +38,7 @@ def _prepare(rehearsal: bool) -> None:
         tiny = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
         for shape in (cases.TINYLLAMA, cases.SMOLLM2, cases.SMOLLM2_360M):
             shape.update(tiny, vocab_size=64 * shape["num_hidden_layers"])
-        cases.QWEN3_5_4B.update(tiny, head_dim=16, linear_num_key_heads=1, linear_num_value_heads=2, vocab_size=256)
+        cases.QWEN3_5_4B.update(tiny, head_dim=16, linear_num_key_heads=1, linear_num_value_heads=2, vocab_size=2048)
         bof4_suites.SHAPE, prefill_suites.HEADS, bench_command._LEAST_SECONDS = (32, 64), (2, 1, 16), 0
         bof4_suites.EXPERTS, bof4_suites.HIDDEN, bof4_suites.INNER = 16, 64, 32
 

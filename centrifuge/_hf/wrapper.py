@@ -35,7 +35,8 @@ class Hook:
 class Wrapper:
     """Stands in for a module's `forward`, or for another method."""
 
-    method, attribute = "forward", TRAINING
+    method = "forward"
+    attribute: str | None = TRAINING  # of the patch that it belongs to. With none, it is copied as it is
 
     def __init__(self, module: nn.Module) -> None:
         self.module, self.previous, self.active = module, vars(module).get(self.method), True
@@ -51,8 +52,10 @@ class Wrapper:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.__wrapped__(*args, **kwargs)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: Any) -> Any:
         """The module is still empty when this is read, so `getattr` finds its class's method."""
+        if self.attribute is None:
+            return super().__reduce_ex__(protocol)
         return (getattr, (self.module, self.method)) if self.previous is None else reduced_to(self.previous)
 
     def restore(self) -> bool:

@@ -14,6 +14,7 @@ from test_bof4_models import load, logits
 import centrifuge
 from centrifuge._bof4 import grouped, on_cpu
 from centrifuge._bof4.hf.experts import BOF4Experts
+from centrifuge._hf.wrapper import Hook
 from centrifuge.cli._shared import machine
 
 peft = pytest.importorskip("peft")
@@ -121,7 +122,7 @@ def test_qlora_with_adapters_on_the_experts(family, checkpointing):
 def test_the_filtered_backward_repeats_no_product(obstacle):
     model = centrifuge.patch(adapted(centrifuge.quantize(mixture("qwen3_moe"))), 0.5)
     for layer in model.get_decoder().layers if obstacle else ():
-        layer.mlp.register_forward_hook(lambda *_: None)
+        layer.mlp.register_forward_hook(Hook(lambda *_: None))  # as a library's, which leaves the layer whole
     loss = model(input_ids=tokens(), labels=tokens()).loss
     assert {reason for _, reason in centrifuge.last_step(model)._step.audit.layers} == {obstacle}
     with Ops() as ops:

@@ -10,6 +10,7 @@ from test_bof4_models import assert_same, dense_twin, load, logits, quantized_na
 
 import centrifuge
 from centrifuge._bof4 import products
+from centrifuge._hf.wrapper import Hook
 
 peft = pytest.importorskip("peft")
 pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out")
@@ -52,7 +53,7 @@ def test_gradients_are_those_on_the_dequantized_weights(family, options, checkpo
 def test_the_filtered_backward_runs_on_kept_rows_and_repeats_no_product(obstacle):
     model = centrifuge.patch(qlora_pair()[0], 0.5)
     for layer in model.get_decoder().layers if obstacle else ():
-        layer.mlp.register_forward_hook(lambda *_: None)
+        layer.mlp.register_forward_hook(Hook(lambda *_: None))  # as a library's, which leaves the layer whole
     loss = model(input_ids=tokens(), labels=tokens()).loss
     assert {reason for _, reason in centrifuge.last_step(model)._step.audit.layers} == {obstacle}
     with Ops() as ops:

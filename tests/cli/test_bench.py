@@ -105,6 +105,8 @@ def test_the_host_suite(tmp_path, monkeypatch, spy):
     assert [(row.metric, row.unit, row.baseline) for row in rows] == [
         ("step", "seconds", "stock SDPA"),
         ("launches in a layer's backward", "count", "stock SDPA"),
+        ("step", "seconds", host_suite.SHARED),
+        ("launches in a layer's backward", "count", host_suite.SHARED),
         ("call", "seconds", "nn.Linear"),
     ]
     assert 14 + 8 < rows[1].samples[0] <= rows[1].baseline_samples[0]  # its GEMMs, and our kernels

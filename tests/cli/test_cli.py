@@ -107,7 +107,7 @@ def test_doctor_finds_a_wrong_kernel(capsys, monkeypatch, factor):
     right = spans_cpu.backward
     monkeypatch.setattr(spans_cpu, "backward", lambda *args: tuple(factor * x for x in right(*args)))
     assert main(["doctor", "--device", "cpu"]) == 1
-    assert len(re.findall("(attention|patch).*(WRONG|FAILED)", capsys.readouterr().out)) == 15
+    assert len(re.findall("(attention|patch).*(WRONG|FAILED)", capsys.readouterr().out)) == 21
 
 
 def test_doctor_prints_as_it_goes(capsys, monkeypatch):

@@ -196,6 +196,7 @@ def accelerate_fsdp2():
     model = fsdp2_prepare_model(accelerator, fsdp2_apply_ac(accelerator, model))
     assert all(isinstance(p, DTensor) for p in model.parameters())
     data_parallel(model, model, accelerator.backward)
+    assert_exact_savings(model, model, build(), average=True)
 
 
 class Traffic(TorchDispatchMode):

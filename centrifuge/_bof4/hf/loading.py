@@ -35,7 +35,7 @@ Its weights have 4 bits. Install Centrifuge (the package `centrifuge-kernels`), 
 
 
 class _Counted(Wrapper):
-    method = "num_parameters"
+    method, attribute = "num_parameters", None
 
     def __call__(self, only_trainable: bool = False, *args: Any, **kwargs: Any) -> int:
         more = 0 if only_trainable else replacing.uncounted(self.module)
@@ -43,7 +43,7 @@ class _Counted(Wrapper):
 
 
 class _WithReadme(Wrapper):
-    method = "save_pretrained"
+    method, attribute = "save_pretrained", None
 
     def __call__(self, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
         result, readme = self.__wrapped__(save_directory, *args, **kwargs), Path(save_directory) / "README.md"

@@ -11,6 +11,7 @@ from torch import Tensor
 from centrifuge._runtime import private
 from centrifuge._runtime.private import pytree
 from centrifuge._training.packing.arguments import mapped
+from centrifuge._training.packing.hooks import any_foreign
 from centrifuge._training.packing.rows import Expand, Packing
 
 _METADATA = {
@@ -56,6 +57,8 @@ class LazyBatch(Tensor):
         if func in _METADATA:
             with private.without_subclasses():
                 return func(*args, **(kwargs or {}))
+        if func is Tensor.register_hook and not any_foreign(args[1:]):  # FSDP's must fire, whichever node is taken
+            return args[0].rows.register_hook(args[1])
         if args and type(args[0]) is cls and args[0].made is None and args[0]._is_kept_by(func, args[1:], kwargs or {}):
             return args[0]
         return func(*whole(args), **whole(kwargs or {}))
