@@ -16,7 +16,9 @@ if TYPE_CHECKING:
     from centrifuge._training.callback import PatchCallback
     from centrifuge._training.checking import check_gradient
     from centrifuge._training.filtering.graph import backward_filter
+    from centrifuge._training.loop import whole_step
     from centrifuge._training.patch import last_step, patch
+    from centrifuge._training.prefixes.sampler import PrefixSampler
     from centrifuge._training.settings import DropSchedule
 
 __version__ = "0.1.0"
@@ -24,6 +26,7 @@ __all__ = [
     "BOF4Config",
     "DropSchedule",
     "PatchCallback",
+    "PrefixSampler",
     "backward_filter",
     "check_gradient",
     "degradation_test",
@@ -35,6 +38,7 @@ __all__ = [
     "patch_prefill",
     "quantize",
     "unpatch",
+    "whole_step",
 ]
 
 # torch, transformers and SciPy take seconds to import, so each name is imported when it is first used.
@@ -42,6 +46,7 @@ _HOMES = {
     "BOF4Config": "_bof4.hf.config",
     "DropSchedule": "_training.settings",
     "PatchCallback": "_training.callback",
+    "PrefixSampler": "_training.prefixes.sampler",
     "backward_filter": "_training.filtering.graph",
     "check_gradient": "_training.checking",
     "degradation_test": "_degradation.mcnemar",
@@ -51,6 +56,7 @@ _HOMES = {
     "patch_prefill": "_quoka.hf.prefill",
     "quantize": "_bof4.hf.quantize",
     "unpatch": "_hf.wrapper",
+    "whole_step": "_training.loop",
 }
 
 

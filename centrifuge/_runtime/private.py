@@ -8,7 +8,7 @@ import importlib
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, contextmanager
 from operator import attrgetter
 from typing import Any, Self
 
@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn.modules import module as _every
-from torch.utils import _python_dispatch, _pytree
+from torch.utils import _python_dispatch, _pytree, checkpoint
 
 from centrifuge._runtime.swapping import swapped
 
@@ -32,8 +32,10 @@ next_node_number = torch.autograd._get_sequence_nr
 version_of, base_of, schema_of = attrgetter("_version"), attrgetter("_base"), attrgetter("_schema")
 gradient_hooks = attrgetter("_backward_hooks")
 without_subclasses, without_memory = torch._C.DisableTorchFunctionSubclass, Tensor._make_wrapper_subclass
+no_torch_function = torch._C._disabled_torch_function_impl
 set_compiler = torch._C._dynamo.eval_frame.set_eval_frame  # of this thread's new frames; returns the one before
 after_backward = torch.autograd.Variable._execution_engine.queue_callback
+accumulates_into_leaves = torch.autograd._is_checkpoint_valid  # False under `autograd.grad` and `backward(inputs=)`
 
 
 def node_number(node: Any) -> int:
@@ -50,9 +52,43 @@ def is_traced() -> bool:
     return bool(modes or torch._C._is_tracing() or forward_ad._current_level >= 0)
 
 
+def selective_checkpoint() -> Any:
+    """The mode with which one is numbering the ops that run, or None. Its second run must have the same ones."""
+    mode = _python_dispatch._get_current_dispatch_mode()
+    return (
+        mode if isinstance(mode, (checkpoint._CachingTorchDispatchMode, checkpoint._CachedTorchDispatchMode)) else None
+    )
+
+
+@contextmanager
+def with_mode(mode: Any, is_on: bool) -> Iterator[None]:
+    """Takes the innermost dispatch mode off the stack, or puts it back, without entering it anew."""
+    on, off = functools.partial(_python_dispatch._push_mode, mode), _python_dispatch._pop_mode
+    on() if is_on else off()
+    try:
+        yield
+    finally:
+        off() if is_on else on()
+
+
+def is_checkpointed_since(function: Callable[..., Any]) -> bool:
+    """Whether `torch.utils.checkpoint` lies between here and the innermost call of `function`."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code is not function.__code__:
+        if frame.f_globals is vars(checkpoint):
+            return True
+        frame = frame.f_back
+    return False
+
+
 def mark_static(x: Tensor) -> None:
     """So that a compiled step's CUDA graph may write to it."""
     torch._dynamo.mark_static_address(x)
+
+
+def vary_length(x: Tensor) -> None:
+    """So that compiled code is not specialized on its first axis."""
+    torch._dynamo.maybe_mark_dynamic(x, 0)
 
 
 def raw_stream(device: int) -> int:
@@ -63,7 +99,7 @@ class ParameterView(Tensor):
     """A tensor with no memory. It passes for an `nn.Parameter`, and transformers does not draw it anew."""
 
     _is_param = _is_hf_initialized = True
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = no_torch_function  # type: ignore[assignment]
 
     def __new__(cls, like: Tensor, device: torch.device, *_: Any) -> Self:
         return Tensor._make_wrapper_subclass(cls, like.shape, like.stride(), dtype=like.dtype, device=device)
@@ -194,6 +230,7 @@ def is_flattened(p: Tensor | None) -> bool:
 OWN_LOSS, INITIALIZED = "_loss_function", "_is_hf_initialized"  # attributes of a model, and of a module
 DEVICE_HOOK_NAMES = "_hf_hook", "_old_forward", "forward"
 ACTIVATE = "_activate_lora"  # the context in which PEFT's ParamWrapper calls its module
+TRL_PREPARE, TRL_SCORE, TRL_LOSS = "_prepare_inputs", "_get_per_token_logps_and_entropies", "_compute_loss"
 
 
 def attention_name(config: Any) -> Any:
@@ -232,6 +269,22 @@ def checkpoint_function(layer: nn.Module, default: Any) -> tuple[Any, bool]:
     function = getattr(layer, "_gradient_checkpointing_func", default)
     code = getattr(getattr(function, "func", function), "__code__", None)
     return function, "save_on_cpu" in getattr(code, "co_names", ())
+
+
+def inside_checkpoint(layer: nn.Module, around: Callable[..., Any]) -> AbstractContextManager[Any] | None:
+    """If the layer's `forward` is about to start a checkpoint, has `around(code, *args)` call its code both times.
+
+    In transformers 5.17, the checkpoint is around the layer's whole call.
+    """
+    name, code = "_gradient_checkpointing_func", getattr(type(layer).forward, "__code__", None)
+    if not (
+        getattr(layer, "gradient_checkpointing", False) and layer.training and name in getattr(code, "co_names", ())
+    ):
+        return None
+    stock = getattr(layer, name)
+    return swapped(
+        vars(layer), name, lambda code, *args, **kwargs: stock(functools.partial(around, code), *args, **kwargs)
+    )
 
 
 def kept_in_fp32(model: Any) -> list[str]:
@@ -273,21 +326,14 @@ def parallelism(accelerator_state: Any) -> Any:
     return accelerator_state._shared_state.get("parallelism_config")
 
 
-def after_generation(trainer: Any, change: Callable[[list[Any], int], None]) -> Callable[[], object]:
-    """Lets `change` rewrite each new list of a TRL trainer's micro-batches, given how many it has trained on."""
-    stock, undo = trainer._prepare_inputs, ExitStack()
+def has_generations(trainer: Any) -> bool:
+    """Whether it trains on what it generates, as TRL's GRPO and RLOO do."""
+    return all(hasattr(trainer, name) for name in ("_buffered_inputs", "_step", "num_iterations", TRL_SCORE))
 
-    def prepare(batch: Any) -> Any:
-        before, inputs = trainer._buffered_inputs, stock(batch)
-        if (batches := trainer._buffered_inputs) is before:
-            return inputs
-        place = trainer._step % len(batches)
-        change(batches, trainer._step - place)
-        return batches[place]
 
-    if hasattr(trainer, "_buffered_inputs"):
-        undo.enter_context(swapped(vars(trainer), "_prepare_inputs", prepare))
-    return undo.close
+def generation(trainer: Any) -> tuple[list[Any] | None, int]:
+    """Such a trainer's latest micro-batches, and how many it has trained on in all."""
+    return trainer._buffered_inputs, trainer._step
 
 
 def callers() -> Iterator[Any]:

@@ -9,18 +9,27 @@ from transformers import TrainerCallback
 from centrifuge._training.options import DROP
 from centrifuge._training.patch import patch
 from centrifuge._training.settings import DropSchedule, Select, Settings
+from centrifuge._training.trainers.sampling import GroupByPrefix
 
 
 class PatchCallback(TrainerCallback):
-    """Patches the model that its `Trainer` trains, also one from `model_init`. It takes `patch`'s other arguments."""
+    """Patches the model that its `Trainer` trains, also one from `model_init`. It takes `patch`'s other arguments.
+
+    With `group_by_prefix`, the trainer shuffles by `PrefixSampler`.
+    """
+
+    _grouping: GroupByPrefix | None = None
 
     def __init__(
         self,
         drop: float | DropSchedule = DROP,
         select: Select | None = None,
         reference: nn.Module | None = None,
+        *,
+        group_by_prefix: bool = False,
         **options: Any,
     ) -> None:
+        self._grouping = GroupByPrefix() if group_by_prefix else None
         self._options: dict[str, Any] = {"drop": drop, "select": select, "reference": reference, **options}
         inspect.signature(patch).bind(None, **self._options)
         Settings.of(drop, select, reference, **{name: x for name, x in options.items() if name != "layers"})
@@ -28,4 +37,11 @@ class PatchCallback(TrainerCallback):
     def on_init_end(self, args: Any, state: Any, control: Any, model: nn.Module, **_: Any) -> None:
         patch(model, **self._options)
 
-    on_train_begin = on_init_end
+    def on_train_begin(self, args: Any, state: Any, control: Any, model: nn.Module, **parts: Any) -> None:
+        if self._grouping:
+            self._grouping.on_train_begin(args, state, control, **parts)
+        patch(model, **self._options)
+
+    def on_epoch_begin(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
+        if self._grouping:
+            self._grouping.on_epoch_begin(args, state)

@@ -4,7 +4,7 @@ import operator
 import warnings
 from dataclasses import dataclass, field
 
-FATES = "padding", "shared", "no_gradient", "dropped", "computed"
+FATES = "padding", "shared", "cached", "no_gradient", "dropped", "computed"
 
 
 @dataclass

@@ -23,6 +23,7 @@ def patch(
     layers: Layers | None = None,
     fused_head: bool | None = None,
     compact: bool | None = None,
+    whole_step: bool = True,
     backend: str = "auto",
 ) -> Model:
     """Makes the model train on the rows that matter, each computed once. Works in place, and returns the model.
@@ -44,9 +45,11 @@ def patch(
         compact: whether to skip the rows that change nothing. None computes copies once, and skips padding where
             labels show that nothing reads it. True skips all padding without a label, and acts in eval mode and
             under `no_grad` too, with `use_cache=False`. False computes every row.
+        whole_step: whether a `Trainer`'s micro-batches share their prefixes, within each optimizer step.
         backend: "auto", "cpu", "triton" or "reference".
     """
-    settings = Settings.of(drop, select, reference, backend=backend, fused_head=fused_head, compact=compact)
+    options = {"backend": backend, "fused_head": fused_head, "compact": compact, "whole_step": whole_step}
+    settings = Settings.of(drop, select, reference, **options)
     state = patch_of(model, TRAINING)
     classes = layers if isinstance(layers, tuple) else () if layers is None else (layers,)
     if not all(isinstance(kind, type) and issubclass(kind, nn.Module) for kind in classes):

@@ -64,6 +64,7 @@ class Settings:
     reference: nn.Module | None = None
     fused_head: bool | None = None
     compact: bool | None = None
+    whole_step: bool = True
     has_drop: bool = True  # without one, a callable must return a mask
 
     @classmethod
@@ -92,7 +93,13 @@ class Settings:
         for name in ("fused_head", "compact"):
             if not isinstance(getattr(self, name), bool | None):
                 raise TypeError(f"{name} must be True, False or None; got {getattr(self, name)!r}")
+        if not isinstance(self.whole_step, bool):
+            raise TypeError(f"whole_step must be True or False; got {self.whole_step!r}")
         backends.check_name(self.backend)
+
+    @property
+    def caches_prefixes(self) -> bool:
+        return self.whole_step and self.compact is not False
 
     @property
     def filters(self) -> bool:

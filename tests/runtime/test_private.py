@@ -1,6 +1,7 @@
 """Each private name of another library still means what `centrifuge._runtime.private` takes it for."""
 
 import ast
+import contextlib
 import copy
 import inspect
 import pkgutil
@@ -12,7 +13,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from backends import Ops
-from models import build, tokens
+from models import build, checkpointed, tokens
 from torch import nn
 from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
@@ -443,11 +444,79 @@ def _():
     assert private.parallelism(AcceleratorState) is None
 
 
-@checks("after_generation")
+@checks("has_generations generation TRL_PREPARE TRL_SCORE TRL_LOSS")
 def _():
     trl = pytest.importorskip("trl")
     for trainer in (trl.GRPOTrainer, trl.RLOOTrainer):
-        assert "self._buffered_inputs[self._step % " in inspect.getsource(trainer._prepare_inputs)
+        source = inspect.getsource(getattr(trainer, private.TRL_PREPARE))
+        assert "self._buffered_inputs[self._step % " in source
+        assert "generate_every = self.args.steps_per_generation * self.num_iterations" in source
+        names = inspect.signature(getattr(trainer, private.TRL_SCORE)).parameters
+        assert {"model", "input_ids", "attention_mask", "batch_size"} <= names.keys()
+        assert f"self.{private.TRL_LOSS}(" in inspect.getsource(trainer.compute_loss)
+
+
+@checks("accumulates_into_leaves")
+def _():
+    x, seen = torch.ones((), requires_grad=True), []
+    (y := x * 2).register_hook(lambda _: seen.append(private.accumulates_into_leaves()))
+    y.backward(retain_graph=True)
+    torch.autograd.grad(y, x)
+    assert seen == [True, False]
+
+
+@checks("no_torch_function")
+def _():
+    assert (
+        type(
+            torch.ones(1).as_subclass(type("T", (torch.Tensor,), {"__torch_function__": private.no_torch_function})) + 1
+        )
+        is torch.Tensor
+    )
+
+
+@checks("is_checkpointed_since inside_checkpoint")
+def _():
+    def outer(call):
+        return call()
+
+    def ask():
+        return private.is_checkpointed_since(outer)
+
+    def checkpointing(call):
+        return torch.utils.checkpoint.checkpoint(call, use_reentrant=False)
+
+    assert (outer(lambda: checkpointing(ask)), checkpointing(lambda: outer(ask))) == (True, False)
+    model, calls = checkpointed(build()), []
+    layer = model.model.layers[0]
+    layer.register_forward_pre_hook(lambda *_: calls.append("hook"))
+    inside = private.inside_checkpoint(layer, lambda code, *args: calls.append("code") or code(*args))
+    with inside or contextlib.nullcontext():
+        loss = model(tokens(), labels=tokens(), use_cache=False).loss
+    loss.backward()
+    assert calls == (["hook", "code", "code"] if inside else ["hook", "hook"])
+
+
+@checks("vary_length")
+def _():
+    private.vary_length(x := torch.ones(3, 2))
+    assert x._dynamo_weak_dynamic_indices == {0}
+
+
+@checks("selective_checkpoint with_mode")
+def _():
+    seen = []
+    saving, _ = torch.utils.checkpoint.create_selective_checkpoint_contexts(lambda _, op, *__: seen.append(op) or False)
+    x = torch.ones(1)
+    with saving:
+        assert private.selective_checkpoint() is saving
+        with private.with_mode(saving, False):
+            assert private.selective_checkpoint() is None
+            x.sin()
+            with private.with_mode(saving, True):
+                x.cos()
+        x.exp()
+    assert seen == [torch.ops.aten.cos.default, torch.ops.aten.exp.default]
 
 
 @checks("callers")

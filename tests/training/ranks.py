@@ -1,20 +1,24 @@
 """What each of two ranks runs under torchrun. Usage: ranks.py FOLDER CASE...; a case that passes leaves a file."""
 
+import contextlib
 import copy
 import sys
+import warnings
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
-from models import build, checkpointed, gradients, grouped, oracle_forward, token_losses, tokens
+from micro_batches import accumulate, completions, own_loss
+from models import build, checkpointed, gradients, grouped, oracle_forward, replaying_all, token_losses, tokens
 from tiny import tiny
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils._python_dispatch import TorchDispatchMode
+from trainers import assert_same_update, logged, trainer_of, turns, update_of
 
 import centrifuge
 from centrifuge._training.model import probing
@@ -305,6 +309,76 @@ def fsdp1():
         for attempt in (lambda m: centrifuge.patch(m, 0.5), lambda m: m(tokens(), keep=POSITION > 3)):
             with pytest.raises(NotImplementedError, match=r"FSDP1.*drop at 0.*fully_shard"):
                 attempt(wrapped)
+
+
+def assert_whole_step(model, wrapped, waiting=contextlib.nullcontext):
+    """Rank 1 has a prefix in its first two micro-batches alone, and then in none."""
+    stock, rank = build(), dist.get_rank()
+    for step in range(3):
+        batches = completions(seed=step) if not rank else completions(2, 40 * (step < 2), seed=5) + completions(2, 0)
+        for each in (model, stock):
+            each.zero_grad()
+        accumulate(stock, batches)
+        cached = []
+        for turn, batch in enumerate(centrifuge.whole_step(batches, model)):
+            with waiting() if turn < 3 else contextlib.nullcontext():
+                own_loss(wrapped, batch).backward()
+            cached.append(centrifuge.last_step(model).rows["cached"])
+        want = list(gradients(stock).values())
+        for g in want:
+            dist.all_reduce(g.div_(2))
+        got = [whole(g) if isinstance(g, DTensor) else g for g in gradients(model).values()]
+        torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-5)
+    assert cached == [0, 40 * (not rank), 40 * (not rank), 0]
+
+
+def whole_step_ddp():
+    wrapped = torch.nn.parallel.DistributedDataParallel(model := centrifuge.patch(build()))
+    for waiting in (wrapped.no_sync, contextlib.nullcontext):
+        assert_whole_step(model, wrapped, waiting)
+    stock, batches = build(), completions(seed=dist.get_rank())
+    model.zero_grad()
+    with warnings.catch_warnings(action="ignore"):  # only rank 0's last micro-batch is not the one that was planned
+        for turn, batch in enumerate(centrifuge.whole_step(batches, model)):
+            batch = completions(seed=7)[0] if (turn, dist.get_rank()) == (3, 0) else batch
+            own_loss(stock, batch).backward()
+            with wrapped.no_sync() if turn < 3 else contextlib.nullcontext():
+                own_loss(wrapped, batch).backward()
+    for p, theirs in zip(model.parameters(), stock.parameters(), strict=True):
+        dist.all_reduce(theirs.grad.div_(2))
+        torch.testing.assert_close(p.grad, theirs.grad, rtol=1e-4, atol=1e-5)
+
+
+def whole_step_fsdp2():
+    @contextlib.contextmanager
+    def no_sync():
+        model.set_requires_gradient_sync(False)
+        yield
+        model.set_requires_gradient_sync(True)
+
+    mesh = dist.init_device_mesh("cpu", (2,))
+    for drop, reshard in ((0, True), (0, False), (replaying_all(), True)):
+        model = centrifuge.patch(checkpointed(build()) if reshard else build(), drop)
+        for module in (*model.model.layers, model):
+            fully_shard(module, mesh=mesh, reshard_after_forward=reshard)
+        assert_whole_step(model, model, contextlib.nullcontext if reshard else no_sync)
+    model.zero_grad()
+    for batch in centrifuge.whole_step(completions(), model):
+        own_loss(model, batch).backward()
+        break
+    with pytest.raises(RuntimeError, match="gradient is incomplete"):
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+
+
+def whole_step_trainers():
+    """Accelerate deals each conversation's turns out to both ranks, and they come together again."""
+    for kind, options in (("Trainer", {}), ("SFT", {}), ("GRPO", {}), ("KTO", {})):
+        trainers, updates = [], []
+        for model in (build(), centrifuge.patch(build())):
+            trainers.append(trainer_of(kind, FOLDER / kind, model, turns(4), ddp_backend="gloo", **options))
+            updates.append(update_of(trainers[-1]))
+        assert_same_update(*updates[::-1])
+        assert min(logged(trainers[1], "rows/cached")) >= (0.18 if kind == "KTO" else 0.28)
 
 
 if __name__ == "__main__":

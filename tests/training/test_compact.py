@@ -60,7 +60,7 @@ def test_each_family_has_the_stock_loss_and_gradient(family):
     model, stock = exact(family)
     assert stock_error(model, stock, **grouped()) < 1e-4
     rows = centrifuge.last_step(model).rows
-    assert rows == {"padding": 11, "shared": 106, "no_gradient": 0, "dropped": 0, "computed": 75}
+    assert rows == {"padding": 11, "shared": 106, "cached": 0, "no_gradient": 0, "dropped": 0, "computed": 75}
 
 
 @pytest.mark.parametrize("backend", ALL)

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from backends import relative_error, results
+from micro_batches import completions
 from models import build, checkpointed, grouped, step_error, tokens, without_noise
 from torch._dynamo.backends.common import aot_autograd
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
@@ -150,3 +151,22 @@ def test_the_filtered_ops_and_modules_compile_whole(graphs):
     compiled = torch.compile(block, backend=graphs, fullgraph=True)
     torch.testing.assert_close(results(compiled, [x], dout), results(block, [x], dout))
     assert len(graphs.seen) == 1
+
+
+@pytest.mark.parametrize("way", ["in place", "around a checkpoint", "the model"])
+@pytest.mark.rare(when=lambda way: way == "the model")
+def test_cached_prefixes_compile_nothing_after_two_steps(way, graphs):
+    stock = build()
+    model = centrifuge.patch(copy.deepcopy(stock))
+    compiled, counts = compile_layers(model, way, graphs), []
+    for step in range(4):
+        batches = completions(3, 35 + step, 44 + 3 * step, step)
+        for each in (model, stock):
+            each.zero_grad()
+        for batch in centrifuge.whole_step(batches, compiled):
+            for each in (compiled, stock):
+                each(**batch, use_cache=False).loss.backward()
+            counts.append((len(graphs.seen), centrifuge.last_step(model).rows["cached"]))
+        assert relative_error(*(torch.cat([p.grad.flatten() for p in m.parameters()]) for m in (model, stock))) < 1e-4
+    assert counts[-3:] == [(counts[5][0], rows) for rows in (0, 38, 0)]
+    assert 1 <= sum(TREE in graph for graph in graphs.seen) <= 4

@@ -46,6 +46,9 @@ def verdicts(tmp_path_factory, request):
         "qlora_fsdp2",
         "experts_fsdp2",
         "quantized_tp",
+        "whole_step_ddp",
+        "whole_step_fsdp2",
+        "whole_step_trainers",
     ],
 )
 @pytest.mark.rare(when=lambda case: case in ("accelerate_ddp", "qlora_ddp", "transformers_tp", "quantized_tp"))

@@ -6,6 +6,7 @@ import pytest
 import torch
 from models import build, gradient_error, oracle_forward, token_losses, tokens
 from torch.utils.flop_counter import FlopCounterMode
+from trainers import CHECKPOINTING, QUIET
 from transformers import AutoTokenizer, Trainer, TrainerCallback, TrainingArguments
 
 import centrifuge
@@ -14,8 +15,6 @@ from centrifuge._training.packing.packer import Packer
 
 Dataset = pytest.importorskip("datasets").Dataset
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
-QUIET = {"use_cpu": True, "report_to": [], "logging_steps": 1, "disable_tqdm": True, "bf16": False}
-CHECKPOINTING = next(x for x in ("activation_checkpointing", "gradient_checkpointing") if hasattr(TrainingArguments, x))
 ONE_STEP = QUIET | {"max_steps": 1, "save_strategy": "no", "max_grad_norm": 0}
 SENTENCES = ["The cat sat on the mat.", "Rain is wet, mostly so.", "One two", "A longer line of plain text here."]
 

@@ -119,12 +119,20 @@ class Audit:
         kept, self._reached = [Kept(layout, keep)], None
         live = keep | layout.real(device)
         if layout.compact and not everywhere and ahead is None:
-            self._reached = layout.reached(peaks != 0)
+            self._reached = layout.reached((peaks != 0) | choice.paying(device))
             self._reached = packing.any(self._reached) if packing.copies else self._reached
             kept.insert(0, Kept(layout, keep & self._reached))
-        idle = (packing.computed & ~packing.any(live if self._reached is None else live & self._reached)).sum()
+        reached = packing.any(live if self._reached is None else live & self._reached)
+        idle = (layout.own.on(device).computed & ~reached).sum()
         moved = (kept[-1].mask != ahead.mask.to(device) if ahead else keep).sum()
-        counts = keep.sum(), live.sum(), self._stray_rows(peaks), saving, moved, idle
+        counts = (
+            layout.not_cached(keep).sum(),
+            layout.not_cached(live).sum(),
+            self._stray_rows(peaks),
+            saving,
+            moved,
+            idle,
+        )
         count, real, stray, saved, has_moved, unreached = read(kept, *counts)
         self._refuse_stray(stray, where)
         self._kept, self._settled_in = [ahead] if ahead and not has_moved else kept, backward_pass()
@@ -135,7 +143,8 @@ class Audit:
             )
         elif (choice.share < 1 or choice.is_given) and (message := too_small(device, keep.numel(), count, self.layers)):
             self.history.warn_once(message, "size")
-        before, computed = (packing.skipped, packing.copies, unreached), kept[0].counts[1]
+        cached, filled = layout.from_cache
+        before, computed = (packing.skipped, packing.copies, cached, unreached), kept[0].counts[1] + filled
         self.counts = self.history.count(
             count, real, (*before, math.prod(layout.shape) - sum(before) - computed, computed)
         )

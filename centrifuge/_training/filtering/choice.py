@@ -17,6 +17,7 @@ from centrifuge._training.ops.passes import Saved
 from centrifuge._training.ops.visibility import document_starts
 from centrifuge._training.packing.layout import Layout
 from centrifuge._training.packing.rows import Packing
+from centrifuge._training.prefixes.split import KEPT, OUTPUT
 from centrifuge._training.settings import Select
 
 _LEAST_PROMPT = 0.05  # of the real rows, from which it pays to see which are attended to
@@ -98,6 +99,18 @@ class Choice:
                 backend = self.layout.backend(record.tensors[0].device)
                 self._received.note(record.attention, Saved(*record.tensors), packing, self.layout.shape[1], backend)
 
+    def paying(self, device: torch.device) -> Tensor:
+        """The rows of prefixes on which earlier micro-batches have left gradient."""
+        if (split := self.layout.split) is None or not split.paying:
+            return torch.zeros(self.layout.shape, dtype=torch.bool, device=device)
+        return split.on_batch(split.index(device).paid != 0).to(device)
+
+    def _with_owed(self, keep: Tensor) -> Tensor:
+        """A row is kept if an earlier micro-batch has kept its loss, or named it to `backward_filter`."""
+        if (split := self.layout.split) is None or not split.paying:
+            return keep
+        return keep | (split.owed_rows(OUTPUT) | split.owed_rows(KEPT)).to(keep.device)
+
     def rows_ahead(self) -> Kept | None:
         """The kept rows, if they do not depend on the loss. Call it once a layer has read the mask."""
         keep, labelled, layout = self.batch.keep, self.batch.labelled, self.layout
@@ -113,7 +126,7 @@ class Choice:
                 keep = packing.spread(keep) if packing else keep
             if keep is None:
                 return None
-            self.ahead, self._keep_ahead = Kept(layout, keep), keep
+            self.ahead, self._keep_ahead = Kept(layout, self._with_owed(keep)), keep
             read([self.ahead])
         return self.ahead
 
@@ -138,7 +151,7 @@ class Choice:
 
     def thin(self, evidence: Evidence) -> Tensor:
         """Chooses the rows, and returns the factor by which each row's loss makes up for those dropped."""
-        active, real = evidence.active, self.layout.real(evidence.labelled.device)
+        active, real = evidence.active, self.layout.not_cached(self.layout.real(evidence.labelled.device))
         if self.batch.keep is not None:
             keep = self.batch.keep.to(active.device)
             probability = torch.where(active, rate(keep, active), rate(keep, real & ~active))
@@ -154,6 +167,7 @@ class Choice:
 
     def _with_copies(self, keep: Tensor) -> Tensor:
         """They were computed as one."""
+        keep = self._with_owed(keep)
         return packing.any(keep) if (packing := self.layout.shared(keep.device)) else keep
 
     def select(self, evidence: Evidence, items: Tensor) -> None:
@@ -180,6 +194,7 @@ class Choice:
         prompt = real & (position < first_active.gather(1, document) % layout.shape[1])  # none active: no prompt
         if layout.looks_ahead:
             prompt = real & layout.reached(active) & ~active
+        real, prompt = layout.not_cached(real), layout.not_cached(prompt | (self.paying(device) & ~active))
         weight, distinct = active.float(), real
         if packing := layout.shared(device):
             active, prompt, distinct = packing.any(active), packing.any(prompt), real & packing.computed
@@ -190,7 +205,7 @@ class Choice:
             self._lottery = [real, odds] if share == 1 else self._agreed(draw(odds), odds)
         drawn, odds = map(packing.spread, self._lottery) if packing else self._lottery
         virtual = layout.virtual(device)
-        self.keep = active | virtual | (real if share == 1 else prompt & drawn)
+        self.keep = self._with_owed(active | virtual | (real if share == 1 else prompt & drawn))
         self.weight, self.probability = None, torch.where(prompt & ~virtual, odds, 1.0)
         has_next = F.pad((real & ~starts)[:, 1:], (0, 1))  # a document's last row never has a loss
-        return (real & has_next & ~self.keep).sum()
+        return (real & has_next & ~self.keep).sum() + sum(layout.from_cache)

@@ -19,11 +19,11 @@ class Kept:
     def __init__(self, layout: Layout, keep: Tensor) -> None:
         self.layout, packing = layout, layout.packing.on(keep.device)
         self.mask = (packing.any(keep) if packing.copies else keep) & packing.present if packing.saves else keep
-        self.counts: list[Any] = [self.mask.sum(), (self.mask & packing.computed).sum()]
+        self.counts: list[Any] = [self.mask.sum(), (self.mask & layout.own.on(keep.device).computed).sum()]
         self._rows: dict[bool, Rows] = {}
 
     def rows(self, device: torch.device, packing: Packing) -> Rows:
-        """`packing` is the layout's, or has every row."""
+        """`packing` is the layout's own, or has every row."""
         if packing.saves not in self._rows:
             self._rows[packing.saves] = self.layout.rows(packing.take(self.mask), self.counts[packing.saves])
         return self._rows[packing.saves].on(device)

@@ -37,9 +37,9 @@ class Step:
                 real if scored is None else real | scored.to(real.device),
                 packing.count + packing.copies,
             )
-            self.audit.counts = self.history.count(
-                present, present, (packing.skipped, packing.copies, 0, 0, packing.count)
-            )
+            cached = self.layout.from_cache[0]
+            fates = packing.skipped, packing.copies, cached, 0, 0, packing.count - cached
+            self.audit.counts = self.history.count(present, present, fates)
         return self
 
 
@@ -69,5 +69,8 @@ class StepView:
 
     @property
     def rows(self) -> dict[str, int] | None:
-        """The "padding", "shared", "no_gradient", "dropped" and "computed" ones. A filtered backward counts them."""
+        """The "padding", "shared", "cached", "no_gradient", "dropped" and "computed" ones.
+
+        A filtered pass has them once its backward has run.
+        """
         return self._step.audit.counts and dict(self._step.audit.counts)

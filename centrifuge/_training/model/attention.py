@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from centrifuge._hf.interface import stock_attention, stock_mask_for, stock_name, unknown_tensors
 from centrifuge._hf.masks import Attending
-from centrifuge._runtime import backends
+from centrifuge._runtime import backends, private
 from centrifuge._runtime.inputs import autocast_inputs
 from centrifuge._training.filtering.replay import tape
 from centrifuge._training.ops.attention import check_inputs
@@ -20,6 +20,8 @@ from centrifuge._training.ops.tree import tree_attention
 from centrifuge._training.ops.visibility import Spans
 from centrifuge._training.packing.arguments import NeedsParts, NotRowWise, Unsupported
 from centrifuge._training.packing.rows import Packing
+from centrifuge._training.prefixes.attention import CachedAttention
+from centrifuge._training.prefixes.split import Split
 
 
 class OwnAttention(Exception):
@@ -49,15 +51,25 @@ class TreeMask(Attending):
             moved.spans, moved._elsewhere = self.spans.to(device), {}
         return self._elsewhere[device]
 
+    def _for_tape(self, *options: Any) -> Attention:
+        return Attention(*options)
+
+    def _all_keys(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """Each is [rows, kv_heads, dim]."""
+        return k, v
+
     def _compute(self, q: Tensor, k: Tensor, v: Tensor, sinks: Any, scale: float, softcap: float | None) -> Tensor:
         """From SDPA's layout to [batch, seq, heads, dim]."""
 
         def describe() -> Attention:
-            return Attention(self.spans, scale, softcap, backends.choose(self.backend, q.device, q.dtype, q.shape[3]))
+            return self._for_tape(
+                self.spans, scale, softcap, backends.choose(self.backend, q.device, q.dtype, q.shape[3])
+            )
 
         if self.records and (out := tape.attend(q, k, v, sinks, describe)) is not None:
             return out
         shape, (q, k, v) = q.shape[:3:2], (x.transpose(1, 2).flatten(0, 1) for x in (q, k, v))
+        k, v = self._all_keys(k, v)
         return tree_attention(q, k, v, self.spans, scale, softcap, sinks, self.backend).unflatten(0, shape)
 
     def attend(self, module: Any, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> tuple[Tensor, None]:
@@ -92,6 +104,37 @@ class BatchMask(TreeMask):
         if options.get("dropout") or not query.shape[:3:2] == key.shape[:3:2] == self.packing.shape:
             return stock_attention(module, query, key, value, stock_mask_for(self.original), **options)
         return super().attend(module, query, key, value, **options)
+
+
+class FillingMask(TreeMask):
+    """For the rows that are new to a prefix cache, whose keys and values it writes there."""
+
+    split: Split
+    layer: int
+    calls: list[None]
+
+    def _all_keys(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        self.calls.append(None)
+        slots = self.split.index(k.device).all_slots
+        return self.split.write(("k", self.layer), k)[slots], self.split.write(("v", self.layer), v)[slots]
+
+
+class CachedMask(TreeMask):
+    """For the other rows of such a pass. If the layer `learns`, the cached keys and values get gradient."""
+
+    def __init__(self, *options: Any, split: Split, layer: int, learns: bool) -> None:
+        super().__init__(*options)
+        self.split, self.names = split, (("k", layer), ("v", layer))
+        self.merges = [] if self.records else [split.merge(name, learns) for name in self.names]
+        for x in (x for merge in self.merges for x in merge if x is not None):
+            private.vary_length(x)
+
+    def _for_tape(self, *options: Any) -> Attention:
+        return CachedAttention(*options, split=self.split, names=self.names)  # type: ignore[misc]
+
+    def _all_keys(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        keys, values = self.merges or [self.split.merge(name, False) for name in self.names]
+        return keys(k), values(v)
 
 
 class ProbeMask(TreeMask):

@@ -1,6 +1,7 @@
 """The patch of a transformers model's backbone, whatever its head."""
 
 import functools
+import inspect
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -16,9 +17,11 @@ from centrifuge._hf.interface import engaged
 from centrifuge._hf.wrapper import PREFILL, Hook
 from centrifuge._runtime.private import calls_attention, modules_of
 from centrifuge._training.filtering.choice import Batch
+from centrifuge._training.model import prefill
 from centrifuge._training.model.attention import OwnAttention
-from centrifuge._training.model.running import Restart, Running
+from centrifuge._training.model.running import Running
 from centrifuge._training.model.state import Layers, Patch, find_layers, take_batch
+from centrifuge._training.model.units import Restart
 from centrifuge._training.packing.arguments import Unsupported, tensors_in
 from centrifuge._training.packing.documents import settle_documents
 from centrifuge._training.packing.lazy import whole
@@ -93,6 +96,17 @@ class BackbonePatch(Patch):
 
     def acts(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         return self.trains or (bool(self.settings.compact or self.latest.is_scoring) and self.can_compact(args, kwargs))
+
+    @torch.compiler.disable
+    def prefill(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        has_more = any(
+            self._wants(kwargs, f"output_{name}") for name in ("hidden_states", "attentions", "router_logits")
+        )
+        if has_more or torch.is_grad_enabled() or (self.inner is not None and kwargs.get("position_ids") is None):
+            return None
+        forward = self.backbone.__wrapped__
+        kwargs = dict(zip(inspect.signature(forward).parameters, args, strict=False)) | kwargs if args else kwargs
+        return prefill.read_once(forward, kwargs, lambda: any(map(self.mixes, self.layers)))
 
     def _has_frozen_encoder(self) -> bool:
         own = set() if self.inner is None else set(self.inner.parameters())

@@ -29,7 +29,7 @@ class TooLong(NotRowWise):
 
 
 @contextmanager
-def _alone(now: "Running", chain: list[nn.Module], modules: list[nn.Module]) -> Iterator[None]:
+def alone(now: "Running", chain: list[nn.Module], modules: list[nn.Module]) -> Iterator[None]:
     """With whole weights, and no collector or checkpoint. One around a plain model's SDPA must fail the probe."""
     collector = private.output_collector()
     with ExitStack() as stack:
@@ -84,7 +84,7 @@ def check(now: "Running", unit: Unit, modules: list[nn.Module], forward: Code, p
         return moved[0], [*tensors_in(result), *seen]
 
     try:
-        with _alone(now, unit.chain, modules):
+        with alone(now, unit.chain, modules):
             probe.check(trial, modules, hidden.device, tried, not in_step)
     except NotRowWise:
         if is_new or tried == probe.SHORT or now.step.filters:
@@ -105,6 +105,6 @@ def check_causal(now: "Running", unit: Unit, modules: list[nn.Module], forward: 
         with probe.trying(modules, x.device):
             return tensors_in(forward(*args, **kwargs))[0]
 
-    with _alone(now, unit.chain, modules), swapped(vars(now), "is_stock", True):
+    with alone(now, unit.chain, modules), swapped(vars(now), "is_stock", True):
         probe.check_causal(layer, leaves[place], axis, layout)
     unit.causal_at.add(size)

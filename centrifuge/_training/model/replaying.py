@@ -60,9 +60,11 @@ def _published(result: tuple[Any, Any]) -> Any:
     return result[0]
 
 
-def whole(now: "Running", unit: Unit, modules: list[nn.Module], code: Code, packed: Packed, has_hooks: bool) -> Any:
+def whole(
+    now: "Running", unit: Unit, modules: list[nn.Module], code: Code, packed: Packed, has_hooks: bool, mask: Any
+) -> Any:
     recompute = unit.kind == "layer" and not now.recomputed.isdisjoint(modules)
-    code, (args, kwargs) = now.given(packed, code)
+    code, (args, kwargs) = now.given(packed, code, mask)
 
     def record(*args: Any, **kwargs: Any) -> Any:
         arguments, forward = (

@@ -15,11 +15,13 @@ from centrifuge._hf.interface import naming_ours, stock_attention, stock_mask_fo
 from centrifuge._hf.masks import Deferred
 from centrifuge._runtime import private
 from centrifuge._runtime.private import pytree
+from centrifuge._runtime.swapping import swapped
 from centrifuge._training.filtering.replay.tape import refusals
 from centrifuge._training.filtering.step import Step
 from centrifuge._training.model import probing, replaying, units
 from centrifuge._training.model.attention import BatchMask, PackedSDPA, TreeMask, placeholder
-from centrifuge._training.model.units import Code, Unit
+from centrifuge._training.model.cached import CachedPass
+from centrifuge._training.model.units import Code, Restart, Unit
 from centrifuge._training.ops.visibility import Spans
 from centrifuge._training.packing.arguments import NeedsParts, NotRowWise, Unsupported, mapped, rows_first, tensors_in
 from centrifuge._training.packing.hooks import hooked_among
@@ -29,10 +31,6 @@ from centrifuge._training.packing.probe import random_rewinder
 from centrifuge._training.packing.rows import Packing
 
 OWN_MASK = "it builds its attention mask itself"
-
-
-class Restart(Exception):
-    """The pass was packed on an assumption that a layer has just proved wrong."""
 
 
 class Survey(NamedTuple):
@@ -54,27 +52,29 @@ class Running:
         self.attends = True  # by our kernels
         self.recomputed: set[nn.Module] = set()  # by the replay, in the place of their checkpoints
         self.layer: Unit | None = None  # that is running
+        self.cached: CachedPass | None = None  # if it shares a prefix with other micro-batches
         self.is_inside = self.is_stock = self.is_over = False
         self.is_open, self.has_backward = True, torch.is_grad_enabled()
         self._passed = frozenset(packer.request.kwargs if config else ())
         self._masks: dict[tuple[Any, ...], TreeMask] = {}
         self._backward_pass = -1
+        self._selective: Any = None  # the mode of a selective checkpoint, while it is set aside
 
     def takes(self, unit: Unit) -> bool:
         return self.is_open and not self.is_inside and unit in (self.used if self.is_over else self.enabled)
 
     # Attention.
 
-    def mask(self, original: object, spans: Spans, kind: type[TreeMask] = TreeMask, **more: Any) -> TreeMask:
-        if (key := (id(original), id(spans))) not in self._masks or more:
+    def mask(self, original: object, spans: Spans, kind: Any = TreeMask, **more: Any) -> TreeMask:
+        if (key := (id(original), id(spans))) not in self._masks or kind is not TreeMask:
             if self.config is not None and stock_name(self.config) == "eager":  # which has a second derivative
                 spans = spans._replace(sequences=0)
             made = kind(original, spans, self.step.settings.backend, self._passed, self.step.filters)
             vars(made).update(more)
-            return made if more else self._masks.setdefault(key, made)
+            return self._masks.setdefault(key, made) if kind is TreeMask else made
         return self._masks[key]
 
-    def given(self, packed: Packed, code: Code, kind: type[TreeMask] = TreeMask, move: Any = None, **more: Any) -> Any:
+    def given(self, packed: Packed, code: Code, kind: Any = TreeMask, move: Any = None, **more: Any) -> Any:
         """The code to call, and its `(args, kwargs)`."""
         masks = []
 
@@ -136,13 +136,27 @@ class Running:
     # Units.
 
     def call(self, unit: Unit, args: Any, kwargs: dict[str, Any]) -> Any:
+        """A selective checkpoint sees the unit's own ops alone, as probes and the like are not run again."""
+        if (mode := private.selective_checkpoint()) is None:
+            return self._call(unit, args, kwargs)
+        with private.with_mode(mode, False), swapped(vars(self), "_selective", mode):
+            return self._call(unit, args, kwargs)
+
+    def _as_itself(self, code: Code, args: Any, kwargs: dict[str, Any]) -> Any:
+        if (mode := self._selective) is None:
+            return code(*args, **kwargs)
+        with private.with_mode(mode, True), swapped(vars(self), "_selective", None):
+            return code(*args, **kwargs)
+
+    def _call(self, unit: Unit, args: Any, kwargs: dict[str, Any]) -> Any:
         if unit.kind == "layer":
             self._begin(args, kwargs)
             unit.was_filtered = self.step.filters
             try:
                 if self.surveys[unit].is_watched and (self.step.filters or not unit.is_compiled):
                     return self._inside_hooks(unit, self._layer, args, kwargs)
-                return self._layer(unit, None, *args, **kwargs)
+                as_usual = functools.partial(self._layer, unit, None, *args, **kwargs)
+                return self.cached.layer(self, unit, (args, kwargs), as_usual) if self.cached else as_usual()
             finally:
                 self.layer = None
         if private.have_hooks(unit.chain):
@@ -171,6 +185,11 @@ class Running:
             batch = self.step.choice.batch
             skips = bool(self.step.settings.compact) or batch.scored is not None
             self.packer.begin([rows, *leaves], skips, batch.scored, batch.keep)
+            if self.cached:
+                self.cached.begin(self, [rows, *leaves])
+
+    def compiles(self, unit: Unit) -> bool:
+        return unit.is_compiled or self.compiler is not None
 
     def _compiled(self, code: Code) -> Code:
         def run(*args: Any, **kwargs: Any) -> Any:
@@ -210,15 +229,19 @@ class Running:
             self.watch(result)
         return unpack(result) if isinstance(result, Tensor) else pytree.tree_map_only(Tensor, unpack, result)
 
-    def _whole(self, unit: Unit, modules: list[nn.Module], code: Code, packed: Packed, has_hooks: bool) -> Any:
+    def on_packed_rows(
+        self, unit: Unit, modules: list[nn.Module], code: Code, packed: Packed, has_hooks: bool, mask: Any = TreeMask
+    ) -> Any:
         """With `has_hooks`, the module's are still to run."""
         if self.step.filters and unit.kind != "tail":
-            return self.run_packed(
-                unit, lambda: replaying.whole(self, unit, modules, code, packed, has_hooks), packed.packing
-            )
+            return replaying.whole(self, unit, modules, code, packed, has_hooks, mask)
         code = unit.stock if has_hooks else code
-        code, (args, kwargs) = self.given(packed, self._compiled(code) if unit.kind == "layer" else code)
-        return self.run_packed(unit, lambda: code(*args, **kwargs), packed.packing)
+        code, (args, kwargs) = self.given(packed, self._compiled(code) if unit.kind == "layer" else code, mask)
+        return self._as_itself(code, args, kwargs)
+
+    def _whole(self, unit: Unit, modules: list[nn.Module], code: Code, packed: Packed, has_hooks: bool) -> Any:
+        run = functools.partial(self.on_packed_rows, unit, modules, code, packed, has_hooks)
+        return self.run_packed(unit, run, packed.packing)
 
     def _layer(self, unit: Unit, forward: Code | None, /, *args: Any, **kwargs: Any) -> Any:
         """`forward` is given if the layer's hooks are running around this call."""
@@ -275,7 +298,7 @@ class Running:
             ours = {id(x): self.mask(x, packer.spans(x, attended), BatchMask, packing=attended) for x in masks}
             args, kwargs = mapped(given, lambda x: ours.get(id(x), x))
             with torch.compiler.set_stance("force_eager") if packing.saves and unit.is_compiled else nullcontext():
-                result = (code if packing.saves else self._compiled(code))(*args, **kwargs)
+                result = self._as_itself(code if packing.saves else self._compiled(code), args, kwargs)
         if packer.packing.saves and not self.is_over:
             out = tensors_in(result)[0]
             packer.trust(out) if unit.why is None or not packer.packing.copies else packer.admit(out, axis, ())
@@ -315,7 +338,7 @@ class Running:
             self.used.setdefault(unit, None)
             self.enabled.update(units.parts_of(unit.module, unit.path, False))
         args, kwargs = whole((args, kwargs))
-        return forward(*args, **kwargs)
+        return self._as_itself(forward, args, kwargs)
 
 
 def _flattening(forward: Code, flat: list[bool], structure: Any, *leaves: Any) -> Any:

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from centrifuge._runtime import private
 from centrifuge._runtime.private import loaded, modules_of
+from centrifuge._runtime.sharding import is_sharded
 from centrifuge._runtime.swapping import all_swapped
 from centrifuge._training.history import History
 
@@ -49,6 +50,13 @@ def gathers_inside(modules: list[nn.Module]) -> bool:
     """Whether each call of one of them is a collective of FSDP1's."""
     wrapper = loaded("torch.distributed.fsdp", "FullyShardedDataParallel")
     return any(issubclass(kind, wrapper) for kind in set(map(type, modules)))
+
+
+def shards(model: nn.Module) -> bool:
+    """Whether its passes have collectives, and so must be alike in number on all ranks."""
+    first, modules = next(model.parameters()), modules_of(model)
+    is_fsdp = any(isinstance(x, loaded("torch.distributed.fsdp", "FSDPModule")) for x in modules)
+    return is_fsdp or private.is_flattened(first) or gathers_inside(modules) or any(map(is_sharded, model.parameters()))
 
 
 def unsharded(modules: list[nn.Module]) -> ExitStack:

@@ -19,9 +19,11 @@ from centrifuge._training.filtering.replay.tape import refusals
 from centrifuge._training.filtering.step import Step
 from centrifuge._training.history import History
 from centrifuge._training.model import stacks, units
+from centrifuge._training.model.cached import CachedPass
 from centrifuge._training.model.head import Latest
-from centrifuge._training.model.running import Restart, Running, Survey
-from centrifuge._training.model.units import Unit
+from centrifuge._training.model.running import Running, Survey
+from centrifuge._training.model.sharing import Sharing
+from centrifuge._training.model.units import Restart, Unit
 from centrifuge._training.packing import hooks
 from centrifuge._training.packing.arguments import NotRowWise, Unsupported, tensors_in
 from centrifuge._training.packing.packer import Packer, Request
@@ -80,6 +82,8 @@ class _Backbone(Wrapper):
             return self._uncompiled(args, kwargs)
         if self.patch.latest.packer is not None:
             self.patch.latest.packer = None
+        if self.patch.reads_prompts_once and (output := self.patch.prefill(args, kwargs)) is not None:
+            return output
         return self.__wrapped__(*args, **kwargs)
 
     @torch.compiler.disable(recursive=False)
@@ -104,12 +108,13 @@ class Patch:
     inner: nn.Module | None = None  # the decoder, if the backbone also has encoders, as for images
     config: Any = None
     attends = True  # by our kernels
+    reads_prompts_once = False  # while a trainer generates
     join: Join
 
     def __init__(self, model: nn.Module, backbone: nn.Module, settings: Settings, layer_classes: Layers) -> None:
         self.model: Any = model
         self.backbone, self.settings, self.layer_classes = _Backbone(backbone, self), settings, layer_classes
-        self.latest, self.history = Latest(), History()
+        self.latest, self.history, self.sharing = Latest(), History(), Sharing(self)
         self.virtual_tokens, self.has_run = 0, False
         self.layers: dict[nn.Module, Unit] = {}
         self.signature: _Signature | None = None
@@ -149,7 +154,7 @@ class Patch:
         return units.has_convolution(modules_of(layer))
 
     def configure(self, settings: Settings) -> None:
-        self.settings = settings
+        self.settings, self.sharing.obstacle = settings, None
         if settings.select == "excess_loss" and self.signature is None and self.config is not None:
             self.signature = _Signature(self.model)
 
@@ -171,6 +176,9 @@ class Patch:
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], compiler: Any) -> Any:
         raise NotImplementedError
+
+    def prefill(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The backbone's output, if this call starts a generation and has been made on fewer rows."""
 
     def around(self, now: Running) -> AbstractContextManager[Any]:
         raise NotImplementedError
@@ -206,7 +214,7 @@ class Patch:
         request.reads_padding = is_hooked or ((request.reads_padding or is_read) and not self.settings.compact)
         return surveys
 
-    def _attempt(self, step: Step, request: Request, compiler: Any) -> tuple[Any, Packer]:
+    def attempt(self, step: Step, request: Request, compiler: Any, cached: CachedPass | None) -> tuple[Any, Packer]:
         surveys, layout = self._survey(request), step.layout
         if not step.filters and (refusal := next((unit.refusal for unit in surveys if unit.refusal), None)):
             raise Unsupported(refusal)
@@ -216,7 +224,7 @@ class Patch:
         layout.mixes = any(unit.mixes for unit in surveys)
         now = Running(step, Packer(layout, step.history, request), surveys, self.config, compiler)
         now.enabled.update(filter(None, self.outside.values()))
-        now.attends = self.attends
+        now.attends, now.cached = self.attends, cached
         with ExitStack() as stack:
             if step.filters:  # the replay does the recomputing, on the kept rows
                 checkpoints = stacks.checkpoints_among(modules_of(self.decoder))
@@ -231,6 +239,8 @@ class Patch:
             stack.enter_context(self.around(now))
             output = self.backbone.__wrapped__(*request.args, **request.kwargs)
             now.watch(output)
+        if cached:
+            cached.end(now)
         now.packer.end()
         return output, now.packer
 
@@ -238,13 +248,14 @@ class Patch:
         """Runs the backbone. An exact pass that cannot be packed is left to `stock`."""
         self.attach()
         new_step = self._steps(batch)
-        step, packer = new_step(), None
+        step, packer, call = new_step(), None, self.sharing.call()
         stacks.check_parameters(self.model, step.filters)
         stacks.check_accelerator()
-        rewind = random_rewinder(next(self.model.parameters()).device, not self.has_run)
+        rewind = random_rewinder(next(self.model.parameters()).device, not self.has_run or call is not None)
         while packer is None:
             try:
-                output, packer = self._attempt(step, request(), compiler)
+                asked = request()
+                output, packer = self.attempt(step, asked, compiler, self.sharing.begin(call, asked))
             except Restart:
                 rewind()
                 step = new_step()
@@ -255,6 +266,7 @@ class Patch:
                 self.history.warn_once(f"{reason} This pass is the stock model's, and computes every row.")
                 step, output = new_step(), stock()
                 break
+        self.sharing.end(call)
         if tensors := tensors_in(output):
             step.enter(tensors[0])
         self.latest.packer, self.has_run = packer if packer and packer.packing.saves else None, True

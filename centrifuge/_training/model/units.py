@@ -28,6 +28,10 @@ running: ContextVar[Any] = ContextVar("centrifuge_forward", default=None)
 in_backward = threading.local()  # `now` refers to the pass that this thread's checkpoints would run again
 
 
+class Restart(Exception):
+    """The pass was packed on an assumption that a layer has just proved wrong."""
+
+
 def with_forward(module: nn.Module, forward: Code, /, *args: Any, **kwargs: Any) -> Any:
     """Runs a module's hooks around other code than its own."""
     if not private.have_hooks([module]):

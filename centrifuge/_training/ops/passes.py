@@ -88,7 +88,7 @@ class Attention:
                 out, lse = self.kernels(inputs[0]).forward(*inputs, self.spans, self.scale, self.softcap)
             return Saved(q, k, v, *with_sinks(out.view(q.shape), lse.reshape(q.shape[:3]), sinks))
 
-    def _of_queries(self, rows: Rows) -> Spans:
+    def of_queries(self, rows: Rows) -> Spans:
         if (key := id(self.spans.bounds)) not in rows.derived:
             rows.derived[key] = self.spans.of_queries(rows.index), self.spans  # held, so that the id stays its own
         return rows.derived[key][0]
@@ -96,7 +96,7 @@ class Attention:
     def forward_on(self, rows: Rows, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Saved:
         """The forward of the kept rows alone: q [kept, heads, dim] against k and v [batch, seq, heads, dim]."""
         with torch.no_grad(), without_autocast(q.device):
-            q, options = q.detach().contiguous(), (self._of_queries(rows), self.scale, self.softcap)
+            q, options = q.detach().contiguous(), (self.of_queries(rows), self.scale, self.softcap)
             out, lse = self.own_kernels().forward(q, *_listed(k, v), *options)
             return Saved(q, k, v, *with_sinks(out, lse, sinks))
 
@@ -107,7 +107,7 @@ class Attention:
             return dq, dk, dv
         with without_autocast(dout.device):
             inputs = dout.contiguous(), saved.q, *_listed(saved.k, saved.v), saved.out, saved.lse
-            return self.own_kernels().backward(*inputs, self._of_queries(rows), self.scale, self.softcap, rows.index)
+            return self.own_kernels().backward(*inputs, self.of_queries(rows), self.scale, self.softcap, rows.index)
 
     def received(self, rows: Rows, q: Tensor, k: Tensor, lse: Tensor, weight: Tensor) -> Tensor:
         """For each key and KV head, the sum of its probabilities from the queries at `rows`, times their `weight`.
@@ -117,5 +117,5 @@ class Attention:
         with without_autocast(q.device):
             dout = (weight / weight.max().clamp(min=1e-30)).to(q.dtype)[:, None, None].expand_as(q).contiguous()
             q, (keys,) = q.contiguous(), _listed(k)
-            inputs = dout, q, keys, keys, q, lse.contiguous(), self._of_queries(rows)
+            inputs = dout, q, keys, keys, q, lse.contiguous(), self.of_queries(rows)
             return self.own_kernels().backward(*inputs, self.scale, self.softcap)[2][..., 0].float().view(k.shape[:3])

@@ -26,6 +26,8 @@ class _Call(NamedTuple):
 
 def _nodes(spans: Spans) -> list[tuple[int, int, int, int]] | None:
     (first, stop), ends = spans.bounds, spans.ends
+    if len(first) != len(ends):  # some keys are cached
+        return None
     row = torch.arange(len(ends), device=ends.device)
     is_root = torch.cat((row[:1], ends.cummax(0).values[:-1])) <= row
     is_tree = ((stop == row + 1) & (ends > row) & (first <= (row * is_root).cummax(0).values)).all()

@@ -26,6 +26,7 @@ class Layout:
         self.visibility = Visibility()  # the first layer's
         self.visibilities: list[Visibility] = []
         self.packing = Packing((0, 0), self.device)  # the first layer's. Later ones may take every row
+        self.split: Any = None  # if some of those rows come from a prefix cache
         self.mixes = False  # some layer mixes tokens with no mask, and so reads all earlier rows of the sequence
         self._wanted, self._backends = backend, dict[torch.device, str]()
 
@@ -57,6 +58,12 @@ class Layout:
         first = self.visibility.first
         return self.positions(device) == (0 if first is None else first.to(device))
 
+    def keys_seen(self, visibility: Visibility) -> Tensor:
+        """How many keys each row sees under a causal mask."""
+        keys = torch.ones_like(self.real(self.device)) if visibility.key_mask is None else visibility.key_mask
+        so_far = keys.cumsum(1)
+        return so_far if visibility.first is None else so_far - (so_far - keys.long()).gather(1, visibility.first)
+
     def with_blocks(self, active: Tensor) -> Tensor:
         """Adds the last row of each block that has an `active` one. The blocks of different masks may overlap."""
         lasts = [v.last.to(active.device) for v in self.visibilities if v.last is not None]
@@ -76,6 +83,21 @@ class Layout:
         document = document_starts(starts)
         last = torch.full_like(document, -1).scatter_reduce_(1, document, position.masked_fill(~active, -1), "amax")
         return position <= last.gather(1, document)
+
+    @property
+    def own(self) -> Packing:
+        """The rows that the layers' backward may run on."""
+        return self.packing if self.split is None else self.split.own
+
+    @property
+    def from_cache(self) -> tuple[int, int]:
+        """How many of the other packed rows were in the cache, and how many this pass has put there."""
+        return (0, 0) if self.split is None else (self.split.cached, self.split.filled)
+
+    def not_cached(self, rows: Tensor) -> Tensor:
+        if self.split is None:
+            return rows
+        return rows & (self.own.present | ~self.packing.present).to(rows.device)
 
     def shared(self, device: torch.device) -> Packing | None:
         """The packing, if it has copies."""

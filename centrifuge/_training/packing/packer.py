@@ -3,7 +3,7 @@
 import functools
 import weakref
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -31,11 +31,12 @@ from centrifuge._training.packing.arguments import (
 from centrifuge._training.packing.documents import Boundaries
 from centrifuge._training.packing.layout import Layout
 from centrifuge._training.packing.lazy import LazyBatch
-from centrifuge._training.packing.rows import Packing
+from centrifuge._training.packing.rows import Packing, Subset
 
 # These describe the batch's documents and labels. A layer that treats rows alone has no use for them.
-_UNREAD = "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx", "shift_labels"
+UNREAD = "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx", "shift_labels"
 _EVERY_COPY, _ALIKE = "every copy of a shared row", "centrifuge_copies_are_alike"
+_OWN_GRADIENT = "the first layer's input comes from a tensor with a gradient for each copy"
 
 
 @dataclass
@@ -51,6 +52,9 @@ class Request:
     has_frozen_encoder: bool = False  # so arguments that are not by token reach the layers with no gradient
     makes_leaves: bool = False  # of its embeddings, whose gradients nobody reads
     obstacle: str | None = None  # why the gradients of copies must stay apart
+
+    def copy(self) -> "Request":
+        return replace(self)
 
 
 class Packed(NamedTuple):
@@ -75,7 +79,7 @@ class Packed(NamedTuple):
         return self.build(iter(leaves))
 
 
-class _Apart(Exception):
+class Apart(Exception):
     """Why copies are copies no longer."""
 
 
@@ -106,7 +110,7 @@ class Packer:
         self.packing = self.every_row = layout.packing  # for the next layer
         self.has_packed, self.is_lazy = False, not request.is_observed
         self._given_boundaries = request.kwargs.get("cu_seq_lens_q") if request.boundaries.reads_cu_seq_lens else None
-        self._unread = [name for name in _UNREAD if name in request.kwargs]
+        self._unread = [name for name in UNREAD if name in request.kwargs]
         self._visibilities: dict[int, tuple[object, Visibility]] = {}
         self.unreadable: dict[int, tuple[object, Exception]] = {}
         self._spans: dict[tuple[Visibility, Packing], Spans] = {}
@@ -142,6 +146,10 @@ class Packer:
         return found
 
     def _spans_of(self, visibility: Visibility, packing: Packing) -> Spans:
+        if (visibility, packing) not in self._spans and isinstance(packing, Subset):
+            spans = self._spans_of(visibility, packing.whole)
+            is_all = packing.count == packing.whole.count
+            self._spans[visibility, packing] = spans if is_all else spans.of_queries(packing.rows)
         if (visibility, packing) not in self._spans:
             is_first = visibility is self.layout.visibility
             is_sure = is_first and visibility.last is None and (visibility.first is None or visibility.key_mask is None)
@@ -151,7 +159,7 @@ class Packer:
                 if (keys & ~packing.present).any():
                     raise Unsupported("This model's layers differ in which rows are padding; patch with compact=False.")
             if unlike:
-                raise _Apart("a mask shows copies different rows, as a window over padding does")
+                raise Apart("a mask shows copies different rows, as a window over padding does")
             if visibility not in self.layout.visibilities:
                 self.layout.visibilities.append(visibility)
             self._spans[visibility, packing] = spans
@@ -161,7 +169,7 @@ class Packer:
         """For `packing`, or else for `self.packing`, which this may change."""
         try:
             return self._spans_of(self.visibility(mask), packing or self.packing)
-        except _Apart as reason:
+        except Apart as reason:
             self.stop_sharing(reason)
             return self.spans(mask)
 
@@ -176,7 +184,7 @@ class Packer:
             return self.visibility(masks.Padding(given))
         return self.visibility(None) if given is None else None
 
-    def _origins(self) -> tuple[dict[str, Tensor], str | None]:
+    def origins(self) -> tuple[dict[str, Tensor], str | None]:
         """What the first layer's input was computed from, and why the gradients of copies must stay apart.
 
         Equal values are not enough: two tokens may have one embedding, and each needs its own gradient.
@@ -185,7 +193,7 @@ class Packer:
         found, reason = {}, request.obstacle
         named = {f"argument {i}": x for i, x in enumerate(request.args)} | request.kwargs
         for name in sorted(named, key=lambda name: name not in ("argument 0", "input_ids", "inputs_embeds")):
-            is_read = name not in _UNREAD or (name == "seq_idx" and self.layout.mixes)
+            is_read = name not in UNREAD or (name == "seq_idx" and self.layout.mixes)
             for x in tensors_in(named[name]) if is_read else ():
                 if x.requires_grad:
                     reason = f"{name} needs a gradient for each copy, as under prompt tuning"
@@ -210,9 +218,18 @@ class Packer:
                 return True
         return False
 
+    def obstacle_to_caching(self, leaves: list[Any]) -> str | None:
+        """Why rows of another micro-batch cannot stand for this one's, even if the first layer's `leaves` are equal."""
+        named = (dict(enumerate(self.request.args)) | self.request.kwargs).items()
+        for name, x in ((name, x) for name, given in named if name not in UNREAD for x in tensors_in(given)):
+            if x.dim() and x.shape[-1] != self.layout.shape[1]:
+                return f"{name} has no entry for each token"
+        trained = [x for x in leaves if isinstance(x, Tensor) and x.requires_grad]
+        return self.origins()[1] or (_OWN_GRADIENT if trained and self._owns_gradient(trained) else None)
+
     def _with_copies(self, documents: copies.Documents, leaves: list[Any], keep: Tensor | None) -> Packing | None:
         layout, is_mask = self.layout, self.masks_among(leaves)
-        inputs, reason = self._origins()
+        inputs, reason = self.origins()
         unread = {id(self.request.kwargs[name]) for name in self._unread}
         tensors = [
             x for i, x in enumerate(leaves) if isinstance(x, Tensor) and i not in is_mask and id(x) not in unread
@@ -236,14 +253,12 @@ class Packer:
             if 2 * packing.copies < hoped:
                 self.history.warn_of_work("rows with the same tokens apart", f"{unlike[0]} differs between them")
         if packing.copies and (trained := [x for x in tensors if x.requires_grad]) and not reason:
-            reason = "the first layer's input comes from a tensor with a gradient for each copy" * self._owns_gradient(
-                trained
-            )
+            reason = _OWN_GRADIENT * self._owns_gradient(trained)
         try:
             if packing.copies and reason and (layout.mixes or trained):
-                raise _Apart(reason)
+                raise Apart(reason)
             self._spans_of(layout.visibility, packing)
-        except _Apart as why:
+        except Apart as why:
             self.history.warn_of_work(_EVERY_COPY, why)
             return None
         for x in tensors if packing.copies else ():
@@ -299,16 +314,16 @@ class Packer:
     def vet(self, x: Tensor, axis: int, batch_axis: int = 0) -> None:
         """Raises unless one copy of x can stand for all."""
         if x.requires_grad and hooks.is_watched(x):
-            raise _Apart("a hook reads the gradient of a hidden state")
+            raise Apart("a hook reads the gradient of a hidden state")
         if x.requires_grad and self.request.is_observed and self._made.get(x, [None])[0] != fingerprint(x):
-            raise _Apart("a hook changes a layer's input or output")
+            raise Apart("a hook changes a layer's input or output")
         if fingerprint(x) not in self._alike:
             if type(x) is not Tensor or copies.differs(
                 by_token(rows_first(x, batch_axis), axis), self.packing.on(x.device).first
             ):
-                raise _Apart("a layer's input differs between copies")
+                raise Apart("a layer's input differs between copies")
             if x.requires_grad and self._owns_gradient([x]):
-                raise _Apart("a layer's input comes from a tensor with a gradient for each copy")
+                raise Apart("a layer's input comes from a tensor with a gradient for each copy")
             self._alike.add(fingerprint(x))
 
     def rows_of(self, x: Any, packing: Packing, axis: int = 1, trusted: bool = True) -> Tensor:
@@ -348,7 +363,9 @@ class Packer:
         args, kwargs = given[0], {name: x for name, x in given[1].items() if name not in self._unread}
         try:
             return self._pack(leaves := list[Any](), flatten((args, kwargs), leaves), packing or self.packing, trusted)
-        except _Apart as reason:
+        except Apart as reason:
+            if packing is not None:
+                raise
             self.stop_sharing(reason)
             return self.pack(given)
 
@@ -359,7 +376,7 @@ class Packer:
                 self.vet(x, 1, axis)
             for mask in masks:
                 self._spans_of(self.visibility(mask), self.packing)
-        except _Apart as reason:
+        except Apart as reason:
             self.stop_sharing(reason)
 
     def _expand(self, rows: Tensor, packing: Packing, is_in_graph: bool) -> Tensor:

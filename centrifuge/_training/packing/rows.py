@@ -129,6 +129,17 @@ class Packing:
         return spans, (((unlike | astray) & self.present) | (keys & ~nodes)).any()
 
 
+class Subset(Packing):
+    """The `rows` of another packing, a rising index. To it the others are skipped, but attention still sees them."""
+
+    def __init__(self, whole: Packing, rows: Tensor) -> None:
+        index, copies = rows if whole.index is None else whole.index[rows], 0
+        if whole.copies:
+            copies = int(torch.isin(whole.source, rows).sum()) - len(rows)
+        super().__init__(whole.shape, whole.device, index, whole.tree, copies)
+        self.whole, self.rows = whole, rows
+
+
 def _select(x: Tensor, index: Tensor) -> Tensor:
     return map_rows(x, 2, lambda part: part.flatten(0, 1).index_select(0, index)[None])
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers import TrainerCallback
 
 from centrifuge._hf.wrapper import TRAINING, patch_of
+from centrifuge._runtime.imports import import_after
 from centrifuge._runtime.swapping import all_swapped
 from centrifuge._training.filtering.choice import Batch
 from centrifuge._training.filtering.graph import steps_behind
@@ -19,7 +20,8 @@ from centrifuge._training.history import FATES, History
 from centrifuge._training.model import stacks
 from centrifuge._training.model.choosing import new_patch
 from centrifuge._training.settings import Settings
-from centrifuge._training.trainers import groups
+from centrifuge._training.trainers import sampling
+from centrifuge._training.trainers.steps import Steps
 
 
 class _Joined(TrainerCallback):
@@ -28,6 +30,7 @@ class _Joined(TrainerCallback):
     def __init__(self, history: History) -> None:
         self.history, self.logged, self.undo = history, copy.copy(history), list[Callable[[], object]]()
         self.is_training = False
+        self.steps: Steps | None = None
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
         now, before = self.history, self.logged
@@ -39,7 +42,7 @@ class _Joined(TrainerCallback):
             self.logged = copy.copy(now)
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
-        self.is_training = False
+        self.is_training, self.steps = False, None
         while self.undo:
             self.undo.pop()()
 
@@ -48,9 +51,10 @@ def _compact_reference(trainer: Any, joined: _Joined, settings: Settings) -> Non
     """TRL's reference model, for as long as the run lasts."""
     reference = getattr(trainer, "ref_model", None)
     if isinstance(reference, nn.Module) and patch_of(reference, TRAINING) is None:
+        options = {"backend": settings.backend, "whole_step": settings.whole_step}
         try:
             stacks.check_parameters(reference, filters=False)
-            state = new_patch(reference, Settings.of(0, None, None, backend=settings.backend), None)
+            state = new_patch(reference, Settings.of(0, None, None, **options), None)
             state.join = join
             joined.undo.append(state.remove)
         except (NotImplementedError, TypeError) as error:
@@ -79,8 +83,8 @@ def _thin_own_loss(trainer: Any) -> ExitStack:
     return all_swapped((vars(trainer), name, _thinning(loss, is_causal)) for name, loss in losses.items() if loss)
 
 
-def join(trainer: Any, history: History, batch: Batch, settings: Settings) -> tuple[int, int]:
-    """Returns the optimizer steps done, and the run's number of them."""
+def joined_to(trainer: Any, history: History, settings: Settings) -> _Joined:
+    """For as long as its run lasts."""
     callbacks = trainer.callback_handler.callbacks
     joined = next((x for x in callbacks if isinstance(x, _Joined) and x.history is history), None)
     if joined is None:
@@ -90,10 +94,21 @@ def join(trainer: Any, history: History, batch: Batch, settings: Settings) -> tu
         joined.undo.append(_thin_own_loss(trainer).close)
         if settings.compact is not False:
             _compact_reference(trainer, joined, settings)
-            joined.undo.append(groups.keep_together(trainer))
+            joined.steps = Steps(trainer)
+            joined.undo.append(joined.steps.remove)
+            sampling.suggest(trainer, history)
+    return joined
+
+
+def join(trainer: Any, history: History, batch: Batch, settings: Settings) -> tuple[int, int]:
+    """Before each training pass. Returns the optimizer steps done, and the run's number of them."""
+    joined_to(trainer, history, settings)
     if batch.keep is None and "keep" in (getattr(trainer.train_dataset, "column_names", None) or ()):
         history.warn_once(
             "Centrifuge got no keep in this batch, though the data set has such a column. To use it, set "
             "remove_unused_columns=False, with a collator that passes it on."
         )
     return trainer.state.global_step, trainer.state.max_steps
+
+
+import_after("transformers.trainer", "centrifuge._training.trainers.fetching")

@@ -52,7 +52,7 @@ def run(options: argparse.Namespace) -> int:
     with tempfile.TemporaryDirectory() as folder:
         trained, owner = Path(folder) / "trained", os.getpid()
         settings = {"drop": options.drop or 0, "select": options.select, "trained": str(trained)}
-        os.environ[SETTINGS] = json.dumps(settings)
+        os.environ[SETTINGS] = json.dumps(settings | {"group_by_prefix": options.group_by_prefix})
         paths = str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         watch()

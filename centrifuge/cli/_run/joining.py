@@ -12,18 +12,25 @@ from transformers import TrainerCallback, trainer
 from centrifuge.cli._run.command import SETTINGS
 
 _settings = json.loads(os.environ[SETTINGS])
-_trained = Path(_settings.pop("trained"))
+_trained, _groups = Path(_settings.pop("trained")), _settings.pop("group_by_prefix")
 
 
 class RunCallback(TrainerCallback):
-    """Patches at the first step, so that a Trainer which only evaluates is left alone, as is the script's own patch."""
+    """Patches as training starts, so a Trainer which only evaluates is left alone, as is the script's own patch."""
 
     is_due = False
 
-    def on_train_begin(self, *_: Any, **__: Any) -> None:
+    def on_train_begin(self, *args: Any, **parts: Any) -> None:
         self.is_due = True
+        if _groups:
+            from centrifuge._training.trainers.sampling import GroupByPrefix
 
-    def on_step_begin(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
+            self.grouping = GroupByPrefix()
+            self.grouping.on_train_begin(*args, **parts)
+
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
+        if _groups:
+            self.grouping.on_epoch_begin(args, state)
         if not self.is_due:
             return
         from centrifuge import patch

@@ -1,0 +1,52 @@
+"""While a trainer generates, equal prompts are read once, and their part of the KV cache is then copied."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+
+from centrifuge._training.packing.arguments import tensors_in
+from centrifuge._training.packing.probe import random_rewinder, random_state
+
+_BY_ROW = "input_ids", "attention_mask", "position_ids", "token_type_ids", "mm_token_type_ids"
+
+
+def _batch_axis(x: Tensor) -> int:
+    return x.dim() - 2
+
+
+def read_once(forward: Callable[..., Any], kwargs: dict[str, Any], mixes: Callable[[], bool]) -> Any:
+    """The backbone's output, or None if this call is not a prefill with equal rows that may be read as one.
+
+    A model that `mixes` tokens by other means than attention must hold that state in its cache.
+    """
+    name = next((name for name, x in kwargs.items() if type(x) is DynamicCache), None)
+    if name is None or not isinstance(ids := kwargs.get("input_ids"), Tensor) or min(ids.shape) < 2:
+        return None
+    cache, rows = kwargs[name], {key: kwargs[key] for key in _BY_ROW if kwargs.get(key) is not None}
+    others = tensors_in([x for key, x in kwargs.items() if key not in (*rows, "cache_position")])
+    if others or cache.get_seq_length() or (mixes() and not any(hasattr(x, "conv_states") for x in cache.layers)):
+        return None
+    if not all(isinstance(x, Tensor) and x.shape[-2:] in (ids.shape, (1, ids.shape[1])) for x in rows.values()):
+        return None
+    rows = {key: x for key, x in rows.items() if x.shape[-2:] == ids.shape}
+    keys = torch.cat([x.movedim(_batch_axis(x), 0).flatten(1).long() for x in rows.values()], 1)
+    distinct, source = keys.unique(dim=0, return_inverse=True)
+    if len(distinct) == len(ids):
+        return None
+    first = source.new_zeros(len(distinct)).scatter_(0, source, torch.arange(len(ids), device=source.device))
+    fewer = {key: x.index_select(_batch_axis(x), first) for key, x in rows.items()} | {name: copy.deepcopy(cache)}
+    before, rewind = random_state(ids.device), random_rewinder(ids.device)
+    output = forward(**kwargs | fewer)
+    if not all(map(torch.equal, before, random_state(ids.device))):  # with dropout, the samples would not be stock's
+        rewind()
+        return None
+    vars(cache).update(vars(fewer[name]))
+    cache.reorder_cache(source)
+    for key, x in list(output.items()):
+        if x is fewer[name] or isinstance(x, Tensor):
+            output[key] = cache if x is fewer[name] else x.index_select(0, source.to(x.device))
+    return output

@@ -1,0 +1,90 @@
+"""The tree of the prefixes that several micro-batches share, and where each lies in the cache."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy
+
+from centrifuge._training.packing.copies import LEAST_RUN
+from centrifuge._training.prefixes.tokens import Array, Tokens
+
+LEAST_GAIN = 0.05  # of a step's rows. Below this, the cache costs about what it saves
+
+
+@dataclass(eq=False)
+class Node:
+    """A run of rows with no fork. A turn is a micro-batch's number."""
+
+    number: int
+    length: int
+    places: dict[int, Array]  # for each turn that has it: [copies, length]
+    slots: Array = field(init=False)  # its rows in the cache
+
+    @property
+    def last(self) -> int:
+        return max(self.places)
+
+
+class _Document(NamedTuple):
+    words: Array
+    turn: int
+    places: Array
+
+
+def _agreement(a: Array, b: Array) -> int:
+    length = min(len(a), len(b))
+    unlike = numpy.flatnonzero(a[:length] != b[:length])
+    return int(unlike[0]) if len(unlike) else length
+
+
+def _documents(batches: Sequence[Tokens | None]) -> Iterator[_Document]:
+    for turn, tokens in enumerate(batches):
+        if tokens is not None:
+            yield from map(_Document, tokens.words(), itertools.repeat(turn), tokens.places())
+
+
+def _nodes(documents: list[_Document], turns: int) -> Iterator[Node]:
+    """Parents first. Between two turns, the cache holds no more rows than the longest document has."""
+    documents = sorted(documents, key=lambda x: x.words.tobytes())
+    shared = numpy.array([_agreement(a.words, b.words) for a, b in itertools.pairwise(documents)], dtype=int)
+    room, numbers = numpy.full(turns, max(len(x.words) for x in documents)), itertools.count()
+
+    def branches(start: int, stop: int, least: int) -> list[tuple[int, int]]:
+        forks = start + 1 + numpy.flatnonzero(shared[start : stop - 1] < least)
+        return [(a, b) for a, b in itertools.pairwise((start, *forks.tolist(), stop)) if b - a > 1]
+
+    pending = [(*branch, 0) for branch in branches(0, len(documents), LEAST_RUN)]
+    while pending:
+        start, stop, above = pending.pop()
+        depth, places = int(shared[start : stop - 1].min()), defaultdict(list)
+        for each in documents[start:stop]:
+            places[each.turn].append(each.places[above:depth])
+        alive = room[min(places) : max(places)]
+        if len(alive) and alive.min() >= depth - above:
+            alive -= depth - above
+            yield Node(next(numbers), depth - above, {turn: numpy.stack(x) for turn, x in places.items()})
+            pending += [(*branch, depth) for branch in branches(start, stop, depth + 1)]
+
+
+class Plan:
+    """Slot 0 of the cache is no row's, and stays zero."""
+
+    def __init__(self, batches: Sequence[Tokens | None]) -> None:
+        self.batches, self.capacity, documents = batches, 1, list(_documents(batches))
+        self.nodes: list[list[Node]] = [[] for _ in batches]  # of each turn
+        saved = 0
+        for node in _nodes(documents, len(batches)) if documents else ():
+            saved += node.length * (len(node.places) - 1)
+            for turn in node.places:
+                self.nodes[turn].append(node)
+        self.pays = saved > 0 and saved >= LEAST_GAIN * sum(len(x.words) for x in documents)
+        free = numpy.arange(0)
+        for turn, nodes in enumerate(self.nodes):
+            for node in (node for node in nodes if turn == min(node.places)):
+                missing = max(node.length - len(free), 0)
+                free, self.capacity = numpy.append(free, self.capacity + numpy.arange(missing)), self.capacity + missing
+                node.slots, free = free[: node.length], free[node.length :]
+            free = numpy.concatenate([free, *(node.slots for node in nodes if node.last == turn)])
