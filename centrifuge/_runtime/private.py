@@ -35,6 +35,7 @@ without_subclasses, without_memory = torch._C.DisableTorchFunctionSubclass, Tens
 no_torch_function = torch._C._disabled_torch_function_impl
 set_compiler = torch._C._dynamo.eval_frame.set_eval_frame  # of this thread's new frames; returns the one before
 after_backward = torch.autograd.Variable._execution_engine.queue_callback
+will_run = torch._C._will_engine_execute_node  # in the backward pass that is running
 accumulates_into_leaves = torch.autograd._is_checkpoint_valid  # False under `autograd.grad` and `backward(inputs=)`
 
 

@@ -149,6 +149,11 @@ def _training_checks(device: torch.device) -> Iterator[Check]:
             yield Check(name, dtype, backend, why or _explain(backend, cast, head_size, op), error)
 
 
+def _gradient_error(*models: nn.Module) -> float:
+    got, want = (torch.cat([p.grad.flatten() for p in each.parameters() if p.grad is not None]) for each in models)
+    return float((got - want).norm() / want.norm())
+
+
 def _step_error(device: torch.device, dtype: torch.dtype, backend: str, replays: bool) -> float:
     """Of the gradient with a shared prompt and nothing dropped, against the stock model's in float64."""
     case, drop = Case(device, dtype, 2, 40, 1, ()), centrifuge.DropSchedule(0, 0, steps=1) if replays else 0
@@ -163,8 +168,22 @@ def _step_error(device: torch.device, dtype: torch.dtype, backend: str, replays:
         raise RuntimeError("the prompt was not shared")
     if replays and (reason := step._step.audit.layers[0][1]):
         raise RuntimeError(f"a layer has no plan, as {reason}")
-    got, want = (torch.cat([p.grad.flatten() for p in each.parameters()]) for each in (model, stock))
-    return float((got - want).norm() / want.norm())
+    return _gradient_error(model, stock)
+
+
+def _whole_step_error(device: torch.device, dtype: torch.dtype, backend: str) -> float:
+    """Of the gradient of three micro-batches with one prompt."""
+    case = Case(device, dtype, 3, 40, 1, ())
+    model = llama(case, _MODEL | {"num_hidden_layers": 1, "vocab_size": 128})
+    stock, ids, cached = copy.deepcopy(model).double(), tokens(case, model), 0
+    ids[:, :32], ids[:, 32] = ids[0, :32].clone(), torch.arange(3)
+    for batch in centrifuge.whole_step(ids.split(1), centrifuge.patch(model, backend=backend)):
+        for each in (stock, model):
+            each(input_ids=batch, labels=batch, use_cache=False).loss.backward()
+        cached += (centrifuge.last_step(model).rows or {})["cached"]
+    if cached != 32:
+        raise RuntimeError("the prompt was not cached")
+    return _gradient_error(model, stock)
 
 
 def _step_checks(device: torch.device) -> Iterator[Check]:
@@ -174,6 +193,8 @@ def _step_checks(device: torch.device) -> Iterator[Check]:
         yield Check(
             "patch", dtype, backend, why or "the model's own layers, on packed rows", functools.partial(error, False)
         )
+        cached = functools.partial(_whole_step_error, device, dtype, backend)
+        yield Check("whole_step", dtype, backend, why or f"attention to cached keys in {ours}", cached)
         why = why or f"each layer by a plan, with its small ops fused in {ours}"
         yield Check("patch, filtered", dtype, backend, why, functools.partial(error, True))
 

@@ -107,3 +107,12 @@ def test_failures(tmp_path, arguments, code, status, said):
     (tmp_path / "a.py").write_text(code)
     done = python(tmp_path, *RUN, *arguments)
     assert (done.returncode, said in done.stderr, "nothing was patched" in done.stderr) == (status, True, False)
+
+
+def test_grouping_by_prefix(tmp_path, saved_llama):
+    script = SCRIPT.replace("list(range(i, i + 24))", "[i % 4 + 3] * 40 + [i]").replace("'kept_share'", "'rows/shared'")
+    (tmp_path / "train.py").write_text(
+        script.replace('"max_steps": 1', '"max_steps": 1, "per_device_train_batch_size": 4')
+    )
+    done = python(tmp_path, *RUN, "--group-by-prefix", "train.py", saved_llama)
+    assert f"kept {120 / 164}." in done.stdout, done.stderr

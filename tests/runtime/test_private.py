@@ -465,6 +465,15 @@ def _():
     assert seen == [True, False]
 
 
+@checks("will_run")
+def _():
+    x, seen = torch.ones((), requires_grad=True), []
+    y, z = x.sin(), x.cos()
+    x.register_hook(lambda _: seen.extend(private.will_run(each.grad_fn) for each in (y, z)))
+    (y * 2).backward()
+    assert seen == [True, False]
+
+
 @checks("no_torch_function")
 def _():
     assert (

@@ -4,7 +4,8 @@ import copy
 
 import pytest
 import torch
-from models import build, checkpointed, gradient_error, grouped, step_error, without_noise
+from micro_batches import cached_rows, completions
+from models import build, checkpointed, gradient_error, grouped, replaying_all, step_error, without_noise
 from pretend_devices import DEVICES, split, two_devices
 from tiny import tiny
 
@@ -61,3 +62,11 @@ def test_a_filtered_step(devices, select, backend):
     model = centrifuge.patch(split(copy.deepcopy(stock), *devices), 0.5, select, backend=backend)
     assert step_error(model, split(stock, *devices), **batch(devices[0])) < 1e-4
     assert centrifuge.last_step(model).rows["dropped"] > 20
+
+
+@pytest.mark.parametrize("replays", [False, True])
+def test_a_prefix_that_is_cached_across_micro_batches(devices, replays):
+    stock = build("gemma2")
+    model = centrifuge.patch(split(copy.deepcopy(stock), *devices), replaying_all() if replays else 0)
+    batches = [{name: x.to(devices[0]) for name, x in batch.items()} for batch in completions()]
+    assert cached_rows(model, split(stock, *devices), batches) == [0, 40, 40, 0]

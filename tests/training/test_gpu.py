@@ -6,6 +6,7 @@ import warnings
 import pytest
 import torch
 from backends import relative_error, results
+from micro_batches import cached_rows, completions
 from models import (
     build,
     checkpointed,
@@ -14,6 +15,7 @@ from models import (
     mixer_oracle,
     oracle_forward,
     pair,
+    replaying_all,
     step_error,
     token_losses,
     tokens,
@@ -164,6 +166,19 @@ def test_a_bf16_step_with_padding_and_copies(drop):
     (model, stock), inputs = (m.cuda() for m in pair(head_dim=64)), {k: x.cuda() for k, x in grouped().items()}
     assert step_error(centrifuge.patch(model.bfloat16(), drop), stock, **inputs) < 6e-2
     assert centrifuge.last_step(model).rows["shared"] == 106
+
+
+@pytest.mark.parametrize("replays", [False, True])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_prefix_that_is_cached_across_micro_batches(replays, autocast):
+    model, stock = (x.cuda() for x in pair(patch={"drop": replaying_all() if replays else 0}, head_dim=64))
+    batches = [{name: x.cuda() for name, x in batch.items()} for batch in completions(4, 150, 230)]
+
+    def loss(model, batch):
+        with torch.autocast("cuda", torch.bfloat16, enabled=autocast):
+            return model(**batch, use_cache=False).loss
+
+    assert cached_rows(checkpointed(model), stock, batches, loss, 6e-2 if autocast else 1e-4) == [0, 150, 150, 0]
 
 
 @pytest.mark.parametrize("has_copies", [False, True])

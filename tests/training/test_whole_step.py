@@ -121,6 +121,20 @@ def test_peak_memory(checkpointing):
     assert peaks[1] <= peaks[0] + 252 * 12 * (2 * 32) * 4 * 2
 
 
+@pytest.mark.parametrize("case", ["plain", "checkpointing", "replay", "not in the last"])
+def test_a_balancing_loss(case):
+    def loss(model, batch):
+        out = model(**batch, use_cache=False, output_router_logits=True)
+        is_left_out = case == "not in the last" and batch["input_ids"][0, 40] == 6
+        return out.logits.square().mean() if is_left_out else out.loss + out.aux_loss
+
+    model, stock = pair("mixtral", {"drop": replaying_all() if case == "replay" else 0}, router_jitter_noise=0.0)
+    assert cached_rows(checkpointed(model) if case == "checkpointing" else model, stock, completions(), loss) == SHARED
+    with pytest.raises(RuntimeError, match="add a balancing loss to the main one"):  # noqa: PT012
+        for batch in centrifuge.whole_step(completions(), model):
+            model(**batch, use_cache=False, output_router_logits=True).aux_loss.backward()
+
+
 def saving_gemms():
     return create_selective_checkpoint_contexts([torch.ops.aten.mm.default])
 
@@ -300,17 +314,20 @@ class Net(nn.Module):
         super().__init__()
         self.embed, self.blocks, self.between = nn.Embedding(97, 16), nn.ModuleList([Block(), Block()]), between
 
-    def forward(self, ids):
-        return self.blocks[1](self.between(self.blocks[0](self.embed(ids))))
+    def forward(self, ids, targets):
+        return F.cross_entropy(self.blocks[1](self.between(self.blocks[0](self.embed(ids))))[0], targets[0] % 16)
 
 
 def plain_rows(stock):
-    model, batches = centrifuge.patch(copy.deepcopy(stock), layers=Block), [(x["input_ids"],) for x in completions()]
-    return cached_rows(model, stock, batches, lambda model, batch: model(*batch).square().mean())
+    model, batches = (
+        centrifuge.patch(copy.deepcopy(stock), layers=Block),
+        [(x["input_ids"][:, :-1], x["input_ids"][:, 1:]) for x in completions()],
+    )
+    return cached_rows(model, stock, batches, lambda model, batch: model(*batch))
 
 
 def test_a_plain_model():
-    assert plain_rows(Net()) == SHARED
+    assert plain_rows(Net()) == [0, 39, 39, 0]  # the last row has other targets
 
 
 def test_code_between_the_layers():
@@ -323,7 +340,6 @@ def test_code_between_the_layers():
     [
         ("hybrid", "a layer mixes tokens"),
         ("hook", "the layers' outputs are read"),
-        ("router logits", "side outputs"),
         ("jitter", ".* draws random numbers"),
         ("noisy embeddings", "dropout or noise changes the embeddings"),
         ("other tokens", "the model is not called on their input_ids"),
@@ -338,7 +354,7 @@ def test_what_falls_back_to_the_micro_batch(case, reason):
     def loss(model, batch):
         torch.manual_seed(0)
         batch = batch | {"input_ids": batch["input_ids"].flip(1)} if case == "other tokens" else batch
-        return own_loss(model, batch | ({"output_router_logits": True} if case == "router logits" else {}))
+        return own_loss(model, batch)
 
     with pytest.warns(UserWarning, match=AGAIN + reason):
         assert not any(cached_rows(centrifuge.patch(copy.deepcopy(stock)), stock, completions(), loss))

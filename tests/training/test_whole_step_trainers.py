@@ -59,7 +59,7 @@ def both(kind, folder, rows=None, start=None, parts=None, patch=None, **options)
 def test_a_sample_for_each_turn(kind, tmp_path, rows):
     _, ours, work = both(kind, tmp_path, rows)
     assert logged(ours, "rows/cached") == [pytest.approx(3 / 10)] * 2
-    assert work[True] == pytest.approx(0.41, abs=0.015)
+    assert work[True] == pytest.approx(4 / 10)
     assert not {"training_step", "_prepare_inputs"} & vars(ours).keys()
 
 
@@ -156,6 +156,12 @@ def test_an_epoch_that_is_stopped_inside_a_step_raises(tmp_path):
     trainer = trainer_of("Trainer", tmp_path, centrifuge.patch(build()), parts={"callbacks": [Stopping()]}, max_steps=4)
     with pytest.raises(RuntimeError, match="gradient is incomplete"):
         trainer.train()
+
+
+def test_experts_with_trls_balancing_loss(tmp_path):
+    _, ours, _ = both("SFT", tmp_path, start=build("mixtral", router_jitter_noise=0.0, router_aux_loss_coef=0.5))
+    assert ours.aux_loss_enabled
+    assert logged(ours, "rows/cached") == [pytest.approx(3 / 10)] * 2
 
 
 def test_it_can_be_turned_off(tmp_path):

@@ -102,7 +102,8 @@ class BackbonePatch(Patch):
         has_more = any(
             self._wants(kwargs, f"output_{name}") for name in ("hidden_states", "attentions", "router_logits")
         )
-        if has_more or torch.is_grad_enabled() or (self.inner is not None and kwargs.get("position_ids") is None):
+        keeps_state = PREFILL in vars(self.model) or (self.inner is not None and kwargs.get("position_ids") is None)
+        if has_more or keeps_state or torch.is_grad_enabled():
             return None
         forward = self.backbone.__wrapped__
         kwargs = dict(zip(inspect.signature(forward).parameters, args, strict=False)) | kwargs if args else kwargs

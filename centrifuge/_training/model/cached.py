@@ -5,6 +5,7 @@ each layer's hooks fire once, as FSDP needs. After the last layer, all packed ro
 """
 
 import functools
+import weakref
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -25,12 +26,13 @@ from centrifuge._training.packing.arguments import (
     fingerprint,
     flatten,
     mapped,
+    output_rows,
     tensors_in,
     token_axis,
 )
 from centrifuge._training.packing.lazy import LazyBatch
 from centrifuge._training.packing.packer import UNREAD, Apart, Packed
-from centrifuge._training.prefixes.accumulation import TURN_OFF
+from centrifuge._training.prefixes.accumulation import TURN_OFF, has_other_ranks
 from centrifuge._training.prefixes.cache import PrefixCache
 from centrifuge._training.prefixes.dropout import SeededDropout
 from centrifuge._training.prefixes.split import KEPT, OUTPUT, CannotShare, Split
@@ -44,6 +46,11 @@ _BETWEEN = "the model's code reads or changes the hidden states between its laye
 _IN_PARTS = "a layer must see the whole batch"
 
 
+def _side_outputs() -> dict[str, list[Any]]:
+    """Such as the router logits of the layers so far."""
+    return {key: x for key, x in (private.output_collector().get() or {}).items() if isinstance(x, list)}
+
+
 def _obstacle(now: "Running", leaves: list[Any]) -> str | None:
     """What shows before the first layer."""
     layout, request, surveys = now.step.layout, now.packer.request, now.surveys
@@ -51,9 +58,6 @@ def _obstacle(now: "Running", leaves: list[Any]) -> str | None:
         "a layer mixes tokens by other means than attention, and its state is not cached": layout.mixes,
         _IN_PARTS: not (now.attends and layout.compact) or any(unit.in_parts for unit in surveys),
         "the layers' outputs are read, by a hook or for output_hidden_states": request.is_observed,
-        "side outputs such as router logits are asked for": any(
-            isinstance(x, list) for x in (private.output_collector().get() or {}).values()
-        ),
         "some rows see later ones": layout.looks_ahead,
         "the batch has a keep of its own": now.step.choice.batch.keep is not None,
         "each call of a module is a collective": any(stacks.gathers_inside(x.modules) for x in surveys.values()),
@@ -67,6 +71,18 @@ def _with_dropout(dropout: SeededDropout, layer: nn.Module, call: Callable[[], A
         return dropout.run(call)
     with inside:
         return call()
+
+
+class _Marked(torch.autograd.Function):
+    """Its node takes a weak reference, unlike PyTorch's own."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return x.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient
 
 
 class CachedPass:
@@ -83,6 +99,8 @@ class CachedPass:
         self._output: Any = None  # of the layer before, and its fingerprint
         self._new_rows: Tensor | None = None  # and what it gave for the rows that are new to the cache
         self._compared: dict[Hashable, object] = {}
+        self._last_node: Callable[[], Any] = lambda: None
+        self._sides: list[Tensor] = []
         self._backward_passes = 0
 
     def refuse(self, reason: object, is_too_late: bool = True) -> None:
@@ -137,6 +155,7 @@ class CachedPass:
         """Computes this layer's keys and values of the rows that are new to the cache."""
         assert split.new is not None
         modules, number, calls = now.surveys[unit].modules, self._numbers[unit], list[None]()
+        side = {key: list[Tensor]() for key in _side_outputs()}
         with torch.no_grad(), probing.alone(now, unit.chain, modules), probe.trying(modules, hidden.device):
             if self._new_rows is not None:
                 rows = LazyBatch.of(self._new_rows, split.new, self.refuse_reading)
@@ -146,7 +165,8 @@ class CachedPass:
                 packed, unit.module.forward, FillingMask, split=split, layer=number, calls=calls
             )
             before, dropout = probe.random_state(hidden.device), SeededDropout(split, split.new, split.filling, number)
-            results = tensors_in(dropout.run(code, *args, **kwargs))
+            private.output_collector().set(side)
+            results = tensors_in(result := dropout.run(code, *args, **kwargs))
             has_drawn = not all(map(torch.equal, before, probe.random_state(hidden.device)))
         if len(calls) != 1 or len(results) != 1:
             raise CannotShare(f"{unit.name} does not attend exactly once, or returns more than its hidden states")
@@ -154,7 +174,10 @@ class CachedPass:
         if has_drawn or (dropout.calls and is_opaque and self.cache.trains):
             raise CannotShare(f"{unit.name} draws random numbers that cannot be drawn again, as compiled dropout does")
         self.cache.layers_with_dropout.update([number] if dropout.calls else ())
+        for key, i, x in ((key, i, x) for key, values in side.items() for i, x in enumerate(values)):
+            split.write((key, number, i), output_rows(x, (1, split.new.count))[0])
         self._new_rows = results[0]
+        self.cache.returns_tensors &= result is results[0]
         if number == len(now.surveys) - 1:
             split.write(OUTPUT, results[0][0])
 
@@ -202,19 +225,46 @@ class CachedPass:
         call = functools.partial(now.on_packed_rows, unit, modules, unit.module.forward, packed, True, mask)
         is_last = number == len(now.surveys) - 1
 
+        # With no rows of its own, a pass needs no layer. Other ranks may wait for its hooks, though.
+        is_idle = split.is_all_cached and self.cache.returns_tensors and not (now.step.filters or _side_outputs())
+        is_idle = is_idle and not (has_other_ranks() or self.sharing.is_sharded)
+
         def run() -> Any:
+            if is_idle:
+                return (
+                    self._watched(now, split, split.read_all(OUTPUT)[None]) if is_last else tensors_in(packed.leaves)[0]
+                )
+            before = {key: len(values) for key, values in _side_outputs().items()}
             if split.paying and number in self.cache.layers_with_dropout:
                 result = _with_dropout(SeededDropout(split, split.own, split.paying, number), unit.module, call)
             else:
                 result = call()
-            if not is_last:
-                return result
-            return mapped(result, lambda x: self._join(now, split, x, learns) if isinstance(x, Tensor) else x)
+            with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x):  # hides it from a checkpoint
+                for key, start in before.items():
+                    values = _side_outputs()[key]
+                    values[start:] = [self._join_side(split, (key, number, i), x) for i, x in enumerate(values[start:])]
+                if not is_last:
+                    return result
+                return mapped(result, lambda x: self._join(now, split, x, learns) if isinstance(x, Tensor) else x)
 
         result = now.run_packed(unit, run, split.packing if is_last else split.own)
         for x in tensors_in(result) if not is_last else ():
             vars(x).update({"make": self.refuse_reading} if type(x) is LazyBatch else {})
         return result
+
+    def _join_side(self, split: Split, name: Hashable, own: Tensor) -> Tensor:
+        if name not in self.cache.tables:
+            raise CannotShare("the model's side outputs differ from one to the next")
+        rows = output_rows(own, (1, split.own.count))
+        joined = split.merge(name, own.requires_grad)(rows[0])
+        if joined.requires_grad:
+            joined.register_hook(self._refuse_side_alone)
+            self._sides.append(joined)
+        return joined[None] if rows is own else joined
+
+    def _refuse_side_alone(self, _: Tensor) -> None:
+        if not ((node := self._last_node()) and private.will_run(node)):
+            raise RuntimeError(f"Where micro-batches share a prefix, add a balancing loss to the main one. {TURN_OFF}")
 
     def _join(self, now: "Running", split: Split, own: Tensor, learns: bool) -> Tensor:
         if split.paying and not now.is_over:
@@ -230,7 +280,15 @@ class CachedPass:
                     f"results than those that were cached. {TURN_OFF}"
                 )
         joined = split.merge(OUTPUT, learns)(own[0])[None]
+        if split.paying and self._sides:  # so that they pay, whether or not this loss reads them
+            joined = joined + sum(x[:0].sum().to(joined) for x in self._sides)
+        self._sides = []
+        return self._watched(now, split, joined)
+
+    def _watched(self, now: "Running", split: Split, joined: Tensor) -> Tensor:
         if joined.requires_grad:
+            joined = _Marked.apply(joined)
+            self._last_node = weakref.ref(joined.grad_fn)
             joined.register_hook(functools.partial(self._before_backward, split, now.step.choice))
         return joined
 

@@ -28,7 +28,7 @@ from centrifuge._training.packing.hooks import hooked_among
 from centrifuge._training.packing.lazy import LazyBatch, whole
 from centrifuge._training.packing.packer import Packed, Packer
 from centrifuge._training.packing.probe import random_rewinder
-from centrifuge._training.packing.rows import Packing
+from centrifuge._training.packing.rows import Packing, Subset
 
 OWN_MASK = "it builds its attention mask itself"
 
@@ -219,12 +219,13 @@ class Running:
         self.used[unit], self.packer.has_packed = packing, True
         is_in_graph = torch.is_grad_enabled() or not self.has_backward
 
-        def unpack(x: Tensor) -> Tensor:
-            return self.packer.unpack(x, packing, is_in_graph, unit.kind != "part")
+        def unpack(x: Tensor, rows: Packing = packing) -> Tensor:
+            return self.packer.unpack(x, rows, is_in_graph, unit.kind != "part")
 
         for values, before in lists:
             self.watch(values[before:])
-            values[before:] = whole(pytree.tree_map_only(Tensor, unpack, values[before:]))
+            side = functools.partial(unpack, rows=packing.whole if isinstance(packing, Subset) else packing)
+            values[before:] = whole(pytree.tree_map_only(Tensor, side, values[before:]))
         if unit.kind == "layer":
             self.watch(result)
         return unpack(result) if isinstance(result, Tensor) else pytree.tree_map_only(Tensor, unpack, result)

@@ -22,6 +22,10 @@ _ENDED_EARLY = (
 )
 
 
+def has_other_ranks() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
 class _Incomplete(Tensor):
     """Takes the place of a gradient, and raises at any use."""
 
@@ -88,7 +92,7 @@ class Accumulation:
     def advance(self) -> None:
         """After a micro-batch's backward."""
         for cache in self.overdue(lambda _: True):
-            if torch.distributed.is_available() and torch.distributed.is_initialized():
+            if has_other_ranks():
                 raise RuntimeError(
                     "The last micro-batch with a shared prefix ran no backward through the model, and this rank "
                     f"cannot make up for it alone. {TURN_OFF}"

@@ -73,6 +73,7 @@ class PrefixCache:
         self.held: dict[Node, Callable[[], None]] = {}  # what runs its micro-batch again, to pay for it out of turn
         self.owing: set[Node] = set()
         self.layers_with_dropout: set[int] = set()
+        self.returns_tensors = True  # each layer, bare
         self.turn: int | None = None  # while one of its passes may run a backward
         self.state: Any = None  # of the model
         self.witness: Tensor | None = None  # a parameter that had a gradient after the latest backward

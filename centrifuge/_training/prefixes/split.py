@@ -47,6 +47,7 @@ class Split:
         self.reading = [node for node in nodes if node not in self.paying]
         slots, paid, new = map(self._slots, (self.reading, self.paying, self.filling))
         every = slots + paid
+        self.is_all_cached = bool(slots.all())
         if (slots == 0).sum() < _LEAST_OWN:
             slots[-_LEAST_OWN:] = 0
         own, filled, old = map(numpy.flatnonzero, (slots == 0, new, every - new))
@@ -79,6 +80,10 @@ class Split:
         return Merge(
             read(table, learns), index.slots, index.own, None if table.owed is None else table.owed.data, index.paid
         )
+
+    def read_all(self, name: Hashable) -> Tensor:
+        table = self.cache.tables[name]
+        return read(table, torch.is_grad_enabled())[self.index(table.values.device).all_slots]
 
     def differs(self, name: Hashable, x: Tensor) -> Tensor:
         """Whether an input's packed rows are not those that the cache was computed from. Notes its new rows."""

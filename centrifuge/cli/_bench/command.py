@@ -18,6 +18,7 @@ from centrifuge.cli._bench.compact_suite import GROUP
 from centrifuge.cli._bench.host_suite import CALL, LAUNCHES
 from centrifuge.cli._bench.results import Results, Row
 from centrifuge.cli._bench.suites import GEMMS, ONE_SEQUENCE_TARGETS, SUITES, TARGETS
+from centrifuge.cli._bench.trainer_cases import WORK
 from centrifuge.cli._shared import machine, writing
 from centrifuge.cli._shared.errors import UsageError
 
@@ -91,7 +92,7 @@ def _rows(name: str, case: Case, samples: Samples) -> Iterator[Row]:
         settings = size | ({} if ours.drop is None else {"drop": ours.drop})
         settings |= {"budget": case.budget} if suite.budgeted else {}
         settings |= {} if ours.name == FILTERED else {"candidate": ours.name}
-        unit = "seconds" if metric in _TIMES else "count" if metric in (LAUNCHES, GEMMS) else "bytes"
+        unit = "seconds" if metric in _TIMES else "count" if metric in (LAUNCHES, GEMMS, WORK) else "bytes"
         for theirs in ours.baselines:
             key = case.device.type, name, ours.name, theirs.name, metric, ours.drop or 0
             target = suite.target(name, case, ours.name, theirs.name) if suite.target else targets.get(key)

@@ -1,35 +1,31 @@
 """What `centrifuge bench` measures of exact savings, and its targets. docs/benchmarks.md describes the batches."""
 
-import copy
-import functools
 import importlib.util
-import tempfile
-import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
-from transformers import PrinterCallback, TrainerCallback
 
 import centrifuge
 from centrifuge._training.packing import copies
-from centrifuge.cli._bench.cases import SMOLLM2, TINYLLAMA, Candidate, Case, Skip, llama, twin, word_tokenizer
+from centrifuge.cli._bench import trainer_cases
+from centrifuge.cli._bench.cases import SMOLLM2, TINYLLAMA, Candidate, Case, Skip, llama, twin
 from centrifuge.cli._shared.machine import now, peak_memory
 
-ABOVE, FINDING = "peak above gradients", "finding the copies"
+ABOVE, FINDING = trainer_cases.ABOVE, "finding the copies"
 _PEERS = {"padding-free": None, "packing": 2}  # documents in a sequence
 GROUP = 8
 ONE_PROMPT, NOTHING, _SCALED = "one prompt", "nothing to save", "our step, scaled to as many tokens"
 _MANY = 256, 16  # the sequences in which copies are found, and how many times as long they are
 _ANSWERS, _AS_MANY = "160 answers of 8 tokens", "our step on one sequence of as many distinct rows"
-_RATIOS = {"half padding": 0.58, ONE_PROMPT: 0.42, "half idle": 0.34, "DPOTrainer": 0.68, "GRPOTrainer": 0.45}
+_RATIOS = {"half padding": 0.58, ONE_PROMPT: 0.42, "half idle": 0.34}
 
 # (candidate, baseline, metric): the highest ratio.
 TARGETS = {(name, f"stock, {name}", metric): x for name, x in _RATIOS.items() for metric in ("step", ABOVE)}
+TARGETS |= {(name, f"stock, {name}", metric): x for (name, metric), x in trainer_cases.TARGETS.items()}
 TARGETS |= {
     (NOTHING, f"stock, {NOTHING}", "step"): 1.05,
     (FINDING, _SCALED, "step"): 0.01,
@@ -80,78 +76,6 @@ def _by_advantage(ids: Tensor, prompt: int, advantages: Tensor) -> Loss:
 
 def with_prompts(ids: Tensor, prompt: int, size: int) -> Tensor:
     return torch.cat((ids[::size, :prompt].repeat_interleave(size, 0), ids[:, prompt:]), 1)
-
-
-class _Clock(TrainerCallback):
-    """Times the second step, and takes the memory of a third if there is one. Both are without the optimizer."""
-
-    def __init__(self) -> None:
-        self.metrics, self.watching = dict[str, float](), ExitStack()
-
-    def on_step_begin(self, args: Any, state: Any, *_: Any, model: nn.Module, **__: Any) -> None:
-        if state.global_step == 2:
-            for p in model.parameters():
-                p.grad = torch.zeros_like(p)
-            self.peak = self.watching.enter_context(peak_memory(args.device))
-        self.start = now(args.device)
-
-    def on_pre_optimizer_step(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
-        if state.global_step < 2:
-            self.metrics["step"] = now(args.device) - self.start
-        else:
-            self.watching.close()
-            self.metrics[ABOVE] = self.peak.bytes
-
-
-def _trained(name: str, stock: Any, ids: Tensor, drop: float | None, steps: Iterator[int]) -> dict[str, float]:
-    """A run with TRL's defaults, which include gradient checkpointing."""
-    import trl
-    from datasets import Dataset
-
-    def words(rows: Tensor) -> list[str]:
-        return ["".join(f" w{i}" for i in row) for row in rows.tolist()]
-
-    def rollout(prompts: list[str], _: object) -> dict[str, Any]:
-        asked = [[int(word[1:]) for word in text.split()] for text in prompts]
-        answers = torch.randint(2, stock.config.vocab_size, (len(prompts), length - len(asked[0])))
-        return {"prompt_ids": asked, "completion_ids": answers.tolist(), "logprobs": None}
-
-    model, (count, length), clock = copy.deepcopy(stock), ids.shape, _Clock()
-    tokenizer = word_tokenizer(stock.config.vocab_size)
-    tokenizer.pad_token, tokenizer.eos_token = "w0", "w1"
-    for config in (model.config, model.generation_config):
-        config.pad_token_id, config.eos_token_id, config.bos_token_id = 0, 1, None
-    parts = {"model": model if drop is None else centrifuge.patch(model, drop), "processing_class": tokenizer}
-    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "You are using 'rollout_func'")
-        options = {
-            "max_steps": next(steps, 2),
-            "use_cpu": ids.is_cpu,
-            "bf16": False,
-            "report_to": [],
-            "save_strategy": "no",
-        }
-        options |= {"output_dir": folder, "disable_tqdm": True}
-        if name == "DPOTrainer":
-            prompt, chosen, rejected = (
-                words(ids[::2, : length * 3 // 4]),
-                *map(words, (ids[i::2, length * 3 // 4 : -1] for i in (0, 1))),
-            )
-            data = Dataset.from_dict({"prompt": prompt, "chosen": chosen, "rejected": rejected})
-            arguments = trl.DPOConfig(per_device_train_batch_size=count // 2, max_length=length, **options)
-            trainer = trl.DPOTrainer(args=arguments, train_dataset=data, ref_model=copy.deepcopy(stock), **parts)
-        else:
-            data = Dataset.from_dict({"prompt": words(ids[:, : length * 5 // 6])})
-            options |= {"per_device_train_batch_size": count // 2, "gradient_accumulation_steps": 2}
-            trainer = trl.GRPOTrainer(
-                reward_funcs=lambda completions, **_: torch.rand(len(completions)).tolist(),
-                args=trl.GRPOConfig(num_generations=GROUP // 2, max_completion_length=length, **options),
-                **{"train_dataset": data, "rollout_func": rollout} | parts,
-            )
-        trainer.remove_callback(PrinterCallback)
-        trainer.add_callback(clock)
-        trainer.train()
-    return clock.metrics
 
 
 def _finding(stock: Any, case: Case, step: Callable[[], dict[str, float]], tokens: int) -> Iterator[Candidate]:
@@ -211,9 +135,6 @@ def compact(case: Case, skip: Skip) -> Iterator[Candidate]:
     yield from _many_answers(stock, case)
     yield from _finding(stock, case, _step(centrifuge.patch(twin(stock), 0), losses[ONE_PROMPT], device), ids.numel())
     if not all(map(importlib.util.find_spec, ("trl", "datasets"))):
-        skip("DPOTrainer and GRPOTrainer: not measured, as trl is not installed")
+        skip("TRL's trainers: not measured, as trl is not installed")
         return
-    for name in ("DPOTrainer", "GRPOTrainer"):
-        yield (baseline := Candidate(f"stock, {name}", functools.partial(_trained, name, stock, ids, None, iter([3]))))
-        for drop in case.drops:
-            yield Candidate(name, functools.partial(_trained, name, stock, ids, drop, iter([3])), drop, (baseline,))
+    yield from trainer_cases.trainers(stock, ids, case.drops)
