@@ -97,7 +97,7 @@ def _uneven_groups(draw: random.Random) -> list[grouping.Summary]:
 
 def ranks(_: argparse.Namespace) -> None:
     """A step lasts as long as its most loaded rank has distinct rows. The means are over ten steps."""
-    found, seconds, places = {}, [], numpy.arange(RANKS * MICRO_BATCHES)
+    found, seconds, largest, places = {}, [], [], numpy.arange(RANKS * MICRO_BATCHES)
     for seed in range(10):
         torch.manual_seed(seed)
         batches, start = _uneven_groups(random.Random(seed)), time.perf_counter()
@@ -105,12 +105,15 @@ def ranks(_: argparse.Namespace) -> None:
         seconds.append(time.perf_counter() - start)
         ways["in turn, as accelerate deals them"] = places.reshape(-1, RANKS).T
         ways["in runs, as TRL deals a generation"] = places.reshape(RANKS, -1)
+        groups = grouping.groups([x.key for x in batches], MICRO_BATCHES, 0)
+        largest.append(max(grouping.distinct_rows(batches[i] for i in group) for group in groups))
         for name, hands in ways.items():
             loads = [grouping.distinct_rows(batches[i] for i in hand) for hand in hands]
             found.setdefault(name, []).append((1 - statistics.mean(loads) / max(loads), max(loads)))
     for name, results in found.items():
         idle, longest = numpy.mean(results, 0)
         print(f"{name}: {idle:.0%} idle; the most loaded rank has {longest:.0f} distinct rows")
+    print(f"the largest group has {statistics.mean(largest):.0f} distinct rows")
     print(f"dealing takes {statistics.median(seconds):.2f} s a step")
 
 

@@ -370,6 +370,24 @@ def whole_step_fsdp2():
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
 
 
+def whole_step_fsdp1():
+    """As verl has it by default."""
+    stock, model = build(), checkpointed(build())
+    policy = ModuleWrapPolicy({type(model.model.layers[0])})
+    wrapped = centrifuge.patch(FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=torch.device("cpu")))
+    for step in range(2):
+        batches = completions(prompt=40 * (not dist.get_rank()), seed=step)
+        accumulate(stock, batches)
+        _, steps = accumulate(wrapped, centrifuge.whole_step(batches, wrapped))
+    for p in stock.parameters():
+        dist.all_reduce(p.grad.div_(2))
+        p.data -= p.grad
+    torch.optim.SGD(wrapped.parameters(), 1).step()
+    assert steps[1].rows["cached"] == 40 * (not dist.get_rank())
+    with FullyShardedDataParallel.summon_full_params(wrapped):
+        torch.testing.assert_close(list(model.parameters()), list(stock.parameters()), rtol=1e-4, atol=1e-5)
+
+
 def whole_step_trainers():
     """Accelerate deals each conversation's turns out to both ranks, and they come together again."""
     for kind, options in (("Trainer", {}), ("SFT", {}), ("GRPO", {}), ("KTO", {})):

@@ -48,6 +48,7 @@ def verdicts(tmp_path_factory, request):
         "quantized_tp",
         "whole_step_ddp",
         "whole_step_fsdp2",
+        "whole_step_fsdp1",
         "whole_step_trainers",
     ],
 )

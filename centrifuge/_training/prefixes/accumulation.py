@@ -29,10 +29,10 @@ def has_other_ranks() -> bool:
 class _Incomplete(Tensor):
     """Takes the place of a gradient, and raises at any use."""
 
-    __torch_function__ = private.no_torch_function
+    __torch_function__ = private.no_torch_function  # type: ignore[assignment]
 
     @classmethod
-    def __torch_dispatch__(cls, *_: Any, **__: Any) -> NoReturn:  # type: ignore[override]
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> NoReturn:
         raise RuntimeError(_ENDED_EARLY)
 
 

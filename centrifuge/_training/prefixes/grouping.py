@@ -5,7 +5,7 @@ It goes by digests of whole blocks of tokens. Two blocks with one digest would c
 
 import itertools
 from collections import Counter, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from typing import NamedTuple
 
 import numpy
@@ -15,7 +15,8 @@ from centrifuge._training.prefixes.tokens import Array, Tokens
 
 _FACTORS = numpy.random.default_rng(0).integers(2**63, size=BLOCK, dtype=numpy.uint64) * 2 + 1
 _BYTES = 8  # of a digest
-_PARTNERS = 4  # the least loaded ranks, with which the most loaded one tries to swap
+_SWAPS = 4  # at most, for each rank
+_PARTNERS = 8  # the least loaded ranks, with which the most loaded one tries to swap
 
 
 def digests(words: Array) -> bytes:
@@ -74,46 +75,79 @@ def distinct_rows(batches: Iterable[Summary]) -> int:
     return BLOCK * len(frozenset().union(*(x.blocks for x in batches))) + sum(x.rest for x in batches)
 
 
-def _swap(batches: Sequence[Summary], hands: list[list[int]], loads: list[int]) -> bool:
+class _Hand:
+    """One rank's micro-batches."""
+
+    def __init__(self, batches: Sequence[Summary]) -> None:
+        self.batches, self.held, self.blocks, self.rest = batches, list[int](), Counter[int](), 0
+
+    @property
+    def load(self) -> int:
+        return BLOCK * len(self.blocks) + self.rest
+
+    def add(self, i: int) -> None:
+        self.held.append(i)
+        self.blocks.update(self.batches[i].blocks)
+        self.rest += self.batches[i].rest
+
+    def remove(self, i: int) -> None:
+        self.held.remove(i)
+        self.blocks -= Counter(self.batches[i].blocks)
+        self.rest -= self.batches[i].rest
+
+    def cost(self, held: list[int], known: Set[int]) -> Array:
+        """The rows of each of these micro-batches, outside the `known` blocks."""
+        return numpy.array([BLOCK * len(self.batches[i].blocks - known) + self.batches[i].rest for i in held])
+
+    def relief(self) -> Array:
+        """The rows that it would lose with each of its own."""
+        return self.cost(self.held, {block for block, count in self.blocks.items() if count > 1})
+
+
+def _swap(hands: list[_Hand]) -> bool:
     """One micro-batch of the most loaded rank for another rank's, if that lowers the greater of their loads."""
-
-    def changes(giver: int, taker: int) -> tuple[Array, Array]:
-        """For each of the giver's: the rows that it would lose, and those that the taker would gain."""
-        own = [batches[i] for i in hands[giver]]
-        repeated = {block for block, n in Counter(itertools.chain(*(x.blocks for x in own))).items() if n > 1}
-        theirs = frozenset().union(*(batches[i].blocks for i in hands[taker]))
-        lost, gained = ([BLOCK * len(x.blocks - known) + x.rest for x in own] for known in (repeated, theirs))
-        return numpy.array(lost), numpy.array(gained)
-
-    *others, heavy = sorted(range(len(hands)), key=loads.__getitem__)
+    *others, heavy = sorted(hands, key=lambda hand: hand.load)
+    before, lost, known = heavy.load, heavy.relief(), set(heavy.blocks)
     for light in others[:_PARTNERS]:
-        (lost, given), (relieved, taken) = changes(heavy, light), changes(light, heavy)
-        after = numpy.maximum(loads[heavy] - lost[:, None] + taken, loads[light] + given[:, None] - relieved)
-        i, j = divmod(int(after.argmin()), after.shape[1])
-        first, second = list(hands[heavy]), list(hands[light])
-        first[i], second[j] = second[j], first[i]
-        a, b = (distinct_rows(batches[k] for k in hand) for hand in (first, second))
-        if max(a, b) < loads[heavy]:
-            hands[heavy], hands[light], loads[heavy], loads[light] = first, second, a, b
+        first = before - lost[:, None] + heavy.cost(light.held, known)
+        second = light.load + light.cost(heavy.held, set(light.blocks))[:, None] - light.relief()
+        i, j = divmod(int(numpy.maximum(first, second).argmin()), len(light.held))
+        moves = (heavy, light, heavy.held[i]), (light, heavy, light.held[j])
+        for giver, taker, batch in moves:
+            giver.remove(batch)
+            taker.add(batch)
+        if max(heavy.load, light.load) < before:
             return True
+        for giver, taker, batch in moves:
+            taker.remove(batch)
+            giver.add(batch)
+        lost = heavy.relief()
     return False
 
 
 def deal(batches: Sequence[Summary], ranks: int) -> list[list[int]]:
-    """As many for each rank. The largest groups go first, each to the least loaded rank that has room for it."""
-    size, keys = len(batches) // ranks, [x.key for x in batches]
+    """As many for each rank.
+
+    The largest groups go out first, each to the rank with room for it that is furthest from its share of the rows.
+    Single swaps then relieve the most loaded rank.
+    """
+    size, keys, hands = len(batches) // ranks, [x.key for x in batches], [_Hand(batches) for _ in range(ranks)]
     found = groups(keys, size, agreement(min(keys), max(keys)))
-    hands, loads = [list[int]() for _ in range(ranks)], [0] * ranks
-    for group in sorted(found, key=lambda group: -distinct_rows(batches[i] for i in group)):
+    costs = [distinct_rows(batches[i] for i in group) for group in found]
+    rows, count = sum(costs), len(batches)
+    for cost, group in sorted(zip(costs, found, strict=True), key=lambda each: -each[0]):
+        rows, count = rows - cost, count - len(group)
+        mean = rows / max(count, 1)  # of those that are still to come
         while group:
-            rank = min(range(ranks), key=lambda r: (max(len(hands[r]) + len(group) - size, 0), loads[r]))
-            room = size - len(hands[rank])
-            hands[rank], group = hands[rank] + group[:room], group[room:]
-            loads[rank] = distinct_rows(batches[i] for i in hands[rank])
-    for _ in range(2 * ranks):
-        if not _swap(batches, hands, loads):
+            hand = min(hands, key=lambda x: (max(len(x.held) + len(group) - size, 0), x.load - mean * len(x.held)))
+            room = size - len(hand.held)
+            for i in group[:room]:
+                hand.add(i)
+            group = group[room:]
+    for _ in range(_SWAPS * ranks):
+        if not _swap(hands):
             break
-    return hands
+    return [hand.held for hand in hands]
 
 
 def depth_first(batches: Sequence[dict[str, Tokens]]) -> list[int]:
