@@ -3,10 +3,15 @@ VENV ?= .venv
 DEVICE := cuda
 RESULTS ?= $(if $(filter cpu,$(DEVICE)),build/rehearsal,benchmarks/results/gpu)
 DEVELOPMENT := '.[test,lint]'
-OLDEST := 'torch==2.11.*' 'triton==3.6.*' 'transformers==5.17.*' 'numpy<2.4'
+OLDEST := 'torch==2.11.*' 'triton==3.6.*' 'transformers==5.10.*' 'numpy<2.4'
+FRAMEWORKS := axolotl swift verl deepspeed llamafactory
+PACKAGES_axolotl := 'axolotl==0.19.*'
+PACKAGES_swift := 'ms-swift==4.6.*'
+PACKAGES_verl := 'verl==0.9.*'
+PACKAGES_deepspeed := datasets ninja peft trl 'deepspeed==0.20.*'
 PYTEST := -m pytest -n 2 --dist worksteal
 
-.PHONY: demo test test-all test-oldest test-vllm lint bench gpu-check
+.PHONY: demo test test-all test-oldest test-vllm test-frameworks lint bench gpu-check
 
 # $(call install,folder,stamp,what[,new]): a fresh or existing virtual environment with this checkout in it.
 # `new` upgrades pip first, as pip 24.0 cannot resolve what vLLM pins.
@@ -34,6 +39,10 @@ $(VENV)/oldest-triton: | $(VENV)/.dev
 .venv-vllm/.dev: pyproject.toml setup.py
 	$(call install,.venv-vllm,.dev,'.[vllm]' peft pytest,new)
 
+# Each framework pins its own transformers.
+.venv-%/.framework: pyproject.toml setup.py
+	$(call install,.venv-$*,.framework,. pytest $(PACKAGES_$*),new)
+
 demo: $(VENV)/.base
 	$(VENV)/bin/python -m centrifuge demo $(ARGS)
 
@@ -50,6 +59,12 @@ test-oldest: .venv-oldest/.dev
 
 test-vllm: .venv-vllm/.dev
 	.venv-vllm/bin/python -m pytest tests/*/test_vllm_*.py $(ARGS)
+
+test-frameworks: $(FRAMEWORKS:%=test-framework-%)
+
+.PRECIOUS: .venv-%/.framework
+test-framework-%: .venv-%/.framework
+	.venv-$*/bin/python -m pytest tests/frameworks/test_$*.py $(ARGS)
 
 lint: $(VENV)/.dev
 	$(VENV)/bin/ruff check .

@@ -288,6 +288,10 @@ def inside_checkpoint(layer: nn.Module, around: Callable[..., Any]) -> AbstractC
     )
 
 
+def calls_forward_directly(method: Callable[..., Any]) -> bool:
+    return "forward" in method.__code__.co_names
+
+
 def kept_in_fp32(model: Any) -> list[str]:
     return [x for end in ("", "_strict") for x in getattr(model, f"_keep_in_fp32_modules{end}", None) or ()]
 
@@ -335,6 +339,17 @@ def has_generations(trainer: Any) -> bool:
 def generation(trainer: Any) -> tuple[list[Any] | None, int]:
     """Such a trainer's latest micro-batches, and how many it has trained on in all."""
     return trainer._buffered_inputs, trainer._step
+
+
+def resumed_from() -> Any:
+    """The checkpoint that the `Trainer.train` on the call stack was given, or found. It tells no callback."""
+    frame = inspect.currentframe()
+    while frame is not None and (frame.f_code.co_name, frame.f_globals.get("__name__")) != (
+        "train",
+        "transformers.trainer",
+    ):
+        frame = frame.f_back
+    return frame and frame.f_locals.get("resume_from_checkpoint")
 
 
 def callers() -> Iterator[Any]:

@@ -13,6 +13,10 @@ def is_sharded(x: object) -> bool:
     return module is not None and isinstance(x, module.DTensor)
 
 
+def has_other_ranks() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
 def local(x: Any) -> Tensor:
     return x.to_local() if is_sharded(x) else x
 

@@ -111,7 +111,7 @@ def _add_run(commands: Any) -> None:
     run = commands.add_parser(
         "run",
         help="run a training script as it is, with the model that its Trainer trains patched",
-        usage="%(prog)s [--drop SHARE] [--select RULE] [--group-by-prefix] (SCRIPT | -m MODULE) [its arguments]",
+        usage="%(prog)s [options] (SCRIPT | COMMAND | -m MODULE) [its arguments]",
         epilog="With several processes: torchrun --nproc-per-node 2 -m centrifuge run SCRIPT",
         allow_abbrev=False,
     )
@@ -123,8 +123,9 @@ def _add_run(commands: Any) -> None:
     run.add_argument(
         "--group-by-prefix", action="store_true", help="shuffle groups of samples with one prefix, for other batches"
     )
+    run.add_argument("--verify", action="store_true", help="also compute the first step the stock way, and compare")
     run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module, and its arguments")
-    run.add_argument("script", nargs=argparse.REMAINDER, help="a Python file, and its arguments")
+    run.add_argument("script", nargs=argparse.REMAINDER, help="a Python file or a command, and its arguments")
 
 
 def _add_compare(commands: Any) -> argparse.ArgumentParser:

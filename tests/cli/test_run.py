@@ -35,7 +35,7 @@ def python(folder, *arguments):
     )
 
 
-def test_trls_own_script_on_a_bof4_checkpoint(tmp_path):
+def test_trls_own_command_on_a_bof4_checkpoint(tmp_path):
     pytest.importorskip("trl")
     centrifuge.quantize(build()).save_pretrained(tmp_path / "model")
     tokenizer = word_tokenizer(97)
@@ -46,9 +46,11 @@ def test_trls_own_script_on_a_bof4_checkpoint(tmp_path):
     settings = {"model_name_or_path": "model", "dataset_name": "data", "output_dir": "out", "use_peft": True}
     settings |= {"use_cpu": True, "bf16": False, "max_steps": 1, "logging_steps": 1, "report_to": "none"}
     (tmp_path / "sft.yaml").write_text("".join(f"{key}: {json.dumps(x)}\n" for key, x in settings.items()))
-    done = python(tmp_path, *RUN, "--drop", "0.75", "-m", "trl.scripts.sft", "--config", "sft.yaml")
+    done = python(tmp_path, *RUN, "--drop", "0.75", "--verify", "trl", "sft", "--config", "sft.yaml")
     assert done.returncode == 0, done.stderr
     assert "centrifuge run: patched PeftModelForCausalLM. With drop=0.75, the gradient is approximate." in done.stderr
+    assert "of its norm, as it is filtered" in done.stderr
+    assert json.loads((tmp_path / "out/centrifuge.json").read_text())["exact"] is False
     state = json.loads((tmp_path / "out/checkpoint-1/trainer_state.json").read_text())
     assert state["log_history"][0]["kept_share"] == pytest.approx(0.25, abs=0.02)
 
@@ -66,9 +68,11 @@ def test_under_and_around_a_launcher(tmp_path, saved_llama, launch, ranks):
     assert "nothing was patched" not in done.stderr
 
 
-def test_the_bare_command_is_exact(tmp_path, saved_llama):
-    (tmp_path / "train.py").write_text(SCRIPT)
+def test_the_bare_command_is_exact_whatever_the_default_callbacks(tmp_path, saved_llama):
+    rebinding = "from transformers import trainer\ntrainer.DEFAULT_CALLBACKS = trainer.DEFAULT_CALLBACKS[:1]"
+    (tmp_path / "train.py").write_text(rebinding + SCRIPT)
     done = python(tmp_path, *RUN, "train.py", saved_llama)
+    assert "centrifuge: 100.0% of 192 rows were computed in full." in done.stderr
     assert "kept 1.0." in done.stdout, done.stderr
     assert "centrifuge run: patched LlamaForCausalLM. The gradient is exact." in done.stderr
 
@@ -96,8 +100,10 @@ def test_child_processes_are_watched_and_keep_their_own_sitecustomize(tmp_path):
     ("arguments", "code", "status", "said"),
     [
         (["a.py"], "raise SystemExit(7)", 7, ""),
+        (["sh", "-c", "exit 5"], "", 5, ""),
+        (["sh", "-c", "kill -TERM $$"], "", 143, ""),
         (["-m", "a"], "open('absent')", 1, "FileNotFoundError"),
-        (["b.py"], "", 2, "there is no script b.py"),
+        (["b.py"], "", 2, "there is no script b.py, and no such command"),
         (["-m", "b.c"], "", 2, "there is no module b.c"),
         (["--select", "loss", "a.py"], "", 2, "Add --drop 0.5"),
         ([], "", 2, "name a script"),

@@ -528,6 +528,20 @@ def _():
     assert seen == [torch.ops.aten.cos.default, torch.ops.aten.exp.default]
 
 
+@checks("resumed_from")
+def _():
+    from transformers import Trainer
+
+    assert private.resumed_from() is None
+    assert "resume_from_checkpoint = get_last_checkpoint(" in inspect.getsource(Trainer.train)
+
+
+@checks("calls_forward_directly")
+def _():
+    stock = inspect.unwrap(pytest.importorskip("peft.tuners.tuners_utils").BaseTuner.forward)
+    assert private.calls_forward_directly(stock) == ("self.model.forward(" in inspect.getsource(stock))
+
+
 @checks("callers")
 def _():
     from transformers import Trainer

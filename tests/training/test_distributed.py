@@ -64,12 +64,12 @@ def test_data_parallel_replicas_are_refused():
         replica(tokens())
 
 
-def test_zero_3_is_refused():
+def test_filtering_under_zero_3_is_refused():
     model = centrifuge.patch(build(), 0.5)
     for number, p in enumerate(model.parameters()):
         p.ds_id = number  # how ZeRO-3 marks the parameters that it has partitioned
     for attempt in (lambda: model(tokens()), lambda: centrifuge.patch(model, 0.5)):
-        with pytest.raises(NotImplementedError, match=r"ZeRO-3.*FSDP2"):
+        with pytest.raises(NotImplementedError, match=r"ZeRO-3.*drop at 0"):
             attempt()
 
 

@@ -86,7 +86,7 @@ def causal(change):
         ({CACHE: DynamicCache()}, NotImplementedError, "KV cache"),
         ({"output_attentions": True}, NotImplementedError, "attention weights"),
         ({"labels": tokens()[:, 1:]}, ValueError, r"labels must have shape \[3, 24\]"),
-        ({"labels": tokens()[:, -4:], "logits_to_keep": 4}, NotImplementedError, "logits_to_keep"),
+        ({"labels": tokens(), "logits_to_keep": 4}, NotImplementedError, "logits_to_keep"),
     ],
 )
 def test_inputs_that_are_not_supported(inputs, error, message):

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from models import build, gradient_error, gradients, oracle_forward, pair, step_error, token_losses, tokens
+from models import build, gradient_error, gradients, grouped, oracle_forward, pair, step_error, token_losses, tokens
 
 import centrifuge
 from centrifuge._training.filtering.rules import Evidence, choose, proportional
@@ -275,3 +275,29 @@ def test_a_retained_graph_serves_several_losses():
         torch.manual_seed(4)
         weighted_loss(oracle_forward(stock, step.keep, input_ids=tokens()).logits, weight).backward()
         assert gradient_error(model, stock) < 1e-4
+
+
+@pytest.mark.parametrize("drop", [0, 0.5])
+@pytest.mark.parametrize("fused_head", [None, False])
+@pytest.mark.parametrize("columns", ["the last", "a mask"])
+def test_labels_that_are_cut_to_logits_to_keep(drop, fused_head, columns):
+    (model, stock), inputs = pair(patch={"drop": drop, "fused_head": fused_head}), grouped()
+    labels, chosen = (
+        inputs.pop("labels"),
+        (torch.arange(48) >= 36) & (torch.arange(48) != 40 + 9 * (columns == "the last")),
+    )
+    targets = torch.nn.functional.pad(labels[:, 1:], (0, 1), value=-100)
+    cut = (
+        {"logits_to_keep": 12}
+        if columns == "the last"
+        else {"logits_to_keep": chosen, "shift_labels": targets[:, chosen]}
+    )
+    out = model(**inputs, labels=labels[:, chosen], **cut)
+    torch.testing.assert_close(out.logits[0], stock(**inputs).logits[0, chosen])
+    out.loss.backward()
+    step, labelled = centrifuge.last_step(model), (targets != -100) & chosen
+    losses = token_losses(oracle_forward(stock, step.keep, **inputs).logits, labels)
+    (losses * (step.weight if drop else labelled / labelled.sum())).sum().backward()
+    assert out.loss.item() == pytest.approx(losses[labelled].mean().item())
+    assert (step.rows["padding"], step.rows["dropped"] > 0) == (11, bool(drop))
+    assert gradient_error(model, stock) < 1e-4

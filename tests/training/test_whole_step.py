@@ -34,12 +34,16 @@ from centrifuge._training.prefixes.plan import Plan
 from centrifuge.cli._shared.machine import peak_memory
 
 EXACT, SHARED = {"drop": 0}, [0, 40, 40, 0]
+EAGER = {"attn_implementation": "eager"}  # older releases of transformers leave the soft cap out of SDPA
 AGAIN = "computes a shared prefix again in each micro-batch, as "
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_families(family):
-    assert cached_rows(*map(without_noise, pair(family, EXACT)), completions()) == SHARED
+    assert (
+        cached_rows(*map(without_noise, pair(family, EXACT, **EAGER if family == "gemma2" else {})), completions())
+        == SHARED
+    )
 
 
 def random_documents(draw):
@@ -141,7 +145,7 @@ def saving_gemms():
 
 @pytest.mark.parametrize("options", [{}, {"reentrant": True}, {"context_fn": saving_gemms}])
 def test_checkpointing(options):
-    model, stock = (checkpointed(x, **options) for x in pair("gemma2", EXACT))
+    model, stock = (checkpointed(x, **options) for x in pair("gemma2", EXACT, **EAGER))
     assert cached_rows(model, stock, completions()) == SHARED
 
 

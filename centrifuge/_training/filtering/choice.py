@@ -35,6 +35,7 @@ class Batch:
     reference_loss: Tensor | None = None
     labelled: Tensor | None = None  # if the model's own loss will be computed
     scored: Tensor | None = None  # the rows with a label, whoever computes the loss
+    columns: Tensor | None = None  # the positions that have logits, if not all
     masks_side_losses: bool = False  # as TRL does its balancing loss
 
 

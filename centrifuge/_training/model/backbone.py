@@ -75,6 +75,14 @@ class BackbonePatch(Patch):
     def _after(self, _: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> Any:
         raise NotImplementedError
 
+    def with_own_hooks(self, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        (args, kwargs), output = self._before(self.model, args, kwargs) or (args, kwargs), None
+        try:
+            output = forward(*args, **kwargs)
+        finally:
+            changed = self._after(self.model, args, kwargs, output)
+        return output if changed is None else changed
+
     @property
     def config(self) -> PreTrainedConfig:
         return getattr(self.decoder, "config", self.model.config)

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from centrifuge._runtime import private
-from centrifuge._runtime.sharding import is_sharded
+from centrifuge._runtime.private import version_of
+from centrifuge._runtime.sharding import has_other_ranks, is_sharded
 from centrifuge._training.model import probing, stacks
 from centrifuge._training.model.attention import CachedMask, FillingMask
 from centrifuge._training.model.units import Restart, Unit
@@ -32,7 +33,7 @@ from centrifuge._training.packing.arguments import (
 )
 from centrifuge._training.packing.lazy import LazyBatch
 from centrifuge._training.packing.packer import UNREAD, Apart, Packed
-from centrifuge._training.prefixes.accumulation import TURN_OFF, has_other_ranks
+from centrifuge._training.prefixes.accumulation import TURN_OFF
 from centrifuge._training.prefixes.cache import PrefixCache
 from centrifuge._training.prefixes.dropout import SeededDropout
 from centrifuge._training.prefixes.split import KEPT, OUTPUT, CannotShare, Split
@@ -60,7 +61,8 @@ def _obstacle(now: "Running", leaves: list[Any]) -> str | None:
         "the layers' outputs are read, by a hook or for output_hidden_states": request.is_observed,
         "some rows see later ones": layout.looks_ahead,
         "the batch has a keep of its own": now.step.choice.batch.keep is not None,
-        "each call of a module is a collective": any(stacks.gathers_inside(x.modules) for x in surveys.values()),
+        "ZeRO-3 or FSDP1 gathers weights inside the layers": now.gathers
+        and any(stacks.gathers_inside(x.modules) for x in surveys.values()),
         "the layers' input is sharded": any(map(is_sharded, leaves)),
     }
     return next((reason for reason, holds in reasons.items() if holds), None) or now.packer.obstacle_to_caching(leaves)
@@ -195,7 +197,12 @@ class CachedPass:
 
     @staticmethod
     def _mark(x: Tensor) -> Hashable:
-        return (id(x.rows), x.made is None) if type(x) is LazyBatch else fingerprint(x)
+        return (id(x.rows), x.made is None or not version_of(x.made)) if type(x) is LazyBatch else fingerprint(x)
+
+    def _before_reading(self) -> None:
+        """A checkpoint may copy its input, to offload it. The cached rows are zeros, and gradient there raises."""
+        if torch.is_grad_enabled() or not self.cache.trains:
+            self.refuse_reading()
 
     def refuse_reading(self) -> NoReturn:
         """Cached rows have no hidden states between the layers."""
@@ -248,8 +255,8 @@ class CachedPass:
                 return mapped(result, lambda x: self._join(now, split, x, learns) if isinstance(x, Tensor) else x)
 
         result = now.run_packed(unit, run, split.packing if is_last else split.own)
-        for x in tensors_in(result) if not is_last else ():
-            vars(x).update({"make": self.refuse_reading} if type(x) is LazyBatch else {})
+        for x in () if is_last or now.is_over else tensors_in(result):
+            vars(x).update({"before_reading": self._before_reading} if type(x) is LazyBatch else {})
         return result
 
     def _join_side(self, split: Split, name: Hashable, own: Tensor) -> Tensor:

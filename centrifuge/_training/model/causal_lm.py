@@ -22,8 +22,10 @@ from centrifuge._training.model.backbone import BackbonePatch, arriving, warn_of
 from centrifuge._training.model.deferred import DeferredLogits, resolved, resolving_output
 from centrifuge._training.model.head import HeadWrapper, Latest
 from centrifuge._training.model.state import Layers, take_batch
+from centrifuge._training.packing.arguments import tensors_in
 from centrifuge._training.packing.lazy import LazyBatch
 from centrifuge._training.packing.loss import Logits
+from centrifuge._training.packing.rows import Packing
 from centrifuge._training.settings import Settings
 
 _head_rows: ContextVar[trl_head.HeadRows | None] = ContextVar("centrifuge_head_rows", default=None)
@@ -31,6 +33,23 @@ _head_rows: ContextVar[trl_head.HeadRows | None] = ContextVar("centrifuge_head_r
 
 def _targets(labels: Tensor, shift_labels: Tensor | None = None, ignore_index: int = -100, **_: Any) -> Tensor:
     return F.pad(labels, (0, 1), value=ignore_index)[..., 1:] if shift_labels is None else shift_labels
+
+
+def _columns(args: tuple[Any, ...], kwargs: dict[str, Any], targets: Tensor) -> tuple[Tensor, int] | None:
+    """The positions that `logits_to_keep` leaves, if the labels are cut to match; and the batch's length."""
+    keep, given = (
+        kwargs.get("logits_to_keep"),
+        tensors_in((args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds"))),
+    )
+    if not given or targets.dim() != 2 or not (isinstance(keep, Tensor) or keep):
+        return None
+    columns = torch.arange(length := given[0].shape[1], device=targets.device)
+    columns = columns[keep.to(targets.device)].flatten() if isinstance(keep, Tensor) else columns[-keep:]
+    return (columns, length) if len(columns) == targets.shape[1] and (columns.diff() > 0).all() else None
+
+
+def _widened(targets: Tensor, columns: Tensor, length: int, ignore: int) -> Tensor:
+    return targets.new_full((len(targets), length), ignore).index_copy_(1, columns.to(targets.device), targets)
 
 
 class _LossWrapper:
@@ -82,13 +101,22 @@ def _causal_lm_loss(
             "fused_head=True needs a dict output from a plain nn.Linear head, with no adapter, hook or sharding of its "
             "own, whose logits the model only scales or soft-caps. fused_head=None computes them whole in other cases."
         )
+    columns = step.choice.batch.columns
+    if step.filters and columns is not None and logits.shape == (shape[0], len(columns), vocab_size):
+        device = source.x.device
+        places = (torch.arange(shape[0], device=device)[:, None] * shape[1] + columns.to(device)).flatten()
+        if source.packing is None or not source.packing.saves:  # or all are kept
+            source = source._replace(x=source.x.flatten(0, 1)[None], packing=Packing(shape, device, places))
+        return mean_loss(
+            source, _widened(targets, columns, shape[1], ignore_index), step, num_items_in_batch, ignore_index
+        )
     if logits.shape != (*shape, vocab_size) or is_sharded(source.x):
         if not step.filters:
             return None
         raise NotImplementedError(
             f"To select tokens, Centrifuge needs unsharded logits of shape {[*shape, vocab_size]}; got "
-            f"{list(logits.shape)}. Leave out logits_to_keep and gather the head's output, or leave out labels and "
-            "compute the loss from the logits."
+            f"{list(logits.shape)}. Cut the labels as logits_to_keep does and gather the head's output, or leave out "
+            "labels and compute the loss from the logits."
         )
     if targets.shape not in (shape, (shape[0] * shape[1],)):
         raise ValueError(f"labels must have shape {list(shape)}, as the input; got {list(targets.shape)}")
@@ -151,6 +179,8 @@ class CausalLMPatch(BackbonePatch):
         batch, defer = take_batch(kwargs), False
         if isinstance(kwargs.get("labels"), Tensor):
             targets, reference = _targets(**kwargs), self.settings.reference
+            if cut := _columns(args, kwargs, targets):
+                batch.columns, targets = cut[0], _widened(targets, *cut, kwargs.get("ignore_index", -100))
             if reference is not None and self.settings.filters and batch.reference_loss is None and batch.keep is None:
                 ids = args[0] if args else kwargs.get("input_ids")
                 batch.reference_loss = scoring.losses(reference, ids, targets, kwargs, self.settings.backend)
@@ -184,7 +214,7 @@ class CausalLMPatch(BackbonePatch):
         loss, step = output[0] if isinstance(output, tuple) else getattr(output, "loss", None), self.latest.step
         loss = loss if isinstance(loss, Tensor) and loss.requires_grad and loss.dim() == 0 else None
         if not self.trains or step is None:
-            if loss is not None:
+            if loss is not None and not self.is_bypassed:
                 loss.register_hook(warn_of_eval_mode)
             return None
         self.latest.defer_logits = False

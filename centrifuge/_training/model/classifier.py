@@ -57,7 +57,7 @@ class ClassifierPatch(BackbonePatch):
 
     @torch.compiler.disable
     def _finish(self, loss: Tensor, logits: Tensor, labels: Tensor) -> None:
-        if loss.requires_grad and not self.trains:
+        if loss.requires_grad and not (self.trains or self.is_bypassed):
             loss.register_hook(warn_of_eval_mode)
         elif loss.requires_grad and self.latest.step is not None and _is_for(self.model, _TOKENS):
             thin_at_logits(self.latest.step, logits, labels)

@@ -20,7 +20,7 @@ from centrifuge._training.packing.arguments import tensors_in
 from centrifuge._training.packing.hooks import hooked_among
 from centrifuge._training.packing.lazy import whole
 from centrifuge._training.packing.packer import Packer
-from centrifuge._training.packing.rows import Packing
+from centrifuge._training.packing.rows import Packing, Subset
 
 
 def _per_thread(name: str, default: object) -> Any:
@@ -43,6 +43,7 @@ class Latest:
     packer: Packer | None = _per_thread("packer", None)  # of the latest pass of any kind, if it saved any rows
     is_scoring: bool = _per_thread("is_scoring", False)  # one of TRL's passes with no backward is on its way
     defer_logits: bool = _per_thread("defer_logits", False)  # the head's next call feeds the model's own loss
+    read_rows: Tensor | None = _per_thread("read_rows", None)  # [batch, seq], if the caller reads no other logits
 
     def __init__(self) -> None:
         self.own, self.shared = threading.local(), dict[str, Any]()
@@ -82,6 +83,10 @@ class HeadWrapper(Wrapper):
         ):
             packing, hidden = packer.packing, packer.rows_of(hidden, packer.packing)
         rows = whole(hidden)
+        if (read := self.latest.read_rows) is not None and step and not step.filters and read.shape == packing.shape:
+            on_device = packing.on(rows.device)
+            index = on_device.take(on_device.any(read.to(rows.device)))[0].nonzero()[:, 0]
+            rows, packing = (rows if packing.saves else packing.take(rows))[:, index], Subset(on_device, index)
 
         def project(x: Tensor) -> Tensor:
             if step and step.filters:

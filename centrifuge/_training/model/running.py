@@ -49,6 +49,7 @@ class Running:
         self.enabled: set[Unit] = set(surveys)
         self.used: dict[Unit, Packing | None] = {}  # None: it ran on the batch. A checkpoint's second run does the same
         self.attended: dict[Unit, Packing] = {}  # what such a layer's attention ran on
+        self.gathers = False  # a module's call may be a collective, so all ranks must make the same ones
         self.attends = True  # by our kernels
         self.recomputed: set[nn.Module] = set()  # by the replay, in the place of their checkpoints
         self.layer: Unit | None = None  # that is running
@@ -262,6 +263,8 @@ class Running:
                     obstacle = str(reason)
                 except NeedsParts:
                     unit.in_parts = True
+                    if self.gathers:
+                        raise Restart from None
                 except NotRowWise as reason:
                     if self.step.filters and str(reason) != OWN_MASK:
                         raise

@@ -1,5 +1,6 @@
 """What surrounds a patched model: trainers, adapters, checkpoint wrappers and kinds of parallelism."""
 
+import itertools
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
@@ -47,7 +48,9 @@ def is_compiled(module: nn.Module) -> bool:
 
 
 def gathers_inside(modules: list[nn.Module]) -> bool:
-    """Whether each call of one of them is a collective of FSDP1's."""
+    """Whether each call of one of them is a collective, of FSDP1's or of ZeRO-3's."""
+    if any(hasattr(p, "ds_id") for p in itertools.islice(modules[0].parameters(), 1)):
+        return True
     wrapper = loaded("torch.distributed.fsdp", "FullyShardedDataParallel")
     return any(issubclass(kind, wrapper) for kind in set(map(type, modules)))
 
@@ -94,10 +97,10 @@ def offloading(layer: Any, history: History) -> AbstractContextManager[Any]:
 
 def check_parameters(model: nn.Module, filters: bool) -> None:
     first = next(model.parameters(), None)
-    if hasattr(first, "ds_id"):
+    if filters and hasattr(first, "ds_id"):
         raise NotImplementedError(
-            "Centrifuge does not support DeepSpeed ZeRO-3, which gathers weights by a recorded order of "
-            "module calls that Centrifuge's checks of the layers would break. Use FSDP2."
+            "Centrifuge cannot filter under DeepSpeed ZeRO-3, which releases a layer's weights before the replay "
+            "needs them. Leave drop at 0, or use ZeRO-2 or FSDP2."
         )
     if filters and (private.is_flattened(first) or gathers_inside(modules_of(model))):
         raise NotImplementedError(
@@ -113,6 +116,18 @@ def check_accelerator() -> None:
             "Centrifuge does not support context or sequence parallelism, as its attention needs a sequence's "
             "keys on one device. Set cp_size and sp_size to 1."
         )
+
+
+def check_trainer(trainer: Any) -> None:
+    """Frameworks have sequence parallelism of their own, which replaces the attention that ours would."""
+    check_accelerator()
+    for owner in (trainer.args, getattr(trainer, "template", None), getattr(trainer, "axolotl_cfg", None)):
+        for name in ("sequence_parallel_size", "context_parallel_size"):
+            if (getattr(owner, name, None) or 1) > 1:
+                raise NotImplementedError(
+                    "Centrifuge does not support context or sequence parallelism, as its attention needs a "
+                    f"sequence's keys on one device. Set {name} to 1."
+                )
 
 
 def refuse_replica(model: nn.Module, _: object) -> None:

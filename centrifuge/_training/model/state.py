@@ -13,7 +13,8 @@ from centrifuge import pickles
 from centrifuge._hf.wrapper import TRAINING, Hook, Wrapper
 from centrifuge._runtime import private
 from centrifuge._runtime.private import CALL, children_of, modules_of, pytree
-from centrifuge._runtime.swapping import swapped
+from centrifuge._runtime.sharding import has_other_ranks
+from centrifuge._runtime.swapping import all_swapped, swapped
 from centrifuge._training.filtering.choice import Batch
 from centrifuge._training.filtering.replay.tape import refusals
 from centrifuge._training.filtering.step import Step
@@ -32,7 +33,7 @@ from centrifuge._training.settings import DropSchedule, Settings
 
 Layers = type[nn.Module] | tuple[type[nn.Module], ...]
 # Takes the `Trainer` of a step, and returns its optimizer steps so far and in all.
-Join = Callable[[Any, History, Batch, Settings], tuple[int, int]]
+Join = Callable[[Any, "Patch", Batch], tuple[int, int]]
 
 
 def _is_another_model(child: nn.Module, parent: nn.Module) -> bool:
@@ -109,6 +110,8 @@ class Patch:
     config: Any = None
     attends = True  # by our kernels
     reads_prompts_once = False  # while a trainer generates
+    is_bypassed = False
+    verifies = reports = False  # whether a trainer's next step is checked, and whether its run ends with a summary
     join: Join
 
     def __init__(self, model: nn.Module, backbone: nn.Module, settings: Settings, layer_classes: Layers) -> None:
@@ -144,10 +147,23 @@ class Patch:
 
     @property
     def trains(self) -> bool:
-        return torch.is_grad_enabled() and self.backbone.module.training
+        return torch.is_grad_enabled() and self.backbone.module.training and not self.is_bypassed
 
     def acts(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         return self.trains or bool(self.settings.compact)
+
+    def bypassed(self) -> ExitStack:
+        """From this call on, the model is the stock one."""
+        changes = [
+            (vars(self), "is_bypassed", True),
+            (vars(self), "settings", Settings(0, "sample", "auto", compact=False)),
+        ]
+        changes += ((table, "step", None) for table in (self.latest.shared, vars(self.latest.own)))
+        return all_swapped((*changes, *((vars(unit), "was_filtered", False) for unit in self.layers.values())))
+
+    def with_own_hooks(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """For a caller that goes past the model's hooks."""
+        return forward(*args, **kwargs)
 
     def mixes(self, layer: nn.Module) -> bool:
         """Whether tokens are known to meet in it by other means than our attention."""
@@ -188,7 +204,7 @@ class Patch:
             history = History(warnings=self.history.warnings)
             return lambda: Step(self.settings, None, history, Batch(scored=batch.scored), 0)
         trainer, adapter = stacks.callers(self.model)
-        progress = None if trainer is None else self.join(trainer, self.history, batch, self.settings)
+        progress = None if trainer is None else self.join(trainer, self, batch)
         virtual = self.virtual_tokens if adapter is None else stacks.virtual_tokens(adapter)
         drop = self.settings.next_drop(progress) if self.settings.filters or batch.keep is not None else None
         return lambda: Step(self.settings, drop, self.history, batch, virtual)
@@ -222,8 +238,13 @@ class Patch:
             around = stacks.checkpoints_among([*self.outside, *(x for unit in surveys for x in unit.chain)])
             step.saving_layers = 0 if around else sum(not vars(x).get("gradient_checkpointing") for x in self.layers)
         layout.mixes = any(unit.mixes for unit in surveys)
+        gathers = has_other_ranks() and stacks.gathers_inside(modules_of(self.decoder))
+        if gathers and layout.compact and any(unit.in_parts for unit in surveys):
+            layout.compact = False
+            self.history.warn_of_work("every row", "ZeRO-3 or FSDP1 gathers weights inside layers that run in parts")
         now = Running(step, Packer(layout, step.history, request), surveys, self.config, compiler)
-        now.enabled.update(filter(None, self.outside.values()))
+        now.enabled.update(() if gathers else filter(None, self.outside.values()))  # not every rank would probe them
+        now.gathers = gathers
         now.attends, now.cached = self.attends, cached
         with ExitStack() as stack:
             if step.filters:  # the replay does the recomputing, on the kept rows

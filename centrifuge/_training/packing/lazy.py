@@ -30,6 +30,7 @@ class LazyBatch(Tensor):
     packing: Packing
     made: Tensor | None
     make: Callable[[], Tensor]
+    before_reading: Callable[[], None] | None = None
 
     @staticmethod
     def of(rows: Tensor, packing: Packing, make: Callable[[], Tensor]) -> LazyBatch:
@@ -38,6 +39,8 @@ class LazyBatch(Tensor):
         return lazy
 
     def whole(self) -> Tensor:
+        if self.before_reading is not None:
+            self.before_reading()
         if self.made is None:
             with torch.inference_mode(False), torch.enable_grad():
                 self.made = self.make()

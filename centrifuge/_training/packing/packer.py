@@ -329,7 +329,7 @@ class Packer:
     def rows_of(self, x: Any, packing: Packing, axis: int = 1, trusted: bool = True) -> Tensor:
         """[1, packed, ...]."""
         if type(x) is LazyBatch:
-            if x.made is None and x.packing is packing:
+            if x.packing is packing and (x.made is None or x.before_reading is not None):
                 return x.rows
             x = x.whole()
         if packing.copies and not trusted:

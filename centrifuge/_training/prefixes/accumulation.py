@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from centrifuge._runtime import private
+from centrifuge._runtime.sharding import has_other_ranks
 from centrifuge._training.prefixes.cache import PrefixCache
 from centrifuge._training.prefixes.plan import Plan
 from centrifuge._training.prefixes.tokens import Tokens
@@ -20,10 +21,6 @@ _ENDED_EARLY = (
     "the prefix, and the loop ended before that one's backward. Run all micro-batches of a step, or call zero_grad() "
     f"to start anew. {TURN_OFF}"
 )
-
-
-def has_other_ranks() -> bool:
-    return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 class _Incomplete(Tensor):

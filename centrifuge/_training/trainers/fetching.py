@@ -21,8 +21,7 @@ def get_batch_samples(self: Any, *args: Any, **kwargs: Any) -> Any:
 
     batches, items = _stock(self, *args, **kwargs)
     patch = patch_of(self.model, TRAINING) if isinstance(self.model, nn.Module) else None
-    steps = patch and joined_to(self, patch.history, patch.settings).steps
-    return steps.fetched(batches, items) if steps else batches, items
+    return batches if patch is None else joined_to(self, patch).fetched(batches, items), items
 
 
 Trainer.get_batch_samples = get_batch_samples

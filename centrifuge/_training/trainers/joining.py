@@ -1,50 +1,83 @@
 """Joins the `Trainer` of a patched model: reads its progress, adds to its logs, and compacts its batches."""
 
 import copy
-import operator
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import TrainerCallback
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from centrifuge._hf.wrapper import TRAINING, patch_of
+from centrifuge._runtime import private
 from centrifuge._runtime.imports import import_after
 from centrifuge._runtime.swapping import all_swapped
 from centrifuge._training.filtering.choice import Batch
 from centrifuge._training.filtering.graph import steps_behind
 from centrifuge._training.filtering.loss import thin_at_logits
-from centrifuge._training.history import FATES, History
 from centrifuge._training.model import stacks
 from centrifuge._training.model.choosing import new_patch
+from centrifuge._training.model.state import Patch
 from centrifuge._training.settings import Settings
-from centrifuge._training.trainers import sampling
+from centrifuge._training.trainers import record, sampling
 from centrifuge._training.trainers.steps import Steps
 
 
 class _Joined(TrainerCallback):
-    """Logs where this process's rows went since the last training log, and undoes what `join` did to the trainer."""
+    """Logs where this process's rows went, records the run's settings, and undoes what `join` did to the trainer."""
 
-    def __init__(self, history: History) -> None:
-        self.history, self.logged, self.undo = history, copy.copy(history), list[Callable[[], object]]()
-        self.is_training = False
-        self.steps: Steps | None = None
+    def __init__(self, patch: Patch) -> None:
+        self.patch, self.history, self.undo = patch, patch.history, list[Callable[[], object]]()
+        self.logged = self.start = copy.copy(patch.history)
+        self.steps: Steps | None = None  # while it trains
+        self.was_exact = True  # up to the checkpoint that it resumed from
+
+    @property
+    def is_exact(self) -> bool:
+        return self.was_exact and not (self.history.has_filtered or self.patch.settings.filters)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
         now, before = self.history, self.logged
         if now.real > before.real and ("loss" in logs or "train_loss" in logs):
-            rows = list(map(operator.sub, now.rows, before.rows))
-            shares = {f"rows/{name}": count / sum(rows) for name, count in zip(FATES, rows, strict=True)}
-            for record in (logs, state.log_history[-1]):
-                record.update(shares, kept_share=(now.kept - before.kept) / (now.real - before.real))
+            for each in (logs, state.log_history[-1]):
+                each.update(
+                    now.shares_since(before.rows), kept_share=(now.kept - before.kept) / (now.real - before.real)
+                )
             self.logged = copy.copy(now)
 
-    def on_train_end(self, *_: Any, **__: Any) -> None:
-        self.is_training, self.steps = False, None
+    def _record(self, args: Any, folder: Path) -> None:
+        if args.should_save and self.steps is not None and folder.is_dir():
+            record.write(folder, self.patch.settings, self.is_exact)
+
+    def on_save(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
+        self._record(args, _checkpoint(args, state))
+        self._record(args, Path(args.output_dir))
+
+    def on_train_end(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
+        self._record(args, Path(args.output_dir))
+        if self.patch.reports and self.steps is not None and state.is_world_process_zero:
+            lines = record.summary(self.history, self.start.rows, self.is_exact, args.world_size)
+            lines += ["No step had a gradient to verify."] * self.patch.verifies
+            print("".join(f"centrifuge: {line}\n" for line in lines), end="", file=sys.stderr, flush=True)
+        self.steps = None
         while self.undo:
             self.undo.pop()()
+
+
+def _checkpoint(args: Any, state: Any) -> Path:
+    return Path(args.output_dir) / f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}"
+
+
+def _was_exact(trainer: Any) -> bool:
+    if not trainer.state.global_step:
+        return True
+    given = private.resumed_from()
+    earlier = record.read(_checkpoint(trainer.args, trainer.state) if given is None else Path(given))
+    return earlier is None or earlier["exact"]
 
 
 def _compact_reference(trainer: Any, joined: _Joined, settings: Settings) -> None:
@@ -55,7 +88,7 @@ def _compact_reference(trainer: Any, joined: _Joined, settings: Settings) -> Non
         try:
             stacks.check_parameters(reference, filters=False)
             state = new_patch(reference, Settings.of(0, None, None, **options), None)
-            state.join = join
+            state.join, state.history.warnings = join, joined.history.warnings
             joined.undo.append(state.remove)
         except (NotImplementedError, TypeError) as error:
             joined.history.warn_once(f"Centrifuge computes every row of the reference model: {error}")
@@ -83,32 +116,34 @@ def _thin_own_loss(trainer: Any) -> ExitStack:
     return all_swapped((vars(trainer), name, _thinning(loss, is_causal)) for name, loss in losses.items() if loss)
 
 
-def joined_to(trainer: Any, history: History, settings: Settings) -> _Joined:
+def joined_to(trainer: Any, patch: Patch) -> Steps:
     """For as long as its run lasts."""
     callbacks = trainer.callback_handler.callbacks
-    joined = next((x for x in callbacks if isinstance(x, _Joined) and x.history is history), None)
+    joined = next((x for x in callbacks if isinstance(x, _Joined) and x.patch is patch), None)
     if joined is None:
-        callbacks.insert(0, joined := _Joined(history))  # before those that report the logs
-    if not joined.is_training:
-        joined.is_training = True
+        callbacks.insert(0, joined := _Joined(patch))  # before those that report the logs
+    if joined.steps is None:
+        stacks.check_trainer(trainer)
+        joined.was_exact, joined.start = _was_exact(trainer), copy.copy(patch.history)
         joined.undo.append(_thin_own_loss(trainer).close)
-        if settings.compact is not False:
-            _compact_reference(trainer, joined, settings)
-            joined.steps = Steps(trainer)
-            joined.undo.append(joined.steps.remove)
-            sampling.suggest(trainer, history)
-    return joined
+        joined.steps = Steps(trainer)
+        joined.undo.append(joined.steps.remove)
+        if patch.settings.compact is not False:
+            _compact_reference(trainer, joined, patch.settings)
+            sampling.suggest(trainer, patch.history)
+    return joined.steps
 
 
-def join(trainer: Any, history: History, batch: Batch, settings: Settings) -> tuple[int, int]:
+def join(trainer: Any, patch: Patch, batch: Batch) -> tuple[int, int]:
     """Before each training pass. Returns the optimizer steps done, and the run's number of them."""
-    joined_to(trainer, history, settings)
+    joined_to(trainer, patch)
     if batch.keep is None and "keep" in (getattr(trainer.train_dataset, "column_names", None) or ()):
-        history.warn_once(
+        patch.history.warn_once(
             "Centrifuge got no keep in this batch, though the data set has such a column. To use it, set "
             "remove_unused_columns=False, with a collator that passes it on."
         )
     return trainer.state.global_step, trainer.state.max_steps
 
 
+import_after("peft", "centrifuge._training.model.older_peft")
 import_after("transformers.trainer", "centrifuge._training.trainers.fetching")

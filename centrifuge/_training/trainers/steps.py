@@ -12,8 +12,9 @@ from centrifuge._hf.wrapper import TRAINING, patch_of
 from centrifuge._runtime import private
 from centrifuge._runtime.swapping import all_swapped, swapped
 from centrifuge._training.model import sharing
+from centrifuge._training.prefixes import ranks
 from centrifuge._training.prefixes.accumulation import Accumulation
-from centrifuge._training.trainers import groups, order, ranks
+from centrifuge._training.trainers import groups, order, verifying
 
 
 class Steps:
@@ -23,6 +24,9 @@ class Steps:
         self.trainer, self.generates = trainer, private.has_generations(trainer)
         self._accumulation: Accumulation | None = None
         self._left, self._turn = 0, ExitStack()  # micro-batches of this step; and what ends the one that runs
+        self._batches: list[Any] = []  # of this step, until its first turn
+        self._train_on: Callable[[Any], Any] = lambda _: None
+        self._is_verifying = False
         wrappers: dict[str, Callable[..., Any]] = {"training_step": self._train}
         if self.generates:
             wrappers |= {private.TRL_PREPARE: self._prepare, private.TRL_SCORE: self._score}
@@ -47,6 +51,7 @@ class Steps:
     def _plan(self, batches: list[Any], reorder: bool) -> None:
         patches = self._patches(self.trainer.model, getattr(self.trainer, "ref_model", None))
         self._accumulation = sharing.plan(batches, patches, reorder) if patches and len(batches) > 1 else None
+        self._batches = batches
 
     def _balanced(self, batches: list[Any], items: object = None) -> list[Any]:
         moves = self._patches(self.trainer.model) and order.batches_may_change_rank(self.trainer, items)
@@ -61,29 +66,43 @@ class Steps:
             self._plan(batches, order.batches_may_move(self.trainer))
         return batches
 
+    def _verify(self, batches: list[Any]) -> None:
+        models = self.trainer.model, getattr(self.trainer, "ref_model", None)
+        patches = [patch_of(model, TRAINING) for model in models if isinstance(model, torch.nn.Module)]
+        if batches and patches[0] is not None and patches[0].verifies:
+            with swapped(vars(self), "_is_verifying", True):
+                is_done = verifying.verify(self.trainer, list(filter(None, patches)), batches, self._train_on)
+            patches[0].verifies = not is_done
+
     def _begin_turn(self) -> None:
+        batches, self._batches = self._batches, []
+        self._verify(batches)
         if self._accumulation is not None:
             self._turn.enter_context(sharing.turn(self._accumulation))
 
-    def _train(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _train(self, stock: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        self._train_on = lambda batch: stock(model, batch, *args, **kwargs)
         if self._accumulation is not None and self._accumulation.is_over:
             self._accumulation = None
         with self._turn:
             if not self.generates:
                 self._begin_turn()
-            loss = stock(*args, **kwargs)
+            loss = self._train_on(inputs)
         self._left -= 1
         return loss
 
     def _prepare(self, stock: Callable[..., Any], batch: Any) -> Any:
+        if self._is_verifying:
+            return batch
         trainer, before = self.trainer, private.generation(self.trainer)[0]
         with all_swapped((vars(patch), "reads_prompts_once", True) for patch in self._patches(trainer.model)):
             inputs = stock(batch)
         batches, done = private.generation(trainer)
         if not batches or inputs is not batches[place := done % len(batches)]:  # as in evaluation
             return inputs
+        compacts = (patch := patch_of(trainer.model, TRAINING)) is not None and patch.settings.compact is not False
         for part in groups.with_the_same_steps(trainer, len(batches), done - place) if batches is not before else ():
-            if order.rows_may_move(trainer):
+            if order.rows_may_move(trainer) and compacts:
                 batches[part] = groups.regrouped(batches[part], getattr(trainer, "pad_to_multiple_of", None) or 1)
             batches[part] = self._balanced(batches[part])
             if order.batches_may_move(trainer) and self._patches(trainer.model):

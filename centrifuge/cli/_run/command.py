@@ -1,10 +1,13 @@
-"""`centrifuge run`: runs a script as Python would, and patches what a `Trainer` trains, in its processes too."""
+"""`centrifuge run`: runs a script or a command, and patches what a `Trainer` trains, in its processes too."""
 
 import argparse
 import importlib.util
 import json
 import os
 import runpy
+import shutil
+import signal
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -28,6 +31,26 @@ def _start(name: str, is_module: bool) -> None:
         runpy.run_path(name, run_name="__main__")
 
 
+def _command(name: str) -> str | None:
+    """The program that this names, or None for a Python script. This environment's own are found last."""
+    if Path(name).is_file() or (Path(name) / "__main__.py").is_file():
+        return str(Path(name).resolve()) if name.endswith(".sh") else None
+    folders = os.pathsep.join((*os.get_exec_path(), str(Path(sys.executable).parent)))
+    if (found := shutil.which(name, path=folders)) is None:
+        raise UsageError(f"there is no script {name}, and no such command on the PATH")
+    os.environ["PATH"] = folders  # for the programs that it starts
+    return found
+
+
+def _call(words: list[str]) -> None:
+    """Passes on the signals with which a scheduler ends a job. A terminal's reach the program by themselves."""
+    with subprocess.Popen(words) as child:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1):
+            signal.signal(number, lambda got, _: child.send_signal(got))
+    sys.exit(child.returncode if child.returncode >= 0 else 128 - child.returncode)
+
+
 def _exists(module: str) -> bool:
     try:
         return importlib.util.find_spec(module) is not None
@@ -40,9 +63,8 @@ def _exists(module: str) -> bool:
 def run(options: argparse.Namespace) -> int:
     is_module = options.module is not None
     if not (words := [*(options.module or ()), *options.script]):
-        raise UsageError("name a script, or a module after -m, and then its own arguments")
-    if not is_module and not Path(words[0]).exists():
-        raise UsageError(f"there is no script {words[0]}; for a module, put -m before its name")
+        raise UsageError("name a script, a command, or a module after -m, and then its own arguments")
+    command = None if is_module else _command(words[0])
     if options.select and options.drop is None:
         raise UsageError(
             f"--select chooses the tokens to keep, and by default none is dropped. Add --drop {TRIAL_DROP}, say, which "
@@ -52,14 +74,16 @@ def run(options: argparse.Namespace) -> int:
     with tempfile.TemporaryDirectory() as folder:
         trained, owner = Path(folder) / "trained", os.getpid()
         settings = {"drop": options.drop or 0, "select": options.select, "trained": str(trained)}
-        os.environ[SETTINGS] = json.dumps(settings | {"group_by_prefix": options.group_by_prefix})
+        os.environ[SETTINGS] = json.dumps(
+            settings | {"group_by_prefix": options.group_by_prefix, "verify": options.verify}
+        )
         paths = str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         watch()
         if is_module and not _exists(words[0]):
             raise UsageError(f"there is no module {words[0]}")
         try:
-            _start(words[0], is_module)
+            _start(words[0], is_module) if command is None else _call([command, *words[1:]])
         except SystemExit as stop:
             if stop.code:
                 raise

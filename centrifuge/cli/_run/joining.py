@@ -1,18 +1,21 @@
 """Importing this gives every later `Trainer` the callback of `centrifuge run`."""
 
 import contextlib
+import functools
 import json
 import os
 import sys
 from pathlib import Path
 from typing import Any
 
-from transformers import TrainerCallback, trainer
+from transformers import TrainerCallback
+from transformers.trainer_callback import CallbackHandler
 
 from centrifuge.cli._run.command import SETTINGS
 
 _settings = json.loads(os.environ[SETTINGS])
 _trained, _groups = Path(_settings.pop("trained")), _settings.pop("group_by_prefix")
+_verifies = _settings.pop("verify")
 
 
 class RunCallback(TrainerCallback):
@@ -41,6 +44,7 @@ class RunCallback(TrainerCallback):
             found, said = patch_of(patch(model, **_settings), TRAINING), f"patched {type(model).__name__}"
         else:
             said = f"{type(model).__name__} is patched already, and keeps its own settings"
+        found.reports, found.verifies = True, found.verifies or _verifies
         drop, is_masked = found.settings.drop, callable(found.settings.select)
         said += f". With drop={drop}, the gradient is approximate" if drop or is_masked else ". The gradient is exact"
         with contextlib.suppress(FileNotFoundError):  # this process has outlived the command, or is on another machine
@@ -49,4 +53,15 @@ class RunCallback(TrainerCallback):
             print(f"centrifuge run: {said}.", file=sys.stderr)
 
 
-trainer.DEFAULT_CALLBACKS.append(RunCallback)
+_stock = CallbackHandler.on_train_begin
+
+
+@functools.wraps(_stock)
+def _on_train_begin(self: Any, *args: Any, **kwargs: Any) -> Any:
+    """Frameworks rebind the default callbacks, and remove some from a trainer's."""
+    if not any(isinstance(callback, RunCallback) for callback in self.callbacks):
+        self.add_callback(RunCallback)
+    return _stock(self, *args, **kwargs)
+
+
+CallbackHandler.on_train_begin = _on_train_begin

@@ -1,0 +1,166 @@
+"""verl's FSDP engine, patched: `actor_rollout_ref.model.external_lib=centrifuge.plugins.verl`.
+
+verl scatters a group over the ranks, and again over the micro-batches. Within one optimizer step, or one pass with no
+gradient, this engine brings each group to one rank and sorts the samples by their tokens. Results go back to the ranks
+and places that they came from.
+"""
+
+import itertools
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from tensordict import NonTensorData
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from verl.utils import tensordict_utils
+from verl.utils.device import get_device_id, get_device_name, get_vendor
+from verl.workers.engine import EngineRegistry
+from verl.workers.engine.fsdp import transformer_impl
+from verl.workers.utils.losses import ppo_loss, sft_loss
+
+from centrifuge._hf.wrapper import TRAINING, patch_of
+from centrifuge._runtime.swapping import swapped
+from centrifuge._training.model import sharing
+from centrifuge._training.patch import patch
+from centrifuge._training.prefixes import ranks, tokens
+from centrifuge._training.prefixes.grouping import Summary, depth_first
+from centrifuge._training.trainers import record
+
+# The policy losses that are sums over the samples, each divided by a count that is the same on all ranks.
+_SUMS = "vanilla", "dppo_tv", "dppo_kl", "gspo", "sapo", "gpg", "dro", "cispo"
+
+
+def _is_a_sum(loss: Any) -> bool:
+    function, config = getattr(loss, "func", loss), getattr(loss, "keywords", {}).get("config")
+    if function is ppo_loss and config is not None:
+        return config.policy_loss.get("loss_mode", "vanilla") in _SUMS
+    return loss is None or function is sft_loss
+
+
+def _sequences(data: Any) -> list[dict[str, tokens.Tokens]]:
+    return [tokens.read(ids[None]) for ids in data["input_ids"].cpu().unbind()]
+
+
+def _response_rows(batch: Any) -> Tensor:
+    """Those that predict a response's token, in the layout of the model's input."""
+    prompts, lengths = batch["prompts"], batch["input_ids"].offsets().diff().tolist()
+    before = prompts.offsets().diff() if prompts.is_nested else batch["attention_mask"][:, : prompts.shape[1]].sum(1)
+    rows = [torch.arange(length) >= prompt - 1 for length, prompt in zip(lengths, before.tolist(), strict=True)]
+    is_packed = tensordict_utils.get_non_tensor_data(batch, "use_remove_padding", True)
+    return torch.cat(rows)[None] if is_packed else pad_sequence(rows, batch_first=True)
+
+
+def _runs(lengths: list[int], most: int, group: Any) -> list[list[int]]:
+    """Of samples that follow each other, with at most `most` tokens in each. All ranks get as many runs."""
+    runs, room = list[list[int]](), 0
+    for i, length in enumerate(lengths):
+        if length > room:
+            runs, room = [*runs, []], most
+        runs[-1].append(i)
+        room -= length
+    count = torch.tensor(len(runs), device=get_device_id())
+    dist.all_reduce(count, dist.ReduceOp.MAX, group)
+    for _ in range(int(count) - len(runs)):
+        i = max(range(len(runs)), key=lambda i: (len(runs[i]) > 1, sum(lengths[j] for j in runs[i])))
+        runs[i : i + 1] = runs[i][: len(runs[i]) // 2], runs[i][len(runs[i]) // 2 :]
+    return runs
+
+
+class _Turns(list[Any]):
+    """Micro-batches, each of which is yielded in its turn of a plan."""
+
+    def __init__(self, batches: list[Any], inputs: list[Any], state: Any) -> None:
+        super().__init__(batches)
+        self.accumulation = sharing.plan(inputs, [state], False)
+
+    def __iter__(self) -> Iterator[Any]:
+        for batch in super().__iter__():
+            with sharing.turn(self.accumulation):
+                yield batch
+
+
+@EngineRegistry.register("language_model", ["fsdp", "fsdp2"], get_device_name(), get_vendor())
+class CentrifugeEngine(transformer_impl.FSDPEngineWithLMHead):
+    def initialize(self) -> None:
+        if self.ulysses_sequence_parallel_size > 1:
+            raise NotImplementedError(
+                "Centrifuge does not support sequence parallelism; set ulysses_sequence_parallel_size to 1."
+            )
+        super().initialize()
+        self.patch = patch_of(patch(self.module, compact=True), TRAINING)
+        if not dist.get_rank():
+            print(f"centrifuge: patched {type(self.patch.model).__name__}. The gradient is exact.", file=sys.stderr)
+
+    def _gathered(self, data: Any) -> tuple[Any, Callable[[list[Any]], list[Any]]]:
+        """This rank's samples, sorted; and what takes one result for each back to where its sample came from."""
+        group, device = self.get_data_parallel_group(), torch.device(get_device_name())
+        is_text = "multi_modal_inputs" not in data.keys() or not any(data["multi_modal_inputs"])  # noqa: SIM118
+        leaving = ranks.deal([Summary.of(x[""]) if is_text else None for x in _sequences(data)], group)
+        if leaving is not None:
+            common = {name: x.data for name, x in data.items() if isinstance(x, NonTensorData)}
+            own = data.exclude(*common)
+            parcels = [tensordict_utils.index_select_tensor_dict(own, x) if x else None for x in leaving]
+            arrived = ranks.exchange(parcels, device, group)
+            for parcel in (parcels := [x for x in arrived if x is not None]):
+                tensordict_utils.maybe_fix_3d_position_ids(parcel)
+            data = tensordict_utils.concat_tensordict(parcels)
+            tensordict_utils.assign_non_tensor(data, **common)
+        order = depth_first(_sequences(data))
+
+        def returned(results: list[Any]) -> list[Any]:
+            results = [x for _, x in sorted(zip(order, results, strict=True), key=lambda each: each[0])]
+            if leaving is None:
+                return results
+            remaining = iter(results)
+            parcels = [[x.clone() for x in itertools.islice(remaining, 0 if p is None else len(p))] for p in arrived]
+            back = zip(itertools.chain(*leaving), itertools.chain(*ranks.exchange(parcels, device, group)), strict=True)
+            return [x for _, x in sorted(back, key=lambda each: each[0])]
+
+        return tensordict_utils.index_select_tensor_dict(data, order), returned
+
+    def forward_backward_batch(self, data: Any, loss_function: Any, forward_only: bool = False) -> Any:
+        def get(name: str, default: Any) -> Any:
+            return tensordict_utils.get_non_tensor_data(data, name, default)
+
+        def micro_batches(data: Any, dp_group: Any, **options: Any) -> tuple[list[Any], Any]:
+            lengths, most = data["input_ids"].offsets().diff().tolist(), get("max_token_len_per_gpu", None)
+            if moves and get("use_dynamic_bsz", True) and most is not None:
+                if max(lengths) > most:
+                    raise ValueError(f"A sample has {max(lengths)} tokens, and max_token_len_per_gpu is {most}.")
+                runs = _runs(lengths, most, dp_group)
+                batches = [tensordict_utils.index_select_tensor_dict(data, run) for run in runs]
+            else:
+                batches, runs = stock(data=data, dp_group=dp_group, **options)
+            return _Turns(batches, [self.prepare_model_inputs(batch)[0] for batch in batches], self.patch), runs
+
+        stock, before = transformer_impl.prepare_micro_batches, self.patch.history.rows
+        if moves := _is_a_sum(loss_function) and get("force_group_size", 1) == 1:
+            data, returned = self._gathered(data)
+        else:
+            self.patch.history.warn_once("Centrifuge leaves the groups scattered, as this loss depends on the batches.")
+        with swapped(vars(transformer_impl), "prepare_micro_batches", micro_batches):
+            output = super().forward_backward_batch(data, loss_function, forward_only)
+        for name, x in sorted(output["model_output"].items()) if moves else ():
+            results = [each.to(x.device) for each in returned(list(x.unbind()))]
+            output["model_output"][name] = torch.nested.as_nested_tensor(results, layout=torch.jagged)
+        output["metrics"] |= {name: [share] for name, share in self.patch.history.shares_since(before).items()}
+        return output
+
+    def forward_step(self, micro_batch: Any, loss_function: Any, forward_only: bool) -> Any:
+        """The PPO loss reads the responses' logits alone, so an update's head leaves out the prompts."""
+        returns = tensordict_utils.get_non_tensor_data(micro_batch, "return_model_output", False)
+        if getattr(loss_function, "func", None) is ppo_loss and not (forward_only or returns):
+            self.patch.latest.read_rows = _response_rows(micro_batch)
+        try:
+            return super().forward_step(micro_batch, loss_function, forward_only)
+        finally:
+            self.patch.latest.read_rows = None
+
+    def save_checkpoint(self, local_path: str, *args: Any, **kwargs: Any) -> None:
+        super().save_checkpoint(local_path, *args, **kwargs)
+        if not dist.get_rank():
+            record.write(Path(local_path), self.patch.settings, is_exact=True)

@@ -1,0 +1,153 @@
+"""verl's real FSDP2 engine, batching and PPO loss, on two ranks over gloo with no Ray. The ranks run this file."""
+
+import functools
+import json
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from stacks import TORCHRUN, needs, prepare, run
+from torch.utils._python_dispatch import TorchDispatchMode
+
+needs("verl")
+GROUPS, SIZE, PROMPT, RESPONSE = 4, 8, 96, 16
+
+
+def use_the_cpu():
+    from verl.plugin.platform import set_platform
+    from verl.plugin.platform.platform_cuda import PlatformCUDA
+
+    class CPU(PlatformCUDA):
+        device_name, device_module = "cpu", torch.cpu
+
+        def current_device(self):
+            return "cpu"
+
+        def empty_cache(self):
+            pass
+
+    set_platform(CPU())
+
+
+def engine_of(plugin):
+    from verl.trainer.config import CheckpointConfig
+    from verl.workers.config import FSDPEngineConfig, FSDPOptimizerConfig, HFModelConfig
+    from verl.workers.engine import EngineRegistry
+    from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead
+
+    model = HFModelConfig(path="model", external_lib=plugin, override_config={"attn_implementation": "sdpa"})
+    precision = {"param_dtype": "fp32", "reduce_dtype": "fp32"}
+    fsdp = FSDPEngineConfig(strategy="fsdp2", use_torch_compile=False, mixed_precision=precision, dtype="float32")
+    optimizer = FSDPOptimizerConfig(lr=0.1, optimizer="SGD", total_training_steps=10)
+    kind = EngineRegistry.get_engine_cls("language_model", "fsdp2") if plugin else FSDPEngineWithLMHead
+    engine = kind(model, fsdp, optimizer, CheckpointConfig(save_contents=["model"]))
+    engine.initialize()
+    return engine
+
+
+def samples(seed, **settings):
+    """This rank's, as the driver's `balance_batch` deals them."""
+    from verl.utils import tensordict_utils
+    from verl.utils.seqlen_balancing import calculate_workload, get_seqlen_balanced_partitions
+
+    torch.manual_seed(seed)
+    prompts = [x for x in torch.randint(256, (GROUPS, PROMPT)) for _ in range(SIZE)]
+    responses = [torch.randint(256, (RESPONSE + i % 5 - 2,)) for i in range(GROUPS * SIZE)]
+    ids = list(map(torch.cat, zip(prompts, responses, strict=True)))
+    columns = {"input_ids": ids, "position_ids": [torch.arange(len(x)) for x in ids]}
+    columns |= {"prompts": prompts, "responses": responses, "response_mask": list(map(torch.ones_like, responses))}
+    columns["loss_mask"] = columns["response_mask"]
+    columns["old_log_probs"] = [torch.randn(len(x)) / 9 - 5.6 for x in responses]
+    columns["advantages"] = [torch.randn(()).expand(len(x)) for x in responses]
+    work = calculate_workload(torch.tensor(list(map(len, ids))))
+    own = get_seqlen_balanced_partitions(work.tolist(), 2, equal_size=True)[dist.get_rank()]
+    own.sort(key=lambda i: (work[i], i))
+    own = own[::2] + own[1::2][::-1]
+    nested = {
+        name: torch.nested.as_nested_tensor([x[i] for i in own], layout=torch.jagged) for name, x in columns.items()
+    }
+    common = {"temperature": 1.0, "global_batch_size": GROUPS * SIZE, "use_remove_padding": True}
+    return tensordict_utils.get_tensordict(nested, common | settings)
+
+
+class Gemms(TorchDispatchMode):
+    operations = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        out = func(*args, **(kwargs or {}))
+        if func is torch.ops.aten.mm.default:
+            self.operations += out.numel() * len(args[1])
+        return out
+
+
+def results_of(engine, settings, loss_mode):
+    from verl.workers.config import ActorConfig, PolicyLossConfig
+    from verl.workers.utils.losses import ppo_loss
+
+    def weights():
+        return torch.cat([p.full_tensor().detach().flatten() for p in engine.module.parameters()])
+
+    config = ActorConfig(
+        strategy="fsdp2", rollout_n=SIZE, use_dynamic_bsz=True, policy_loss=PolicyLossConfig(loss_mode)
+    )
+    start = weights()
+    for step in range(2):
+        with engine.eval_mode():
+            scores = engine.infer_batch(samples(step, **settings))["model_output"]["log_probs"]
+        with engine.train_mode(), Gemms() as counter:
+            metrics = engine.train_batch(samples(step, **settings), functools.partial(ppo_loss, config=config))[
+                "metrics"
+            ]
+    dist.all_reduce(work := torch.tensor(counter.operations))
+    return weights() - start, [x[:-1] for x in scores.unbind()], work.item(), metrics
+
+
+CASES = {
+    "one sample a micro-batch": {"use_dynamic_bsz": False, "micro_batch_size_per_gpu": 1},
+    "four samples": {"use_dynamic_bsz": False, "micro_batch_size_per_gpu": 4},
+    "dynamic": {"use_dynamic_bsz": True, "max_token_len_per_gpu": 16384},
+    "dynamic and small": {"use_dynamic_bsz": True, "max_token_len_per_gpu": 400},
+    "padded": {"use_dynamic_bsz": False, "micro_batch_size_per_gpu": 2, "use_remove_padding": False},
+    "a loss by micro-batch": {"use_dynamic_bsz": False, "micro_batch_size_per_gpu": 4},
+}
+
+
+def compare():
+    found, (stock, ours) = {}, (engine_of(plugin) for plugin in (None, "centrifuge.plugins.verl"))
+    for case, settings in CASES.items():
+        loss_mode = "kl_cov" if case == "a loss by micro-batch" else "vanilla"
+        (want, wanted, theirs, _), (got, scores, work, metrics) = (
+            results_of(x, settings, loss_mode) for x in (stock, ours)
+        )
+        torch.testing.assert_close(scores, wanted, rtol=1e-4, atol=1e-4)
+        found[case] = {"error": float((got - want).norm() / want.norm()), "work": work / theirs}
+        found[case]["computed"] = metrics["rows/computed"][0]
+    ours.save_checkpoint("checkpoint")
+    Path(f"results-{dist.get_rank()}.json").write_text(json.dumps(found))
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    prepare(folder := tmp_path_factory.mktemp("verl"))
+    run(folder, *TORCHRUN, __file__)
+    return folder
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_update_and_the_log_probabilities_are_stocks(case, folder):
+    result = json.loads((folder / "results-0.json").read_text())[case]
+    print(case, result)
+    assert result["error"] < 1e-4
+    assert case == "a loss by micro-batch" or max(result["work"], result["computed"]) <= 0.36
+
+
+def test_a_checkpoint_has_the_record(folder):
+    assert json.loads((folder / "checkpoint/centrifuge.json").read_text())["exact"] is True
+
+
+if __name__ == "__main__":
+    use_the_cpu()
+    dist.init_process_group("gloo")
+    compare()
+    dist.destroy_process_group()
