@@ -9,6 +9,7 @@ PACKAGES_axolotl := 'axolotl==0.19.*'
 PACKAGES_swift := 'ms-swift==4.6.*'
 PACKAGES_verl := 'verl==0.9.*'
 PACKAGES_deepspeed := datasets ninja peft trl 'deepspeed==0.20.*'
+PACKAGES_llamafactory := 'llamafactory==0.9.5' 'torch==2.11.*' 'torchaudio==2.11.0'
 PYTEST := -m pytest -n 2 --dist worksteal
 
 .PHONY: demo test test-all test-oldest test-vllm test-frameworks lint bench gpu-check
@@ -42,6 +43,12 @@ $(VENV)/oldest-triton: | $(VENV)/.dev
 # Each framework pins its own transformers.
 .venv-%/.framework: pyproject.toml setup.py
 	$(call install,.venv-$*,.framework,. pytest $(PACKAGES_$*),new)
+
+# It asks for an older transformers than ours, and runs on ours.
+.venv-llamafactory/.framework: pyproject.toml setup.py
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet $(PACKAGES_llamafactory)
+	$(call install,$(@D),.framework,. pytest 'transformers==5.10.*')
 
 demo: $(VENV)/.base
 	$(VENV)/bin/python -m centrifuge demo $(ARGS)

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from models import build
 from stacks import assert_stock_update, needs, prepare, run, skipped
 
 needs("axolotl")
@@ -23,7 +24,7 @@ CONFIG = {
     "gradient_checkpointing": True,
     "dataloader_num_workers": 0,
     "seed": 0,
-}
+} | dict.fromkeys((f"lora_{x}_kernel" for x in ("mlp", "qkv", "o", "embedding")), False)  # which need a GPU
 CASES = {
     "sample packing": {"sample_packing": True, "micro_batch_size": 1},
     "lora": {"adapter": "lora", "lora_r": 4, "lora_alpha": 8, "lora_dropout": 0.0, "lora_target_linear": True},
@@ -39,9 +40,14 @@ def train(folder, name, status=0, **config):
 
 @pytest.mark.parametrize("case", CASES)
 def test_the_update_is_stocks(case, tmp_path):
+    from peft import LoraConfig, get_peft_model
+
     prepare(tmp_path)
-    train(tmp_path, "stock", **CASES[case])
-    shares = skipped(train(tmp_path, "ours", **CASES[case], **PLUGIN))
+    adapter = LoraConfig(r=4, target_modules="all-linear", task_type="CAUSAL_LM")
+    get_peft_model(build(), adapter).save_pretrained(tmp_path / "adapter")  # Axolotl would draw it with no seed
+    config = CASES[case] | ({"lora_model_dir": "adapter"} if case == "lora" else {})
+    train(tmp_path, "stock", **config)
+    shares = skipped(train(tmp_path, "ours", **config, **PLUGIN))
     assert_stock_update(tmp_path, "ours", "stock")
     assert shares["shared within a micro-batch"] > 0.25
     assert shares["shared across micro-batches"] > 0.03

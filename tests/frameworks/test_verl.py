@@ -89,7 +89,7 @@ def results_of(engine, settings, loss_mode):
         return torch.cat([p.full_tensor().detach().flatten() for p in engine.module.parameters()])
 
     config = ActorConfig(
-        strategy="fsdp2", rollout_n=SIZE, use_dynamic_bsz=True, policy_loss=PolicyLossConfig(loss_mode)
+        strategy="fsdp2", rollout_n=SIZE, use_dynamic_bsz=True, policy_loss=PolicyLossConfig(loss_mode=loss_mode)
     )
     start = weights()
     for step in range(2):
@@ -137,9 +137,8 @@ def folder(tmp_path_factory):
 @pytest.mark.parametrize("case", CASES)
 def test_the_update_and_the_log_probabilities_are_stocks(case, folder):
     result = json.loads((folder / "results-0.json").read_text())[case]
-    print(case, result)
     assert result["error"] < 1e-4
-    assert case == "a loss by micro-batch" or max(result["work"], result["computed"]) <= 0.36
+    assert (max(result["work"], result["computed"]) <= 0.36) == (case != "a loss by micro-batch")
 
 
 def test_a_checkpoint_has_the_record(folder):
