@@ -170,11 +170,10 @@ def verify(trainer: Any, patches: list[Any], batches: list[Any], train_on: Calla
             if way is stock:
                 has_drawn = not all(map(torch.equal, before, random_state(device)))
         is_exact = not patches[0].history.has_filtered
-    gaps = (sums[1].get(name, 0) - sums[0].get(name, 0) for name in sums[0] | sums[1])
-    totals = torch.tensor(
-        [sum(float(x.square().sum()) for x in each) for each in (gaps, sums[0].values(), [])], device=device
-    )
-    totals[2] = has_drawn
+    zero = torch.zeros(())
+    gaps = [sums[1].get(name, zero) - sums[0].get(name, zero) for name in sums[0] | sums[1]]
+    squares = [sum(float(x.square().sum()) for x in each) for each in (gaps, list(sums[0].values()))]
+    totals = torch.tensor([*squares, float(has_drawn)], device=device)
     if has_other_ranks():
         torch.distributed.all_reduce(totals)
     gap, norm, draws = totals.tolist()
