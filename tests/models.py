@@ -8,6 +8,8 @@ import sys
 
 import torch
 import torch.nn.functional as F
+import transformers
+from packaging.version import Version
 from transformers import AttentionInterface, AttentionMaskInterface, AutoConfig, AutoModelForCausalLM, LlamaModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import eager_mask
@@ -60,6 +62,10 @@ FAMILIES = {
     },
 }  # fmt: skip
 USUAL = "llama", "gemma2", "gpt2", "mixtral"  # `make test` sweeps all families once for each method, and else these
+
+
+def is_before(version):
+    return Version(transformers.__version__) < Version(version)
 
 
 def build(family="llama", **overrides):

@@ -275,7 +275,7 @@ def checkpoint_function(layer: nn.Module, default: Any) -> tuple[Any, bool]:
 def inside_checkpoint(layer: nn.Module, around: Callable[..., Any]) -> AbstractContextManager[Any] | None:
     """If the layer's `forward` is about to start a checkpoint, has `around(code, *args)` call its code both times.
 
-    In transformers 5.17, the checkpoint is around the layer's whole call.
+    In transformers 5.10 to 5.17, the checkpoint is around the layer's whole call.
     """
     name, code = "_gradient_checkpointing_func", getattr(type(layer).forward, "__code__", None)
     if not (

@@ -13,7 +13,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from backends import Ops
-from models import build, checkpointed, tokens
+from models import build, checkpointed, is_before, tokens
 from torch import nn
 from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
@@ -379,10 +379,9 @@ def _():
 @checks("checkpoint_function")
 def _():
     model = build()
-    for offload in (False, True):
-        (getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable)(
-            offload=offload
-        )
+    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+    for offload in (False,) if is_before("5.17") else (False, True):
+        enable(offload=True) if offload else enable()
         function, offloads = private.checkpoint_function(model.model.layers[0], None)
         assert (function.func is torch.utils.checkpoint.checkpoint, offloads) == (not offload, offload)
 

@@ -66,7 +66,7 @@ def test_a_filtered_step(devices, select, backend):
 
 @pytest.mark.parametrize("replays", [False, True])
 def test_a_prefix_that_is_cached_across_micro_batches(devices, replays):
-    stock = build("gemma2")
+    stock = build("gemma2", attn_implementation="eager")
     model = centrifuge.patch(split(copy.deepcopy(stock), *devices), replaying_all() if replays else 0)
     batches = [{name: x.to(devices[0]) for name, x in batch.items()} for batch in completions()]
     assert cached_rows(model, split(stock, *devices), batches) == [0, 40, 40, 0]

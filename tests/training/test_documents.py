@@ -6,7 +6,7 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
-from models import build, gradient_error, tokens
+from models import build, gradient_error, is_before, tokens
 from transformers import modeling_flash_attention_utils as flash
 
 import centrifuge
@@ -59,6 +59,8 @@ def assert_stock(stock, drop=0, **inputs):
 @pytest.mark.parametrize("mask", [None, "ones"])
 @pytest.mark.parametrize("drop", [0, 0.5])
 def test_under_flash_attention(flash_model, positions, batch, mask, drop):
+    if positions == "restarts from 2" and is_before("5.17"):
+        pytest.skip("the stock model raises")
     inputs = {"input_ids": tokens(batch, 40), "position_ids": POSITIONS[positions].expand(batch, -1)}
     assert_stock(flash_model, drop, **inputs, attention_mask=mask and torch.ones(batch, 40), use_cache=False)
 

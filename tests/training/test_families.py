@@ -12,6 +12,7 @@ from models import (
     build,
     checkpointed,
     gradient_error,
+    is_before,
     oracle_forward,
     pair,
     step_error,
@@ -40,6 +41,8 @@ def batch(kind):
 def test_family(family):
     model, stock = pair(family)
     for kind in ("plain", "padded", "labelled padding", "packed"):
+        if (family, kind) == ("gpt_oss", "packed") and is_before("5.17"):
+            continue  # the oracle's mask does not get the positions
         assert step_error(model, stock, **batch(kind)) < 1e-4, kind
         assert 20 < centrifuge.last_step(model).keep.sum() < 40
 
@@ -209,3 +212,22 @@ def test_compiled_model(family, whole):
     logits = oracle_forward(stock, step.keep, input_ids=ids).logits
     (F.cross_entropy(logits[:, :-1].mT, ids[:, 1:], reduction="none") * step.weight[:, :-1]).sum().backward()
     assert gradient_error(model, stock) < 1e-4
+
+
+@pytest.mark.parametrize("drop", [0, 0.5])
+@pytest.mark.filterwarnings("ignore:Centrifuge shrinks")
+def test_an_attention_of_the_models_own_always_finds_its_name_in_the_config(drop, monkeypatch):
+    """Some choose between their eager and their SDPA code by it, in a checkpoint's second run too."""
+    model, names = checkpointed(build("gptj", rotary_dim=8)), []
+    kind = type(model.transformer.h[0].attn)
+
+    def forward(self, *args, stock=kind.forward, **kwargs):
+        names.append(model.config._attn_implementation)
+        return stock(self, *args, **kwargs)
+
+    monkeypatch.setattr(kind, "forward", forward)
+    loss = centrifuge.patch(model, drop)(**batch("padded"), use_cache=False).loss
+    in_forward = len(names)
+    loss.backward()
+    assert len(names) > in_forward
+    assert set(names) == {model.config._attn_implementation}

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from models import FAMILIES, SHAPE, gradient_error, grouped, oracle_forward, step_error, tokens
+from models import FAMILIES, SHAPE, gradient_error, grouped, is_before, oracle_forward, step_error, tokens
 from tiny import tiny
 from transformers import (
     AutoModelForImageTextToText,
@@ -109,6 +109,8 @@ def test_images_in_the_batch(kind):
     torch.testing.assert_close(*losses)
     assert gradient_error(model, stock) < 1e-3
     assert centrifuge.last_step(model).rows["padding"] == 11
+    if kind == "gemma3" and is_before("5.17"):
+        pytest.skip("it has a loss of its own, so filtering is refused")
     assert step_error(centrifuge.patch(model, 0.5), stock, **inputs) < 1e-3
     assert centrifuge.last_step(model).rows["dropped"] > 20
 

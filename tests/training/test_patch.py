@@ -253,6 +253,6 @@ def test_filtered_training_learns():
 def test_the_public_names_and_a_light_import():
     script = "import sys, centrifuge; print(centrifuge.__all__, 'torch' in sys.modules)"
     printed = subprocess.check_output([sys.executable, "-c", script], text=True)
-    names = "BOF4Config DropSchedule PatchCallback backward_filter check_gradient degradation_test find_heads last_step"
-    names += " nn ops patch patch_prefill quantize unpatch"
+    names = "BOF4Config DropSchedule PatchCallback PrefixSampler backward_filter check_gradient degradation_test"
+    names += " find_heads last_step nn ops patch patch_prefill quantize unpatch whole_step"
     assert printed.strip() == f"{names.split()} False"

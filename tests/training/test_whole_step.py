@@ -14,6 +14,7 @@ from models import (
     checkpointed,
     gradient_error,
     grouped,
+    is_before,
     oracle_forward,
     pair,
     replaying_all,
@@ -163,6 +164,9 @@ def test_a_selective_checkpoint_sees_no_probe(kind):
 
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_offloaded_activations(checkpointing):
+    if checkpointing and is_before("5.27"):
+        pytest.skip("the checkpoint copies a layer's input before the layer's call, which ends the sharing")
+
     def loss(model, batch):
         with torch.autograd.graph.saved_tensors_hooks(lambda x: x.to("cpu", copy=True), lambda x: x):
             return own_loss(model, batch)

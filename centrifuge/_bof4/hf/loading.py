@@ -65,6 +65,7 @@ def _stand_in(model: nn.Module, name: str, own: str, config: BOF4Config, packed:
 def _finish(layer: Any) -> None:
     """Adds the headers, which transformers would have taken for weights."""
     stored.mark(layer)
+    offloading.keep_dtypes(layer)
     if isinstance(layer, BOF4Linear):
         layer._stores_header = True
     for own in (own for own in stacks_of(layer) if own not in private.parameters_of(layer)):

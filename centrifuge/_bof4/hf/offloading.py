@@ -21,6 +21,15 @@ def store_of(module: nn.Module) -> tuple[Any, str] | None:
     return store, prefix
 
 
+def keep_dtypes(module: nn.Module) -> None:
+    """Older transformers have every tensor on the disk cast to the model's dtype as it is read."""
+    store, prefix = store_of(module) or (None, "")
+    for name, x in parameters_of(module).items():
+        entry = getattr(store, "index", {}).get(prefix + name, {})
+        if x is not None and not x.is_floating_point() and "safetensors_file" in entry:
+            entry.pop("dtype", None)
+
+
 def put(module: nn.Module, where: tuple[Any, str], name: str, value: Tensor, like: str) -> None:
     """Offloads a new tensor of a module, to where the one named `like` is."""
     (store, prefix), value = where, value.detach().cpu()

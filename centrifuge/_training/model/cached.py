@@ -103,7 +103,7 @@ class CachedPass:
         self._compared: dict[Hashable, object] = {}
         self._last_node: Callable[[], Any] = lambda: None
         self._sides: list[Tensor] = []
-        self._backward_passes = 0
+        self._has_sides, self._backward_passes = False, 0
 
     def refuse(self, reason: object, is_too_late: bool = True) -> None:
         self.sharing.refuse(reason)
@@ -233,7 +233,8 @@ class CachedPass:
         is_last = number == len(now.surveys) - 1
 
         # With no rows of its own, a pass needs no layer. Other ranks may wait for its hooks, though.
-        is_idle = split.is_all_cached and self.cache.returns_tensors and not (now.step.filters or _side_outputs())
+        self._has_sides |= bool(_side_outputs())  # which are not collected when a checkpoint runs the layer again
+        is_idle = split.is_all_cached and self.cache.returns_tensors and not (now.step.filters or self._has_sides)
         is_idle = is_idle and not (has_other_ranks() or self.sharing.is_sharded)
 
         def run() -> Any:

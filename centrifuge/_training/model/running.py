@@ -117,7 +117,8 @@ class Running:
         return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True, **names).transpose(1, 2), None
 
     def naming_ours(self) -> AbstractContextManager[Any]:
-        return nullcontext() if self.config is None else naming_ours(self.config)
+        """Not for an attention of the model's own, which may choose its code by that name."""
+        return naming_ours(self.config) if self.config is not None and self.attends else nullcontext()
 
     # Checkpoints run a layer's code again, in the backward.
 

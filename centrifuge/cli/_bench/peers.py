@@ -52,8 +52,7 @@ def _by_document(module: Any, q: Tensor, k: Tensor, v: Tensor, _: None, scaling:
     if q.is_cpu:
         parts = zip(*(x.split(batch["lengths"], 2) for x in (q, k, v)), strict=True)
         attend = functools.partial(F.scaled_dot_product_attention, is_causal=True, scale=scaling, enable_gqa=True)
-        outs = itertools.starmap(attend, parts)
-        return torch.cat([out.transpose(1, 2) for out in outs], 1), None
+        return torch.cat([attend(*part).transpose(1, 2) for part in parts], 1), None
     edges, longest, groups = batch["cu_seq_lens_q"], batch["max_length_q"], dict[str, Any](enable_gqa=True)
     if torch.__version__ < "2.12":  # it takes no groups of heads
         k, v, groups = *(x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v)), {}
