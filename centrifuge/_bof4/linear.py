@@ -27,17 +27,16 @@ def recipe_of(config: Recipe | None) -> Recipe:
     return Recipe(**{field.name: getattr(config or Recipe, field.name) for field in dataclasses.fields(Recipe)})
 
 
-def as_made(recipe: Recipe, packed: Packed) -> Recipe:
+def _as_made(recipe: Recipe, packed: Packed) -> Recipe:
     """A loaded weight may have been made by another."""
     return dataclasses.replace(recipe, column_scales=packed.column_scales is not None)
 
 
-def warn_of_rewrite(before: Tensor, wanted: Tensor, after: Tensor) -> None:
+def _warn_of_rewrite(before: Tensor, wanted: Tensor, after: Tensor) -> None:
     ratio = float(f"{(after.float() - wanted).norm() / (wanted.float() - before).norm():.1g}")
     warnings.warn(
-        f"A BOF4 weight was changed, as by merging an adapter, and quantized again. That added an error of about "
-        f"{ratio:g} times the change itself, which unmerging will not undo. To lose nothing, keep the adapter "
-        "unmerged, or call model.dequantize() before merging.",
+        f"A BOF4 weight was written to, and so quantized again. That added an error of about {ratio:g} times the "
+        "change itself. To lose nothing, call model.dequantize() first.",
         stacklevel=1,
     )
 
@@ -137,10 +136,10 @@ class BOF4Linear(nn.Linear, private.Convertible):
             raise ValueError(f"weight must be {list(before.shape)}; got {list(weight.shape)}")
         weight = weight.to(before.device, self._dtype).clone()
         if not torch.equal(weight.float(), before):
-            recipe = as_made(self._recipe, self._packed)
+            recipe = _as_made(self._recipe, self._packed)
             trainable = isinstance(self.codes, stored.Trainable)
             self._hold(quantize(weight, recipe, self.backend, "the new weight"), trainable)
-            warn_of_rewrite(before, weight, self.dequantize())
+            _warn_of_rewrite(before, weight, self.dequantize())
 
     def reset_parameters(self) -> None:
         fresh = BOF4Linear(

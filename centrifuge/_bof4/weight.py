@@ -15,14 +15,14 @@ NOT_TRAINABLE = (
 )
 
 
-def _refuse_partial_write(_: Tensor) -> None:
+def refuse_write(_: Tensor) -> None:
     raise NotImplementedError(
         "A view of a BOF4Linear's weight is read-only. Change layer.dequantize(), and assign that to layer.weight."
     )
 
 
 class Weight(private.ParameterView):
-    """Every op on it runs on the result of `read`. An op in place then calls `write`, as PEFT's merging needs."""
+    """Every op on it runs on the result of `read`. An op in place then calls `write`, as PiSSA's start needs."""
 
     def __init__(
         self, like: Tensor, device: torch.device, read: Callable[[], Tensor], write: Callable[[Tensor], None]
@@ -38,7 +38,7 @@ class Weight(private.ParameterView):
         plain_args, plain_kwargs = pytree.tree_map_only(cls, lambda x: dense[id(x)], given)
         out = func(*plain_args, **plain_kwargs)
         if func.is_view:
-            return pytree.tree_map_only(Tensor, lambda x: cls(x, x.device, lambda: x, _refuse_partial_write), out)
+            return pytree.tree_map_only(Tensor, lambda x: cls(x, x.device, lambda: x, refuse_write), out)
         values = dict(zip(names, args, strict=False)) | given[1]
         written = [
             values.get(a.name) for a in private.schema_of(func).arguments if a.alias_info and a.alias_info.is_write

@@ -1,6 +1,9 @@
-"""Changes an entry of a dict, or an attribute through `vars`, for the length of a block."""
+"""Changes an entry of a dict or an attribute for the length of a block, or a library's function for good."""
 
+import functools
+import inspect
 import threading
+import types
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -34,6 +37,19 @@ def all_swapped(changes: Iterable[tuple[dict[str, Any], str, Any]]) -> ExitStack
     for change in changes:
         stack.enter_context(swapped(*change))
     return stack
+
+
+def redirect(function: Any, to: Callable[..., Any]) -> None:
+    """Calls of this function go to `to(stock, ...)`, also under the names by which it has been imported already."""
+    function = inspect.unwrap(function)
+    stock = types.FunctionType(function.__code__, function.__globals__, None, function.__defaults__)
+    stock.__kwdefaults__, stock.__annotations__ = function.__kwdefaults__, function.__annotations__
+
+    def call(*args: Any, _redirected: Any, **kwargs: Any) -> Any:
+        return _redirected(*args, **kwargs)
+
+    function.__code__, function.__defaults__, function.__wrapped__ = call.__code__, None, stock
+    function.__kwdefaults__ = {"_redirected": functools.partial(to, stock)}
 
 
 def state_keeper(modules: list[nn.Module]) -> Callable[[], None]:

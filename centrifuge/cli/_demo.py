@@ -113,7 +113,7 @@ class _Run:
 def _load(options: argparse.Namespace, batch: int) -> tuple[nn.Module, Examples]:
     if options.fields and not options.data:
         raise UsageError("--fields applies to --data alone")
-    documents, source = layouts.documents(options.data, options.fields), Source(options.model)
+    documents, source = layouts.documents(options.data, options.fields), Source(options.model, options.base)
     longest = getattr(source.config.get_text_config(), "max_position_embeddings", None) or options.tokens
     if not 2 <= options.tokens <= longest:
         raise UsageError(f"--tokens must be from 2 to {longest} for {options.model}")

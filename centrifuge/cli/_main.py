@@ -92,7 +92,7 @@ def _add_methods(command: argparse.ArgumentParser) -> None:
     command.add_argument("--bof4", action="store_true", help="quantize the weights to 4 bits as they load")
 
 
-def _add_serve(commands: Any) -> None:
+def _add_serve(commands: Any) -> argparse.ArgumentParser:
     serve = commands.add_parser(
         "serve",
         help="run transformers' OpenAI-compatible server, with sparse prefill or 4-bit weights",
@@ -105,6 +105,7 @@ def _add_serve(commands: Any) -> None:
     serve.add_argument("--port", type=_port, default=8000, help="0 takes any free one (default: %(default)s)")
     serve.add_argument("--dtype", choices=_DTYPES, help="default: the model's own")
     serve.add_argument("--device", help="cpu, cuda or cuda:N (default: all GPUs, or else the CPU)")
+    return serve
 
 
 def _add_run(commands: Any) -> None:
@@ -258,9 +259,16 @@ def _parser() -> argparse.ArgumentParser:
     quantize.add_argument("--tokens", type=_count, help=f"how many to calibrate on (default: {CALIBRATION_TOKENS})")
     quantize.add_argument("--dtype", choices=_DTYPES, help="of what is not quantized (default: the model's own)")
 
+    export = commands.add_parser("export", help="write a plain checkpoint from a BOF4 checkpoint or an adapter")
+    export.add_argument("source", help="a hub name or a folder")
+    export.add_argument("out", type=Path, help="a new folder")
+    export.add_argument("--dtype", choices=_DTYPES, help="default: the model's own")
+    export.add_argument("--device", help="cpu, cuda or cuda:N (default: cpu)")
+
     _add_run(commands)
-    _add_serve(commands)
-    compare = _add_compare(commands)
+    serve, compare = _add_serve(commands), _add_compare(commands)
+    for command in (demo, score, quantize, export, serve, compare):
+        command.add_argument("--base", metavar="MODEL", help="an adapter's base (default: the one that it names)")
     for command in (demo, score, quantize, compare):
         what = "a text, or a prompt and its answer" if command is compare else "the text, in order"
         command.add_argument("--fields", nargs="+", metavar="NAME", help=f"the fields of a record that hold {what}")

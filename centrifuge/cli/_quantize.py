@@ -1,7 +1,6 @@
 """`centrifuge quantize`: writes a BOF4 copy of a model, and reports its size and error."""
 
 import argparse
-import shutil
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -9,7 +8,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from huggingface_hub import snapshot_download
 from safetensors import SafetensorError
 from tabulate import tabulate
 from torch import Tensor
@@ -23,11 +21,6 @@ from centrifuge.cli._defaults import CALIBRATION_TOKENS
 from centrifuge.cli._shared import layouts, machine, writing
 from centrifuge.cli._shared.errors import UsageError
 from centrifuge.cli._shared.loading import Source
-
-_COMPANIONS = [
-    *("*token*.json", "*.model", "*.tiktoken", "vocab.*", "merges.txt", "chat_template.*", "*processor_config.json"),
-    *("LICENSE*", "NOTICE*"),
-]
 
 
 class Tally(NamedTuple):
@@ -84,8 +77,7 @@ def _calibration(options: argparse.Namespace, source: Source) -> list[Tensor]:
 
 
 def _quantized(options: argparse.Namespace, source: Source, device: torch.device) -> Any:
-    if source.is_quantized:
-        raise UsageError(f"{source.base} is already quantized; name the original model")
+    source.check_dense()
     settings = centrifuge.BOF4Config(
         *(options.variant, options.metric, options.block_size, options.outlier_quantile, options.search, options.skip),
         column_scales=options.column_scales,
@@ -116,27 +108,20 @@ def _report(tallies: dict[str, Tally], model: Any, out: Path) -> str:
 
 
 def run(options: argparse.Namespace) -> int:
-    device, out = machine.pick_device(options.device), options.out.resolve()
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise UsageError(f"{options.out} exists and is not an empty folder; name a new one")
+    device = machine.pick_device(options.device)
+    writing.check_new(options.out)
     if (options.tokens or options.fields) and not options.calibrate:
         raise UsageError(f"--{'tokens' if options.tokens else 'fields'} applies to --calibrate alone")
-    source = Source(options.model)
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with writing.scratch(out.parent) as scratch, tallying() as tallies:
+    source = Source(options.model, options.base)
+    with writing.new_folder(options.out) as partial, tallying() as tallies:
         try:
             model = _quantized(options, source, device)
         except (ValueError, TypeError, SafetensorError) as error:
             raise UsageError(f"cannot quantize {options.model}: {error}") from None
-        partial = scratch / "model"
         try:
             model.save_pretrained(partial)
         except SafetensorError as error:
             raise UsageError(f"cannot write {options.out}: {error}") from None
-        for name in dict.fromkeys((source.base, source.name)):  # an adapter's own files win
-            home = Path(name if Path(name).is_dir() else snapshot_download(name, allow_patterns=_COMPANIONS))
-            for path in {path for pattern in _COMPANIONS for path in home.glob(pattern) if path.is_file()}:
-                shutil.copyfile(path, partial / path.name)
-        partial.replace(out)
+        source.copy_companions(partial)
     print(_report(tallies, model, options.out))
     return 0

@@ -115,7 +115,7 @@ def run(options: argparse.Namespace) -> int:
     writing.prepare(options.out)
     if options.out.exists() and options.out.samefile(options.data):
         raise UsageError(f"--out would replace the data; name another file than {options.data}")
-    source = _Rows(options.data, Source(options.model), options.tokens, options.fields)
+    source = _Rows(options.data, Source(options.model, options.base), options.tokens, options.fields)
     count = sum(1 for _ in tqdm(source, "checking", unit=" rows", leave=False))  # before hours of scoring
     if not count:
         raise UsageError(f"{options.data} has no text in it")

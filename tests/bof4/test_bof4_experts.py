@@ -1,5 +1,6 @@
 """Mixtures of experts: quantizing, saving, loading, calibrating and QLoRA."""
 
+import contextlib
 import copy
 import pickle
 
@@ -142,17 +143,17 @@ def test_an_adapter_reloads_on_either_model_and_merges(family, tmp_path):
     model.save_pretrained(tmp_path)
     want = logits(model)
     for each in (dequantized(base), copy.deepcopy(base)):
-        assert relative_error(logits(peft.PeftModel.from_pretrained(each, tmp_path)), want) < 1e-5
+        with (
+            contextlib.nullcontext() if getattr(each, "is_quantized", False) else pytest.warns(match="these are dense")
+        ):
+            assert relative_error(logits(peft.PeftModel.from_pretrained(each, tmp_path)), want) < 1e-5
     with model.disable_adapter():
         assert torch.equal(logits(model), logits(base))
-    exact = copy.deepcopy(model)
-    exact.dequantize()
-    exact = exact.merge_and_unload()
-    assert relative_error(logits(exact), want) < 1e-5
-    with pytest.warns(UserWarning, match="quantized again"):
-        merged = model.merge_and_unload()
-    got, want = (m.model.layers[0].mlp.experts for m in (merged, centrifuge.quantize(exact)))
-    assert relative_error(got.dequantize("down_proj"), want.dequantize("down_proj")) < 2e-2
+    model.merge_adapter()
+    assert relative_error(logits(model), want) < 1e-5
+    model.unmerge_adapter()
+    assert torch.equal(logits(model), want)
+    assert relative_error(logits(model.merge_and_unload()), want) < 1e-5
 
 
 def test_experts_compile_whole():

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import pickle
 import warnings
 import weakref
 
@@ -214,3 +215,25 @@ def test_a_failure_leaves_the_model_as_it_was(tmp_path):
     assert_same(model, before)
     assert not hasattr(model.config, "quantization_config")
     assert not any(m._forward_pre_hooks for m in model.modules())
+
+
+class Own(nn.Module):
+    def __init__(self, outputs):
+        super().__init__()
+        self.table, self.first = nn.Embedding(97, 64), nn.Linear(64, 64)
+        self.blocks = nn.ModuleList(nn.Sequential(nn.Linear(64, 97), nn.Linear(97, 64)) for _ in range(2))
+        self.heads = nn.ModuleDict({f"of_{count}": nn.Linear(64, count) for count in outputs})
+
+
+@pytest.mark.parametrize("outputs", [[97], [128], [2], [97, 1]])
+def test_the_heads_of_a_plain_model_stay_dense(outputs):
+    model = centrifuge.quantize(Own(outputs))
+    dense = [m for m in model.modules() if type(m) is nn.Linear]
+    assert dense == list(model.heads.values())
+
+
+def test_a_state_dict_with_a_4_bit_head_still_loads():
+    stored, model = (centrifuge.quantize(Own([97])) for _ in range(2))
+    stored.heads["of_97"] = head = centrifuge.nn.BOF4Linear.from_linear(stored.heads["of_97"])
+    (model := pickle.loads(pickle.dumps(model))).load_state_dict(stored.state_dict())
+    assert torch.equal(model.heads["of_97"].weight, head.dequantize())

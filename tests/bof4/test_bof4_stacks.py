@@ -5,12 +5,13 @@ import copy
 import accelerate
 import pytest
 import torch
+from accelerate import init_empty_weights, load_checkpoint_and_dispatch
 from backends import relative_error
 from models import build, tokens
 from test_bof4_experts import mixture
 from test_bof4_models import load, logits
 from tiny import tiny
-from transformers import AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 import centrifuge
 from centrifuge._bof4 import on_cpu
@@ -126,3 +127,23 @@ def test_trl_is_stopped_from_sampling_with_vllm():
     generation = pytest.importorskip("trl.generation.vllm_generation")
     with pytest.raises(NotImplementedError, match="use_vllm=False"):
         generation.VLLMGeneration(model=centrifuge.quantize(build()), accelerator=None, processing_class=None)
+
+
+@pytest.mark.parametrize("family", ["qwen2", "gpt_oss"])
+@pytest.mark.parametrize(("start", "places"), [("empty", "auto"), ("empty", "disk"), ("full", None), ("full", "disk")])
+def test_accelerates_own_loader(tmp_path, family, places, start):
+    model = centrifuge.quantize(mixture(family))
+    model.save_pretrained(tmp_path, max_shard_size="40KB" if places == "auto" else "1GB")
+    if start == "empty":
+        with init_empty_weights():
+            other = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(tmp_path))
+        other.tie_weights()
+    else:
+        other = centrifuge.quantize(mixture(family), centrifuge.BOF4Config(block_size=32))
+    if places == "disk":
+        places = {"model.layers.1": "disk"} | dict.fromkeys(("model.layers.0", "lm_head"), "cpu")
+        places |= dict.fromkeys((f"model.{x}" for x in ("embed_tokens", "norm", "rotary_emb")), "cpu")
+    other = load_checkpoint_and_dispatch(other, str(tmp_path), places, offload_folder=tmp_path / "disk", strict=True)
+    assert torch.equal(logits(other), logits(model))
+    other.save_pretrained(tmp_path / "again")
+    assert torch.equal(logits(load(tmp_path / "again")), logits(model))

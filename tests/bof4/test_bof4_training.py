@@ -1,30 +1,22 @@
 """QLoRA, alone and with the filtered backward."""
 
 import copy
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
-from backends import Ops, relative_error
+from backends import Ops
 from models import build, checkpointed, gradient_error, step_error, tokens
+from qlora import adapted, peft
 from test_bof4_models import assert_same, dense_twin, load, logits, quantized_names
 
 import centrifuge
 from centrifuge._bof4 import products
 from centrifuge._hf.wrapper import Hook
 
-peft = pytest.importorskip("peft")
 pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out")
-
-
-def adapted(model, **options):
-    torch.manual_seed(1)
-    model = peft.get_peft_model(
-        model, peft.LoraConfig(r=4, target_modules="all-linear", task_type="CAUSAL_LM", **options)
-    )
-    for name, p in model.named_parameters():
-        if "lora_B" in name:
-            p.detach().normal_(0, 0.1)
-    return model.train()
 
 
 def qlora_pair(family="llama", **options):
@@ -99,11 +91,22 @@ def test_preparing_for_kbit_training_changes_no_code():
     model = centrifuge.quantize(build().bfloat16())
     before = copy.deepcopy(model.model.layers[0].mlp)
     model = adapted(peft.prepare_model_for_kbit_training(model))
+    assert model.get_decoder().gradient_checkpointing
+    assert not hasattr(model, "is_loaded_in_4bit")
     assert_same(model.get_base_model().model.layers[0].mlp.up_proj.base_layer, before.up_proj)
     model(input_ids=tokens(), labels=tokens()).loss.backward()
     assert all(p.grad.isfinite().all() and p.grad.any() for p in model.parameters() if p.requires_grad)
     with pytest.raises(NotImplementedError, match="base model first"):
         centrifuge.quantize(adapted(build()))
+
+
+def test_preparing_turns_checkpointing_on_whichever_is_imported_first():
+    script = "from peft import prepare_model_for_kbit_training as prepare; import centrifuge, models\n"
+    script += "small = lambda: centrifuge.quantize(models.build())\n"
+    script += "found = prepare(small()), prepare(small(), False), prepare(models.build())\n"
+    script += "print(*(x.model.gradient_checkpointing for x in found))"
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=Path(__file__).parents[1], text=True)
+    assert printed.split() == ["True", "False", "False"]
 
 
 def test_the_trainer_trains_and_the_adapter_reloads(tmp_path):
@@ -121,17 +124,3 @@ def test_the_trainer_trains_and_the_adapter_reloads(tmp_path):
         torch.testing.assert_close(logits(again), logits(model))
     with pytest.raises(ValueError, match="adapters"):
         Trainer(load(tmp_path / "base"), arguments)
-
-
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
-@pytest.mark.parametrize("safe", [False, True])
-def test_merging_quantizes_the_merged_weight_and_says_what_that_costs(family, safe, tmp_path):
-    model, twin = qlora_pair(family)
-    unmerged = logits(model)
-    exact = copy.deepcopy(model)
-    exact.dequantize()
-    assert relative_error(logits(exact.merge_and_unload(safe_merge=safe)), unmerged) < 1e-5
-    with pytest.warns(UserWarning, match=r"error of about 0\.\d+ times the change.*dequantize"):
-        merged = model.merge_and_unload(safe_merge=safe)
-    merged.save_pretrained(tmp_path)
-    assert relative_error(logits(load(tmp_path)), logits(centrifuge.quantize(twin.merge_and_unload()))) < 2e-2

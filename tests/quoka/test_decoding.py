@@ -9,6 +9,7 @@ from backends import ALL, KERNELS, ON_GPU, device_of, relative_error
 from models import attending, build, eager, tokens
 from tiny import tiny
 from transformers import DynamicCache, StaticCache
+from transformers.cache_utils import Cache, DynamicLayer, QuantizedLayer
 
 import centrifuge
 from centrifuge._hf.cache import cache_argument
@@ -207,6 +208,23 @@ def test_a_static_caches_steps_compile_whole():
     torch.testing.assert_close(*found)
     assert not whole or "_quoka_decode" in graphs[-1].code
     assert model.config._attn_implementation == stock.config._attn_implementation
+
+
+class Rounded(QuantizedLayer):
+    def _quantize(self, tensor, axis):
+        return tensor.half()
+
+    def _dequantize(self, tensor):
+        return tensor.float()
+
+
+@pytest.mark.parametrize("kind", ["quantized", "offloaded"])
+def test_a_cache_that_keeps_its_keys_elsewhere_is_refused_before_the_first_token(kind):
+    model, cache = pair("llama")[0], Cache([Rounded() if kind == "quantized" else DynamicLayer() for _ in range(2)])
+    cache.offloading = kind == "offloaded"
+    with pytest.raises(NotImplementedError, match=r"quantized or offloaded cache.*Leave out decode_budget"):
+        model.generate(tokens(1, 8), max_new_tokens=2, **cache_argument(model, cache))
+    assert cache.get_seq_length() == 0
 
 
 def test_keys_that_are_not_the_caches_are_refused():

@@ -1,12 +1,14 @@
 import copy
 import dataclasses
 import json
+import os
 from collections.abc import Sequence
 from typing import Any
 
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from centrifuge._bof4 import storage
+from centrifuge._bof4.hf.base import RECORD, Base
 from centrifuge._bof4.options import Recipe
 
 METHOD = "bof4"
@@ -42,6 +44,7 @@ class BOF4Config(Recipe, QuantizationConfigMixin):
     vision: bool = dataclasses.field(default=False, kw_only=True)
     calibration: Any = dataclasses.field(default=None, kw_only=True, repr=False, compare=False)
     tokenizer: Any = dataclasses.field(default=None, kw_only=True, repr=False, compare=False)
+    base: Any = dataclasses.field(default=None, kw_only=True, repr=False, compare=False)  # set by `from_adapter`
     quant_method: str = dataclasses.field(default=METHOD, init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -59,11 +62,18 @@ class BOF4Config(Recipe, QuantizationConfigMixin):
         self.__dict__ = _from_stored(state)
 
     def to_dict(self) -> dict[str, Any]:
-        saved = {name: x for name, x in vars(self).items() if name not in ("calibration", "tokenizer")}
+        saved = {name: x for name, x in vars(self).items() if name not in ("calibration", "tokenizer", "base")}
         return copy.deepcopy(saved) | {"format_version": storage.VERSION}
 
     def to_json_string(self, use_diff: bool = True) -> str:
         return json.dumps(self.to_dict(), indent=2, sort_keys=True) + "\n"
+
+    @classmethod
+    def from_adapter(cls, adapter: str | os.PathLike[str], revision: str | None = None) -> "BOF4Config":
+        """With this, `from_pretrained` gives the 4-bit weights that the adapter in this folder was trained on."""
+        if (base := Base.of(adapter, revision)) is None:
+            raise ValueError(f"{adapter} has no {RECORD}, so it was not saved from a model with BOF4 weights")
+        return dataclasses.replace(cls.from_dict(base.quantization_config), base=base)
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], return_unused_kwargs: bool = False, **kwargs: Any) -> Any:

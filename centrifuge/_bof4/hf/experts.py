@@ -9,11 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from centrifuge._bof4 import grouped, products, storage, stored
-from centrifuge._bof4.linear import as_made, recipe_of, warn_of_rewrite
+from centrifuge._bof4.linear import recipe_of
 from centrifuge._bof4.options import Recipe
-from centrifuge._bof4.quantizer import quantize_stack
 from centrifuge._bof4.reference import Packed
-from centrifuge._bof4.weight import Weight
+from centrifuge._bof4.weight import Weight, refuse_write
 from centrifuge._runtime import private
 from centrifuge._runtime.private import parameters_of
 
@@ -77,11 +76,6 @@ class BOF4Experts(private.Convertible):
     def packed(self, name: str) -> Packed:
         return stored.held(self, f"{name}_")
 
-    def hold(self, name: str, packed: Packed, trainable: bool) -> None:
-        stored.hold(self, f"{name}_", packed, trainable)
-        if name in parameters_of(self):
-            self.add_header(name)
-
     def add_header(self, name: str) -> Tensor:
         packed, (experts, _, columns) = self.packed(name), self._shapes[name]
         header = storage.header(packed, columns, experts)
@@ -97,26 +91,17 @@ class BOF4Experts(private.Convertible):
         hidden, ids, weights = *args, *[kwargs[name] for name in self._names[len(args) :]]
         return run(self, self._project, self._shapes["down_proj"][0], hidden, ids, weights)
 
-    def dequantize(self, name: str) -> Tensor:
+    def dequantize(self, name: str, dtype: torch.dtype | None = None) -> Tensor:
         """In the dense weight's layout."""
         experts, _, columns = self._shapes[name]
-        flat = products.dequantize(products.operands(self.packed(name)), columns, self._dtype, self.backend)
+        flat = products.dequantize(products.operands(self.packed(name)), columns, dtype or self._dtype, self.backend)
         return as_stack(self, flat.unflatten(0, (experts, -1))).contiguous()
 
-    @torch.no_grad()
-    def _write(self, name: str, weight: Tensor) -> None:
-        before, packed = self.dequantize(name), self.packed(name)
-        recipe = as_made(self._recipe, packed)
-        if not torch.equal(weight := weight.to(before), before):
-            new = quantize_stack(as_stack(self, weight), recipe, self.backend, "the new weight")
-            self.hold(name, new, isinstance(packed.codes, stored.Trainable))
-            warn_of_rewrite(before, weight, self.dequantize(name))
-
     def view(self, name: str) -> Tensor:
-        """As a BOF4Linear's `weight`."""
+        """As a BOF4Linear's `weight`, but read-only."""
         like = as_stack(self, torch.empty(self._shapes[name], dtype=self._dtype, device="meta")).contiguous()
         device = parameters_of(self)[f"{name}_codes"].device
-        return Weight(like, device, functools.partial(self.dequantize, name), functools.partial(self._write, name))
+        return Weight(like, device, functools.partial(self.dequantize, name), refuse_write)
 
     def dense(self, dtype: torch.dtype) -> nn.Module:
         module = _copy_of(self, object.__new__(self._kind))
@@ -124,7 +109,7 @@ class BOF4Experts(private.Convertible):
             trains = isinstance(self.packed(name).codes, stored.Trainable)
             for field in Packed._fields:
                 parameters_of(module).pop(f"{name}_{field}", None)
-            parameters_of(module)[name] = nn.Parameter(self.dequantize(name).to(dtype), trains)
+            parameters_of(module)[name] = nn.Parameter(self.dequantize(name, dtype), trains)
         for name in ("_kind", "_recipe", "backend", "_dtype", "_shapes", "_names", "_adapters"):
             del vars(module)[name]
         return module

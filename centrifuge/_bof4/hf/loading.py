@@ -4,21 +4,19 @@ from __future__ import annotations
 
 import dataclasses
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers.core_model_loading import WeightConverter
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.quantizers.base import HfQuantizer
+from transformers.utils import ADAPTER_CONFIG_NAME
 
-from centrifuge._bof4 import storage, stored
-from centrifuge._bof4.hf import calibrate, offloading, replacing, streaming
-from centrifuge._bof4.hf.checkpoint import Checkpoint
+from centrifuge._bof4.hf import base, calibrate, expecting, replacing, streaming
 from centrifuge._bof4.hf.config import METHOD, BOF4Config
-from centrifuge._bof4.hf.experts import stacks_of
-from centrifuge._bof4.linear import BOF4Linear
 from centrifuge._bof4.reference import Packed
 from centrifuge._bof4.weight import Weight
 from centrifuge._hf.wrapper import Wrapper
@@ -49,29 +47,13 @@ class _WithReadme(Wrapper):
         result, readme = self.__wrapped__(save_directory, *args, **kwargs), Path(save_directory) / "README.md"
         if self.active and readme.with_name("config.json").exists() and not readme.exists():
             readme.write_text(_README)
+        is_adapter = getattr(self.module, "peft_config", None) and readme.with_name(ADAPTER_CONFIG_NAME).exists()
+        if self.active and is_adapter and kwargs.get("is_main_process", True):
+            base.record(self.module, readme.parent)
         return result
 
 
-def _stand_in(model: nn.Module, name: str, own: str, config: BOF4Config, packed: Packed) -> None:
-    """Puts a layer with the shapes of `packed` in place, which transformers then fills and places as it does any."""
-    (parent, _, child), layer = name.rpartition("."), model.get_submodule(name)
-    if not isinstance(layer, replacing.QUANTIZED):
-        layer = replacing.placeholder(layer, config)
-        vars(layer).update({"_stores_header": False} if own == "weight" else {})
-        model.get_submodule(parent).register_module(child, layer)
-    stored.hold(layer, replacing.prefix_of(own), Packed(*(x.to("meta") for x in packed.tensors())), True)
-
-
-def _finish(layer: Any) -> None:
-    """Adds the headers, which transformers would have taken for weights."""
-    stored.mark(layer)
-    offloading.keep_dtypes(layer)
-    if isinstance(layer, BOF4Linear):
-        layer._stores_header = True
-    for own in (own for own in stacks_of(layer) if own not in private.parameters_of(layer)):
-        header = layer.add_header(own)
-        if where := offloading.store_of(layer):
-            offloading.put(layer, where, own, header, own)
+_WRAPPERS = _Counted, _WithReadme
 
 
 @register_quantizer(METHOD)
@@ -80,6 +62,11 @@ class BOF4Quantizer(HfQuantizer):
     is_trainable = is_compileable = True
     has_stacks = False
     batches: list[Tensor] | None = None  # of the calibration
+    # For the record that goes with an adapter:
+    is_repeatable = False  # the config and the dense checkpoint give these weights again
+    source_dtype: torch.dtype | None = None  # of the dense weights
+    stored_base: tuple[Any, base.Samples] | None = None  # the file that has these weights, and their samples
+    samples: Mapping[str, str] = {}  # from before the model was sharded
 
     def __init__(self, quantization_config: BOF4Config, **options: Any) -> None:
         super().__init__(quantization_config, **options)
@@ -98,7 +85,9 @@ class BOF4Quantizer(HfQuantizer):
                 "or load it on each rank and apply FSDP2's fully_shard."
             )
         if self.pre_quantized:
-            self._expect_stored(model, checkpoint_files)
+            headers = expecting.expect_stored(model, checkpoint_files, self.quantization_config)
+            private.expect_keys(model, (f"^{re.escape(name)}$" for name in headers))
+            self.has_stacks = not all(name.endswith(".weight") for name in headers)
             return
         layers, self.files = replacing.choose(model, self.quantization_config), checkpoint_files
         self.waiting = {
@@ -115,38 +104,6 @@ class BOF4Quantizer(HfQuantizer):
         if self.has_stacks:
             weight_conversions = [x for x in weight_conversions if not isinstance(x, WeightConverter)]
         return super().update_weight_conversions(weight_conversions, *args, **kwargs)
-
-    def _expect_stored(self, model: Any, files: list[str] | None) -> None:
-        base, kept = f"{model.base_model_prefix}.", replacing.always_kept(model)
-        headers, absent = set(), []
-        layers = [(name, m) for name, m in model.named_modules() if replacing.is_plain(m) or replacing.is_fused(m)]
-        with Checkpoint(files) as checkpoint:
-            for name, module in layers:
-                names, owns = (name, base + name, name.removeprefix(base)), replacing.weights_of(module)
-                there = [x for x in names if any(checkpoint.holds(f"{x}.{replacing.prefix_of(own)}") for own in owns)]
-                for own in owns if there else ():
-                    prefix, weight = f"{there[0]}.{replacing.prefix_of(own)}", module.get_parameter(own)
-                    bias = (
-                        f"{prefix}bias"
-                        if getattr(module, f"{replacing.prefix_of(own)}bias", None) is not None
-                        else None
-                    )
-                    packed = checkpoint.read(prefix, replacing.matrix(module, weight).shape, bias)
-                    _stand_in(model, name, own, self.quantization_config, packed)
-                    headers |= {rf"^{re.escape(x)}\.{own}$" for x in names}
-                    self.has_stacks |= own != "weight"
-                is_stored = there or any(f"{x}.{owns[0]}" in checkpoint.files for x in names)
-                if module not in kept and not is_stored and re.search(r"\.\d+\.", name):  # or it may be a new head
-                    absent.append(f"{name}.{owns[0]}")
-        private.expect_keys(model, headers)
-        if headers and absent:
-            raise storage.damaged(absent[0], "is missing")
-        if not headers:
-            raise ValueError(
-                f"The config says BOF4, but the checkpoint has no BOF4 weight for any layer of {type(model).__name__}. "
-                "Load it with the class that saved it. If its weights are dense, take quantization_config out of "
-                "config.json."
-            )
 
     def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
         return param_name in self.waiting or streaming.reader.get() is not None
@@ -181,8 +138,13 @@ class BOF4Quantizer(HfQuantizer):
         if self.batches is not None:  # it is read again in its turn, and till then takes no memory
             return {key: weight.new_zeros((), dtype=empty.dtype).expand(weight.shape)}
         weight = weight.to(empty.dtype) if weight.is_floating_point() else weight
-        packed = replacing.pack(key, replacing.matrix(model.get_submodule(name), weight), self.quantization_config)
-        _stand_in(model, name, own, self.quantization_config, packed)
+        weight, trained_on = replacing.matrix(model.get_submodule(name), weight), self.quantization_config.base
+        if trained_on and trained_on.source == "weights":
+            packed = Packed(*(x.to(weight.device) for x in trained_on.packed(name, own, weight.shape).tensors()))
+        else:
+            weight = weight.to(getattr(torch, trained_on.dtype)) if trained_on else weight
+            packed = replacing.pack(key, weight, self.quantization_config)
+        expecting.stand_in(model, name, own, self.quantization_config, packed)
         del self.waiting[key]
         return {f"{name}.{replacing.prefix_of(own)}{field}": x for field, x in packed.named().items()}
 
@@ -190,9 +152,11 @@ class BOF4Quantizer(HfQuantizer):
         if self.failure is not None:
             raise self.failure
         config, names = self.quantization_config, dict.fromkeys(key.rpartition(".")[0] for key in self.waiting)
+        self.is_repeatable = self.batches is None and getattr(config.base, "source", None) != "weights"
+        self.source_dtype = getattr(torch, config.base.dtype) if config.base else model.dtype
+        config = dataclasses.replace(config, calibration=None, tokenizer=None, base=None)
+        self.quantization_config = model.config.quantization_config = config
         if self.batches is not None:
-            config = dataclasses.replace(config, calibration=None, tokenizer=None)
-            self.quantization_config = model.config.quantization_config = config
             streaming.calibrate_from_disk(model, list(names), config, self.batches, self.files)
         for name in names if self.batches is None else ():  # not in the checkpoint, so drawn at random
             if isinstance(module := model.get_submodule(name), replacing.QUANTIZED):
@@ -201,16 +165,19 @@ class BOF4Quantizer(HfQuantizer):
         self.waiting, self.batches = {}, None
         for name, module in model.named_modules():
             if isinstance(module, replacing.QUANTIZED):
-                _finish(module)
+                expecting.finish(module)
             elif replacing.is_plain(module) and not module.weight.is_floating_point():
                 raise ValueError(f"{name}.weight has another name there; load it with the class that saved it")
-        _Counted(model), _WithReadme(model)
+        for kind in _WRAPPERS:
+            if not isinstance(vars(model).get(kind.method), kind):
+                kind(model)
         return model
 
-    def adopt(self, model: Any) -> None:
+    def adopt(self, model: Any, is_repeatable: bool = False) -> None:
         """Marks a model that was quantized in memory as `from_pretrained` would have."""
         model.is_quantized, model.quantization_method, model.hf_quantizer = True, METHOD, self
         self.postprocess_model(model)
+        self.is_repeatable = is_repeatable
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[None, dict[str, str]]:
         private.save_under_own_names(model)  # as split BOF4 weights cannot be joined
@@ -220,10 +187,9 @@ class BOF4Quantizer(HfQuantizer):
         return None, {}
 
     def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
-        layers = [m for m in model.modules() if isinstance(m, replacing.QUANTIZED)]
         dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype  # saving turns the config's into a name
-        replacing.swap(model, {m: replacing.dense(m, dtype or model.dtype) for m in layers})
-        for kind in (_Counted, _WithReadme):
+        replacing.dequantize(model, dtype or model.dtype)
+        for kind in _WRAPPERS:
             if isinstance(wrapper := vars(model).get(kind.method), kind):
                 wrapper.remove()
         return model

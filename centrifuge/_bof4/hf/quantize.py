@@ -41,6 +41,8 @@ def quantize(
     config = BOF4Config() if config is None else config
     if not isinstance(config, BOF4Config):
         raise TypeError(f"config must be a centrifuge.BOF4Config; got {type(config).__name__}")
+    if config.base is not None:
+        raise ValueError("A config from from_adapter is for from_pretrained(quantization_config=...).")
     if config.calibration is not None:
         if calibration is not None:
             raise ValueError("calibration is given twice, here and in the config; leave one out")
@@ -69,6 +71,8 @@ def quantize(
             unreached += [] if calibration is None else calibrate.unreached(name, layers[name], moments)
     calibrate.warn_of(unreached)
     replacing.swap(model, replacements)
+    for head in replacing.own_heads(model):
+        head.register_load_state_dict_pre_hook(replacing.read_quantized_head)
     if outer := [m for m in model.modules() if isinstance(m, PreTrainedModel)]:
-        BOF4Quantizer(config, pre_quantized=False).adopt(outer[0])
+        BOF4Quantizer(config, pre_quantized=False).adopt(outer[0], is_repeatable=calibration is None)
     return model

@@ -8,16 +8,15 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from accelerate.utils import align_module_device
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from centrifuge._bof4 import stored
+from centrifuge._bof4 import products, storage, stored
 from centrifuge._bof4.hf import offloading
-from centrifuge._bof4.hf.config import BOF4Config
 from centrifuge._bof4.hf.experts import BOF4Experts, as_stack, stacks_of
 from centrifuge._bof4.linear import BOF4Linear
 from centrifuge._bof4.options import Recipe
@@ -26,6 +25,9 @@ from centrifuge._bof4.reference import Packed
 from centrifuge._hf.wrapper import Wrapper
 from centrifuge._runtime import private
 from centrifuge._runtime.private import parameters_of
+
+if TYPE_CHECKING:
+    from centrifuge._bof4.hf.config import BOF4Config
 
 _LARGE = 64  # a matrix with a shorter side, such as a router's, is not worth a warning
 _LINEAR_OPS = {"t", "permute", "transpose", "view", "_unsafe_view", "mm", "addmm", "add", "add_"}
@@ -97,6 +99,13 @@ def matrix(module: nn.Module, weight: Tensor | None = None) -> Tensor:
     return as_stack(module, weight) if stacks_of(module) else weight.T if isinstance(module, Conv1D) else weight
 
 
+def shape_of(module: Any, own: str) -> torch.Size:
+    """That of `matrix`, for a dense module or a quantized one."""
+    if isinstance(module, BOF4Linear):
+        return torch.Size((module.out_features, module.in_features))
+    return module._shapes[own] if isinstance(module, BOF4Experts) else matrix(module, module.get_parameter(own)).shape
+
+
 def _matches(name: str, pattern: str) -> bool:
     return fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*")
 
@@ -111,7 +120,32 @@ def always_kept(model: nn.Module) -> set[nn.Module]:
     for outer in modules.values():
         if hasattr(type(outer), "get_output_embeddings") and hasattr(outer, "base_model_prefix"):
             kept |= _kept_by_transformers(outer)
-    return kept
+    return kept | own_heads(model)
+
+
+def own_heads(model: nn.Module) -> set[nn.Module]:
+    """Of a model that has an embedding and is not transformers': outside its stack of layers, the last linear and
+    those with a row for each token."""
+    modules: dict[str, Any] = dict(model.named_modules())
+    tokens = {m.num_embeddings for m in modules.values() if isinstance(m, nn.Embedding)}
+    if not tokens or any(hasattr(m, "base_model_prefix") for m in modules.values()):
+        return set()
+    parents = {name: name.rpartition(".")[0] for name, m in modules.items() if isinstance(m, nn.Linear)}
+    outside = [
+        modules[name]
+        for name, parent in parents.items()
+        if not (isinstance(modules[parent], nn.ModuleList) or any(map(str.isdecimal, parent.split("."))))
+    ]
+    return {m for m in outside if is_plain(m) and (m is outside[-1] or m.out_features == max(tokens))}
+
+
+def read_quantized_head(head: nn.Linear, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    """A hook for `load_state_dict`. In a state_dict that was stored with format 1 or 2, such a head may have 4 bits."""
+    if f"{prefix}codes" in state:
+        packed = storage.read(state, prefix, head.out_features, head.in_features)
+        for name in packed.named():
+            del state[prefix + name]
+        state[f"{prefix}weight"] = products.dequantize(packed.tensors(), head.in_features, head.weight.dtype, "auto")
 
 
 def _kept_by_transformers(model: Any) -> set[nn.Module]:
@@ -148,7 +182,7 @@ def _routers(model: nn.Module) -> set[nn.Module]:
     return found
 
 
-def choose(model: nn.Module, config: BOF4Config) -> dict[str, nn.Module]:
+def choose(model: nn.Module, config: "BOF4Config") -> dict[str, nn.Module]:
     """The layers to quantize, by name. Warns of large weights that it has to leave."""
     skip, modules, kept = config.skip, dict(model.named_modules()), always_kept(model)
     kept |= _routers(model) | (set() if config.vision else _encoders(model))
@@ -235,14 +269,16 @@ def _dense(layer: Any, dtype: torch.dtype) -> nn.Module:
     with torch.device("meta"):
         sizes = layer.in_features, layer.out_features
         module = Conv1D(*sizes[::-1]) if layer._from_conv1d else nn.Linear(*sizes)
-    weight, trains = layer.dequantize().to(dtype), isinstance(layer.codes, stored.Trainable)
+    weight = products.dequantize(products.operands(layer._packed), layer.in_features, dtype, layer.backend)
+    trains = isinstance(layer.codes, stored.Trainable)
     module.weight = nn.Parameter(weight.T.contiguous() if layer._from_conv1d else weight, trains)
     module.bias = layer.bias
     return module
 
 
-def dense(layer: nn.Module, dtype: torch.dtype) -> nn.Module:
+def dense(layer: Any, dtype: torch.dtype | None = None) -> nn.Module:
     """An offloaded layer stays so, with its new weights in the store."""
+    dtype = dtype or layer._dtype
     if (where := offloading.store_of(layer)) is None:
         return _dense(layer, dtype)
     with align_module_device(layer):
@@ -255,10 +291,17 @@ def dense(layer: nn.Module, dtype: torch.dtype) -> nn.Module:
     return module
 
 
+def dequantize(model: nn.Module, dtype: torch.dtype | None = None) -> list[nn.Module]:
+    """Puts dense layers in the place of all 4-bit ones, or of none. Returns them."""
+    replacements: dict[nn.Module, nn.Module] = {m: dense(m, dtype) for m in model.modules() if isinstance(m, QUANTIZED)}
+    swap(model, replacements)
+    return list(replacements.values())
+
+
 def uncounted(model: nn.Module) -> int:
     """How many more weights the dense model has than there are entries in this one's parameters."""
-    layers: list[Any] = [m for m in model.modules() if isinstance(m, QUANTIZED)]
-    shapes = [x for m in layers for x in (m._shapes.values() if stacks_of(m) else [(m.out_features, m.in_features)])]
+    layers = [m for m in model.modules() if isinstance(m, QUANTIZED)]
+    shapes = [shape_of(m, own) for m in layers for own in weights_of(m)]
     held = (p for m in layers for p in m.parameters(recurse=False) if not p.is_floating_point())
     return sum(map(math.prod, shapes)) - sum(p.numel() for p in held)
 

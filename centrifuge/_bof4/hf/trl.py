@@ -14,8 +14,8 @@ _stock = VLLMGeneration.__init__
 def _checked(self: Any, model: Any, *args: Any, **kwargs: Any) -> None:
     if any(isinstance(module, QUANTIZED) for module in model.modules()):
         raise NotImplementedError(
-            "TRL sends vLLM merged weights, which BOF4 layers do not have, so vLLM would sample from the policy as it "
-            "was before training. Set use_vllm=False, or train on the dense model."
+            "TRL sends vLLM a model's dense parameters, which BOF4 layers do not have, so vLLM would sample from the "
+            "policy as it was before training. Set use_vllm=False, or train on the dense model."
         )
     _stock(self, model, *args, **kwargs)
 

@@ -101,6 +101,8 @@ class PrefillPatch(Wrapper):
         call, decodes = None, self.decode_budget and tokens is not None
         if decodes and "write_index" in kwargs:
             raise step.unsupported("continuous batching copies out the whole cache at each step")
+        if decodes and caches:
+            step.check(caches[0])
         if tokens is not None and "write_index" in kwargs:  # continuous batching
             call = self._start_batched(tokens, kwargs)
         elif tokens is not None and tokens.shape[1] > (1 if caches else self.rule.least):  # no graph break otherwise

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.cache_utils import QuantizedLayer
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import eager_mask, sdpa_mask
 
@@ -48,6 +49,12 @@ class _Index(decoding.QuokaIndex):
 
 def _layers(cache: Any) -> list[Any]:
     return [x for x in cache.layers if isinstance(getattr(x, "keys", None), Tensor) and x.keys.dim() == 4]
+
+
+def check(cache: Any) -> None:
+    """Before the prompt is read."""
+    if any(isinstance(layer, QuantizedLayer) for layer in cache.layers) or getattr(cache, "offloading", False):
+        raise unsupported("a quantized or offloaded cache does not hold the keys that attention reads")
 
 
 def restart(cache: Any) -> None:

@@ -23,7 +23,7 @@ from centrifuge.cli._shared.errors import UsageError
 from centrifuge.cli._shared.methods import FLAGS, Methods
 
 _FOR_TEXTS, _FOR_PROMPTS, _FOR_LOGS = ("tokens", "tolerance"), ("match", "new_tokens", "chat"), ("metric", "filter")
-_FOR_MODELS = *FLAGS, "limit", "fields", "dtype", "device", *_FOR_TEXTS, *_FOR_PROMPTS
+_FOR_MODELS = *FLAGS, "base", "limit", "fields", "dtype", "device", *_FOR_TEXTS, *_FOR_PROMPTS
 
 
 def _refuse(options: argparse.Namespace, names: tuple[str, ...], scope: str) -> None:

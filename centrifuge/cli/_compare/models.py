@@ -19,7 +19,7 @@ from centrifuge.cli._bench import cases
 from centrifuge.cli._compare.samples import Sample
 from centrifuge.cli._shared import machine
 from centrifuge.cli._shared.errors import UsageError
-from centrifuge.cli._shared.loading import Source
+from centrifuge.cli._shared.loading import Source, is_adapter
 from centrifuge.cli._shared.methods import Methods
 
 SIDES = "baseline", "candidate"
@@ -49,6 +49,10 @@ class _Clock:
         pass
 
 
+def _on_base(name: str, base: str) -> Source:
+    return Source(name, base if is_adapter(name) else None)
+
+
 class Pair:
     """Reads the configs and the tokenizer at once, and the weights only in `load`."""
 
@@ -56,7 +60,11 @@ class Pair:
         self.names, self.methods = (options.baseline, options.candidate or options.baseline), methods
         self.device = machine.pick_device(options.device)
         self.dtype = options.dtype or ("float32" if self.device.type == "cpu" else "auto")
-        self.sources = [Source(name) for name in self.names]
+        self.sources = [Source(name) if options.base is None else _on_base(name, options.base) for name in self.names]
+        if options.base and not any(source.adapter for source in self.sources):
+            raise UsageError("--base names the base of an adapter, and neither model is one; leave it out")
+        if methods.bof4:
+            self.sources[1].check_dense()
         configs = [source.config for source in self.sources]
         methods.check(self.names[1], configs[1])
         texts = [config.get_text_config() for config in configs]

@@ -66,7 +66,7 @@ def run(options: argparse.Namespace) -> int:
         arguments = listener, *listener.getsockname()[:2], methods.describe(options.model)
         threading.Thread(target=_announce, args=arguments, daemon=True).start()
         try:
-            server.Server(methods, listener, settings)
+            server.Server(methods, listener, settings, options.base)
         except (ValueError, RuntimeError) as error:
             raise UsageError(f"cannot serve {options.model}: {error}") from None
     return 0

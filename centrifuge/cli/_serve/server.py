@@ -15,6 +15,7 @@ from transformers.cli.serving.server import build_server
 from transformers.cli.serving.utils import canonical_model_id, decision_model_class, parse_model_id
 
 import centrifuge
+from centrifuge._bof4.hf.base import Base
 from centrifuge._runtime import private
 from centrifuge.cli._serve import checks
 from centrifuge.cli._shared.errors import UsageError
@@ -51,9 +52,9 @@ def _app(models: Any, chat_handler: Any, completion_handler: Any, response_handl
 class Loader(ModelLoader):
     """It is pickled for the model's process, which so imports Centrifuge and can read BOF4 checkpoints."""
 
-    def __init__(self, stock: ModelLoader, methods: Methods) -> None:
+    def __init__(self, stock: ModelLoader, methods: Methods, base: str | None) -> None:
         self.__dict__.update(vars(stock))
-        self.methods = methods
+        self.methods, self.base = methods, base
 
     def get_quantization_config(self) -> Any:
         return centrifuge.BOF4Config() if self.methods.bof4 else super().get_quantization_config()
@@ -61,8 +62,13 @@ class Loader(ModelLoader):
     def _source(self, model_id: str) -> Source | None:
         """None for what only transformers' server can load."""
         name, revision, gguf = parse_model_id(model_id)
-        is_special = gguf or self.quantization or decision_model_class(model_id)
-        return None if is_special else Source(name, revision=revision, trust_remote_code=self.trust_remote_code)
+        if gguf or self.quantization or decision_model_class(model_id):
+            if self.base or (self.quantization and not gguf and Base.of(name, revision)):
+                raise UsageError(
+                    f"with --quantization or GGUF, {name} would not be put on its own base; leave that out"
+                )
+            return None
+        return Source(name, self.base, revision=revision, trust_remote_code=self.trust_remote_code)
 
     def load_config(self, model_id: str) -> Any:
         source = self._source(model_id)
@@ -89,14 +95,16 @@ class Loader(ModelLoader):
 class Server(Serve):
     """Runs until it is stopped, as `Serve` does."""
 
-    loader: ModelLoader
+    loader: Any
 
-    def __init__(self, methods: Methods, listener: socket.socket, settings: dict[str, Any]) -> None:
-        self.methods, self.listener = methods, listener
+    def __init__(self, methods: Methods, listener: socket.socket, settings: dict[str, Any], base: str | None) -> None:
+        self.methods, self.listener, self.base = methods, listener, base
         super().__init__(**settings)
 
     def run(self) -> None:
-        self.loader = Loader(self.loader, self.methods)
+        self.loader = Loader(self.loader, self.methods, self.base)
         self.methods.check(self.force_model, self.loader.load_config(canonical_model_id(self.force_model))[0])
+        if self.methods.bof4 and (source := self.loader._source(canonical_model_id(self.force_model))):
+            source.check_dense()
         with private.server_building(_app):
             super().run(self.listener)

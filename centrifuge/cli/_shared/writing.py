@@ -1,6 +1,7 @@
 """Output files."""
 
 import signal
+import subprocess
 import sys
 import tempfile
 import threading
@@ -9,6 +10,14 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from centrifuge.cli._shared.errors import UsageError
+
+# Outlives a process that is killed outright, as for lack of memory: its input ends when that process does.
+_JANITOR = "import shutil, sys; sys.stdin.read(); shutil.rmtree(sys.argv[1], True)"
+
+
+def check_new(path: Path) -> None:
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise UsageError(f"{path} exists and is not an empty folder; name a new one")
 
 
 def prepare(path: Path) -> None:
@@ -34,3 +43,15 @@ def replacing(path: Path) -> Iterator[Path]:
     with scratch(path.parent) as folder:
         yield folder / path.name
         (folder / path.name).replace(path)
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Yields a folder to fill, which appears as `path` only if the block ends well."""
+    (path := path.resolve()).parent.mkdir(parents=True, exist_ok=True)
+    with scratch(path.parent) as folder:
+        command = [sys.executable, "-I", "-S", "-c", _JANITOR, str(folder)]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True):
+            (folder / "model").mkdir()
+            yield folder / "model"
+            (folder / "model").replace(path)

@@ -1,0 +1,80 @@
+"""BOF4 checkpoints in accelerate's `load_checkpoint_and_dispatch` and `load_checkpoint_in_model`.
+
+transformers may be in the middle of its own import when this is imported, so all that needs it is imported later.
+"""
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any
+
+from accelerate import big_modeling
+from accelerate.utils import modeling
+from safetensors import safe_open
+from torch import nn
+
+from centrifuge._runtime.swapping import all_swapped, redirect
+
+_is_loading: ContextVar[bool] = ContextVar("centrifuge_accelerate", default=False)
+
+
+def _bof4_files(checkpoint: Any) -> list[str]:
+    """None for another kind of checkpoint. accelerate takes a file of tensors, an index, or a folder with either."""
+    path = Path(checkpoint)
+    path = (*path.glob("model.safetensors"), *path.glob("*.index.json"), path)[0]
+    if path.is_file() and path.suffix == ".json":
+        index = json.loads(path.read_bytes())
+        files = sorted({path.parent / name for name in index.get("weight_map", index).values()})
+    else:
+        files = [path]
+    if not all(file.suffix == ".safetensors" and file.is_file() for file in files):
+        return []
+    for file in files:
+        with safe_open(file, "pt") as tensors:
+            if any(name.endswith("outlier_starts") for name in tensors.keys()):  # noqa: SIM118 - it is no dict
+                return [*map(str, files)]
+    return []
+
+
+@contextmanager
+def _expecting(model: Any, files: list[str]) -> Iterator[None]:
+    from centrifuge._bof4.hf import expecting, replacing
+    from centrifuge._bof4.hf.config import BOF4Config
+    from centrifuge._bof4.hf.loading import BOF4Quantizer
+
+    config = getattr(getattr(model, "config", None), "quantization_config", None) or BOF4Config()
+    config = BOF4Config.from_dict(config) if isinstance(config, dict) else config
+    headers, read = expecting.expect_stored(model, files, config), modeling.load_state_dict
+
+    def without_headers(*args: Any, **kwargs: Any) -> dict[str, Any]:
+        return {name: x for name, x in read(*args, **kwargs).items() if name not in headers}
+
+    def filling(layer: Any) -> tuple[dict[str, Any], str, Any]:
+        """With no device map, accelerate calls `load_state_dict`, whose checks the files have passed."""
+        return vars(layer), "_load_from_state_dict", nn.Module._load_from_state_dict.__get__(layer)
+
+    layers, token = [m for m in model.modules() if isinstance(m, replacing.QUANTIZED)], _is_loading.set(True)
+    for p in (p for layer in layers for p in layer.parameters(recurse=False)):
+        p.__class__ = nn.Parameter  # accelerate cannot offload an empty one of another class
+    try:
+        with all_swapped([(vars(modeling), "load_state_dict", without_headers), *map(filling, layers)]):
+            yield
+    finally:
+        _is_loading.reset(token)
+    for layer in layers:
+        expecting.finish(layer)
+    if hasattr(model, "base_model_prefix"):
+        BOF4Quantizer(config, pre_quantized=True).adopt(model)
+
+
+def _load(stock: Callable[..., Any], model: Any, checkpoint: Any, *args: Any, **kwargs: Any) -> Any:
+    if _is_loading.get() or not (files := _bof4_files(checkpoint)):
+        return stock(model, checkpoint, *args, **kwargs)
+    with _expecting(model, files):
+        return stock(model, checkpoint, *args, **kwargs)
+
+
+redirect(big_modeling.load_checkpoint_and_dispatch, _load)
+redirect(modeling.load_checkpoint_in_model, _load)
