@@ -107,7 +107,7 @@ def grouped():
 
 def words(ids):
     """As the tokenizer of the fixture `saved_llama` writes them."""
-    return " ".join(f"w{i}" for i in ids.tolist())
+    return " ".join(f"w{i}" for i in torch.as_tensor(ids).tolist())
 
 
 def token_losses(logits, labels):

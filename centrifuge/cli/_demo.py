@@ -15,7 +15,7 @@ from tqdm import tqdm
 import centrifuge
 from centrifuge.cli._defaults import DEMO_BATCH
 from centrifuge.cli._report import amount
-from centrifuge.cli._shared import layouts, machine
+from centrifuge.cli._shared import layouts, machine, tokenizing
 from centrifuge.cli._shared.errors import UsageError
 from centrifuge.cli._shared.loading import Source
 
@@ -35,7 +35,7 @@ Examples = dict[str, Tensor]  # the arguments of `timed_step`
 def _sequences(tokenizer: Any, documents: list[str], count: int, length: int) -> Examples:
     """Packs the text, and draws `count` sequences from it in a fixed random order."""
     text = (tokenizer.eos_token or "\n\n").join(documents)[: _CHARACTERS_PER_TOKEN * count * length]
-    ids = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+    ids = list(tokenizing.first(tokenizer, text, None))
     if len(ids) < count * length:
         raise UsageError(
             f"the data has {len(ids):,} tokens, and training and held-out text need {count * length:,}; "
@@ -113,12 +113,14 @@ class _Run:
 def _load(options: argparse.Namespace, batch: int) -> tuple[nn.Module, Examples]:
     if options.fields and not options.data:
         raise UsageError("--fields applies to --data alone")
-    documents, source = layouts.documents(options.data, options.fields), Source(options.model, options.base)
+    source, count = Source(options.model, options.base), _HELD_OUT + options.steps * batch
+    enough = _CHARACTERS_PER_TOKEN * count * options.tokens
+    documents = layouts.documents(options.data, options.fields, source.tokenizer, enough)
     longest = getattr(source.config.get_text_config(), "max_position_embeddings", None) or options.tokens
     if not 2 <= options.tokens <= longest:
         raise UsageError(f"--tokens must be from 2 to {longest} for {options.model}")
     build = _sequences if options.data else _chats
-    examples = build(source.tokenizer, documents, _HELD_OUT + options.steps * batch, options.tokens)
+    examples = build(source.tokenizer, documents, count, options.tokens)
     model = source.model(dtype=torch.float32)
     return model.requires_grad_(True) if source.adapter else model, examples
 

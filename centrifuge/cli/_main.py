@@ -27,6 +27,7 @@ from centrifuge.cli._defaults import (
     by_device,
 )
 from centrifuge.cli._shared.errors import UsageError
+from centrifuge.cli._shared.reading import FORMATS
 
 _SUITES = (
     "train",
@@ -144,7 +145,7 @@ def _add_compare(commands: Any) -> argparse.ArgumentParser:
         nargs="+",
         action="extend",
         metavar="FILE",
-        help="UTF-8 text, or JSON Lines of texts or of prompts and answers; each file is a task",
+        help=f"{FORMATS}, of texts or of prompts and answers; each file is a task",
     )
     _add_methods(compare)
     compare.add_argument("--limit", type=_count, metavar="N", help="use the first N samples of each file")
@@ -189,7 +190,7 @@ def _parser() -> argparse.ArgumentParser:
         "--data",
         type=Path,
         metavar="FILE",
-        help="UTF-8 text or JSON Lines (default: chats about Python's language reference)",
+        help=f"{FORMATS} (default: chats about Python's language reference)",
     )
     demo.add_argument("--steps", type=_count, default=8, help="default: %(default)s")
     demo.add_argument(
@@ -223,7 +224,7 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--out", type=Path, metavar="FILE", help="write JSON results here, after every round")
 
     score = commands.add_parser("score", help="add a reference model's token losses to a data set, for excess_loss")
-    score.add_argument("data", type=Path, help="UTF-8 text, or JSON Lines with text or with input_ids")
+    score.add_argument("data", type=Path, help=f"{FORMATS}, with text, chats or input_ids")
     score.add_argument("--model", required=True, help="the reference model: a hub name or a folder")
     score.add_argument("--out", required=True, type=Path, metavar="FILE", help="the JSON Lines file to write")
     score.add_argument("--tokens", type=_count, help=f"the length that text is packed to (default: {SCORE_TOKENS})")
@@ -255,7 +256,7 @@ def _parser() -> argparse.ArgumentParser:
         "--column-scales", action=argparse.BooleanOptionalAction, help="scale each column (default: with the search)"
     )
     quantize.add_argument("--vision", action="store_true", help="quantize the encoders of images and sound too")
-    quantize.add_argument("--calibrate", type=Path, metavar="FILE", help="UTF-8 text or JSON Lines")
+    quantize.add_argument("--calibrate", type=Path, metavar="FILE", help=FORMATS)
     quantize.add_argument("--tokens", type=_count, help=f"how many to calibrate on (default: {CALIBRATION_TOKENS})")
     quantize.add_argument("--dtype", choices=_DTYPES, help="of what is not quantized (default: the model's own)")
 

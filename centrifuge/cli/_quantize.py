@@ -18,7 +18,7 @@ from centrifuge._bof4.hf import replacing
 from centrifuge._bof4.hf.calibrate import in_rows
 from centrifuge._bof4.reference import Packed
 from centrifuge.cli._defaults import CALIBRATION_TOKENS
-from centrifuge.cli._shared import layouts, machine, writing
+from centrifuge.cli._shared import layouts, machine, tokenizing, writing
 from centrifuge.cli._shared.errors import UsageError
 from centrifuge.cli._shared.loading import Source
 
@@ -68,9 +68,10 @@ def tallying() -> Iterator[dict[str, Tally]]:
 
 
 def _calibration(options: argparse.Namespace, source: Source) -> list[Tensor]:
-    documents, wanted = layouts.documents(options.calibrate, options.fields), options.tokens or CALIBRATION_TOKENS
-    text = "\n\n".join(documents)[: 64 * wanted]
-    ids = source.tokenizer.encode(text, verbose=False)[:wanted]
+    wanted, tokenizer = options.tokens or CALIBRATION_TOKENS, source.tokenizer
+    text = "\n\n".join(layouts.documents(options.calibrate, options.fields, tokenizer, 64 * wanted))
+    before, after = tokenizing.around(tokenizer)
+    ids = [*before, *tokenizing.first(tokenizer, text, wanted), *after][:wanted]
     if len(ids) < wanted:
         print(f"{options.calibrate} has {len(ids):,} tokens, fewer than {wanted:,}; calibrating on all of them.")
     return in_rows(ids, source.config.get_text_config())

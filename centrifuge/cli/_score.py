@@ -16,7 +16,7 @@ from tqdm import tqdm
 
 from centrifuge._training.model import scoring
 from centrifuge.cli._defaults import SCORE_TOKENS
-from centrifuge.cli._shared import layouts, machine, reading, writing
+from centrifuge.cli._shared import layouts, machine, reading, tokenizing, writing
 from centrifuge.cli._shared.errors import UsageError
 from centrifuge.cli._shared.loading import Source
 
@@ -41,7 +41,7 @@ class _Rows:
 
     def __post_init__(self) -> None:
         self.model, self.config = self.source.name, self.source.config.get_text_config()
-        self.texts = layouts.Texts(self.path, self.fields)
+        self.texts = layouts.Texts(self.path, self.fields, lambda: self.source.tokenizer)
 
     @property
     def longest(self) -> int:
@@ -62,15 +62,24 @@ class _Rows:
             raise UsageError(f"{place} has more tokens than the {self.longest} that {self.model} takes; split it")
         return record
 
+    def _pieces(self, end: int) -> Iterator[list[int]]:
+        """A chat has the tokens of its template alone, as in TRL."""
+        before, after = tokenizing.around(tokenizer := self.source.tokenizer)
+        for place, record in reading.records(self.path):
+            if _has_ids(record):
+                raise UsageError(f"{place} has input_ids, and the first record has none; use text or tokens throughout")
+            text, is_chat = self.texts.of(place, record)
+            if text:
+                yield [] if is_chat else before
+                yield from tokenizing.pieces(tokenizer, text)
+                yield [] if is_chat else [*after, end]
+
     def _packed(self, length: int) -> Iterator[Record]:
         end, rest = self.source.tokenizer.eos_token_id, list[int]()
         if end is None:
             raise UsageError(f"{self.model} has no end-of-text token to put between documents; pass input_ids")
-        for place, record in reading.records(self.path):
-            if _has_ids(record):
-                raise UsageError(f"{place} has input_ids, and the first record has none; use text or tokens throughout")
-            if text := self.texts.of(place, record):
-                rest += [*self.source.tokenizer(text, verbose=False)["input_ids"], end]
+        for piece in self._pieces(end):
+            rest += piece
             whole = len(rest) // length * length
             for start in range(0, whole, length):
                 yield {"input_ids": rest[start : start + length], "labels": rest[start : start + length]}
@@ -125,6 +134,6 @@ def run(options: argparse.Namespace) -> int:
     rows = (row for batch in _batches(source, options.batch) for row in _scored(model, batch, device))
     with writing.replacing(options.out) as partial, partial.open("w", encoding="utf-8") as file:
         for row in tqdm(rows, "scoring", count, unit=" rows", leave=False):
-            print(json.dumps(row, separators=(",", ":")), file=file)
+            print(json.dumps(row, separators=(",", ":"), default=str), file=file)
     print(f"Wrote {count:,} rows with reference_loss to {options.out}")
     return 0

@@ -88,7 +88,7 @@ def test_data_files_as_editors_save_them(tmp_path, bom, newline):
     ],
 )
 def test_bad_data_files(tmp_path, monkeypatch, name, content, message):
-    monkeypatch.setattr(reading, "_MOST_BYTES", 100)
+    monkeypatch.setattr(reading, "LIMIT", 100)
     (tmp_path / name).write_bytes(content)
     with pytest.raises(UsageError, match=message):
         layouts.documents(tmp_path / name)

@@ -221,7 +221,7 @@ def test_each_shape_of_record_gives_the_same_sample(saved_llama, tmp_path):
     ):
         notes, path = [], lines(tmp_path / "a.jsonl", [record | {"context": "w9"}, record])
         (sample,) = encoder.samples(path, samples.read(path, None, None, notes.append), None)
-        assert (sample.windows, sample.prompt, sample.answers[0]) == ([[3, 4, 5]], 2, "w5")
+        assert ([*map(list, sample.windows)], sample.prompt, sample.answers[0]) == ([[3, 4, 5]], 2, "w5")
         assert "left out 1 that repeat" in notes[0]
         assert "not read: context" in notes[1]
 
@@ -233,7 +233,7 @@ def test_the_chat_template_and_the_first_token(tmp_path):
 
     def windows(entry, chat=False):
         encoder = samples.Encoder(tokenizer, 64, 3, chat, "start", None)
-        return next(encoder.samples(Path("a.jsonl"), [samples.Entry("", *entry)], None)).windows
+        return [*map(list, next(encoder.samples(Path("a.jsonl"), [samples.Entry("", *entry)], None)).windows)]
 
     assert windows(("w3", ("w5",))) == [[19, 3, 5]]
     assert windows(("w3", ("w5",)), chat=True) == [[19, 7, 3, 8, 5]]
@@ -248,6 +248,8 @@ def test_the_chat_template_and_the_first_token(tmp_path):
         ("Parisian", "Paris", ""),
         ("12", "1", ""),
         ("1.5", "1", ""),
+        ("4.0", "4", "start contains number"),
+        ("4.05", "4", ""),
         ("0.5", "5", ""),
         ("-3", "3", ""),
         ("18. Or 19", "18", "start contains"),
@@ -267,7 +269,7 @@ def test_the_median_bound_holds_and_is_tight():
     assert 0.025 < np.mean([compare_command.median_bound(list(x), 0.05) < 0 for x in draws]) <= 0.06
 
 
-@pytest.mark.parametrize("suffix", [".jsonl", ".jl", ".jsonl.txt", "", ".md"])
+@pytest.mark.parametrize("suffix", [".jsonl", ".jl", ".jsonl.txt", ".json", ".md"])
 def test_a_bom_crlf_and_blank_lines_change_nothing(tmp_path, suffix):
     clean = '{"prompt": "café", "answer": 4}\n{"prompt": "b\u2028c", "answer": "d"}\n'
     clean = clean.replace("{", "") if suffix == ".md" else clean
@@ -286,8 +288,10 @@ def test_a_bom_crlf_and_blank_lines_change_nothing(tmp_path, suffix):
         (b'{"prompt": "caf\xe9", "answer": "w1"}', "not UTF-8"),
         (b'{"prompt": "w1"}', "expected {"),
         (b"[1]", "expected {"),
-        (b'{"prompt": "w1", "answer": null}', "answer must be a string"),
-        (b'{"prompt": "w1", "answer": []}', "answer must be a string"),
+        (b'{"prompt": "w1", "answer": null}', "answer is empty"),
+        (b'{"prompt": "w1", "answer": NaN}', "answer is empty"),
+        (b'{"prompt": "w1", "answer": [Infinity]}', "answer must be a string"),
+        (b'{"prompt": "w1", "answer": []}', "answer is empty"),
         (b'{"prompt": "\\ud83d", "answer": "w1"}', "surrogate"),
         (b'{"text": "w1 w2"}', "both texts and prompts"),
         (b'{"messages": [{"role": "user", "content": "w1"}]}', "then the assistant's answer"),
@@ -321,7 +325,7 @@ def test_a_bad_line_is_named_before_any_weights_load(saved_llama, tmp_path, caps
         ("{model} --bof4 --data {texts} --tokens 4096", "from 2 to 2048"),
         ("{model} --bof4 --data {texts} --alpha 0", "--alpha must"),
         ("{model} --bof4 --data {texts} --out {texts}", "is an input"),
-        ("{model} --bof4 --data table.csv", "is a table"),
+        ("{model} --bof4 --data table.xlsx", "save it as text"),
         ("{model} --bof4 --data absent.jsonl", "absent.jsonl"),
         ("{model} {gpt2} --data {texts}", "different vocabularies"),
         ("{gpt2} --bof4 --chat --data {pairs}", "no chat template"),

@@ -17,8 +17,6 @@ from centrifuge.cli import _score
 from centrifuge.cli._bench.cases import word_tokenizer
 from centrifuge.cli._compare import samples
 from centrifuge.cli._main import main
-from centrifuge.cli._shared import layouts
-from centrifuge.cli._shared.errors import UsageError
 from centrifuge.cli._shared.loading import Source
 
 peft = pytest.importorskip("peft")
@@ -109,8 +107,8 @@ def test_a_damaged_model(command, tmp_path, saved_llama, capsys, name, fault, ca
 @pytest.mark.parametrize(
     ("file", "content", "cause"),
     [
-        ("a.csv", "text\nw3 w4", "is a table"),
-        ("a.tsv.txt", "w3", "is a table"),
+        ("a.csv", "Title,,\nid,text,more\n1,w3,w4", "no title above it"),
+        ("a.parquet", "w3", "no Parquet file"),
         ("a.jl", r'{"text": "\ud83d"}', "surrogate"),
     ],
 )
@@ -118,39 +116,6 @@ def test_bad_data(command, tmp_path, saved_model, capsys, name, file, content, c
     (tmp_path / file).write_text(content)
     assert command(name, saved_model, file) == 2
     assert cause in capsys.readouterr().err
-
-
-@pytest.mark.parametrize(
-    ("record", "fields", "text", "note"),
-    [
-        ({"question": "Two and two", "answer": 4}, None, "Two and two\n4", ""),
-        ({"completion": "b", "id": "7", "prompt": "a"}, None, "a\nb", "not read: id."),
-        ({"text": None, "answer": "b", "question": "a"}, None, "a\nb", ""),
-        (
-            {"messages": [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "a"}]}]},
-            None,
-            "a",
-            "",
-        ),
-        ({"title": "a", "body": "b", "year": 1}, None, "a\nb", "joined: title, body."),
-        ({"title": "a", "body": "b", "year": 1}, ["body", "year"], "b\n1", ""),
-        ({"text": None}, None, "", "1 of its records have no text"),
-    ],
-)
-def test_layouts(tmp_path, record, fields, text, note):
-    (path := tmp_path / "a.jsonl").write_text(json.dumps(record))
-    texts, notes = layouts.Texts(path, fields), []
-    assert "".join(texts) == text
-    texts.report(notes.append)
-    assert note in " ".join(notes) if note else not notes
-
-
-def test_fields_name_a_prompt_and_its_answer(tmp_path):
-    (path := tmp_path / "a.jsonl").write_text('{"out": 4, "in": "2+2", "text": "no"}')
-    assert samples.read(path, None, None, print, ["in", "out"])[0][1:] == ("2+2", ("4",))
-    assert samples.read(path, None, None, print, ["in"])[0][1:] == ("2+2", ())
-    with pytest.raises(UsageError, match="line 1 has no input, which --fields names; it has out, in, text"):
-        layouts.documents(path, ["input"])
 
 
 def test_equal_text_is_equal():

@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import random
 import re
+import shutil
 import signal
 import socket
 import subprocess
@@ -12,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
+import openai_fields
 import pytest
 import torch
 from models import tokens, words
@@ -22,10 +25,11 @@ from centrifuge.cli._main import main
 from centrifuge.cli._serve import command as serve_command
 from centrifuge.cli._shared.methods import Methods
 
-openai, httpx = pytest.importorskip("openai"), pytest.importorskip("httpx")
+openai = pytest.importorskip("openai")
 recent = pytest.mark.skipif(bool(serve_command.missing()), reason=f"the server cannot start: {serve_command.missing()}")
 
 BUDGET, LAYERS, NEW = 16, 2, 6
+SIZES = ((1, 3), 6), ((3, 6), 2)  # the lengths and the number of tokens, and of stop strings
 MANUAL, MODEL = Path(__file__).parents[2] / "docs/serving.md", "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -49,7 +53,8 @@ def checkpoint(saved_llama, tmp_path_factory):
 @contextlib.contextmanager
 def serving(folder, saved, *options):
     (folder / MODEL).parent.mkdir()
-    (folder / MODEL).symlink_to(saved)
+    shutil.copytree(saved, folder / MODEL)
+    (folder / MODEL / "chat_template.jinja").write_text(openai_fields.TEMPLATE)
     command = [sys.executable, Path(__file__).with_name("serve_spied.py"), "serve", MODEL, "--port", 0, *options]
     with subprocess.Popen([*map(str, command), "--device", "cpu"], cwd=folder, stdout=subprocess.PIPE) as process:
         try:
@@ -120,29 +125,8 @@ def a_long_prompt_is_refused(server, reply, want):
     assert reply(ids := tokens(1, 9)[0]) == want(ids)
 
 
-def nothing_is_ignored(server):
-    def post(route, **body):
-        return httpx.post(f"{server.url}/{route}", json={"model": MODEL} | body, timeout=120, trust_env=False)
-
-    chat, text = {"messages": [{"role": "user", "content": "w5"}], "max_tokens": 2}, {"prompt": "w5", "max_tokens": 2}
-    ignored = {"n": 2, "logprobs": True, "response_format": {"type": "json_object"}, "tool_choice": "required"}
-    cases = [("chat/completions", chat | {name: x}, name) for name, x in (ignored | {"presence_penalty": 1}).items()]
-    cases += [
-        ("chat/completions", {"messages": [x]}, cause)
-        for x, cause in (({}, "role"), ({"role": "user", "content": 5}, "content"))
-    ]
-    cases += [("chat/completions", x, "messages") for x in ({}, {"messages": []})]
-    cases += [("completions", text | x, next(iter(x))) for x in ({"prompt": ""}, {"logprobs": 0}, {"max_tokens": []})]
-    cases += [("completions", text | {"logit_bias": {"5": 9}}, "logit_bias"), ("responses", {}, "input")]
-    for route, body, cause in cases:
-        assert ((reply := post(route, **body)).status_code, cause in reply.json()["error"]["message"]) == (400, True)
-    for route, body in (("chat/completions", chat | {"tool_choice": "none"}), ("completions", text)):
-        assert post(route, **body, n=1, presence_penalty=0, user="a", stream=True).text.endswith("data: [DONE]\n\n")
-
-
 @recent
 @pytest.mark.parametrize("batching", [False, True], ids=["quantized as it loads", "checkpoint, continuous batching"])
-@pytest.mark.rare(when=lambda batching: batching)
 def test_a_server(saved_llama, checkpoint, tmp_path, capsys, batching):
     """One test, as a server is slow to start. No batch is large enough to cut a prompt."""
     sparse = functools.partial(centrifuge.patch_prefill, budget=BUDGET, decode_budget=None if batching else 256)
@@ -166,7 +150,7 @@ def test_a_server(saved_llama, checkpoint, tmp_path, capsys, batching):
         eight_requests_run_at_once(server, reply, want)
         a_dropped_connection_ends_its_request(server, reply, want)
         a_long_prompt_is_refused(server, reply, want)
-        nothing_is_ignored(server)
+        openai_fields.check_all(server.url, MODEL, load(checkpoint), batching)
 
 
 @recent
@@ -185,6 +169,7 @@ def test_a_server(saved_llama, checkpoint, tmp_path, capsys, batching):
         ("{model} --port {taken}", "choose another --port"),
         pytest.param("{model} --max-model-len 4096", "longer than the model's", marks=pytest.mark.exhaustive),
         ("{checkpoint} --bof4", "already quantized"),
+        ("{model} --base {model}", "is a whole model"),
         ("{empty}", "{empty}"),
     ],
 )
@@ -203,11 +188,39 @@ def test_the_model_loads_in_a_thread_that_ends(monkeypatch):
     from centrifuge.cli._serve import server as serve_server
 
     monkeypatch.setattr(serve_server.Loader, "_load", lambda *_: (threading.current_thread(), None))
-    thread, _ = serve_server.Loader(serve_server.ModelLoader("cpu"), Methods(None, True)).load_model_and_processor(
-        "model"
-    )
+    loader = serve_server.Loader(serve_server.ModelLoader("cpu"), Methods(None, True), None)
+    thread, _ = loader.load_model_and_processor("model")
     thread.join(30)
     assert not thread.is_alive()
+
+
+@recent
+@pytest.mark.parametrize("seed", range(4))
+def test_a_stop_string_is_found_however_the_text_is_cut_into_tokens(seed):
+    from centrifuge.cli._serve.stopping import Stopper
+
+    pick = random.Random(seed)
+    for _ in range(200):
+        pieces, stops = (["".join(pick.choices("ab", k=pick.randint(*n))) for _ in range(k)] for n, k in SIZES)
+        out, ends = [], []
+        queue, streamer = SimpleNamespace(put_nowait=out.append), SimpleNamespace(put_token=None, cancel=lambda: None)
+        Stopper(queue, streamer, stops, functools.partial(ends.append, True))
+        for piece in (*pieces, None):
+            queue.put_nowait(piece)
+        texts = ["".join(pieces[: i + 1]) for i in range(len(pieces))]
+        text = next((x for x in texts if any(stop in x for stop in stops)), texts[-1])
+        assert ("".join(out[:-1]), out[-1]) == (re.split("|".join(stops), text)[0], None)
+        assert len(ends) == any(stop in text for stop in stops)
+
+
+@recent
+def test_tools_that_the_chat_template_would_drop_are_refused():
+    from centrifuge.cli._serve import checks, routes
+
+    body = {"messages": [{"role": "user", "content": "w5"}], "tools": [openai_fields.TOOL]}
+    engine = SimpleNamespace(processor=SimpleNamespace(chat_template="{{ messages }}"))
+    with pytest.raises(ValueError, match="tools; its model's chat template has no place"):
+        routes._check_model(checks.checked(checks.Chat, body), engine)
 
 
 def test_an_old_transformers_is_named(saved_llama, monkeypatch, capsys):
@@ -223,7 +236,7 @@ def test_the_loader_takes_an_adapters_folder(saved_llama, tmp_path):
     from centrifuge.cli._serve import server as serve_server
 
     trained = adapter_of(saved_llama, tmp_path)
-    loader = serve_server.Loader(serve_server.ModelLoader("cpu"), Methods(None, False))
+    loader = serve_server.Loader(serve_server.ModelLoader("cpu"), Methods(None, False), None)
     model, processor = loader.load_model_and_processor(str(tmp_path))
     assert (loader.load_config(str(tmp_path))[0].model_type, processor.encode("w7")) == ("llama", [7])
     torch.testing.assert_close(model(tokens()).logits, trained(tokens()).logits, rtol=1e-3, atol=1e-4)

@@ -72,7 +72,7 @@ def _task(name: str, samples: list[Sample], pair: Pair, options: argparse.Namesp
 
 
 def _prompt(sample: Sample) -> list[int]:
-    return sample.windows[0][: sample.prompt or -1]
+    return list(sample.windows[0][: sample.prompt or -1])
 
 
 def _telling(samples: dict[str, list[Sample]], pair: Pair, note: Note) -> dict[str, list[Sample]]:
@@ -105,14 +105,14 @@ def _entries(options: argparse.Namespace, note: Note) -> dict[Path, list[Entry]]
     entries = {
         path: compare_samples.read(path, options.limit, options.match, note, options.fields) for path in options.data
     }
-    kinds = {bool(found[0].answers) for found in entries.values()}
+    kinds = {found[0].is_question for found in entries.values()}
     _refuse(options, () if True in kinds else _FOR_PROMPTS, "prompts with answers")
     _refuse(options, () if False in kinds else _FOR_TEXTS, "texts")
     if options.tolerance and True in kinds and options.combine == "pooled":
         raise UsageError("pooled with answers, texts within --tolerance would hide their loss; add --combine fisher")
     if options.tolerance:
         note(f"A text counts as worse if its perplexity rose by over {options.tolerance:.2%}, and else as better.")
-    for path in (path for path in entries if not reading.is_json_lines(path)):
+    for path in (path for path in entries if reading.is_text(path)):
         note(f"{path}: its passages count as independent. If they are not, give one document a line, as JSON Lines.")
     return entries
 

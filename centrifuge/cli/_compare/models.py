@@ -120,7 +120,7 @@ class Pair:
     def score(self, sample: Sample) -> Scores:
         count, sums = 0, torch.zeros(3, dtype=torch.float64, device=self.device)
         for window in sample.windows:
-            ids = torch.tensor(window, device=self.device)
+            ids = torch.tensor(list(window), device=self.device)
             targets = ids[max(sample.prompt, 1) :, None]
             count += len(targets)
             for p, q in zip(*(self._log_probs(model, ids[:-1], sample.prompt) for model in self.models), strict=True):
@@ -138,7 +138,7 @@ class Pair:
         return model.generate(ids, attention_mask=torch.ones_like(ids), **options)[0, len(prompt) :]
 
     def replies(self, sample: Sample) -> list[str]:
-        prompt = sample.windows[0][: sample.prompt]
+        prompt = list(sample.windows[0][: sample.prompt])
         new = (self._generate(model, prompt, max_new_tokens=sample.new_tokens) for model in self.models)
         return [self.tokenizer.decode(ids, skip_special_tokens=True) for ids in new]
 

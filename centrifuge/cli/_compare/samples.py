@@ -1,40 +1,45 @@
 """The samples of `centrifuge compare`: the user's texts, or prompts with answers."""
 
 import functools
-import itertools
+import hashlib
 import re
 import unicodedata
-from collections.abc import Callable, Iterator
+from array import array
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jinja2 import TemplateError
-
-from centrifuge.cli._shared import layouts, reading
+from centrifuge.cli._shared import chats, layouts, reading, tokenizing
+from centrifuge.cli._shared.chats import Chat
 from centrifuge.cli._shared.errors import UsageError
 
 _SHAPES = '{"text": ...}, {"prompt": ..., "answer": ...} or {"messages": [...]}'
+_MOST_SAMPLES = 200_000  # of a file
 _NUMBER = re.compile(r"(?:(?<!\w)-)?(?:\d+(?:,\d{3}(?!\d))*(?:\.\d+)?|\.\d+)")
 
 Note = Callable[[str], None]
 
 
 class Entry(NamedTuple):
-    """A text, or else a prompt and the answers that count as right."""
+    """A text; or a prompt and the answers that count as right; or a chat, whose last message is the answer."""
 
     place: str
-    text: str | list[dict[str, Any]]
+    text: str | Chat
     answers: tuple[str, ...] = ()
 
+    @property
+    def is_question(self) -> bool:
+        return bool(self.answers) or isinstance(self.text, Chat)
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, slots=True)
 class Sample:
     """Each window is read from an empty cache. A prompt's tokens are not scored."""
 
     place: str
-    windows: list[list[int]]
+    windows: list[Sequence[int]]  # arrays, as a list takes ten times the memory
     prompt: int = 0
     answers: tuple[str, ...] = ()
     new_tokens: int = 0
@@ -51,7 +56,7 @@ def _folded(text: str) -> str:
 def is_right(reply: str, answers: tuple[str, ...], match: str) -> bool:
     """Case, spacing and how accents are encoded do not count.
 
-    An answer must be whole: 1 is not in 12, -1 or 1.5.
+    An answer must be whole: 1 is not in 12, -1 or 1.5, though it is 1.0.
     """
     if match == "number":
         return _last_number(reply) in set(map(_last_number, answers)) - {None}
@@ -59,70 +64,76 @@ def is_right(reply: str, answers: tuple[str, ...], match: str) -> bool:
     for answer in wanted:
         before = r"(?<!\w)(?<!\d[.,])" * bool(re.match(r"\w", answer[0], re.ASCII)) + "(?<!-)" * answer[0].isdigit()
         after = r"(?!\w)" * bool(re.match(r"\w", answer[-1], re.ASCII)) + r"(?![.,]\d)" * answer[-1].isdigit()
+        after = r"(?:\.0+)?" * bool(re.fullmatch(r"-?\d+", answer)) + after
         if (re.match if match == "start" else re.search)(before + re.escape(answer) + after, reply, re.ASCII):
             return True
     return False
 
 
 def _string(place: str, name: str, value: object) -> str:
-    if not isinstance(value, str) or not value.strip():
+    if not isinstance(text := layouts.written(value), str) or not text.strip():
         raise UsageError(f"{place}: {name} must be a string with some text; got {value!r:.60}")
-    return layouts.checked(place, name, value)
+    return layouts.checked(place, name, text)
 
 
-def _messages(place: str, given: object) -> list[dict[str, Any]]:
-    if not isinstance(given, list) or not given or not all(isinstance(x, dict) for x in given):
-        raise UsageError(f"{place}: expected a list of messages, each with a role and content")
-    for message, name in itertools.product(given, ("role", "content")):
-        _string(place, f"a message's {name}", message.get(name))
-    return given
+def _of_chat(chat: Chat) -> Entry:
+    *earlier, last = chat.messages
+    if not earlier or last["role"] != "assistant":
+        raise UsageError(f"{chat.place}: the messages must be a prompt, and then the assistant's answer")
+    if chat.media:
+        raise UsageError(f"{chat.place} has an image or a sound, and compare reads text alone; leave such records out")
+    answers = () if last.get("tool_calls") else (_string(chat.place, "the answer", chats.text_of(last)),)
+    return Entry(chat.place, chat, answers)
 
 
-def _entry(place: str, record: Any, fields: list[str] | None) -> tuple[Entry, set[str]]:
+def _entry(place: str, given: dict[str, Any], fields: list[str] | None) -> tuple[Entry, set[str]]:
     """Also returns the fields that it used."""
-    record = {"text": record} if isinstance(record, str) else record if isinstance(record, dict) else {}
-    if fields and len(found := layouts.named(place, record, fields)) == 1:
-        return _entry(place, {"messages" if isinstance(found[0], list) else "text": found[0]}, None)[0], set(fields)
-    filled = layouts.filled(record)
-    record = filled if layouts.pair_in(filled) or filled.keys() & {"text", "messages"} else record
-    if names := fields or layouts.pair_in(record):
-        asks, tells = names
-        prompt, answers = record[asks], record[tells] if isinstance(record[tells], list) else [record[tells]]
-        answers = [
-            x.get("content") if isinstance(x, dict) else str(x) if isinstance(x, int | float) else x for x in answers
-        ]
-        prompt = _messages(place, prompt) if isinstance(prompt, list) else _string(place, asks, prompt)
-        return Entry(place, prompt, tuple(_string(place, tells, x) for x in answers or [None])), {asks, tells}
-    if "messages" in record:
-        *earlier, last = _messages(place, record["messages"])
-        if not earlier or last["role"] != "assistant":
-            raise UsageError(f"{place}: the messages must be a prompt, and then the assistant's answer")
-        return Entry(place, earlier, (last["content"],)), {"messages"}
-    if "text" in record:
-        return Entry(place, _string(place, "text", record["text"])), {"text"}
-    raise UsageError(f"{place}: expected {_SHAPES}; or name its fields with --fields")
+
+    def usual(record: dict[str, Any]) -> tuple[str, ...]:
+        return layouts.pair_in(record) or tuple(name for name in (*layouts.CHATS, "text") if name in record)[:1]
+
+    record = layouts.filled(given)
+    if not (names := layouts.named(place, given, fields) if fields else usual(record) or usual(given)):
+        raise UsageError(f"{place}: expected {_SHAPES}; or name its fields with --fields")
+    if absent := [name for name in names if name not in record]:
+        raise UsageError(f"{place}: {absent[0]} is empty; fill it, or leave the record out")
+    first, last = record[names[0]], record[names[-1]]
+    if len(names) == 2 and not chats.is_chat(last):
+        answers = tuple(_string(place, names[1], x) for x in (last if isinstance(last, list) else [last]))
+        chat = layouts.chat_in(place, record | {names[1]: answers[0]}, names)
+        entry = Entry(place, _of_chat(chat).text if chat else _string(place, names[0], first), answers)
+    else:
+        chat = layouts.chat_in(place, record, names)
+        entry = _of_chat(chat) if chat else Entry(place, _string(place, names[0], first))
+    return entry, {*names, *(chats.OPTIONS if chat else ())}
+
+
+def _prose(path: Path) -> Iterator[Entry]:
+    for place, text in reading.records(path):
+        yield from [Entry(place, re.sub(r"\n\s*\n", "\n", text))] if text else ()
 
 
 def read(path: Path, limit: int | None, match: str | None, note: Note, fields: list[str] | None = None) -> list[Entry]:
-    if fields and (len(fields) > 2 or not reading.is_json_lines(path)):
-        raise UsageError("--fields names a text, or a prompt and its answer, in JSON Lines")
-    is_prose = not reading.is_json_lines(path)
-    found: dict[str, Entry] = {}
+    if fields and (len(fields) > 2 or reading.is_text(path)):
+        raise UsageError("--fields names a text, or a prompt and its answer, in a file of records")
+    found: dict[object, Entry] = dict(enumerate(_prose(path) if reading.is_text(path) else ()))
     unused: set[str] = set()
-    repeats = 0
-    for place, record in reading.records(path):
-        if is_prose:
-            text = "\n".join(line for line in str(record).split("\n") if line.strip())
-            found = {text: Entry(place, text)} if text else {}
-            break
-        entry, used = _entry(place, record, fields)
-        if found and bool(entry.answers) != bool(next(iter(found.values())).answers):
+    repeats = size = 0
+    for place, given in () if reading.is_text(path) else reading.records(path):
+        entry, used = _entry(place, record := layouts.with_known_names(given), fields)
+        if found and entry.is_question != next(iter(found.values())).is_question:
             raise UsageError(f"{place}: this file has both texts and prompts; give each kind a file of its own")
-        if match == "number" and None in map(_last_number, entry.answers):
+        if match == "number" and entry.is_question and None in map(_last_number, entry.answers or [""]):
             raise UsageError(f"{place}: the answer has no number, which --match number needs")
-        if isinstance(record, dict):
-            unused |= record.keys() - used
-        repeats += found.setdefault(unicodedata.normalize("NFC", repr(entry.text)), entry) is not entry
+        unused |= layouts.filled(record).keys() - used
+        asked = entry.text if isinstance(entry.text, str) else repr((entry.text.messages[:-1], entry.text.options))
+        key = unicodedata.normalize("NFC", asked).encode()
+        if (size := size + len(key) + sum(map(len, entry.answers))) > reading.LIMIT or len(found) == _MOST_SAMPLES:
+            raise UsageError(
+                f"{path} has over {reading.LIMIT >> 20} MiB of text or {_MOST_SAMPLES:,} samples, which would all be "
+                "held; pass --limit"
+            )
+        repeats += found.setdefault(hashlib.sha256(key).digest(), entry) is not entry
         if len(found) == limit:
             break
     if not found:
@@ -151,48 +162,50 @@ class Encoder:
         return [x for x in self.tokenizer.encode("a")[:1] if x == self.tokenizer.bos_token_id]
 
     def _ids(self, text: str) -> list[int]:
-        return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+        """A text that is too long is read no further than shows that."""
+        return list(tokenizing.first(self.tokenizer, text, min(self.longest, 2**21) + 2**16))
 
-    def _windows(self, place: str, text: str) -> list[list[int]]:
-        ids, size = self._ids(text), self.tokens - len(self._start)
-        if len(self._start + ids[:2]) < 2:
+    def _windows(self, place: str, text: str, most: int | None = None) -> list[Sequence[int]]:
+        size = self.tokens - len(self._start)
+        ids, start = array("i", tokenizing.first(self.tokenizer, text, most and most * size)), array("i", self._start)
+        if len(start + ids[:2]) < 2:
             raise UsageError(f"{place}: a text needs at least two tokens, so that one can be predicted")
-        return [x for start in range(0, len(ids), size) if len(x := self._start + ids[start : start + size]) > 1]
+        return [x for first in range(0, len(ids), size) if len(x := start + ids[first : first + size]) > 1]
 
-    def _in_template(self, place: str, prompt: str | list[dict[str, Any]]) -> str:
-        if not self.tokenizer.chat_template:
-            raise UsageError(f"{place}: the model has no chat template; use plain prompts, without --chat")
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        try:
-            return str(self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True))
-        except TemplateError as error:
-            raise UsageError(f"{place}: the model's chat template refuses these messages ({error})") from None
+    def _in_template(self, entry: Entry) -> tuple[str, tuple[str, ...]]:
+        """The prompt and its answers. That of a tool call is what the template makes of it."""
+        if not isinstance(chat := entry.text, Chat):
+            chat = Chat(entry.place, [{"role": "user", "content": chat}, {}])
+        prompt = layouts.checked(entry.place, "a message", chat.rendered(self.tokenizer, chat.messages[:-1], True))
+        if entry.answers:
+            return prompt, entry.answers
+        if not (whole := layouts.checked(entry.place, "a message", chat.rendered(self.tokenizer))).startswith(prompt):
+            raise UsageError(f"{entry.place}: in the model's chat template, this tool call does not follow its prompt")
+        call = self.tokenizer.decode(self._ids(whole[len(prompt) :]), skip_special_tokens=True)
+        return prompt, (_string(entry.place, "the tool call, in the chat template,", call.strip()),)
 
     def _pair(self, entry: Entry) -> Sample:
-        place, prompt, (answer, *_) = entry
+        place, prompt, answers = entry
         if isinstance(prompt, str) and not self.chat:
-            start, gap = self._start, " " * (not prompt[-1].isspace() and not answer[0].isspace())
+            start, gap = self._start, " " * (not prompt[-1].isspace() and not answers[0][0].isspace())
         else:
-            start, gap, prompt = [], "", self._in_template(place, prompt)
-        asked, whole = self._ids(prompt), self._ids(prompt + gap + answer)
-        told = whole[len(asked) :] if whole[: len(asked)] == asked else self._ids(gap + answer)
+            start, gap, (prompt, answers) = [], "", self._in_template(entry)
+        asked, whole = self._ids(prompt), self._ids(prompt + gap + answers[0])
+        told = whole[len(asked) :] if whole[: len(asked)] == asked else self._ids(gap + answers[0])
         asked = start + asked
-        if len(asked) + len(told) > self.longest:
-            raise UsageError(
-                f"{place} has {len(asked) + len(told):,} tokens, and the model takes {self.longest:,}; shorten it"
-            )
-        needed = max(len(self._ids(x)) for x in entry.answers)
+        if (count := len(asked) + len(told)) > self.longest:
+            more = "over " * (count >= self.longest + 2**16)
+            raise UsageError(f"{place} has {more}{count:,} tokens, and the model takes {self.longest:,}; shorten it")
+        needed = max(len(self._ids(x)) for x in answers)
         new = self.new_tokens or (needed + 8 if self.match == "start" else 2 * needed + 64)
-        return Sample(place, [asked + told], len(asked), entry.answers, min(new, self.longest - len(asked)))
+        return Sample(place, [array("i", asked + told)], len(asked), answers, min(new, self.longest - len(asked)))
 
     def samples(self, path: Path, entries: list[Entry], limit: int | None) -> Iterator[Sample]:
-        is_prose = not reading.is_json_lines(path)
         for entry in entries:
-            if entry.answers:
+            if entry.is_question:
                 yield self._pair(entry)
-            elif not is_prose:
+            elif not reading.is_text(path):
                 yield Sample(entry.place, self._windows(entry.place, str(entry.text)))
             else:
-                text = str(entry.text)[: limit and 64 * limit * self.tokens]
-                for number, window in enumerate(self._windows(entry.place, text)[:limit], 1):
+                for number, window in enumerate(self._windows(entry.place, str(entry.text), limit), 1):
                     yield Sample(f"{path}, passage {number}", [window])

@@ -17,7 +17,7 @@ from transformers.cli.serving.utils import canonical_model_id, decision_model_cl
 import centrifuge
 from centrifuge._bof4.hf.base import Base
 from centrifuge._runtime import private
-from centrifuge.cli._serve import checks
+from centrifuge.cli._serve import checks, routes, sampling
 from centrifuge.cli._shared.errors import UsageError
 from centrifuge.cli._shared.loading import Source
 from centrifuge.cli._shared.methods import Methods
@@ -42,7 +42,7 @@ async def _refusal(_: Any, error: Exception) -> JSONResponse:
 
 def _app(models: Any, chat_handler: Any, completion_handler: Any, response_handler: Any, **others: Any) -> Any:
     kinds = (chat_handler, checks.Chat), (completion_handler, checks.Completion), (response_handler, checks.Response)
-    handlers: Any = [checks.Checked(*pair) for pair in kinds]
+    handlers: Any = [routes.Route(*pair) for pair in kinds]
     app = build_server(models, *handlers, **others)
     for kind in (ValueError, HTTPException, TemplateError):
         app.add_exception_handler(kind, _refusal)
@@ -89,7 +89,7 @@ class Loader(ModelLoader):
         them to sleep after every op, which slows decoding on a CPU."""
         with ThreadPool(1) as pool:
             model, processor = pool.apply(self._load, (model_id, *args), kwargs)
-            return pool.apply(self.methods.patch, (model,)), processor
+            return sampling.allow_in_batches(pool.apply(self.methods.patch, (model,))), processor
 
 
 class Server(Serve):

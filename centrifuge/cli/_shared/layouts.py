@@ -1,19 +1,19 @@
 """The usual layouts of a record, read by their fields' names."""
 
+import math
 import re
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from centrifuge.cli._shared import reading
-from centrifuge.cli._shared.errors import UsageError
+from centrifuge.cli._shared import chats, reading
+from centrifuge.cli._shared.chats import Chat
+from centrifuge.cli._shared.errors import UsageError, note
 
 _PROMPTS, _ANSWERS = ("prompt", "question"), ("answer", "completion")
-
-
-def note(message: str) -> None:
-    print(f"Note: {message}", file=sys.stderr)
+CHATS = "messages", "conversations"
+_SINGLE = "text", *CHATS, "content"
+_KNOWN = {*_PROMPTS, *_ANSWERS, *_SINGLE}
 
 
 def checked(place: str, name: str, text: str) -> str:
@@ -22,9 +22,18 @@ def checked(place: str, name: str, text: str) -> str:
     return text
 
 
+def with_known_names(record: Any) -> dict[str, Any]:
+    """A string is a text, and a list a chat. A spreadsheet's headings may have capitals."""
+    if not isinstance(record, dict):
+        return {"messages": record} if isinstance(record, list) else {"text": record} if isinstance(record, str) else {}
+    return {name.lower() if name.lower() in _KNOWN - record.keys() else name: x for name, x in record.items()}
+
+
 def filled(record: dict[str, Any]) -> dict[str, Any]:
-    """A data set that joins several layouts has null in the others' fields."""
-    return {name: value for name, value in record.items() if value is not None}
+    """A data set that joins several layouts has null in the others' fields, pandas has NaN, and a table nothing."""
+    return {
+        name: x for name, x in record.items() if x not in (None, "", []) and not (type(x) is float and math.isnan(x))
+    }
 
 
 def pair_in(record: dict[str, Any]) -> tuple[str, ...]:
@@ -33,54 +42,92 @@ def pair_in(record: dict[str, Any]) -> tuple[str, ...]:
     return found if all(found) else ()
 
 
-def named(place: str, record: object, fields: Sequence[str]) -> list[Any]:
-    given = filled(record) if isinstance(record, dict) else {}
-    if absent := [name for name in fields if name not in given]:
-        raise UsageError(f"{place} has no {absent[0]}, which --fields names; it has {', '.join(given) or 'no fields'}")
-    return [given[name] for name in fields]
+def named(place: str, record: dict[str, Any], fields: Sequence[str]) -> tuple[str, ...]:
+    """The record's own names for those of --fields."""
+    names = tuple(name if name in record or name.lower() not in record else name.lower() for name in fields)
+    if absent := [name for name in names if name not in record]:
+        raise UsageError(f"{place} has no {absent[0]}, which --fields names; it has {', '.join(record) or 'no fields'}")
+    return names
+
+
+def written(value: object) -> object:
+    """A number as text. pandas makes 4 a float in a column with a gap."""
+    if isinstance(value, float) and math.isfinite(value):
+        return str(int(value) if value.is_integer() else value)
+    return str(value) if isinstance(value, int) else value
+
+
+def chat_in(place: str, record: dict[str, Any], names: Sequence[str]) -> Chat | None:
+    """Where one of a prompt and its answer is a list of messages, the other is a turn too."""
+    values = [record[name] for name in names if name in record]
+    if not (any(map(chats.is_chat, values)) or any(name in CHATS for name in names if name in record)):
+        return None
+    if len(values) == 2:
+        pairs = zip(("user", "assistant"), values, strict=True)
+        values = [x if isinstance(x, list) else [{"role": role, "content": written(x)}] for role, x in pairs]
+    return Chat.of(place, [x for value in values for x in (value if isinstance(value, list) else [value])], record)
 
 
 def _strings(value: object, numbers: bool = False) -> str:
-    """Of a field: its text, or that of its messages or their parts."""
-    if isinstance(value, str) or (numbers and isinstance(value, int | float)):
+    if isinstance(value, str) or (numbers and isinstance(value := written(value), str)):
         return str(value)
-    if isinstance(value, list):
-        return "\n".join(filter(None, (_strings(x, numbers) for x in value)))
-    if not isinstance(value, dict):
-        return ""
-    own = next((name for name in ("text", "messages", "content", "value") if name in value), None)
-    return _strings(value[own], numbers) if own else "" if "type" in value else _strings(list(value.values()))
+    values = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return "\n".join(filter(None, (_strings(x, numbers) for x in values)))
+
+
+def _holds_records(value: object) -> bool:
+    """As {"data": [...]} does, and each column that pandas writes by default."""
+    is_column = isinstance(value, dict) and bool(value) and all(map(str.isdecimal, value))
+    return is_column or (isinstance(value, list) and any(isinstance(x, dict) and _KNOWN & x.keys() for x in value))
 
 
 class Texts:
     """Gives the text of each record of one file, and notes at the end what it guessed or left out."""
 
-    def __init__(self, path: Path, fields: Sequence[str] | None) -> None:
-        if fields and not reading.is_json_lines(path):
-            raise UsageError(f"--fields names the fields of JSON Lines, and {path} is plain text; leave it out")
-        self.path, self.fields = path, fields
-        self.joined, self.unread, self.empty = dict[str, None](), set[str](), 0
+    def __init__(self, path: Path, fields: Sequence[str] | None, tokenizer: Callable[[], Any] = lambda: None) -> None:
+        if fields and reading.is_text(path):
+            raise UsageError(f"--fields names the fields of records, and {path} is plain text; leave it out")
+        self.path, self.fields, self.tokenizer = path, fields, tokenizer
+        self.joined, self.unread = dict[str, None](), set[str]()
+        self.empty = self.media = self.without_template = 0
 
-    def _of_fields(self, record: dict[str, Any]) -> str:
-        single = [(name,) for name in ("text", "messages", "content") if name in record]
-        if names := (*single, pair_in(record))[0]:
-            self.unread |= record.keys() - set(names)
-            return _strings([record[name] for name in names], numbers=True)
-        texts = {name: text for name, value in record.items() if (text := _strings(value))}
-        self.joined |= dict.fromkeys(texts)
-        self.unread |= record.keys() - texts.keys()
-        return "\n".join(texts.values())
-
-    def of(self, place: str, record: object) -> str:
+    def _names(self, place: str, given: dict[str, Any], record: dict[str, Any]) -> tuple[str, ...]:
         if self.fields:
-            text = _strings(named(place, record, self.fields), numbers=True)
+            return named(place, given, self.fields)
+        single = [(name,) for name in _SINGLE if name in record]
+        if names := (*single, pair_in(record))[0] or pair_in(given):
+            return names
+        if len(given) == 1 and reading.is_table(self.path) and not _KNOWN & given.keys():
+            raise UsageError(f"{self.path} needs a first line that names its column text; or pass --fields NAME")
+        if any(name in given for name in _SINGLE):
+            return ()
+        names = tuple(name for name, value in record.items() if _strings(value))
+        self.joined |= dict.fromkeys(names)
+        return names
+
+    def of(self, place: str, given: object) -> tuple[str, bool]:
+        """And whether it is in the chat template, which has put in all special tokens."""
+        record = filled(given := with_known_names(given))
+        names = [name for name in self._names(place, given, record) if name in record]
+        if nested := [name for name in names if _holds_records(record[name]) and not chats.is_chat(record[name])]:
+            raise UsageError(f"{place} has records within {nested[0]}; save them as an array, as by orient='records'")
+        chat = chat_in(place, record, names) if len(names) <= 2 else None
+        self.unread |= record.keys() - {*names, *(chats.OPTIONS if chat else ())} if not self.fields else set()
+        has_template = chat is not None and bool(getattr(self.tokenizer(), "chat_template", None))
+        if chat is None:
+            text = _strings([record[name] for name in names], numbers=True)
+        elif has_template:
+            text = chat.rendered(self.tokenizer())
+        elif any(message.get("tool_calls") for message in chat.messages):
+            raise UsageError(f"{place} has tool calls, and the model has no chat template for them; use another model")
         else:
-            text = self._of_fields(filled(record)) if isinstance(record, dict) else _strings(record)
-        self.empty += not text
-        return checked(place, "the text", text)
+            text = "\n".join(filter(None, map(chats.text_of, chat.messages)))
+            self.without_template += 1
+        self.empty, self.media = self.empty + (not text), self.media + (chat.media if chat else 0)
+        return checked(place, "the text", text), has_template
 
     def __iter__(self) -> Iterator[str]:
-        return filter(None, (self.of(*each) for each in reading.records(self.path)))
+        return filter(None, (self.of(*each)[0] for each in reading.records(self.path)))
 
     def report(self, say: Callable[[str], None] = note) -> None:
         if self.joined:
@@ -89,16 +136,26 @@ class Texts:
             say(f"{self.path}: these fields are not read: {', '.join(sorted(self.unread))}.")
         if self.empty:
             say(f"{self.path}: {self.empty:,} of its records have no text, and are left out.")
+        if self.without_template:
+            say(f"{self.path}: the model has no chat template, so each chat is its messages' contents, joined.")
+        if self.media:
+            say(f"{self.path}: {self.media:,} parts of its messages are not text, and are left out.")
 
 
-def documents(path: Path | None, fields: Sequence[str] | None = None) -> list[str]:
-    """With no path, Python's language reference."""
+def documents(
+    path: Path | None, fields: Sequence[str] | None = None, tokenizer: Any = None, enough: float = math.inf
+) -> list[str]:
+    """The first ones that have `enough` characters. With no path, Python's language reference."""
     if path is None:
         from pydoc_data.topics import topics
 
         return list(dict.fromkeys(topics.values()))
-    reading.check_size(path)
-    if not (found := list(texts := Texts(path, fields))):
+    found, length = [], 0
+    for text in (texts := Texts(path, fields, lambda: tokenizer)):
+        found.append(text)
+        if (length := length + len(text)) >= enough:
+            break
+    if not found:
         raise UsageError(f"{path} has no text in it")
     texts.report()
     return found
