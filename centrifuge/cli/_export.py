@@ -87,7 +87,7 @@ def run(options: argparse.Namespace) -> int:
         raise UsageError(f"{source.base} is quantized by {source.method}, and only BOF4 weights can be exported")
     if not (source.adapter or source.method):
         raise UsageError(f"{source.name} is a plain checkpoint already; name a BOF4 checkpoint or an adapter")
-    with writing.new_folder(options.out) as folder:
+    with writing.new_folder(options.out) as folder, machine.returning_freed_memory():
         try:
             size, dtype = _write(source, options, folder)
         except (SafetensorError, ValueError) as error:

@@ -114,7 +114,7 @@ def run(options: argparse.Namespace) -> int:
     if (options.tokens or options.fields) and not options.calibrate:
         raise UsageError(f"--{'tokens' if options.tokens else 'fields'} applies to --calibrate alone")
     source = Source(options.model, options.base)
-    with writing.new_folder(options.out) as partial, tallying() as tallies:
+    with writing.new_folder(options.out) as partial, tallying() as tallies, machine.returning_freed_memory():
         try:
             model = _quantized(options, source, device)
         except (ValueError, TypeError, SafetensorError) as error:

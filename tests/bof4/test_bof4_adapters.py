@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -173,3 +174,14 @@ def test_version_1_of_the_record_opens(tmp_path):
     (tmp_path / "bof4_base.json").write_text(json.dumps(record | {"version": 2}))
     with pytest.raises(NotImplementedError, match="upgrade Centrifuge"):
         Base.of(tmp_path)
+
+
+def test_the_manuals_loftq_start_is_the_best_of_its_rank():
+    manual = (Path(__file__).parents[2] / "docs/bof4.md").read_text()
+    (recipe,) = (x for x in re.findall(r"```python\n(.*?)```", manual, re.DOTALL) if "linalg.svd" in x)
+    model = build()
+    tuned = adapted(centrifuge.quantize(copy.deepcopy(model)), 0.0, lora_alpha=16)
+    layer, dense = (x.get_decoder().layers[1].mlp.up_proj for x in (tuned, model))
+    sizes = torch.linalg.svdvals(dense.weight - layer.base_layer.dequantize())
+    exec(recipe, {"model": model, "tuned": tuned, "centrifuge": centrifuge})
+    torch.testing.assert_close((layer(torch.eye(64)).T - dense.weight).norm(), sizes[4:].norm())

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import importlib
 import json
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from http.client import HTTPConnection
 from types import SimpleNamespace
@@ -102,6 +103,10 @@ def sampling(route):
     hot = [int(word[1:]) for word in route.text(temperature=100, max_tokens=60).split()]
     scores = route.model(torch.tensor([PROMPT + hot])).logits[0, len(PROMPT) - 1 : -1]
     assert (scores > scores.gather(1, torch.tensor(hot)[:, None])).sum(1).max() > 50  # no hidden top_k
+    assert route.text(temperature=2, generation_config='{"top_k": 1}') == route.greedy()
+    with ThreadPoolExecutor(4) as pool:
+        replies = list(pool.map(lambda x: route.text(temperature=x), (0, 1, 0, 1)))
+    assert [reply == route.greedy() for reply in replies] == [True, False, True, False]
     if route.batching:
         route.refuses("seed", temperature=1, seed=1)
         route.refuses("num_beams", generation_config='{"num_beams": 2}')

@@ -35,7 +35,7 @@ def turn(role, content, **more):
 
 RECORDS = {
     "texts": [{"id": 1, "text": 'a, b; "c"\nd\té'}, {"id": 2, "text": '["x", {"y": 1}]'}, {"id": 3, "text": "007"}],
-    "one column": [{"text": "a, b; c"}, {"text": "d\te"}],
+    "one column": [{"text": "a, b; c"}, {"text": " "}, {"text": "d\te"}],
     "numbers": [{"question": "2 + 2", "answer": 4.0}, {"question": "1 / 2", "answer": 0.5}],
     "lists": [{"prompt": "Name one", "answer": ["a", "b"]}],
     "chats": [
@@ -56,6 +56,11 @@ def table(path, records, cell=json.dumps, encoding="utf-8", **dialect):
         csv.writer(file, **dialect).writerows([list(records[0]), *rows, [""] * (len(records[0]) > 1) * len(records[0])])
 
 
+def quoted(cell):
+    text = json.dumps(cell) if isinstance(cell, list) else "" if cell is None else str(cell)
+    return '"' + text.replace('"', '""') + '"'
+
+
 WRITERS = {
     "a.jsonl": lambda path, x: path.write_text("\n".join(map(json.dumps, x))),
     "lines.json": lambda path, x: path.write_text("\n".join(map(json.dumps, x))),
@@ -67,6 +72,9 @@ WRITERS = {
     "excel.csv": lambda path, x: table(path, x, encoding="utf-8-sig", delimiter=";"),
     "capitals.csv": lambda path, x: table(
         path, [{k if k == "tools" else k.title(): v for k, v in r.items()} for r in x]
+    ),
+    "typed.csv": lambda path, x: path.write_text(
+        "\n".join(", ".join(map(quoted, row)) for row in (x[0], *map(dict.values, x)))
     ),
     "a.tsv": lambda path, x: table(path, x, delimiter="\t"),
     "a.parquet": lambda path, x: parquet.write_table(pyarrow.Table.from_pylist(x), path, row_group_size=2),
@@ -191,7 +199,7 @@ def test_fields_name_a_prompt_and_its_answer(tmp_path):
         ("a.json", "[" * 10**5, "nested too deeply"),
         ("a.jsonl", '[\n{"text": "a"}]', "suffix .json"),
         ("a.jsonl", json.dumps(RECORDS["chats"][1]), "has tool calls, and the model has no chat template"),
-        ("a.csv", "My notes\ntext\na", "names its column text"),
+        ("a.csv", "My notes\ntext\na", "with no title"),
         ("a.csv", "id,text\n1,a\n2,b, c", "line 3 has a cell in a column with no name"),
         ("a.csv", 'id,text\n1,"a\n\n2,b', "line 2: unexpected end"),
         ("a.csv", "text,text\na,b", "two columns named text"),

@@ -71,7 +71,7 @@ def is_right(reply: str, answers: tuple[str, ...], match: str) -> bool:
 
 
 def _string(place: str, name: str, value: object) -> str:
-    if not isinstance(text := layouts.written(value), str) or not text.strip():
+    if not isinstance(text := layouts.written(value), str) or not text or text.isspace():
         raise UsageError(f"{place}: {name} must be a string with some text; got {value!r:.60}")
     return layouts.checked(place, name, text)
 
@@ -86,14 +86,14 @@ def _of_chat(chat: Chat) -> Entry:
     return Entry(chat.place, chat, answers)
 
 
+def _usual(record: dict[str, Any]) -> tuple[str, ...]:
+    return layouts.pair_in(record) or tuple(name for name in (*layouts.CHATS, "text") if name in record)[:1]
+
+
 def _entry(place: str, given: dict[str, Any], fields: list[str] | None) -> tuple[Entry, set[str]]:
     """Also returns the fields that it used."""
-
-    def usual(record: dict[str, Any]) -> tuple[str, ...]:
-        return layouts.pair_in(record) or tuple(name for name in (*layouts.CHATS, "text") if name in record)[:1]
-
     record = layouts.filled(given)
-    if not (names := layouts.named(place, given, fields) if fields else usual(record) or usual(given)):
+    if not (names := layouts.named(place, given, fields) if fields else _usual(record) or _usual(given)):
         raise UsageError(f"{place}: expected {_SHAPES}; or name its fields with --fields")
     if absent := [name for name in names if name not in record]:
         raise UsageError(f"{place}: {absent[0]} is empty; fill it, or leave the record out")
@@ -108,6 +108,15 @@ def _entry(place: str, given: dict[str, Any], fields: list[str] | None) -> tuple
     return entry, {*names, *(chats.OPTIONS if chat else ())}
 
 
+def _digest(text: str) -> tuple[bytes, int]:
+    """The same however its accents are encoded, and its length in bytes. A long text is not copied whole."""
+    digest, length = hashlib.sha256(), 0
+    for start in range(0, len(text), 2**20):
+        digest.update(piece := unicodedata.normalize("NFC", text[start : start + 2**20]).encode())
+        length += len(piece)
+    return digest.digest(), length
+
+
 def _prose(path: Path) -> Iterator[Entry]:
     for place, text in reading.records(path):
         yield from [Entry(place, re.sub(r"\n\s*\n", "\n", text))] if text else ()
@@ -120,20 +129,23 @@ def read(path: Path, limit: int | None, match: str | None, note: Note, fields: l
     unused: set[str] = set()
     repeats = size = 0
     for place, given in () if reading.is_text(path) else reading.records(path):
-        entry, used = _entry(place, record := layouts.with_known_names(given), fields)
+        record = layouts.with_known_names(given)
+        if not fields and _usual(record) == ("text",) and "text" not in layouts.filled(record):
+            continue  # as a blank line
+        entry, used = _entry(place, record, fields)
         if found and entry.is_question != next(iter(found.values())).is_question:
             raise UsageError(f"{place}: this file has both texts and prompts; give each kind a file of its own")
         if match == "number" and entry.is_question and None in map(_last_number, entry.answers or [""]):
             raise UsageError(f"{place}: the answer has no number, which --match number needs")
         unused |= layouts.filled(record).keys() - used
         asked = entry.text if isinstance(entry.text, str) else repr((entry.text.messages[:-1], entry.text.options))
-        key = unicodedata.normalize("NFC", asked).encode()
-        if (size := size + len(key) + sum(map(len, entry.answers))) > reading.LIMIT or len(found) == _MOST_SAMPLES:
+        key, length = _digest(asked)
+        if (size := size + length + sum(map(len, entry.answers))) > reading.LIMIT or len(found) == _MOST_SAMPLES:
             raise UsageError(
                 f"{path} has over {reading.LIMIT >> 20} MiB of text or {_MOST_SAMPLES:,} samples, which would all be "
                 "held; pass --limit"
             )
-        repeats += found.setdefault(hashlib.sha256(key).digest(), entry) is not entry
+        repeats += found.setdefault(key, entry) is not entry
         if len(found) == limit:
             break
     if not found:

@@ -1,7 +1,5 @@
 """OpenAI's rules for choosing a token, in transformers' terms."""
 
-import copy
-import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,12 +53,3 @@ def settings(request: Request, stock: dict[str, Any], prompt: int, vocabulary: i
     if is_batched and unbatched:
         raise refusal(f"{unbatched[0]:.60} in a batch of requests", _UNBATCHED)
     return found | ({} if samples else {"seed": None})  # which would make the other requests of a batch repeat
-
-
-def allow_in_batches(model: Any) -> Any:
-    """Continuous batching lets a request set only what the model's own settings have turned on."""
-    if hasattr(model, "init_continuous_batching") and model.can_generate():
-        config = copy.deepcopy(model.generation_config)
-        config.update(do_sample=True, temperature=0.5, top_k=1, top_p=0.5)
-        model.init_continuous_batching = functools.partial(model.init_continuous_batching, generation_config=config)
-    return model

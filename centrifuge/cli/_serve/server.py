@@ -17,7 +17,7 @@ from transformers.cli.serving.utils import canonical_model_id, decision_model_cl
 import centrifuge
 from centrifuge._bof4.hf.base import Base
 from centrifuge._runtime import private
-from centrifuge.cli._serve import checks, routes, sampling
+from centrifuge.cli._serve import batching, checks, routes
 from centrifuge.cli._shared.errors import UsageError
 from centrifuge.cli._shared.loading import Source
 from centrifuge.cli._shared.methods import Methods
@@ -89,7 +89,7 @@ class Loader(ModelLoader):
         them to sleep after every op, which slows decoding on a CPU."""
         with ThreadPool(1) as pool:
             model, processor = pool.apply(self._load, (model_id, *args), kwargs)
-            return sampling.allow_in_batches(pool.apply(self.methods.patch, (model,))), processor
+            return batching.allow_sampling(pool.apply(self.methods.patch, (model,))), processor
 
 
 class Server(Serve):

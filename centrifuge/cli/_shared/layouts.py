@@ -29,11 +29,15 @@ def with_known_names(record: Any) -> dict[str, Any]:
     return {name.lower() if name.lower() in _KNOWN - record.keys() else name: x for name, x in record.items()}
 
 
+def _is_blank(value: object) -> bool:
+    if isinstance(value, str):
+        return not value or value.isspace()
+    return value in (None, []) or (isinstance(value, float) and math.isnan(value))
+
+
 def filled(record: dict[str, Any]) -> dict[str, Any]:
     """A data set that joins several layouts has null in the others' fields, pandas has NaN, and a table nothing."""
-    return {
-        name: x for name, x in record.items() if x not in (None, "", []) and not (type(x) is float and math.isnan(x))
-    }
+    return {name: x for name, x in record.items() if not _is_blank(x)}
 
 
 def pair_in(record: dict[str, Any]) -> tuple[str, ...]:
@@ -98,7 +102,7 @@ class Texts:
         if names := (*single, pair_in(record))[0] or pair_in(given):
             return names
         if len(given) == 1 and reading.is_table(self.path) and not _KNOWN & given.keys():
-            raise UsageError(f"{self.path} needs a first line that names its column text; or pass --fields NAME")
+            raise UsageError(f"{self.path} must begin with its columns' names, with no title; or pass --fields NAME")
         if any(name in given for name in _SINGLE):
             return ()
         names = tuple(name for name, value in record.items() if _strings(value))

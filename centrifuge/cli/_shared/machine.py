@@ -6,6 +6,7 @@ import importlib.metadata
 import itertools
 import os
 import platform
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,7 +19,7 @@ from torch import Tensor, nn
 import centrifuge
 from centrifuge.cli._shared.errors import UsageError
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**62)}  # the same for a new process
 
 
@@ -75,6 +76,18 @@ def peak_memory(device: torch.device) -> Iterator[Peak]:
         yield peak
     events = sorted((e for e in profile.kineto_results.events() if e.name() == "[memory]"), key=lambda e: e.start_ns())
     peak.bytes = max(itertools.accumulate((e.nbytes() for e in events), initial=0))
+
+
+@contextmanager
+def returning_freed_memory() -> Iterator[None]:
+    """Or glibc keeps the freed dense weights that lie between 4-bit ones, and the process grows to the dense size."""
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", max) if sys.platform == "linux" else max
+    mallopt(_M_MMAP_THRESHOLD, 2**20)
+    try:
+        yield
+    finally:
+        mallopt(_M_MMAP_THRESHOLD, 2**25)  # where glibc's own rule ends up, as does the next
+        mallopt(_M_TRIM_THRESHOLD, 2**26)
 
 
 def hardware(device: torch.device) -> dict[str, str | int]:

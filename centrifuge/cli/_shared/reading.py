@@ -129,7 +129,8 @@ def _table(path: Path, file: IO[bytes]) -> Records:
         skipped += 1
     separator = max("\x1f\t,;", key=(header or "").count)
     csv.field_size_limit(LIMIT)
-    rows = csv.reader(itertools.chain([header] if header else [], lines), delimiter=separator, strict=True)
+    dialect: Any = {"delimiter": separator, "skipinitialspace": f"{separator} " in (header or ""), "strict": True}
+    rows = csv.reader(itertools.chain([header] if header else [], lines), **dialect)
     line = skipped + 1
     try:
         names = [name.strip() for name in next(rows, [])]
