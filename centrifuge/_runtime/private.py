@@ -265,9 +265,12 @@ def output_collector() -> Any:
     return importlib.import_module("transformers.utils.output_capturing")._active_collector
 
 
+CHECKPOINT = "_gradient_checkpointing_func"  # of a transformers layer
+
+
 def checkpoint_function(layer: nn.Module, default: Any) -> tuple[Any, bool]:
     """And whether it offloads, of which transformers keeps no other record."""
-    function = getattr(layer, "_gradient_checkpointing_func", default)
+    function = getattr(layer, CHECKPOINT, default)
     code = getattr(getattr(function, "func", function), "__code__", None)
     return function, "save_on_cpu" in getattr(code, "co_names", ())
 
@@ -277,7 +280,7 @@ def inside_checkpoint(layer: nn.Module, around: Callable[..., Any]) -> AbstractC
 
     In transformers 5.10 to 5.17, the checkpoint is around the layer's whole call.
     """
-    name, code = "_gradient_checkpointing_func", getattr(type(layer).forward, "__code__", None)
+    name, code = CHECKPOINT, getattr(type(layer).forward, "__code__", None)
     if not (
         getattr(layer, "gradient_checkpointing", False) and layer.training and name in getattr(code, "co_names", ())
     ):

@@ -24,6 +24,7 @@ def patch(
     fused_head: bool | None = None,
     compact: bool | None = None,
     whole_step: bool = True,
+    check_recomputation: bool = False,
     backend: str = "auto",
 ) -> Model:
     """Makes the model train on the rows that matter, each computed once. Works in place, and returns the model.
@@ -46,10 +47,12 @@ def patch(
             labels show that nothing reads it. True skips all padding without a label, and acts in eval mode and
             under `no_grad` too, with `use_cache=False`. False computes every row.
         whole_step: whether a `Trainer`'s micro-batches share their prefixes, within each optimizer step.
+        check_recomputation: whether to compare each checkpointed layer's output with its recomputation, and to raise
+            before the optimizer's step where they differ, as they do on faulty hardware.
         backend: "auto", "cpu", "triton" or "reference".
     """
     options = {"backend": backend, "fused_head": fused_head, "compact": compact, "whole_step": whole_step}
-    settings = Settings.of(drop, select, reference, **options)
+    settings = Settings.of(drop, select, reference, check_recomputation=check_recomputation, **options)
     state = patch_of(model, TRAINING)
     classes = layers if isinstance(layers, tuple) else () if layers is None else (layers,)
     if not all(isinstance(kind, type) and issubclass(kind, nn.Module) for kind in classes):

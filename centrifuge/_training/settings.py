@@ -15,6 +15,10 @@ RULES = ("sample", "random", "loss", "excess_loss", "entropy")
 Select = str | Callable[[Tensor], Tensor]
 _AS_IN = f"as in drop={TRIAL_DROP}, which makes the gradient approximate"
 _ADD_DROP = f"by default none is dropped. Add the share to skip, {_AS_IN}; or leave select out."
+NO_SECOND_OUTPUT = (
+    "check_recomputation needs each layer's whole output a second time, and a filtered backward recomputes only the "
+    "kept rows. Leave out drop and keep, or check_recomputation."
+)
 
 
 def _checked_share(drop: object) -> float:
@@ -65,6 +69,7 @@ class Settings:
     fused_head: bool | None = None
     compact: bool | None = None
     whole_step: bool = True
+    check_recomputation: bool = False
     has_drop: bool = True  # without one, a callable must return a mask
 
     @classmethod
@@ -93,8 +98,11 @@ class Settings:
         for name in ("fused_head", "compact"):
             if not isinstance(getattr(self, name), bool | None):
                 raise TypeError(f"{name} must be True, False or None; got {getattr(self, name)!r}")
-        if not isinstance(self.whole_step, bool):
-            raise TypeError(f"whole_step must be True or False; got {self.whole_step!r}")
+        for name in ("whole_step", "check_recomputation"):
+            if not isinstance(getattr(self, name), bool):
+                raise TypeError(f"{name} must be True or False; got {getattr(self, name)!r}")
+        if self.check_recomputation and self.filters:
+            raise NotImplementedError(NO_SECOND_OUTPUT)
         backends.check_name(self.backend)
 
     @property

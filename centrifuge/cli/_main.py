@@ -126,6 +126,9 @@ def _add_run(commands: Any) -> None:
         "--group-by-prefix", action="store_true", help="shuffle groups of samples with one prefix, for other batches"
     )
     run.add_argument("--verify", action="store_true", help="also compute the first step the stock way, and compare")
+    run.add_argument(
+        "--check-recomputation", action="store_true", help="stop if a checkpointed layer's two outputs differ"
+    )
     run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module, and its arguments")
     run.add_argument("script", nargs=argparse.REMAINDER, help="a Python file or a command, and its arguments")
 

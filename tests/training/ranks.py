@@ -4,12 +4,14 @@ import contextlib
 import copy
 import sys
 import warnings
+from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
+from faults import Flip
 from micro_batches import accumulate, completions, own_loss
 from models import build, checkpointed, gradients, grouped, oracle_forward, replaying_all, token_losses, tokens
 from tiny import tiny
@@ -397,6 +399,26 @@ def whole_step_trainers():
             updates.append(update_of(trainers[-1]))
         assert_same_update(*updates[::-1])
         assert min(logged(trainers[1], "rows/cached")) >= (0.18 if kind == "KTO" else 0.28)
+
+
+def recomputation():
+    """A fault on one rank stops both."""
+    for wrap in (torch.nn.parallel.DistributedDataParallel, sharded_layers):
+        model = centrifuge.patch(checkpointed(build()), check_recomputation=True)
+        wrapped, flip = wrap(model), Flip(model.model.layers[1].mlp.down_proj)
+        optimizer = torch.optim.SGD(wrapped.parameters(), 0.1)
+        for is_faulty in (False, False, True):
+            loss = wrapped(**grouped(), use_cache=False).loss
+            flip.countdown = 1 if is_faulty and dist.get_rank() == 1 else None
+            loss.backward()
+            with pytest.raises(RuntimeError, match=r"rank 1, on cpu, model.layers.1 ") if is_faulty else nullcontext():
+                optimizer.step()
+
+
+def sharded_layers(model):
+    for module in (*model.model.layers, model):
+        fully_shard(module, mesh=dist.init_device_mesh("cpu", (2,)))
+    return model
 
 
 if __name__ == "__main__":

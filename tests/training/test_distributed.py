@@ -50,6 +50,7 @@ def verdicts(tmp_path_factory, request):
         "whole_step_fsdp2",
         "whole_step_fsdp1",
         "whole_step_trainers",
+        "recomputation",
     ],
 )
 @pytest.mark.rare(when=lambda case: case in ("accelerate_ddp", "qlora_ddp", "transformers_tp", "quantized_tp"))

@@ -112,13 +112,13 @@ def _load(stock: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> A
 
 def _around(kind: Any, name: str, ours: Callable[..., Any]) -> None:
     """Wraps the method in the class and in each subclass that has one of its own."""
-    if inspect.isfunction(stock := vars(kind).get(name)) and getattr(stock, "_centrifuge", None) is not ours:
+    if inspect.isfunction(stock := vars(kind).get(name)) and vars(stock).get(__name__) is not ours:
 
         @functools.wraps(stock)
         def call(*args: Any, **kwargs: Any) -> Any:
             return ours(stock, *args, **kwargs)
 
-        vars(call)["_centrifuge"] = ours
+        vars(call)[__name__] = ours
         setattr(kind, name, call)
     for subclass in kind.__subclasses__():
         _around(subclass, name, ours)

@@ -168,9 +168,15 @@ class CachedPass:
             )
             before, dropout = probe.random_state(hidden.device), SeededDropout(split, split.new, split.filling, number)
             private.output_collector().set(side)
+            check = self.sharing.patch.recomputation if self.cache.trains else None
+            code = check.comparing(unit.name, code) if check else code
             results = tensors_in(result := dropout.run(code, *args, **kwargs))
             has_drawn = not all(map(torch.equal, before, probe.random_state(hidden.device)))
-        if len(calls) != 1 or len(results) != 1:
+            attentions = len(calls)
+            if check and not has_drawn:  # these rows have no checkpoint
+                private.output_collector().set(None)
+                dropout.run(code, *args, **kwargs)
+        if attentions != 1 or len(results) != 1:
             raise CannotShare(f"{unit.name} does not attend exactly once, or returns more than its hidden states")
         is_opaque = now.compiles(unit) or stacks.checkpoints_among(modules)
         if has_drawn or (dropout.calls and is_opaque and self.cache.trains):

@@ -42,9 +42,14 @@ def is_wrapper(module: nn.Module) -> bool:
     return private.is_compiled_wrapper(module) or isinstance(module, private.checkpoint_wrapper())
 
 
+def unwrapped(module: nn.Module) -> list[nn.Module]:
+    """What is inside all of its wrappers."""
+    return [x for child in module.children() for x in unwrapped(child)] if is_wrapper(module) else [module]
+
+
 def is_compiled(module: nn.Module) -> bool:
-    call = vars(module).get(private.CALL)
-    return private.is_compiled_wrapper(module) or getattr(call, "compiled", call) is not None
+    own = vars(module).get(private.CALL)
+    return private.is_compiled_wrapper(module) or getattr(own, "compiled", own) is not None
 
 
 def gathers_inside(modules: list[nn.Module]) -> bool:
@@ -71,7 +76,7 @@ def unsharded(modules: list[nn.Module]) -> ExitStack:
     return stack
 
 
-def _call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
@@ -83,7 +88,7 @@ def checkpoints_among(modules: list[nn.Module]) -> list[nn.Module]:
 
 def without_checkpoints(wrappers: list[nn.Module]) -> AbstractContextManager[Any]:
     """Turns off these checkpoint wrappers of PyTorch's, from this call on."""
-    return all_swapped((vars(wrapper), "checkpoint_fn", _call) for wrapper in wrappers)
+    return all_swapped((vars(wrapper), "checkpoint_fn", call) for wrapper in wrappers)
 
 
 def offloading(layer: Any, history: History) -> AbstractContextManager[Any]:

@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import torch
@@ -22,6 +22,7 @@ from centrifuge._training.history import History
 from centrifuge._training.model import stacks, units
 from centrifuge._training.model.cached import CachedPass
 from centrifuge._training.model.head import Latest
+from centrifuge._training.model.recomputation import RecomputationCheck
 from centrifuge._training.model.running import Running, Survey
 from centrifuge._training.model.sharing import Sharing
 from centrifuge._training.model.units import Restart, Unit
@@ -29,7 +30,7 @@ from centrifuge._training.packing import hooks
 from centrifuge._training.packing.arguments import NotRowWise, Unsupported, tensors_in
 from centrifuge._training.packing.packer import Packer, Request
 from centrifuge._training.packing.probe import random_rewinder
-from centrifuge._training.settings import DropSchedule, Settings
+from centrifuge._training.settings import NO_SECOND_OUTPUT, DropSchedule, Settings
 
 Layers = type[nn.Module] | tuple[type[nn.Module], ...]
 # Takes the `Trainer` of a step, and returns its optimizer steps so far and in all.
@@ -111,6 +112,7 @@ class Patch:
     attends = True  # by our kernels
     reads_prompts_once = False  # while a trainer generates
     is_bypassed = False
+    recomputation: RecomputationCheck | None = None
     verifies = reports = False  # whether a trainer's next step is checked, and whether its run ends with a summary
     join: Join
 
@@ -171,6 +173,9 @@ class Patch:
 
     def configure(self, settings: Settings) -> None:
         self.settings, self.sharing.obstacle = settings, None
+        self.recomputation = (
+            (self.recomputation or RecomputationCheck(self.history)) if settings.check_recomputation else None
+        )
         if settings.select == "excess_loss" and self.signature is None and self.config is not None:
             self.signature = _Signature(self.model)
 
@@ -265,6 +270,13 @@ class Patch:
         now.packer.end()
         return output, now.packer
 
+    def _checking(self, step: Step, compiler: Any) -> AbstractContextManager[Any]:
+        if self.recomputation is None or not self.trains:
+            return nullcontext()
+        if step.filters:
+            raise NotImplementedError(NO_SECOND_OUTPUT)
+        return self.recomputation.during_pass(self.decoder, self.layers.values(), compiler is not None)
+
     def stepping(self, batch: Batch, request: Callable[[], Request], stock: Callable[[], Any], compiler: Any) -> Any:
         """Runs the backbone. An exact pass that cannot be packed is left to `stock`."""
         self.attach()
@@ -276,7 +288,8 @@ class Patch:
         while packer is None:
             try:
                 asked = request()
-                output, packer = self.attempt(step, asked, compiler, self.sharing.begin(call, asked))
+                with self._checking(step, compiler):
+                    output, packer = self.attempt(step, asked, compiler, self.sharing.begin(call, asked))
             except Restart:
                 rewind()
                 step = new_step()
@@ -285,7 +298,8 @@ class Patch:
                     raise
                 rewind()
                 self.history.warn_once(f"{reason} This pass is the stock model's, and computes every row.")
-                step, output = new_step(), stock()
+                with self._checking(step, None):
+                    step, output = new_step(), stock()
                 break
         self.sharing.end(call)
         if tensors := tensors_in(output):
@@ -302,4 +316,5 @@ class Patch:
                 each.remove()
         for hook in self.hooks:
             hook.remove()
+        self.recomputation = None
         del vars(self.model)[TRAINING]

@@ -25,6 +25,7 @@ def write(folder: Path, settings: Settings, is_exact: bool) -> None:
     chosen = {"select": select if isinstance(select, str) else "a callable"} if settings.filters else {}
     described = {"drop": list(drop.shares) if isinstance(drop, DropSchedule) else drop} | chosen
     described |= {name: getattr(settings, name) for name in ("fused_head", "compact", "whole_step", "backend")}
+    described |= {"check_recomputation": True} if settings.check_recomputation else {}
     record = {"format": FORMAT, "version": VERSION, "centrifuge": centrifuge.__version__, "exact": is_exact}
     partial = folder / f".{NAME}.{os.getpid()}"
     try:

@@ -70,13 +70,14 @@ def run(options: argparse.Namespace) -> int:
             f"--select chooses the tokens to keep, and by default none is dropped. Add --drop {TRIAL_DROP}, say, which "
             "makes the gradient approximate; or leave --select out"
         )
+    if options.check_recomputation and options.drop:
+        raise UsageError("--check-recomputation needs each layer recomputed whole; leave it or --drop out")
     sys.argv, sys.path[0] = words, os.getcwd() if is_module else str(Path(words[0]).resolve().parent)
     with tempfile.TemporaryDirectory() as folder:
         trained, owner = Path(folder) / "trained", os.getpid()
         settings = {"drop": options.drop or 0, "select": options.select, "trained": str(trained)}
-        os.environ[SETTINGS] = json.dumps(
-            settings | {"group_by_prefix": options.group_by_prefix, "verify": options.verify}
-        )
+        settings |= {name: getattr(options, name) for name in ("group_by_prefix", "verify", "check_recomputation")}
+        os.environ[SETTINGS] = json.dumps(settings)
         paths = str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         watch()

@@ -1,6 +1,7 @@
 """Importing this gives every later `Trainer` the callback of `centrifuge run`."""
 
 import contextlib
+import dataclasses
 import functools
 import json
 import os
@@ -44,6 +45,8 @@ class RunCallback(TrainerCallback):
             found, said = patch_of(patch(model, **_settings), TRAINING), f"patched {type(model).__name__}"
         else:
             said = f"{type(model).__name__} is patched already, and keeps its own settings"
+            if _settings["check_recomputation"]:
+                found.configure(dataclasses.replace(found.settings, check_recomputation=True))
         found.reports, found.verifies = True, found.verifies or _verifies
         drop, is_masked = found.settings.drop, callable(found.settings.select)
         said += f". With drop={drop}, the gradient is approximate" if drop or is_masked else ". The gradient is exact"
