@@ -1,90 +1,131 @@
-"""Prints the README's table and draws its plot, from the files in benchmarks/results. It measures nothing."""
+"""Measures the README's figures on this machine, and writes the results, the README's table and its plot.
 
-from __future__ import annotations
+    headline.py run [DATA] [--jobs ...]   measures, and then reports. Run nothing beside it
+    headline.py report                    writes the table and the plot again
+
+DATA is a folder with gsm8k-train.jsonl, gsm8k-test.jsonl and wikitext2-valid.txt. Without it, the models are built from
+configs, 1B to 8B on a GPU, and only times are measured. The README is rewritten only for the default --results.
+"""
 
 import argparse
+import gc
+import re
+import statistics
 from pathlib import Path
-from typing import Any
 
-from matplotlib.figure import Figure
+import jobs
 
-from centrifuge.cli._bench.results import Results, Row
+from centrifuge.cli._bench import harness
+from centrifuge.cli._bench.harness import Results, Row
 
-RESULTS = Path(__file__).with_name("results")
-COLOURS = {"exact": "#9467bd", "filtered": "#1f77b4", "sparse": "#2ca02c", "4-bit": "#ff7f0e"}
-SMALL = "4 layers of SmolLM2-135M"
-# The method, what is timed, and the baseline; then the model, the CPU, the file, and what picks the row.
-FIGURES: dict[tuple[str, str, str], tuple[str, str, str, dict[str, Any]]] = {
-    ("exact", "a step, half of it padding", "stock"): (
-        SMALL,
-        "Xeon, fp32",
-        "compact",
-        {"metric": "step", "baseline": "stock, half padding"},
-    ),
-    ("exact", "TRL's GRPO update", "stock"): (
-        SMALL,
-        "Xeon, fp32",
-        "compact",
-        {"metric": "step", "candidate": "GRPOTrainer"},
-    ),
-    ("filtered", "a step on 4k tokens, half dropped", "stock"): (
-        "4 layers of TinyLlama",
-        "Xeon, fp32",
-        "train",
-        {"metric": "step", "drop": 0.5},
-    ),
-    ("sparse", "first token after 32k", "stock"): (SMALL, "Zen 4", "first-token", {"candidate": "heads"}),
-    ("sparse", "each token after 32k", "stock"): ("SmolLM2-135M", "Zen 4", "decode", {"metric": "token"}),
-    ("4-bit", "a token through the experts", "bf16"): (
-        "1 layer of Qwen3-30B-A3B",
-        "Zen 4",
-        "bof4-model",
-        {"tokens": 1, "baseline": "dense, grouped_mm"},
-    ),
-    **{
-        ("4-bit", "each new token", name): (
-            "SmolLM2-360M",
-            "Zen 4",
-            "bof4-model",
-            {"metric": "token", "candidate": "BOF4", "baseline": baseline},
-        )
-        for name, baseline in {
-            "bf16": "dense",
-            "bitsandbytes": "bitsandbytes NF4",
-            "llama.cpp": "llama.cpp IQ4_NL",
-        }.items()
-    },
+RESULTS, README = Path(__file__).with_name("results") / "headline.json", Path(__file__).parents[1] / "README.md"
+LABELS = {
+    "chat SFT": "chat SFT, eight chats with one system prompt",
+    "DPO": "DPO, four pairs with one system prompt",
+    "GRPO": "GRPO at one sequence a micro-batch, with the sampling",
+    "turns": "SFT with a sample for each of five turns",
+    "filtering": "LoRA on answers alone with `drop=0.5`, to stock's loss",
+    "long prompt": "reading {tokens:,} tokens with sparse attention",
+    "4-bit generation": "a new token with 4-bit weights",
 }
 
 
-def pick(file: str, wanted: dict[str, Any]) -> Row:
-    (row,) = (
-        row
-        for row in Results.read(RESULTS / f"cpu-{file}.json").rows
-        if wanted.items() <= (vars(row) | row.settings).items()
+def _time(samples: list[float]) -> str:
+    seconds = statistics.median(samples)
+    return f"{seconds * 1e3:.0f} ms" if seconds < 1 else f"{seconds:.{int(seconds < 100)}f} s"
+
+
+def _cost(rows: list[Row], rounds: int) -> str:
+    found = {(row.metric, row.baseline): row for row in rows}
+    if row := found.get((jobs.ROWS, jobs.STOCK)):
+        return f"none; {row.ratio['median']:.2f} of the rows are distinct"
+    if row := found.get(("answers found", jobs.STOCK)):
+        return f"finds {row.samples[0]} of {20 * rounds} hidden facts; stock {row.baseline_samples[0]}"
+    if row := found.get(("perplexity", jobs.STOCK)):
+        nf4 = found["perplexity", "NF4"].baseline_samples[0]
+        return f"perplexity {row.samples[0]:.2f}; stock {row.baseline_samples[0]:.2f}, NF4 {nf4:.2f}"
+    return "an approximate gradient" if rows[0].suite == "filtering" else "not measured"
+
+
+def table(results: Results) -> str:
+    lines = ["| job | model | stock | best peer | Centrifuge | over stock | cost in quality |", "|---" * 7 + "|"]
+    for job, label in LABELS.items():
+        if not (rows := [row for row in results.rows if row.suite == job]):
+            continue
+        times = {row.baseline: row for row in rows if row.unit == "seconds" and row.baseline != "exact"}
+        stock = times.pop(jobs.STOCK)
+        peer = max(times.values(), key=lambda row: row.ratio["median"], default=None)
+        cells = (
+            label.format(**stock.settings),
+            stock.settings["model"].removesuffix("-Instruct"),
+            _time(stock.baseline_samples),
+            f"{_time(peer.baseline_samples)}, {peer.baseline}" if peer else "",
+            _time(stock.samples),
+            "**{median:.2f}** ({min:.2f}\N{EN DASH}{max:.2f})".format(**stock.ratio),
+            _cost(rows, len(stock.samples)),
+        )
+        lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines) + "\n"
+
+
+def plot(results: Results, path: Path) -> None:
+    """A step can take no less of stock's time than the share of its rows that are distinct."""
+    from matplotlib.figure import Figure
+
+    axes = (figure := Figure(figsize=(6.4, 3.6), layout="constrained")).subplots()
+    axes.plot((0, 100), (1, 0), "--", color="grey", label="the limit: each distinct row once")
+    if rows := [row for row in results.rows if row.suite == "sharing"]:
+        xs = [100 * row.settings["shared"] * (1 - 1 / row.settings["batch"]) for row in rows]
+        axes.plot(xs, [row.ratio["median"] for row in rows], "o-", label="eight sequences with one prefix")
+        axes.fill_between(xs, *([row.ratio[end] for row in rows] for end in ("min", "max")), alpha=0.2)
+    for row in (row for row in results.rows if row.metric == jobs.ROWS):
+        step = next(x for x in results.rows if (x.suite, x.metric, x.baseline) == (row.suite, "step", jobs.STOCK))
+        axes.plot(*(point := (100 * (1 - row.ratio["median"]), step.ratio["median"])), "s", color="tab:orange")
+        axes.annotate(row.suite, point, (5, 4), textcoords="offset points", size=9)
+    axes.set(xlabel="rows that are copies or padding, %", ylabel="an exact step's time over stock's", ylim=(0, None))
+    axes.set_title(harness.describe(results.hardware), size=9, parse_math=False)
+    axes.legend(fontsize=9)
+    figure.savefig(path, dpi=110)
+
+
+def report(options: argparse.Namespace) -> None:
+    print(text := table(results := Results.read(options.results)), *results.notes, sep="\n")
+    plot(results, options.results.with_suffix(".png"))
+    if options.results == RESULTS:
+        page = re.sub(
+            r"^\| job \|.*\n(\|.*\n)+", lambda _: text, README.read_text(encoding="utf-8"), flags=re.MULTILINE
+        )
+        with harness.replacing(README) as partial:
+            partial.write_text(page, encoding="utf-8")
+
+
+def run(options: argparse.Namespace) -> None:
+    """Jobs that are named take the place of their rows in a file from this machine."""
+    device = harness.pick_device(options.device)
+    results = (
+        Results.read(options.results) if options.jobs and options.results.exists() else Results.now(device, [], [])
     )
-    return row
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--plot", type=Path, default=RESULTS / "headline.png")
-    figure = Figure(figsize=(8, 3.3), layout="constrained")
-    axes = figure.subplots()
-    print("| method | what is timed | shape | CPU | against | time |\n|---|---|---|---|---|---|")
-    for y, ((method, what, baseline), (model, cpu, file, wanted)) in enumerate(FIGURES.items()):
-        median, low, high = (pick(file, wanted).ratio[key] for key in ("median", "min", "max"))
-        print(f"| {method} | {what} | {model} | {cpu} | {baseline} | {median:.2f}\N{MULTIPLICATION SIGN} |")
-        axes.barh(y, median, xerr=[[median - low], [high - median]], color=COLOURS[method], capsize=2)
-        axes.text(high + 0.03, y, f"{median:.2f}", va="center", size=9)
-    labels = [f"{method}: {what} / {baseline}" for method, what, baseline in FIGURES]
-    axes.set_yticks(range(len(labels)), labels, size=9)
-    axes.invert_yaxis()
-    axes.margins(x=0.1)
-    axes.axvline(1, color="grey", linestyle="--", linewidth=1)
-    axes.set_xlabel("time over the baseline's, on two CPU cores; lower is better", size=9)
-    figure.savefig(parser.parse_args().plot, dpi=110)
+    if results.hardware != harness.hardware(device):
+        raise SystemExit(f"{options.results} is from another machine; run all jobs, or name other --results")
+    if options.data is None and options.results == RESULTS:
+        raise SystemExit("The README's figures need DATA. For models from configs, name other --results")
+    harness.keep_freed_memory()
+    for name in options.jobs or jobs.JOBS:
+        results.update(jobs.measure(name, device, options.data, options.rounds))
+        results.write(options.results)
+        gc.collect()
+    report(options)
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--results", type=Path, default=RESULTS)
+    commands = parser.add_subparsers(required=True)
+    commands.add_parser("report").set_defaults(action=report)
+    (running := commands.add_parser("run")).set_defaults(action=run)
+    running.add_argument("data", type=Path, nargs="?")
+    running.add_argument("--jobs", nargs="+", choices=jobs.JOBS)
+    running.add_argument("--rounds", type=int, default=3)
+    running.add_argument("--device")
+    arguments = parser.parse_args()
+    arguments.action(arguments)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from centrifuge.cli._bench import llama_cpp
+from centrifuge.cli._bench.harness import llama_cpp
 
 GROUP = 64
 Rounded = Callable[[str, Tensor], Tensor]

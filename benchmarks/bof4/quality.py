@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import argparse
 import copy
-import json
 import math
 from pathlib import Path
 from typing import Any
@@ -22,12 +21,9 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import centrifuge
-from centrifuge._bof4 import products
-from centrifuge.cli import _quantize
-from centrifuge.cli._bench import cases
-from centrifuge.cli._shared import layouts, machine
+from centrifuge.cli._bench import harness
 
-FORMAT = {"format": "centrifuge-bof4-quality", "version": 1}
+FORMAT = "centrifuge-bof4-quality"
 ROWS, LENGTH, CALIBRATION = 6, 1024, 16384
 PLAIN = {"search": False, "outlier_quantile": None}
 METHODS: dict[str, dict[str, Any]] = {
@@ -47,10 +43,7 @@ TARGETS = {"default": (0.75, 0.6), "calibrated, same kind": (None, 0.33), "calib
 
 
 def read(path: Path) -> dict[tuple[str, str], dict[str, Any]]:
-    records = [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
-    if any(not FORMAT.items() <= record.items() for record in records):
-        raise SystemExit(f"{path} is not in {FORMAT}")
-    return {(record["model"], record["method"]): record for record in records}
+    return {(run["model"], run["method"]): run for run in harness.Log(path, FORMAT).read()}
 
 
 def predictions(model: Any, rows: Tensor) -> list[Tensor]:
@@ -64,14 +57,14 @@ def scores(ours: list[Tensor], dense: list[Tensor], rows: Tensor) -> dict[str, f
 
 
 def run(options: argparse.Namespace) -> None:
-    device = machine.pick_device(None)
-    products.FUSED_ROWS[products.INT8] = LENGTH  # as if each token were decoded
+    device = harness.pick_device(None)
+    harness.as_if_decoding(LENGTH)
     for size in options.model:
         name = MODELS[size]
         stock = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device)
         tokenizer = AutoTokenizer.from_pretrained(name)
         text, other = (
-            torch.tensor(tokenizer.encode("\n\n".join(layouts.documents(path)), verbose=False), device=device)
+            torch.tensor(tokenizer.encode("\n\n".join(harness.documents(path)), verbose=False), device=device)
             for path in (options.text, options.other)
         )
         if len(text) < ROWS * (LENGTH + 1) + CALIBRATION or len(other) < CALIBRATION:
@@ -91,12 +84,11 @@ def run(options: argparse.Namespace) -> None:
                 found = scores(predictions(model, rows), dense, rows) | {"bits": peers.BITS, "error": error}
             elif method in METHODS:
                 config, sample = centrifuge.BOF4Config(**METHODS[method]), samples.get(method.partition(", ")[2])
-                with _quantize.tallying() as tallies:
-                    model = centrifuge.quantize(cases.twin(stock), config, calibration=sample)
-                totals = _quantize.total(tallies.values())
+                with harness.tallying() as tallies:
+                    model = centrifuge.quantize(harness.twin(stock), config, calibration=sample)
+                totals = harness.total(tallies.values())
                 found = scores(predictions(model, rows), dense, rows) | {"bits": totals.bits, "error": totals.error}
-            with options.results.open("a") as file:
-                file.write(json.dumps(FORMAT | {"model": size, "method": method} | found) + "\n")
+            harness.Log(options.results, FORMAT).add({"model": size, "method": method} | found)
 
 
 def against(value: float, baseline: float, target: float | None) -> str:
@@ -125,7 +117,7 @@ def main() -> None:
         running.add_argument(name, type=Path, help="UTF-8 text or JSON Lines")
     running.add_argument("--model", nargs="+", choices=MODELS, default=("135M", "360M"))
     options = parser.parse_args()
-    machine.keep_freed_memory()
+    harness.keep_freed_memory()
     with torch.no_grad():
         options.action(options)
 

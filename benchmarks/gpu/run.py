@@ -6,7 +6,6 @@ import os
 import tarfile
 import threading
 import time
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -15,9 +14,7 @@ from typing import NamedTuple
 import torch
 from tqdm import tqdm
 
-from centrifuge.cli._bench import bof4_suites, cases, prefill_suites
-from centrifuge.cli._bench import command as bench_command
-from centrifuge.cli._shared import machine, writing
+from centrifuge.cli._bench import harness
 from gpu.pool import FAILED, HUNG, PASSED, SKIPPED, Job, Outcome, Pool
 
 ARCHIVE = "all.tar.gz"
@@ -34,13 +31,7 @@ def _prepare(rehearsal: bool) -> None:
     importlib.import_module("gpu.stages")
     importlib.import_module("transformers.models.llama.modeling_llama")
     if rehearsal:
-        warnings.filterwarnings("ignore", "Centrifuge expects no gain")
-        tiny = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
-        for shape in (cases.TINYLLAMA, cases.SMOLLM2, cases.SMOLLM2_360M):
-            shape.update(tiny, vocab_size=64 * shape["num_hidden_layers"])
-        cases.QWEN3_5_4B.update(tiny, head_dim=16, linear_num_key_heads=1, linear_num_value_heads=2, vocab_size=2048)
-        bof4_suites.SHAPE, prefill_suites.HEADS, bench_command._LEAST_SECONDS = (32, 64), (2, 1, 16), 0
-        bof4_suites.EXPERTS, bof4_suites.HIDDEN, bof4_suites.INNER = 16, 64, 32
+        harness.gpu_jobs.shrink_for_rehearsal()
 
 
 class Run:
@@ -89,15 +80,15 @@ class Run:
 
     def _archive(self) -> None:
         files = sorted(path for path in self.folder.rglob("*") if path.is_file() and path.name != ARCHIVE)
-        with writing.replacing(self.folder / ARCHIVE) as partial, tarfile.open(partial, "w:gz") as archive:
+        with harness.replacing(self.folder / ARCHIVE) as partial, tarfile.open(partial, "w:gz") as archive:
             for path in files:
                 archive.add(path, path.relative_to(self.folder))
 
     def all(self, stages: dict[str, Stage], end: float) -> bool:
         """Whether every case passed."""
         self.folder.mkdir(parents=True, exist_ok=True)
-        versions = ", ".join(f"{name} {version}" for name, version in machine.versions().items())
-        summary, passed = [machine.describe(machine.hardware(self.device)), versions], True
+        versions = ", ".join(f"{name} {version}" for name, version in harness.versions().items())
+        summary, passed = [harness.describe(harness.hardware(self.device)), versions], True
         summary += ["This is a rehearsal at tiny sizes. Its figures mean nothing."] * self.is_rehearsal
         print(*summary, sep="\n", flush=True)
         try:

@@ -10,8 +10,6 @@ Scores do not depend on the machine's load and times do, so the two are measured
 from __future__ import annotations
 
 import argparse
-import datetime
-import json
 import math
 import statistics
 from collections import defaultdict
@@ -23,11 +21,10 @@ import torch
 from tabulate import tabulate
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from centrifuge.cli._bench import cases
-from centrifuge.cli._bench.results import Results, Row
-from centrifuge.cli._shared import machine
+from centrifuge.cli._bench import harness
+from centrifuge.cli._bench.harness import Results, Row
 
-FORMAT = {"format": "centrifuge-prefill-study", "version": 1}
+FORMAT = "centrifuge-prefill-study"
 METHODS = "paper", "pooled", "heads", "window only"
 RECALL = "needle, end", "keys, end", "needle, midst", "keys, midst"
 PLOTTED = "135M", 8192
@@ -43,11 +40,7 @@ Record = dict[str, Any]
 
 
 def read(folder: Path) -> list[Record]:
-    path = folder / "scores.jsonl"
-    records = [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
-    if any(not FORMAT.items() <= record.items() for record in records):
-        raise SystemExit(f"{path} is not in {FORMAT}")
-    return records
+    return harness.Log(folder / "scores.jsonl", FORMAT).read()
 
 
 def settings(size: str, tokens: int, task: str = "") -> list[tuple[str, int]]:
@@ -61,7 +54,7 @@ def run_prompt(
 ) -> list[Record]:
     if job["task"] == "questions":
         found = tasks.questions(model, tokenizer, ids[:-1], job["prompt"], wanted)
-        return [FORMAT | job | {"method": m, "budget": b} | x for (m, b), x in zip(wanted, found, strict=True)]
+        return [job | {"method": m, "budget": b} | x for (m, b), x in zip(wanted, found, strict=True)]
     records, dense = [], None
     for method, budget in dict.fromkeys([("dense", 0)] * (job["task"] == "text") + wanted):
         tasks.use(model, method, budget)
@@ -71,12 +64,12 @@ def run_prompt(
             scores: Record = tasks.text_scores(ours, dense, ids[-tasks.SCORED :])
         else:
             scores = tasks.recall(model, tokenizer, ids[:-1], job["prompt"] + job["tokens"])
-        records.append(FORMAT | job | {"method": method, "budget": budget} | scores)
+        records.append(job | {"method": method, "budget": budget} | scores)
     return [record for record in records if (record["method"], record["budget"]) in wanted]
 
 
 def run(options: argparse.Namespace) -> None:
-    device = machine.pick_device(None)
+    device = harness.pick_device(None)
     for size in options.model:
         name = f"HuggingFaceTB/SmolLM2-{size}-Instruct"
         model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device)
@@ -94,31 +87,29 @@ def run(options: argparse.Namespace) -> None:
                 prompt = ids[job["prompt"] * 20000 :][: job["tokens"] + 1]
                 if len(prompt) <= job["tokens"]:
                     raise SystemExit(f"{options.file} is too short: it needs 105,000 tokens, and has {len(ids):,}")
-                lines = [json.dumps(record) + "\n" for record in run_prompt(model, tokenizer, prompt, job, wanted)]
-                with (options.folder / "scores.jsonl").open("a") as file:
-                    file.write("".join(lines))
+                found = run_prompt(model, tokenizer, prompt, job, wanted)
+                harness.Log(options.folder / "scores.jsonl", FORMAT).add(*found)
                 print(job, flush=True)
 
 
 def time_methods(options: argparse.Namespace) -> None:
     """On four layers of the plotted model's shape: times do not depend on the weights."""
-    device, seconds = machine.pick_device(None), defaultdict(list)
-    case = cases.Case(device, torch.float32, 1, PLOTTED[1], 4, ())
-    model = cases.llama(case, cases.SMOLLM2).eval()
-    ids = cases.tokens(case, model)
+    device, seconds = harness.pick_device(None), defaultdict(list)
+    case = harness.Case(device, torch.float32, 1, PLOTTED[1], 4, ())
+    model = harness.llama(case, harness.SMOLLM2).eval()
+    ids = torch.randint(model.config.vocab_size, (1, case.tokens), device=device)
     for done in range(6):
         for setting in settings(*PLOTTED)[:: (-1) ** done]:
             tasks.use(model, *setting)
-            start = machine.now(device)
+            start = harness.now(device)
             model(ids, logits_to_keep=1)
-            seconds[setting].append(machine.now(device) - start)
+            seconds[setting].append(harness.now(device) - start)
     size, dense = {"dtype": "float32", "batch": 1, "tokens": case.tokens, "layers": 4}, seconds.pop(("dense", 0))[1:]
     rows = [
         Row("first-token", size | {"budget": b, "candidate": m}, "first token", "seconds", s[1:], "dense", dense, None)
         for (m, b), s in seconds.items()
     ]
-    created = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
-    Results(created, machine.hardware(device), machine.versions(), [], rows).write(options.folder / "times.json")
+    Results.now(device, rows, []).write(options.folder / "times.json")
 
 
 def summary(records: list[Record]) -> Record:
@@ -158,7 +149,7 @@ def plot(found: dict[tuple[Any, ...], Record], folder: Path) -> None:
                 axes.annotate(str(budget), point, xytext=(3, 4), textcoords="offset points", fontsize=7)
         axes.set(xlabel="speed-up of the whole prefill", ylabel=label, ylim=(0, 105 if "%" in label else None))
     figure.axes[0].legend(fontsize=8)
-    title = f"SmolLM2-{PLOTTED[0]}-Instruct, {PLOTTED[1]:,} tokens, by budget; {machine.describe(times.hardware)}"
+    title = f"SmolLM2-{PLOTTED[0]}-Instruct, {PLOTTED[1]:,} tokens, by budget; {harness.describe(times.hardware)}"
     figure.suptitle(title, fontsize=9, parse_math=False)
     figure.savefig(folder / "study.png", dpi=110)
 
@@ -206,7 +197,7 @@ def main() -> None:
     commands.choices["run"].add_argument("file", type=Path, help="UTF-8 text")
     commands.choices["run"].add_argument("--model", nargs="+", choices=("135M", "360M"), default=("135M", "360M"))
     options = parser.parse_args()
-    machine.keep_freed_memory()
+    harness.keep_freed_memory()
     with torch.no_grad():
         options.action(options)
 

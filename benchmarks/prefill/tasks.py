@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import DynamicCache
 
 import centrifuge
-from centrifuge._hf.cache import cache_argument
+from centrifuge.cli._bench.harness import cache_argument
 
 SCORED, TAIL = 512, 128
 DEPTHS = 0.1, 0.3, 0.5, 0.7, 0.9

@@ -6,6 +6,7 @@ DPO prefers a question's own answer to another's, and GRPO rewards digits. Each 
 """
 
 import argparse
+import json
 import statistics
 import tempfile
 from pathlib import Path
@@ -18,7 +19,6 @@ from settings import MODEL
 from transformers import AutoModelForCausalLM, PrinterCallback
 
 import centrifuge
-from centrifuge.cli._shared.reading import records
 
 BATCHES = 2
 
@@ -55,7 +55,8 @@ if __name__ == "__main__":
     parser.add_argument("file", type=Path)
     parser.add_argument("--select", default="sample")
     arguments = parser.parse_args()
-    pairs = [(f"Question: {x['question']}\nAnswer:", f" {x['answer']}") for _, x in records(arguments.file)][:64]
+    problems = map(json.loads, arguments.file.read_bytes().splitlines()[:64])
+    pairs = [(f"Question: {x['question']}\nAnswer:", f" {x['answer']}") for x in problems]
     preferences = [{"prompt": p, "chosen": a, "rejected": pairs[i - 1][1]} for i, (p, a) in enumerate(pairs)]
     runs: dict[str, Any] = {
         "SFT": ([{"prompt": p, "completion": a} for p, a in pairs], {}, {"per_device_train_batch_size": 4}),

@@ -12,10 +12,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import datetime
 import functools
-import itertools
-import json
 import math
 import statistics
 from pathlib import Path
@@ -23,23 +20,19 @@ from typing import Any
 
 import torch
 from filelock import FileLock, Timeout
-from settings import DROPS, SETTINGS, Curve
+from settings import DROPS, SETTINGS, steps_to
 from tabulate import tabulate
 
-from centrifuge.cli._bench.results import Results, Row
-from centrifuge.cli._shared import machine
+from centrifuge.cli._bench import harness
+from centrifuge.cli._bench.harness import Results, Row
 
-FORMAT = {"format": "centrifuge-race", "version": 1}
+FORMAT = "centrifuge-race"
 TUNING, SEEDS = 0, (1, 2, 3)
 LONGER = 1.25  # a filtered run's steps, over the others'
 
 
 def read(folder: Path, **wanted: Any) -> list[dict[str, Any]]:
-    path = folder / "races.jsonl"
-    records = [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
-    if any(not FORMAT.items() <= record.items() for record in records):
-        raise SystemExit(f"{path} is not in {FORMAT}")
-    return [record for record in records if wanted.items() <= record.items()]
+    return harness.Log(folder / "races.jsonl", FORMAT).read(**wanted)
 
 
 def final(folder: Path, name: str, setting: Any, method: str, rate: float, seed: int = TUNING) -> float:
@@ -48,8 +41,7 @@ def final(folder: Path, name: str, setting: Any, method: str, rate: float, seed:
     if not read(folder, **key):
         steps = round(setting.steps * (LONGER if method == "filtered" and seed != TUNING else 1))
         curve = [[done, round(x, 5)] for done, x in setting.curve(method, rate, seed, steps)]
-        with (folder / "races.jsonl").open("a") as file:
-            print(json.dumps(FORMAT | key | {"curve": curve}), file=file)
+        harness.Log(folder / "races.jsonl", FORMAT).add(key | {"curve": curve})
         print(key, curve[-1], flush=True)
     found = setting.sign * dict(read(folder, **key)[0]["curve"])[setting.steps]
     return math.inf if math.isnan(found) else found
@@ -73,17 +65,7 @@ def time_steps(options: argparse.Namespace) -> None:
     for name in options.setting:
         stock = (seconds := SETTINGS[name](options.data).seconds()).pop("stock")
         rows += [Row("race", {"setting": name}, m, "seconds", x, "stock", stock, None) for m, x in seconds.items()]
-    created, notes = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"), ["whole steps, in fp32"]
-    found = Results(created, machine.hardware(torch.device("cpu")), machine.versions(), notes, rows)
-    found.write(options.folder / "race-times.json")
-
-
-def steps_to(curve: Curve, goal: float, sign: int) -> float:
-    """The first crossing, between two checks by a straight line."""
-    for (before, high), (after, low) in itertools.pairwise([curve[0], *curve]):
-        if sign * low <= sign * goal:
-            return after if after == before else before + (after - before) * (high - goal) / (high - low)
-    return math.inf
+    Results.now(torch.device("cpu"), rows, ["whole steps, in fp32"]).write(options.folder / "race-times.json")
 
 
 def _share(x: float) -> str:
@@ -127,7 +109,7 @@ def report(options: argparse.Namespace) -> None:
         axes.legend(fontsize=8)
     headers = ["setting", "method", "rate", "a step", "quality at equal steps", "time to the goal", "by seed", "target"]
     print(tabulate(lines, headers, "github", disable_numparse=True))
-    figure.suptitle(f"Means of three seeds; {machine.describe(times.hardware)}", fontsize=9, parse_math=False)
+    figure.suptitle(f"Means of three seeds; {harness.describe(times.hardware)}", fontsize=9, parse_math=False)
     figure.savefig(options.folder / "race.png", dpi=110)
 
 
@@ -140,6 +122,6 @@ if __name__ == "__main__":
         command.add_argument("data", type=Path)
         command.add_argument("--setting", nargs="+", choices=SETTINGS, default=list(SETTINGS))
     commands.add_parser("report").set_defaults(run=report)
-    machine.keep_freed_memory()
+    harness.keep_freed_memory()
     arguments = parser.parse_args()
     arguments.run(arguments)

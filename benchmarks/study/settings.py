@@ -9,6 +9,7 @@ import functools
 import importlib.metadata
 import itertools
 import json
+import math
 import random
 import runpy
 import statistics
@@ -18,15 +19,23 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 import centrifuge
-from centrifuge._training.model import scoring
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 DROPS = {"exact": 0, "filtered": 0.5}
 Curve = list[list[float]]  # pairs of steps done and the quality then
+
+
+def steps_to(curve: Curve, goal: float, sign: int) -> float:
+    """The first crossing, between two checks by a straight line."""
+    for (before, high), (after, low) in itertools.pairwise([curve[0], *curve]):
+        if sign * low <= sign * goal:
+            return after if after == before else before + (after - before) * (high - goal) / (high - low)
+    return math.inf
 
 
 class Supervised:
@@ -177,7 +186,9 @@ class Noise(Supervised):
     @functools.cached_property
     def reference_losses(self) -> Tensor:
         pieces = self.parts[0].split(self.BATCH)
-        return torch.cat([scoring.losses(self.reference, ids, ids.roll(-1, 1), {}, "auto") for ids in pieces])
+        with torch.no_grad():
+            losses = [F.cross_entropy(self.reference(x).logits.mT, x.roll(-1, 1), reduction="none") for x in pieces]
+        return torch.cat(losses)
 
     def batches(self, method: str, seed: int) -> Iterator[dict[str, Tensor]]:
         rows, generator = self.parts[method == "reference"], torch.Generator().manual_seed(seed)

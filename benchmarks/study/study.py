@@ -10,8 +10,6 @@ A run's loss does not depend on the machine's load and its time does, so the two
 from __future__ import annotations
 
 import argparse
-import datetime
-import json
 import statistics
 import time
 from collections import defaultdict
@@ -24,27 +22,22 @@ import training
 from filelock import FileLock, Timeout
 from tabulate import tabulate
 
-from centrifuge.cli._bench.results import Results, Row
-from centrifuge.cli._shared import machine as shared_machine
+from centrifuge.cli._bench import harness
+from centrifuge.cli._bench.harness import Results, Row
 
-FORMAT = {"format": "centrifuge-study", "version": 1}
+FORMAT = "centrifuge-study"
 SEEDS = 0, 1, 2
 RULES = "sample", "random", "loss", "entropy", "excess_loss"
 
 # (method, steps, held-out sequences). 14 and 40 dense steps have the FLOPs of the filtered runs, and 48 the time.
 PLANS = {
-    "long": [("dense", 40, 64), ("dense", 48, 64), ("sample", 60, 64), ("floor 0.3", 60, 64)],
+    "long": [("dense", 40, 64), ("dense", 48, 64), ("sample", 60, 64)],
     "rules": [("dense", 14, 16), *((method, 21, 16) for method in ("dense", "masked", *RULES))],
-    "schedules": [(method, 60, 64) for method in training.SCHEDULES],
 }
 
 
 def read_losses(folder: Path) -> list[dict[str, Any]]:
-    path = folder / "losses.jsonl"
-    records = [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
-    if any(not FORMAT.items() <= record.items() for record in records):
-        raise SystemExit(f"{path} is not in {FORMAT}")
-    return records
+    return harness.Log(folder / "losses.jsonl", FORMAT).read()
 
 
 def train(options: argparse.Namespace) -> None:
@@ -56,8 +49,7 @@ def train(options: argparse.Namespace) -> None:
                 with FileLock(options.folder / ".locks" / "-".join(map(str, key.values())), timeout=0):
                     if not any(key.items() <= record.items() for record in read_losses(options.folder)):
                         loss = training.train(tuple(options.files), method, steps, seed, held_out, options.autocast)
-                        with (options.folder / "losses.jsonl").open("a") as file:
-                            print(json.dumps(FORMAT | key | {"loss": round(loss, 5)}), file=file)
+                        harness.Log(options.folder / "losses.jsonl", FORMAT).add(key | {"loss": round(loss, 5)})
                         print(key, loss, flush=True)
             except Timeout:
                 continue  # another process has it
@@ -78,9 +70,8 @@ def time_steps(options: argparse.Namespace) -> None:
         Row("study", settings, method, "seconds", seconds[method][2:], "dense", seconds["dense"][2:], None)
         for method in list(runs)[1:]
     ]
-    created = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
-    machine, notes = shared_machine.hardware(torch.device("cpu")), ["whole steps with AdamW, after two to warm up"]
-    Results(created, machine, shared_machine.versions(), notes, rows).write(options.folder / "times.json")
+    notes = ["whole steps with AdamW, after two to warm up"]
+    Results.now(torch.device("cpu"), rows, notes).write(options.folder / "times.json")
 
 
 def step_seconds(times: Results, method: str) -> float:
@@ -133,7 +124,7 @@ def report(options: argparse.Namespace) -> None:
         axes.margins(x=0.15)
     named = {label: line for axes in figure.axes for line, label in zip(*axes.get_legend_handles_labels(), strict=True)}
     figure.legend(named.values(), named, loc="outside lower center", ncols=5, fontsize=9)
-    timed = f"steps timed in {times.rows[0].settings['dtype']} on {shared_machine.describe(times.hardware)}"
+    timed = f"steps timed in {times.rows[0].settings['dtype']} on {harness.describe(times.hardware)}"
     figure.suptitle(f"SmolLM2-135M, half of the tokens dropped; {timed}", fontsize=9)
     figure.savefig(options.folder / "study.png", dpi=110)
 
@@ -150,6 +141,6 @@ if __name__ == "__main__":
     (command := commands.add_parser("time")).set_defaults(run=time_steps)
     command.add_argument("file", type=Path)
     commands.add_parser("report").set_defaults(run=report)
-    shared_machine.keep_freed_memory()
+    harness.keep_freed_memory()
     arguments = parser.parse_args()
     arguments.run(arguments)

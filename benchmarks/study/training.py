@@ -7,7 +7,6 @@ import statistics
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -15,21 +14,17 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import centrifuge
-from centrifuge._training.filtering import rules
-from centrifuge.cli._shared.layouts import documents
+from centrifuge.cli._bench import harness
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 BATCH, TOKENS, RATE, WARM_UP = 4, 256, 2e-4, 5
 SET_ASIDE = 64  # sequences held out; as many again train the reference model
-# `sample` with another floor under its score than 0.1, or with a schedule that drops half on average.
-SCHEDULES = {"falling, floor 0.3": (0.75, 0.25), "rising, floor 0.3": (0.25, 0.75)}
-FLOORS = dict.fromkeys(["floor 0.3", *SCHEDULES], 0.3)
 
 
 @functools.cache
 def packed(path: Path) -> Tensor:
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    ids = tokenizer(tokenizer.eos_token.join(documents(path)), verbose=False)["input_ids"]
+    ids = tokenizer(tokenizer.eos_token.join(harness.documents(path)), verbose=False)["input_ids"]
     return torch.tensor(ids[: len(ids) // TOKENS * TOKENS]).view(-1, TOKENS)
 
 
@@ -50,23 +45,20 @@ def token_losses(model: nn.Module, ids: Tensor) -> Tensor:
 
 
 class Run:
-    """`method` is "dense", "masked", a name in SCHEDULES or FLOORS, or a rule of `centrifuge.patch`."""
+    """`method` is "dense", "masked", or a rule of `centrifuge.patch`."""
 
     def __init__(self, method: str, steps: int, autocast: bool) -> None:
         self.model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32, use_cache=False).train()
         self.method, self.autocast = method, autocast
-        if method in SCHEDULES:
-            centrifuge.patch(self.model, centrifuge.DropSchedule(*SCHEDULES[method], steps=steps))
-        elif method not in ("dense", "masked"):
-            centrifuge.patch(self.model, 0.5, "sample" if method in FLOORS else method)
+        if method not in ("dense", "masked"):
+            centrifuge.patch(self.model, 0.5, method)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), RATE, fused=True)
         self.schedule = torch.optim.lr_scheduler.LambdaLR(
             self.optimizer, lambda done: min((done + 1) / WARM_UP, (steps - done) / max(steps - WARM_UP, 1))
         )
 
     def step(self, ids: Tensor, **extra: Any) -> None:
-        floor = mock.patch.object(rules, "_FLOOR", FLOORS.get(self.method, rules._FLOOR))
-        with floor, torch.autocast("cpu", torch.bfloat16, enabled=self.autocast):
+        with torch.autocast("cpu", torch.bfloat16, enabled=self.autocast):
             if self.method == "masked":  # the higher half of the losses, with a dense backward
                 losses = token_losses(self.model, ids)
                 loss = losses[losses > losses[:, :-1].median()].mean()

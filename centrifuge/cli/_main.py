@@ -33,8 +33,7 @@ _SUITES = (
     "train",
     "attention",
     "checkpointing",
-    "lora",
-    "hybrid",
+    "recomputation",
     "peers",
     "memory",
     "host",
@@ -49,7 +48,6 @@ _SUITES = (
     "experts",
     "generate",
     "quantize",
-    "serve",
 )
 _DTYPES = ("bfloat16", "float16", "float32")
 

@@ -41,6 +41,13 @@ def _setting(row: Row) -> str:
     return f"budget {row.settings['budget']}" if "budget" in row.settings else ""
 
 
+def _rate(row: Row) -> str:
+    """Ours, for a kernel."""
+    units = {"operations": (1e12, "TFLOP/s"), "dense operations": (1e12, "TFLOP/s as if dense"), "bytes": (1e9, "GB/s")}
+    seconds = statistics.median(row.samples)
+    return "".join(f"{row.settings[x] / seconds / n:.3g} {unit}" for x, (n, unit) in units.items() if x in row.settings)
+
+
 def line(row: Row) -> list[object]:
     ratio, verdict, medians = row.ratio, "", map(statistics.median, (row.baseline_samples, row.samples))
     if row.target is not None:
@@ -53,6 +60,7 @@ def line(row: Row) -> list[object]:
         row.metric,
         _setting(row),
         *(f"{1 / x:.1f} tokens/s" if row.metric == "token" else amount(x, row.unit) for x in medians),
+        _rate(row),
         f"{ratio['median']:.3f}",
         f"{ratio['min']:.3f}-{ratio['max']:.3f} ({len(row.samples)})",
         verdict,
@@ -78,6 +86,7 @@ def text(results: Results) -> str:
         setting,
         "baseline",
         "ours",
+        "our rate",
         "ratio",
         "range (rounds)",
         "target",

@@ -200,7 +200,7 @@ def test_the_command_calibrates_alike_on_any_form_of_a_file(saved_model, tmp_pat
 
 def test_the_command_refuses_and_leaves_nothing(saved_model, tmp_path, capsys, monkeypatch):
     def fill_the_disk(self, folder):
-        folder.mkdir()
+        (folder / "config.json").touch()
         raise OSError("No space left")
 
     monkeypatch.setattr(PreTrainedModel, "save_pretrained", fill_the_disk)

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import json
 import re
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -13,12 +12,13 @@ from models import build, grouped
 
 from centrifuge._bof4 import on_cpu
 from centrifuge._quoka import on_cpu as quoka_on_cpu
+from centrifuge._training.model import recomputation
 from centrifuge._training.ops import spans_cpu, spans_merged
+from centrifuge.cli import _report
 from centrifuge.cli._bench import bof4_suites, cases, compact_suite, exact_suite, host_suite, peers, suites
 from centrifuge.cli._bench import command as bench_command
 from centrifuge.cli._bench.results import Results
 from centrifuge.cli._main import main
-from centrifuge.cli._serve import command as serve_command
 from centrifuge.cli._shared import machine
 from centrifuge.kernels import _tuning
 
@@ -52,10 +52,9 @@ def bench(folder, *arguments, device="cpu"):
 
 def test_each_suite_skips_rows_and_names_its_baseline(tmp_path, spy):
     backward = spy(spans_cpu, "backward")
-    found = {(r.suite, r.baseline, r.metric): r for r in bench(tmp_path, "checkpointing", "lora", "memory").rows}
-    assert len(backward) == 4 * 2 * 2  # candidates, layers, and the warm-up
+    found = {(r.suite, r.baseline, r.metric): r for r in bench(tmp_path, "checkpointing", "memory").rows}
+    assert len(backward) == 3 * 2 * 2  # candidates, layers, and the warm-up
     assert all(15 <= len(call[0]) <= 17 for call in backward)
-    assert ("lora", "stock LoRA", "step") in found
     assert found["memory", "filtered", "peak above gradients"].settings["candidate"] == "filtered, mask ahead"
     saved = found["checkpointing", "stock checkpointing", "saved activations"]
     assert saved.baseline_samples == [pytest.approx(2 * 32 * 64 * 4, rel=0.02)]  # the input of each layer
@@ -140,10 +139,10 @@ def test_an_option_that_no_suite_reads_is_refused(arguments, capsys):
 
 
 def test_targets_hold_for_the_standard_case_alone():
-    case, stock = bench_command._standard("lora", torch.device("cpu")), cases.Candidate("stock LoRA", dict)
+    case, stock = bench_command._standard("peers", torch.device("cpu")), cases.Candidate("torch.compile", dict)
     samples = {(stock, "step"): [2.0], (cases.Candidate("filtered", dict, 0.5, (stock,)), "step"): [1.0]}
-    assert [row.target for row in bench_command._rows("lora", case, samples)] == [0.75]
-    assert [row.target for row in bench_command._rows("lora", dataclasses.replace(case, layers=1), samples)] == [None]
+    assert [row.target for row in bench_command._rows("peers", case, samples)] == [0.72]
+    assert [row.target for row in bench_command._rows("peers", dataclasses.replace(case, layers=1), samples)] == [None]
 
 
 @pytest.mark.parametrize(
@@ -197,33 +196,18 @@ def test_the_bof4_suites_compare_like_with_like(tmp_path, monkeypatch, capsys, s
     assert main(["report", str(out), "--plot", str(tmp_path / "plot.png")]) == 0
 
 
-@pytest.mark.exhaustive
-@pytest.mark.skipif(bool(serve_command.missing()), reason="the server cannot start")
-def test_the_serve_suite_starts_each_server_and_stops_it(tmp_path, monkeypatch):
-    started, popen = [], subprocess.Popen
-    monkeypatch.setattr(subprocess, "Popen", lambda *a, **k: started.append(popen(*a, **k)) or started[-1])
-    rows = bench(tmp_path, "serve", "--budget", "8").rows
-    assert [(r.settings["candidate"], r.metric, r.baseline) for r in rows] == [
-        (name, metric, "unpatched server")
-        for name in ("--quoka", "--bof4", "--quoka --bof4")
-        for metric in ("first token", "token")
-    ]
-    servers = [process for process in started if "serve" in process.args]
-    assert [" ".join(x.args[7:-2]) for x in servers] == [
-        "",
-        "--quoka --budget 8",
-        "--bof4",
-        "--quoka --budget 8 --bof4",
-    ]
-    assert None not in [x.returncode for x in servers]
-    assert not Path(servers[0].args[4]).exists()
-    assert main(["report", str(tmp_path / "results.json"), "--plot", str(tmp_path / "plot.png")]) == 0
+def test_the_recomputation_suite_checks_one_candidate(tmp_path, spy):
+    sums = spy(recomputation, "checksums")
+    rows = [row for row in bench(tmp_path, "recomputation").rows if row.metric == "step"]
+    assert [row.baseline for row in rows] == [suites.UNCHECKED, suites.TO_THE_END]
+    assert len(sums) == 2 * 2 * (1 + len(rows[0].samples))  # layers, runs of each, and the warm-up
 
 
-def test_the_serve_suite_says_what_it_lacks(monkeypatch, capsys):
-    monkeypatch.setattr(serve_command, "missing", lambda: "it needs uvicorn")
-    assert main(["bench", "--suite", "serve"]) == 0
-    assert "serve: not measured, as it needs uvicorn" in capsys.readouterr().out
+def test_a_kernels_rate_is_its_own_work_over_its_time(tmp_path, capsys):
+    (row,) = bench(tmp_path, "attention", "--drop", "0").rows
+    assert row.settings["operations"] == 5 * 2 * (32 * 33 / 2) * cases.TINYLLAMA["hidden_size"]
+    row.samples, row.settings["operations"] = [2.0], 3e12
+    assert "1.5 TFLOP/s" in _report.line(row)
 
 
 def test_version_1_results_open_whole(tmp_path, capsys):
@@ -299,11 +283,3 @@ def test_the_tree_suite_times_both_kinds_of_kernel(tmp_path, spy):
     )
     assert {len(call[0]) for call in own} == {len(call[0]) for call in merged} == {40 + 3 * 16}
     assert len(Results.read(out).rows) == 3
-
-
-def test_the_hybrid_suite_counts_the_backwards_gemms(tmp_path, monkeypatch):
-    small = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 16, "vocab_size": 2048, "linear_num_key_heads": 2}
-    monkeypatch.setattr(suites, "QWEN3_5_4B", cases.QWEN3_5_4B | small | {"linear_num_value_heads": 2})
-    with pytest.warns(UserWarning, match="linear layers and MLPs"):  # its first layers have no attention
-        (row,) = (row for row in bench(tmp_path, "hybrid").rows if row.metric == suites.GEMMS)
-    assert 0.45 < row.samples[0] / row.baseline_samples[0] < 0.6

@@ -9,9 +9,7 @@ import random
 import shutil
 import tracemalloc
 
-import pyarrow
 import pytest
-from pyarrow import parquet
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
@@ -19,6 +17,8 @@ from centrifuge.cli._compare import samples
 from centrifuge.cli._main import main
 from centrifuge.cli._shared import layouts, reading, tokenizing
 from centrifuge.cli._shared.errors import UsageError
+
+pyarrow, parquet = map(pytest.importorskip, ("pyarrow", "pyarrow.parquet"))
 
 TEMPLATE = (
     "{% for x in tools or [] %}({{ x.function.name }}){% endfor %}{% for m in messages %}<{{ m.role }}>{{ m.content }}"

@@ -22,7 +22,8 @@ from gpu.pool import FAILED, HUNG, LEFT_OUT, PASSED, Job, Pool
 
 pytest.importorskip("triton")
 
-from gpu import stages, tune
+from centrifuge.cli._bench.gpu import tune
+from gpu import stages
 
 ROOT = Path(__file__).parents[2]
 ENOUGH = "torch", "triton", "transformers", "accelerate", "numpy", "pytest"
@@ -58,9 +59,12 @@ def test_the_rehearsal_runs_every_stage_with_every_optional_package_hidden(tmp_p
     assert '"kernel": "logits_gradient"' in files["compile.log"]
     assert "test_top_k_is_a_stable_sort" in files["tests.log"]
     assert re.search(r"filtered: a round takes .* The host's share is \d+%", files["profile.log"])
-    assert [row.suite for row in Results.read(out / "headline.json").rows if row.metric != "peak memory"] == [
+    assert [row.suite for row in Results.read(out / "kernels.json").rows if row.metric != "peak memory"] == [
         *("train", "train", "prefill", "prefill", "prefill", "prefill", "bof4")
     ]
+    whole = Results.read(out / "headline.json")
+    assert {row.suite for row in whole.rows} == {"long prompt", "4-bit generation", "sharing"}
+    assert "GRPO: not measured, as it needs trl and datasets and greenlet" in whole.notes
     exact = Results.read(out / "exact.json")
     assert all("with compiled layers" in row.baseline or row.suite == "tree" for row in exact.rows)
     assert (len(exact.rows) > 1, "Liger: not measured, as its kernels need a GPU" in exact.notes) == (True, True)
@@ -74,8 +78,8 @@ def test_the_stages_fit_the_budget_with_the_headline_cases_first():
     import gpu_check
 
     assert sum(stage.seconds for stage in stages.STAGES.values()) <= gpu_check.BUDGET_SECONDS < 8 * 60
-    assert list(stages.STAGES)[:4] == ["compile", "doctor", "exact", "headline"]
-    assert [case.split()[0] for case in stages.HEADLINE[:3]] == ["train", "prefill", "bof4"]
+    assert list(stages.STAGES)[:5] == ["compile", "doctor", "exact", "kernels", "headline"]
+    assert [case.split()[0] for case in stages.KERNELS[:3]] == ["train", "prefill", "bof4"]
 
 
 def test_a_case_that_fails_dies_or_hangs_costs_that_case_alone():

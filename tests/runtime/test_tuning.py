@@ -59,7 +59,7 @@ def test_a_gpu_reads_the_table_that_ships_for_it_under_any_of_its_names(use, tmp
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("backend", [TRITON])
 def test_every_tile_size_that_tuning_tries_is_right(backend):
-    from gpu import tune
+    from centrifuge.cli._bench.gpu import tune
 
     device = torch.device(device_of(backend))
     q, k = (torch.randn(1, heads, 300, 16, device=device).half() for heads in (2, 1))

@@ -6,6 +6,7 @@ import warnings
 import pytest
 import torch
 from backends import relative_error, results
+from faults import Flip
 from micro_batches import cached_rows, completions
 from models import (
     build,
@@ -204,3 +205,17 @@ def test_layers_that_run_in_parts(kind):
     stock = tiny(kind).cuda()
     inputs = {name: x.cuda() for name, x in grouped().items()}
     assert mixer_oracle(centrifuge.patch(copy.deepcopy(stock), 0.5), stock, **inputs) < 5e-3
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_a_recomputed_layer_has_the_same_bits(family):
+    model = centrifuge.patch(checkpointed(build(family).cuda().bfloat16()), check_recomputation=True)
+    optimizer, flip = torch.optim.SGD(model.parameters(), 1e-3), Flip(model.model.layers[1].self_attn.o_proj)
+    batch, flip.bit = {name: x.cuda() for name, x in grouped().items()}, 13
+    for _ in range(4):
+        model(**batch, use_cache=False).loss.backward()
+        optimizer.step()
+    loss, flip.countdown = model(**batch, use_cache=False).loss, 1
+    loss.backward()
+    with pytest.raises(RuntimeError, match=r"cuda:0, model\.layers\.1"):
+        optimizer.step()

@@ -56,7 +56,7 @@ def _nf4(layer: Any) -> nn.Module:
     return peer.to(weight.device).eval()
 
 
-def _nf4_model(model: nn.Module) -> nn.Module:
+def nf4_model(model: nn.Module) -> nn.Module:
     replacing.swap(model, {m: _nf4(m) for m in replacing.choose(model, centrifuge.BOF4Config()).values()})
     return model
 
@@ -96,6 +96,7 @@ def timer(
     case: Case,
     *baselines: Candidate,
     metric: str = "product",
+    work: dict[str, float] | None = None,
 ) -> Candidate:
     """Each call finds its weights cold. On a GPU, one CUDA graph holds a call on every copy."""
     turns, calls = itertools.cycle(layers), len(layers)
@@ -121,7 +122,18 @@ def timer(
             replay()
         return {metric: (now(case.device) - start) / calls / repeats}
 
-    return Candidate(name, run, None, baselines)
+    return Candidate(name, run, None, baselines, work or {})
+
+
+def _work(layer: nn.Module, rows: int, weights: int, share: float = 1) -> dict[str, float]:
+    """With few rows, a product waits for the memory. It uses this `share` of the layer."""
+    size = share * sum(p.nbytes for p in layer.parameters())
+    return {"bytes": size} if rows < 8 else {"operations": 2.0 * rows * weights}
+
+
+def as_if_decoding(rows: int) -> None:
+    """From now on, this many rows go through the kernel that `compute_dtype="int8"` has for a few."""
+    products.FUSED_ROWS[products.INT8] = rows
 
 
 def layer(case: Case, skip: Skip) -> Iterator[Candidate]:
@@ -129,7 +141,8 @@ def layer(case: Case, skip: Skip) -> Iterator[Candidate]:
     x = torch.randn(case.batch * case.tokens, SHAPE[1], dtype=case.dtype, device=case.device)
 
     def candidate(name: str, *baselines: Candidate) -> Candidate:
-        return timer(name, _copies(name, case.device, case.dtype, SHAPE), lambda m: m(x), case, *baselines)
+        layers = _copies(name, case.device, case.dtype, SHAPE)
+        return timer(name, layers, lambda m: m(x), case, *baselines, work=_work(layers[0], len(x), math.prod(SHAPE)))
 
     yield from (baselines := (candidate(_DENSE), *_peer(lambda: candidate(_PEER), skip)))
     yield candidate(_OURS, *baselines)
@@ -143,7 +156,9 @@ def layer(case: Case, skip: Skip) -> Iterator[Candidate]:
             skip(f"BOF4, {name}: not measured, as {reason}")
         else:
             layers, call = _copies(_OURS, case.device, case.dtype, SHAPE), functools.partial(_by_way, way, backend, x)
-            yield timer(f"BOF4, {name}", layers, call, case, *baselines)
+            yield timer(
+                f"BOF4, {name}", layers, call, case, *baselines, work=_work(layers[0], len(x), math.prod(SHAPE))
+            )
 
 
 def _by_way(way: Callable[..., Tensor], backend: str, x: Tensor, layer: BOF4Linear) -> Tensor:
@@ -175,7 +190,8 @@ def experts(case: Case, _: Skip) -> Iterator[Candidate]:
         private.name_experts((each := twin(dense)).config, way)
         baselines.append(timer(f"{_DENSE}, {way}", routes, functools.partial(_routed, each, x, shares), case))
     yield from baselines
-    yield timer(_OURS, routes, functools.partial(_routed, ours, x, shares), case, *baselines)
+    work = _work(ours, count, 3 * CHOSEN * HIDDEN * INNER, min(1, count * CHOSEN / EXPERTS))
+    yield timer(_OURS, routes, functools.partial(_routed, ours, x, shares), case, *baselines, work=work)
 
 
 def _routed(module: nn.Module, x: Tensor, shares: Tensor, ids: Tensor) -> Tensor:
@@ -219,7 +235,7 @@ def generate(case: Case, skip: Skip) -> Iterator[Candidate]:
 
         return Candidate(name, run, None, baselines)
 
-    peer = _peer(lambda: candidate(_PEER, _nf4_model(twin(stock))), skip)
+    peer = _peer(lambda: candidate(_PEER, nf4_model(twin(stock))), skip)
     yield from (baselines := (candidate(_DENSE, stock), *peer, *_llama_cpp(stock, case, skip)))
     yield candidate(_OURS, centrifuge.quantize(twin(stock)), *baselines)
     if case.device.type == "cpu" and native.best_isa():
@@ -237,5 +253,5 @@ def quantize(case: Case, skip: Skip) -> Iterator[Candidate]:
         return {"quantizing": now(case.device) - start}
 
     limit = [Candidate(_LIMIT, lambda: {"quantizing": 30.0})] if case.device.type == "cpu" else []
-    yield from (baselines := (*limit, *_peer(lambda: Candidate(_PEER, functools.partial(run, _nf4_model)), skip)))
+    yield from (baselines := (*limit, *_peer(lambda: Candidate(_PEER, functools.partial(run, nf4_model)), skip)))
     yield Candidate(_OURS, functools.partial(run, centrifuge.quantize), None, baselines)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -39,20 +39,6 @@ SMOLLM2_360M = SMOLLM2 | {
     "num_hidden_layers": 32,
 }
 
-QWEN3_5_4B: dict[str, Any] = {
-    "model_type": "qwen3_5_text",
-    "hidden_size": 2560,
-    "intermediate_size": 9216,
-    "num_attention_heads": 16,
-    "num_key_value_heads": 4,
-    "head_dim": 256,
-    "linear_num_key_heads": 16,
-    "linear_num_value_heads": 32,
-    "num_hidden_layers": 32,
-    "vocab_size": 248320,
-    "tie_word_embeddings": True,
-}
-
 FILTERED, STOCK = "filtered", "stock SDPA"
 
 Skip = Callable[[str], None]  # told what could not be measured, and why
@@ -77,6 +63,7 @@ class Candidate:
     run: Callable[[], dict[str, float]]
     drop: float | None = None
     baselines: tuple[Candidate, ...] = ()
+    work: dict[str, float] = field(default_factory=dict)  # of a kernel's run: its "operations", or the "bytes" it reads
 
 
 def llama(case: Case, shape: dict[str, Any] = TINYLLAMA) -> Any:

@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import datetime
 import gc
 import sys
 import time
@@ -17,7 +16,7 @@ from centrifuge.cli._bench.cases import FILTERED, Candidate, Case, Skip
 from centrifuge.cli._bench.compact_suite import GROUP
 from centrifuge.cli._bench.host_suite import CALL, LAUNCHES
 from centrifuge.cli._bench.results import Results, Row
-from centrifuge.cli._bench.suites import GEMMS, ONE_SEQUENCE_TARGETS, SUITES, TARGETS
+from centrifuge.cli._bench.suites import ONE_SEQUENCE_TARGETS, SUITES, TARGETS
 from centrifuge.cli._bench.trainer_cases import WORK
 from centrifuge.cli._shared import machine, writing
 from centrifuge.cli._shared.errors import UsageError
@@ -92,7 +91,8 @@ def _rows(name: str, case: Case, samples: Samples) -> Iterator[Row]:
         settings = size | ({} if ours.drop is None else {"drop": ours.drop})
         settings |= {"budget": case.budget} if suite.budgeted else {}
         settings |= {} if ours.name == FILTERED else {"candidate": ours.name}
-        unit = "seconds" if metric in _TIMES else "count" if metric in (LAUNCHES, GEMMS, WORK) else "bytes"
+        settings |= ours.work if metric in _TIMES else {}
+        unit = "seconds" if metric in _TIMES else "count" if metric in (LAUNCHES, WORK) else "bytes"
         for theirs in ours.baselines:
             key = case.device.type, name, ours.name, theirs.name, metric, ours.drop or 0
             target = suite.target(name, case, ours.name, theirs.name) if suite.target else targets.get(key)
@@ -131,8 +131,7 @@ def measure(options: argparse.Namespace) -> Results:
     if dtype and dtype.itemsize < _usual_dtype(device).itemsize and set(options.suite) != {"prefill"}:
         notes.append("PyTorch's 16-bit GEMMs can be 100 times slower without AVX-512; for timings, use --dtype float32")
         print(notes[-1], file=sys.stderr)
-    created = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
-    results = Results(created, machine.hardware(device), machine.versions(), notes, [])
+    results = Results.now(device, [], notes)
 
     def skip(note: str) -> None:
         if note not in notes:

@@ -81,10 +81,11 @@ def attention(case: Case, skip: Skip) -> Iterator[Candidate]:
     dense = functools.partial(F.scaled_dot_product_attention, q, k, v, is_causal=True, enable_gqa=True)
     yield from (baselines := tuple(_baselines("attention", case, dense, skip)))
     each = [CHUNK if head % round(1 / HEADS_SHARE) == 0 else FEW_QUERIES for head in range(HEADS[0])]
+    work = {"dense operations": 2.0 * case.tokens * q.numel()}  # of causal attention on all keys, which it stands for
     for rule in _ALL_RULES:
         options: Any = {"rule": rule} if rule in RULES else {"rule": "pooled", "queries": each}
         sparse = functools.partial(centrifuge.ops.quoka_attention, q, k, v, case.budget, **options)
-        yield Candidate(rule, functools.partial(_timed, "attention", case, sparse), None, baselines)
+        yield Candidate(rule, functools.partial(_timed, "attention", case, sparse), None, baselines, work)
 
 
 def first_token(case: Case, skip: Skip) -> Iterator[Candidate]:
@@ -120,7 +121,8 @@ def decode(case: Case, _: Skip) -> Iterator[Candidate]:
         ways["QuoKA"](cache)
     baselines = [timer(name, caches, call, case, metric="attention") for name, call in list(ways.items())[:-1]]
     yield from baselines
-    yield timer("QuoKA", caches, ways["QuoKA"], case, *baselines, metric="attention")
+    read = {"bytes": 3 / 16 * k.numel() * 2 + 2 * k[:, :, :budget].nbytes}  # the index, and the chosen keys and values
+    yield timer("QuoKA", caches, ways["QuoKA"], case, *baselines, metric="attention", work=read)
 
 
 def next_token(case: Case, _: Skip) -> Iterator[Candidate]:

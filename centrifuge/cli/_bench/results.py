@@ -1,8 +1,9 @@
-"""The benchmark result file. Its format is in docs/benchmarks.md."""
+"""The result files of the benchmarks and the studies. docs/formats.md describes them."""
 
 from __future__ import annotations
 
 import dataclasses
+import datetime
 import json
 import statistics
 from collections.abc import Iterator
@@ -11,7 +12,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from centrifuge.cli._shared import writing
+import torch
+
+from centrifuge.cli._shared import machine, writing
 from centrifuge.cli._shared.errors import UsageError
 
 FORMAT, VERSION = "centrifuge-bench", 1
@@ -44,6 +47,17 @@ class Results:
     notes: list[str]
     rows: list[Row]
 
+    @classmethod
+    def now(cls, device: torch.device, rows: list[Row], notes: list[str]) -> Results:
+        created = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+        return cls(created, machine.hardware(device), machine.versions(), notes, rows)
+
+    def update(self, newer: Results) -> None:
+        """Its suites take the place of ours of the same names, and so do the notes that begin with those."""
+        suites = tuple({row.suite for row in newer.rows})
+        self.rows = [row for row in self.rows if row.suite not in suites] + newer.rows
+        self.notes = list(dict.fromkeys([note for note in self.notes if not note.startswith(suites)] + newer.notes))
+
     def write(self, path: Path) -> None:
         text = json.dumps({"format": FORMAT, "version": VERSION, **dataclasses.asdict(self)}, indent=1)
         with writing.replacing(path) as partial:
@@ -58,6 +72,26 @@ class Results:
     def of(cls, data: dict[str, Any]) -> Results:
         rows = [Row(**{f.name: row[f.name] for f in dataclasses.fields(Row) if f.init}) for row in data["rows"]]
         return cls(data["created"], data["hardware"], data["versions"], data["notes"], rows)
+
+
+@dataclass(frozen=True)
+class Log:
+    """A study's runs, one JSON object a line, to which several processes may add."""
+
+    path: Path
+    format: str
+    version: int = 1
+
+    def read(self, **wanted: Any) -> list[dict[str, Any]]:
+        """The runs that have these values."""
+        runs = [json.loads(line) for line in self.path.read_bytes().splitlines()] if self.path.exists() else []
+        if any((run.get("format"), run.get("version")) != (self.format, self.version) for run in runs):
+            raise SystemExit(f"{self.path} is not in version {self.version} of {self.format}")
+        return [run for run in runs if wanted.items() <= run.items()]
+
+    def add(self, *runs: dict[str, Any]) -> None:
+        with self.path.open("a", encoding="utf-8") as file:
+            file.write("".join(json.dumps({"format": self.format, "version": self.version} | x) + "\n" for x in runs))
 
 
 @contextmanager

@@ -1,7 +1,6 @@
 """What `centrifuge bench` measures of training, its targets, and the list of all suites. See docs/benchmarks.md."""
 
 import functools
-import importlib.util
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils.checkpoint import set_checkpoint_early_stop
 
 import centrifuge
 from centrifuge._training.options import TRIAL_DROP
@@ -20,12 +19,10 @@ from centrifuge.cli._bench import (
     exact_suite,
     host_suite,
     prefill_suites,
-    serve_suite,
     tree_suite,
 )
 from centrifuge.cli._bench.cases import (
     FILTERED,
-    QWEN3_5_4B,
     SMOLLM2,
     SMOLLM2_360M,
     STOCK,
@@ -43,9 +40,8 @@ from centrifuge.cli._shared.machine import Peak, now, peak_memory, timed_step
 
 AHEAD, WITH_LIGER = "filtered, mask ahead", "filtered, Liger's layers"
 COMPILED, LIGER = "torch.compile", "Liger"
-CHECKPOINTED, LORA = "stock checkpointing", "stock LoRA"
-_aten = torch.ops.aten
-GEMMS = "backward GEMM operations"
+CHECKPOINTED = "stock checkpointing"
+CHECKED, UNCHECKED, TO_THE_END = "check_recomputation", "unchecked", "unchecked, with the last op recomputed"
 SAVED, ABOVE = "saved activations", compact_suite.ABOVE
 
 # (device, suite, candidate, baseline, metric, drop): the highest ratio, at the default size.
@@ -61,7 +57,6 @@ TARGETS: dict[tuple[Any, ...], float] = {
     ("cpu", "train", FILTERED, STOCK, "step", 0.5): 0.67,
     ("cpu", "attention", FILTERED, STOCK, "backward", 0.5): 0.50,
     ("cpu", "checkpointing", FILTERED, CHECKPOINTED, "step", 0.5): 0.65,
-    ("cpu", "lora", FILTERED, LORA, "step", 0.5): 0.75,
     ("cpu", "peers", FILTERED, COMPILED, "step", 0.5): 0.72,
     ("cuda", "train", FILTERED, STOCK, "backward", 0.5): 0.55,
     ("cuda", "train", FILTERED, STOCK, "step", 0.5): 0.70,
@@ -77,7 +72,7 @@ TARGETS: dict[tuple[Any, ...], float] = {
             ("train", FILTERED, STOCK, "peak memory", 0.5): 1.0,
             ("train", FILTERED, STOCK, "step", 0.0): 1.03,
             ("checkpointing", FILTERED, CHECKPOINTED, SAVED, 0.5): 1.3,
-            ("hybrid", FILTERED, STOCK, GEMMS, 0.5): 0.55,
+            ("recomputation", CHECKED, TO_THE_END, "step", 0.0): 1.03,
             ("memory", FILTERED, STOCK, ABOVE, 0.5): 0.4,
             ("memory", AHEAD, FILTERED, ABOVE, 0.5): 0.65,
             ("host", FILTERED, STOCK, "step", 0.5): 2.0,
@@ -105,15 +100,6 @@ def _saved_by_layers(model: Any, ids: Tensor) -> dict[str, float]:
     with model.model.norm.register_forward_pre_hook(total), torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
         model(input_ids=ids, labels=ids, use_cache=False)
     return {SAVED: totals[0]}
-
-
-def _gemms(model: Any, ids: Tensor) -> dict[str, float]:
-    """Without the batched products inside attention and a mixer."""
-    loss = model(input_ids=ids, labels=ids, use_cache=False).loss
-    with FlopCounterMode(display=False) as counter:
-        loss.backward()
-    model.zero_grad()
-    return {GEMMS: sum(counter.get_flop_counts()["Global"].get(op, 0) for op in (_aten.mm, _aten.addmm))}
 
 
 @dataclass
@@ -151,25 +137,25 @@ def _train(case: Case, _: Skip) -> Iterator[Candidate]:
     return _against(STOCK, llama(case), case)
 
 
-def _hybrid(case: Case, _: Skip) -> Iterator[Candidate]:
-    return _against(STOCK, llama(case, QWEN3_5_4B), case, _gemms)
-
-
-def _checkpointing(case: Case, _: Skip) -> Iterator[Candidate]:
+def _checkpointed(case: Case) -> Any:
     stock = llama(case)
     enable = getattr(stock, "activation_checkpointing_enable", None) or stock.gradient_checkpointing_enable  # in 5.17
     enable({"use_reentrant": False})
-    return _against(CHECKPOINTED, stock, case, _saved_by_layers)
+    return stock
 
 
-def _lora(case: Case, skip: Skip) -> Iterator[Candidate]:
-    if importlib.util.find_spec("peft") is None:
-        skip("LoRA: not measured, as peft is not installed")
-        return
-    from peft import LoraConfig, get_peft_model
+def _checkpointing(case: Case, _: Skip) -> Iterator[Candidate]:
+    return _against(CHECKPOINTED, _checkpointed(case), case, _saved_by_layers)
 
-    adapter = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
-    yield from _against(LORA, get_peft_model(llama(case), adapter), case)
+
+def _recomputation(case: Case, _: Skip) -> Iterator[Candidate]:
+    """A checkpoint stops before a layer's last op, unless it is told not to. The check needs that op."""
+    stock = _checkpointed(case)
+    ids, whole = tokens(case, stock), functools.partial(set_checkpoint_early_stop, False)
+    usual = Candidate(UNCHECKED, _Step(centrifuge.patch(twin(stock)), ids))
+    to_the_end = Candidate(TO_THE_END, _Step(centrifuge.patch(twin(stock)), ids, around=whole))
+    checked = _Step(centrifuge.patch(twin(stock), check_recomputation=True), ids)
+    yield from (usual, to_the_end, Candidate(CHECKED, checked, 0.0, (usual, to_the_end)))
 
 
 def _with_liger(model: nn.Module, ids: Tensor, fused_loss: bool) -> _Step:
@@ -232,8 +218,11 @@ def _attention(case: Case, _: Skip) -> Iterator[Candidate]:
     out = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
     yield (baseline := Candidate(STOCK, functools.partial(run, out)))
     for drop in case.drops:
-        out = centrifuge.ops.filtered_attention(q, k, v, rank >= drop * case.tokens)
-        yield Candidate(FILTERED, functools.partial(run, out), drop, (baseline,))
+        out = centrifuge.ops.filtered_attention(q, k, v, keep := rank >= drop * case.tokens)
+        # A kept query has three products with each key that it sees, and two more with a kept one.
+        pairs = (keep * (3 * torch.arange(1, case.tokens + 1, device=case.device) + 2 * keep.cumsum(1))).sum()
+        work = {"operations": 2.0 * int(pairs) * TINYLLAMA["hidden_size"]}
+        yield Candidate(FILTERED, functools.partial(run, out), drop, (baseline,), work)
 
 
 @dataclass(frozen=True)
@@ -262,8 +251,7 @@ SUITES = {
         _attention, (TRIAL_DROP, 0.25, 0.75), (TRAINING_TOKENS, 512, 1024, 2048, 8192, 16384), layers=None
     ),
     "checkpointing": Suite(_checkpointing),
-    "lora": Suite(_lora),
-    "hybrid": Suite(_hybrid, lengths=(1024,), layers=(4, 8)),
+    "recomputation": Suite(_recomputation, (0.0,), (512,), rounds=(9, 9), compiles=True),
     "peers": Suite(_peers, compiles=True),
     "memory": Suite(_memory, layers=(SMOLLM2["num_hidden_layers"],) * 2, rounds=(1, 1)),
     "host": Suite(
@@ -325,13 +313,4 @@ SUITES = {
     "experts": Suite(bof4_suites.experts, (), (1, 16), None, (7, 7), gpu_lengths=(4096,), **_BOF4),
     "generate": Suite(bof4_suites.generate, (), (32,), (SMOLLM2_360M["num_hidden_layers"],) * 2, (3, 3), **_BOF4),
     "quantize": Suite(bof4_suites.quantize, (), (1,), (SMOLLM2_360M["num_hidden_layers"],) * 2, (2, 2), **_BOF4),
-    "serve": Suite(
-        serve_suite.serve,
-        (),
-        (8192, 128),
-        (SMOLLM2["num_hidden_layers"],) * 2,
-        compiles=True,
-        gpu_batch=1,
-        budgeted=True,
-    ),
 }

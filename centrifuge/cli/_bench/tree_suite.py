@@ -59,9 +59,11 @@ def tree(case: Case, skip: Skip) -> Iterator[Candidate]:
         works[FLEX] = _flex(spans, inputs)
     else:
         skip(f"{FLEX}: not measured, as it has no backward on a CPU")
-    peers = tuple(Candidate(name, functools.partial(_timed, work, device)) for name, work in works.items())
+    peers = tuple(Candidate(name, functools.partial(_timed, each, device)) for name, each in works.items())
     yield from peers
+    pairs = int((spans.ends - every).sum())  # each has two products in the forward, and five in the backward
+    work = {"operations": 2.0 * 7 * pairs * heads[0] * dim}
     own = by(Attention(spans, dim**-0.5, None, backend).own_kernels())
-    yield Candidate(OWN, functools.partial(_timed, own, device), 0.0, peers)
+    yield Candidate(OWN, functools.partial(_timed, own, device), 0.0, peers, work)
     whole = _by_autograd(functools.partial(shared_attention, index=index), inputs)
-    yield Candidate(TREE, functools.partial(_timed, whole, device), 0.0, peers[:1])
+    yield Candidate(TREE, functools.partial(_timed, whole, device), 0.0, peers[:1], work)

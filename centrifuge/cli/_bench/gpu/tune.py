@@ -26,9 +26,9 @@ from centrifuge._training.packing.shared import as_tree
 from centrifuge.cli._bench import bof4_suites, prefill_suites
 from centrifuge.cli._bench import command as bench_command
 from centrifuge.cli._bench.cases import TINYLLAMA, llama, tokens, twin
+from centrifuge.cli._bench.gpu import variants
 from centrifuge.cli._shared.machine import now, timed_step
 from centrifuge.kernels import _tuning
-from gpu import variants
 
 _MARGIN = 0.97  # a smaller gain may be noise
 _TOLERANCE = 2e-2
@@ -71,8 +71,8 @@ def _ahead_of_the_host(device: torch.device, work: Callable[[], object]) -> Call
     return graph.replay
 
 
-def _alike(device: torch.device, ours: Work, theirs: Work, graphs: bool = True) -> float:
-    """Both must give the same result."""
+def _checked_ratio(device: torch.device, ours: Work, theirs: Work, graphs: bool = True) -> float:
+    """The time of ours over theirs. Both must give the same result."""
     try:
         got, want = ours().float(), theirs().float()
     except OutOfResources:
@@ -89,7 +89,7 @@ def _with_setting(build: Callable[[torch.device], Work], device: torch.device, k
         with _tuning.trying(device, {knob.name: value}):
             return work()
 
-    return _alike(device, changed, work, graphs=getattr(build, "func", None) is not _tree)
+    return _checked_ratio(device, changed, work, graphs=getattr(build, "func", None) is not _tree)
 
 
 def _qkv(device: torch.device, heads: variants.Heads, batch: int, length: int) -> list[Tensor]:
@@ -128,7 +128,7 @@ def _tree(shared: float, device: torch.device) -> Work:
     @torch.enable_grad()
     def step() -> Tensor:
         spans = spans_for(*(_tuning.setting(device, f"attention.{x}", None) for x in ("merged", "varlen")))
-        out = tree_attention(*inputs, spans, heads[2] ** -0.5, backend="triton")
+        out = tree_attention(inputs[0], inputs[1], inputs[2], spans, heads[2] ** -0.5, backend="triton")
         return torch.cat(torch.autograd.grad(out, inputs, inputs[0].detach()), 1)
 
     return step
@@ -136,15 +136,15 @@ def _tree(shared: float, device: torch.device) -> Work:
 
 def _prefill(heads: variants.Heads, device: torch.device) -> Work:
     length, budget = (32768, 1024) if device.type == "cuda" else (200, 8)
-    inputs = [x.contiguous() for x in _qkv(device, heads, 1, length)]
-    return partial(centrifuge.ops.quoka_attention, *inputs, budget, rule="pooled", backend="triton")
+    q, k, v = (x.contiguous() for x in _qkv(device, heads, 1, length))
+    return partial(centrifuge.ops.quoka_attention, q, k, v, budget, rule="pooled", backend="triton")
 
 
 def _sparse_over_dense(rule: str, device: torch.device, _: Knob, length: int) -> float:
     """With the host's time, which is what a short prompt waits for."""
-    inputs = [x.contiguous() for x in _qkv(device, prefill_suites.HEADS, 1, length)]
-    sparse = partial(centrifuge.ops.quoka_attention, *inputs, rule=rule, backend="triton")
-    dense = partial(F.scaled_dot_product_attention, *inputs, is_causal=True, enable_gqa=True)
+    q, k, v = (x.contiguous() for x in _qkv(device, prefill_suites.HEADS, 1, length))
+    sparse = partial(centrifuge.ops.quoka_attention, q, k, v, rule=rule, backend="triton")
+    dense = partial(F.scaled_dot_product_attention, q, k, v, is_causal=True, enable_gqa=True)
     sparse(), dense()
     return _ratio(device, sparse, dense)
 
@@ -159,7 +159,8 @@ def _products(shape: tuple[int, int], count: int, way: Any, backend: str, device
 
 def _fused_over_dense(device: torch.device, _: Knob, count: int) -> float:
     ways = bof4_products.fused_linear, bof4_products.dense_linear
-    return _alike(device, *(_products(bof4_suites.SHAPE, count, way, "triton", device) for way in ways))
+    fused, dense = (_products(bof4_suites.SHAPE, count, way, "triton", device) for way in ways)
+    return _checked_ratio(device, fused, dense)
 
 
 def _cuda_over_triton(device: torch.device, _: Knob, count: int) -> float:
@@ -167,7 +168,7 @@ def _cuda_over_triton(device: torch.device, _: Knob, count: int) -> float:
         print(f"not measured, as {reason}")
         return math.inf
     product = partial(_products, bof4_suites.SHAPE, count, bof4_products.fused_linear)
-    return _alike(device, product("cuda", device), product("triton", device))
+    return _checked_ratio(device, product("cuda", device), product("triton", device))
 
 
 def _patched_over_stock(device: torch.device, _: Knob, length: int) -> float:
@@ -184,7 +185,7 @@ def _patched_over_stock(device: torch.device, _: Knob, length: int) -> float:
 
 
 def fastest(_: Knob, ratios: Ratios) -> Any:
-    return min((value for value, ratio in ratios.items() if ratio < _MARGIN), key=ratios.get, default=None)
+    return min((value for value, ratio in ratios.items() if ratio < _MARGIN), key=ratios.__getitem__, default=None)
 
 
 def always_faster(knob: Knob, ratios: Ratios) -> bool | None:

@@ -1,7 +1,7 @@
 """Where a benchmark's time goes: to each kernel, and to the host."""
 
 import statistics
-from collections import Counter
+from collections import Counter, defaultdict
 
 import torch
 from torch.profiler import ProfilerActivity
@@ -32,7 +32,7 @@ def show(suite: str, case: Case) -> None:
     """The host's share is the part of a round, timed without the profiler, in which no kernel runs."""
     for candidate in bench_command._warmed_up(suite, case, print):
         whole = statistics.median(_seconds(candidate, case.device) for _ in range(3))
-        launches, times = _kernels(candidate, case.device), Counter[str]()
+        launches, times = _kernels(candidate, case.device), defaultdict[str, float](float)
         for name, seconds in launches:
             times[name] += seconds
         counts, busy = Counter(name for name, _ in launches), sum(times.values())
@@ -40,5 +40,5 @@ def show(suite: str, case: Case) -> None:
             f"{candidate.name}: a round takes {whole * 1e3:.2f} ms, and its {len(launches)} launches "
             f"{busy * 1e3:.2f} ms. The host's share is {max(0, 1 - busy / whole):.0%}."
         )
-        for name, seconds in times.most_common():
+        for name, seconds in sorted(times.items(), key=lambda x: -x[1])[:]:
             print(f"{seconds * 1e3:10.3f} ms {counts[name]:6} x {seconds / counts[name] * 1e6:9.1f} us  {name[:120]}")

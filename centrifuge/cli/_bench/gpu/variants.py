@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import centrifuge
 from centrifuge._bof4 import products, storage
@@ -20,6 +19,7 @@ from centrifuge._quoka import op as quoka_op
 from centrifuge._quoka.heads import queries_of
 from centrifuge._quoka.options import BUDGET, HEADS, RULES, decode_rule, model_rule
 from centrifuge._quoka.reference import Softmax
+from centrifuge._runtime.private import TorchDispatchMode
 from centrifuge._training.filtering.replay.plan import lessons
 from centrifuge._training.filtering.replay.plan.fuse import fuse
 from centrifuge._training.filtering.replay.plan.kernel import Kernel
@@ -95,11 +95,12 @@ def fused(shape: dict[str, Any]) -> None:
         warnings.filterwarnings("error", "Centrifuge")
         centrifuge.patch(model, 0.5, backend="reference")(tokens(case, model), use_cache=False)
     ((learnt,),) = (lesson.plans.values() for lesson in lessons.known.values())
+    assert not isinstance(learnt, str), learnt
     for kernel in fuse(learnt.plan.program):
         if isinstance(kernel, Kernel):
             accesses = [node.detail for node in kernel.nodes.values() if node.op in ("load", "store")]
             dtypes = {(x.kind, x.number): x.dtype for x in accesses}
-            counts = {"result": kernel.results, "stored": kernel.loads, "gathered": kernel.gathers}
+            counts: dict[str, Any] = {"result": kernel.results, "stored": kernel.loads, "gathered": kernel.gathers}
             tensors = [_empty(1, dtype=dtypes[kind, i]) for kind, each in counts.items() for i in range(len(each))]
             OnTriton(kernel)(rows.count, rows.index, tensors, *[rows.keep.numel()] * len(kernel.gathers))
 
@@ -154,7 +155,7 @@ def codes(shape: tuple[int, int], dtype: torch.dtype = BF16, block: int = 64) ->
 
 def of_the_benchmarks() -> dict[str, Callable[[], None]]:
     """By name: the suite, and then the part."""
-    part, found = functools.partial, {}
+    part, found = functools.partial, dict[str, Callable[[], None]]()
     for suite, shape in {"train": TINYLLAMA, "memory": SMOLLM2, "host": NARROW}.items():
         found[f"{suite}: attention"] = part(attention, heads_of(shape))
         found[f"{suite}: fused ops"] = part(fused, shape)
@@ -168,13 +169,13 @@ def of_the_benchmarks() -> dict[str, Callable[[], None]]:
     for count in (1, 16, 32):
         found[f"bof4: {count} rows"] = part(product, bof4_suites.SHAPE, count, True)
     found["bof4: codes"] = part(codes, bof4_suites.SHAPE)
-    for name, shape in {
+    for name, size in {
         "up": (2 * bof4_suites.INNER, bof4_suites.HIDDEN),
         "down": (bof4_suites.HIDDEN, bof4_suites.INNER),
     }.items():
         for way, call in {"one token": (8, False), "many": (4096, False), "gradient": (4096, True)}.items():
-            found[f"experts: {name}, {way}"] = part(experts, shape, *call)
+            found[f"experts: {name}, {way}"] = part(experts, size, *call)
     hidden, wide = SMOLLM2_360M["hidden_size"], SMOLLM2_360M["intermediate_size"]
-    for shape in ((wide, hidden), (hidden, wide)):
-        found |= {f"generate: {count} rows of {shape[1]}": part(product, shape, count, False) for count in (1, 16)}
+    for size in ((wide, hidden), (hidden, wide)):
+        found |= {f"generate: {count} rows of {size[1]}": part(product, size, count, False) for count in (1, 16)}
     return found
