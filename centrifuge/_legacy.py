@@ -52,7 +52,7 @@ def holder(name: str) -> Any:
             return pickles.Gone()
 
         def __call__(self, *args: Any, **kwargs: Any) -> Any:
-            """Where another library has wrapped it since."""
+            """Calls the stock method, for another library that has wrapped this wrapper since."""
             own = getattr(type(self.module), "generate" if name == "_Generate" else "forward").__get__(self.module)
             return (self.previous or own)(*args, **kwargs)
 

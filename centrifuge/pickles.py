@@ -36,7 +36,10 @@ def _tidy(model: nn.Module) -> None:
 
 
 def patch_when_loaded(model: nn.Module, stored: dict[str, Any]) -> None:
-    """This is called while the model's attributes are being read, and acts once they are set."""
+    """Patches a model that is being unpickled.
+
+    It is called while the attributes are read, and acts once they are set.
+    """
     if stored["version"] > VERSION:
         raise ValueError(f"This model was pickled in format {stored['version']}; upgrade Centrifuge to load it.")
     waiting = vars(model).setdefault(_WAITING, [])

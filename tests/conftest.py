@@ -17,10 +17,10 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"
 
-from centrifuge._training.filtering.replay.plan import lessons
+from centrifuge._training.filtering.replay.plan import cache as plan_cache
 from centrifuge._training.ops.passes import Attention
 
-SHARED_LESSONS = lessons.known
+SHARED_PLANS = plan_cache.known
 
 
 def pytest_configure():
@@ -58,7 +58,7 @@ def pytest_runtest_setup(item):
     torch.manual_seed(0)
     # Tests share the plans that they learn, unless they watch a first step or tamper with one.
     watching = "monkeypatch" in item.fixturenames or item.path.stem in ("test_plans", "test_guard", "test_cost")
-    lessons.known = {} if watching else SHARED_LESSONS
+    plan_cache.known = {} if watching else SHARED_PLANS
 
 
 @pytest.fixture
@@ -92,7 +92,7 @@ def spy(monkeypatch):
 
         return call
 
-    monkeypatch.setattr(lessons, "learn", unseen(lessons.learn))
+    monkeypatch.setattr(plan_cache, "build", unseen(plan_cache.build))
     monkeypatch.setattr(Attention, "received", unseen(Attention.received))
 
     def watch(owner, name):

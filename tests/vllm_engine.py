@@ -15,6 +15,7 @@ import torch
 from models import build
 from transformers import DynamicCache
 
+from centrifuge._bof4 import on_cpu
 from centrifuge._hf.cache import cache_argument
 
 if importlib.util.find_spec("vllm") is None:
@@ -65,6 +66,13 @@ if not ON_GPU:
 
 class Worker:
     """Named to vLLM, so that the process of each rank imports this module."""
+
+    def count_grouped_products(self):
+        self.calls, stock = [], on_cpu.grouped
+        on_cpu.grouped = lambda *args: self.calls.append(None) or stock(*args)
+
+    def grouped_products(self):
+        return len(self.calls)
 
     def stored_rows(self):
         named = self.get_model().named_parameters()

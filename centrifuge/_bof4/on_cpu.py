@@ -31,7 +31,10 @@ def _matrix(packed: Packed, columns: int) -> Any:
 
 @functools.cache
 def gemm_dtype(dtype: torch.dtype) -> torch.dtype:
-    """Without instructions for 16-bit products, PyTorch's fp32 GEMM is several times faster than its others."""
+    """The dtype for the dense GEMM.
+
+    Without instructions for 16-bit products, PyTorch's fp32 GEMM is several times faster than its others.
+    """
     features = torch.cpu.get_capabilities()
     native = features.get("avx512_bf16" if dtype == torch.bfloat16 else "amx_fp16")
     return dtype if native or features["architecture"] != "x86_64" else torch.float32

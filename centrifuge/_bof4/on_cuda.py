@@ -41,12 +41,17 @@ def declines(device: torch.device, dtype: torch.dtype) -> str | None:
 
 
 def is_preferred(device: torch.device, dtype: torch.dtype) -> bool:
-    """Only on a GPU whose tuning table has found this kernel to be right, and faster than Triton's."""
+    """Whether "auto" takes the CUDA kernel: only on a GPU whose tuning table found it right, and faster than
+    Triton's.
+    """
     return _tuning.setting(device, "bof4.cuda", False) and declines(device, dtype) is None
 
 
 class Product(on_cpu.Product):
-    """For 1 to 16 rows of x. It loads 16 bytes at a time, so x is padded to whole blocks, and aligned."""
+    """The CUDA product for 1 to 16 rows of x.
+
+    It loads 16 bytes at a time, so x is padded to whole blocks, and aligned.
+    """
 
     def __init__(self, packed: Packed, columns: int, dtype: torch.dtype) -> None:
         self._padding = packed.codes.shape[1] * 2 * packed.codes.shape[2] - columns

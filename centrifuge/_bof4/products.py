@@ -209,7 +209,10 @@ def again(x: Tensor, tensors: Sequence[Tensor], bias: Tensor | None, backend: st
 
 
 def operands(packed: Packed) -> list[Tensor]:
-    """For an op, as `make_fx` takes no subclass of Parameter. Until then they keep the ids that a tape knows."""
+    """The tensors for an op, as `make_fx` takes no subclass of Parameter.
+
+    Until then they keep the ids that a tape knows.
+    """
     if torch.compiler.is_compiling() or Parameter not in type(packed.codes).__mro__[1:] or not private.is_traced():
         return packed.tensors()
     with private.outside_dispatch_modes():

@@ -66,7 +66,7 @@ def _column_sizes(weight: Tensor) -> Tensor:
 
 
 def _column_scales(weight: Tensor, moments: Tensor | None, limit: float) -> tuple[Tensor, Tensor]:
-    """Their bits, and a guess at how much errors count in the scaled columns.
+    """The bits of the column scales, and a guess at how much errors count in the scaled columns.
 
     A trained layer meets its largest inputs with its smallest columns, which a block's scale would round coarsely.
     The scales are at most 1, so that no input overflows.

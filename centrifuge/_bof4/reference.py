@@ -49,7 +49,7 @@ class Method:
     largest: float  # scale
 
     def threshold(self, count: int) -> float:
-        """In standard deviations, for a block of `count` weights."""
+        """The size from which a weight is an outlier, in standard deviations, for a block of `count` weights."""
         return math.inf if self.quantile is None else NormalDist().inv_cdf((1 + self.quantile ** (1 / count)) / 2)
 
     def limits(self, weight: Tensor) -> tuple[float, float, float]:

@@ -34,13 +34,13 @@ def part(packed: Packed, index: int, count: int) -> Packed:
 
 
 def _outliers(packed: Packed) -> tuple[Tensor, Tensor, Tensor]:
-    """Their counts, columns and values, without a spare entry."""
+    """The outliers' counts by row, their columns and their values, without a spare entry."""
     total = int(packed.outlier_starts[-1])
     return packed.outlier_starts.diff().long(), packed.outlier_columns[:total], packed.outlier_values[:total]
 
 
 def rows(packed: Packed, chosen: Tensor) -> Packed:
-    """Of a stack, choose equally many from each matrix."""
+    """The chosen rows, as a matrix of their own. Of a stack, choose equally many from each matrix."""
     counts, places, values = _outliers(packed)
     counts = counts[chosen]
     shifts = (packed.outlier_starts[chosen] - (counts.cumsum(0) - counts)).repeat_interleave(counts)

@@ -20,7 +20,7 @@ _KIND = operator.attrgetter("dtype", "shape", "device")
 
 
 def shapes(rows: int, columns: int, block: int, outliers: int, groups: int = 0) -> tuple[tuple[int, ...], ...]:
-    """With no `groups`, there are no column scales."""
+    """The shapes of a layer's tensors. With no `groups`, there are no column scales."""
     blocks, last = -(-columns // block), [(int(groups), columns, 2)] if groups else []
     return (rows, blocks, block // 2), (rows, blocks, 2), (16,), (rows + 1,), (outliers,), (outliers, 2), *last
 
@@ -38,7 +38,7 @@ def header(packed: Packed, columns: int, experts: int = 0) -> Tensor:
 
 
 def names_of(header: Tensor) -> tuple[str, ...]:
-    """Those of the tensors that go with this header, and its own."""
+    """The names of the tensors that go with this header, and its own."""
     return NAMES if header.shape == (6,) and header[5] else NAMES[:-1]
 
 

@@ -38,7 +38,10 @@ class Frozen(nn.Parameter):
 
 
 class Trainable(Frozen):
-    """Of a weight that nobody has frozen, and that will train once it is dequantized. A class survives every copy."""
+    """A parameter of a weight that nobody has frozen, and that will train once it is dequantized.
+
+    A class survives every copy.
+    """
 
 
 def hold(module: nn.Module, prefix: str, packed: Packed, trainable: bool) -> None:
@@ -48,7 +51,7 @@ def hold(module: nn.Module, prefix: str, packed: Packed, trainable: bool) -> Non
 
 
 def mark(module: nn.Module) -> None:
-    """After a loader has put plain parameters there."""
+    """Gives the 4-bit tensors their class back, after a loader has put plain parameters there."""
     for p in parameters_of(module).values():
         if type(p) is nn.Parameter and not p.is_floating_point():
             p.__class__ = Trainable

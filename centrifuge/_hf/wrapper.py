@@ -68,7 +68,10 @@ class Wrapper:
         return True
 
     def remove(self) -> None:
-        """If something has wrapped this wrapper since, it stays, and only passes calls on."""
+        """Puts the stock method back.
+
+        If something has wrapped this wrapper since, it stays, and only passes calls on.
+        """
         self.active = False
         while isinstance(top := vars(self.module).get(self.method), Wrapper) and not top.active:
             del vars(self.module)[self.method]

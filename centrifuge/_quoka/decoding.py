@@ -16,7 +16,7 @@ from centrifuge._runtime.library import define, is_unobserved
 
 
 def row_words(dim: int) -> int:
-    """Of the index, for a page of keys."""
+    """The number of words in the index for a page of keys."""
     return 48 * -(-dim // 16)
 
 

@@ -24,7 +24,10 @@ def prompt(vocabulary: int, longest: int | None) -> Tensor:
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, softmax: Softmax) -> tuple[Tensor, Tensor]:
-    """Of one sequence, [heads, tokens, dim]. Also each head's reach: its last queries' mean top weight on far keys."""
+    """Dense attention of one sequence, [heads, tokens, dim].
+
+    Also each head's reach: its last queries' mean top weight on far keys.
+    """
     k, v = (x.repeat_interleave(len(q) // len(x), 0).float() for x in (k, v))
     scores, length = softmax.scale * q.float() @ k.mT, k.shape[1]
     scores = scores if softmax.softcap is None else softmax.softcap * (scores / softmax.softcap).tanh()

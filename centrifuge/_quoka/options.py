@@ -122,7 +122,7 @@ def decode_rule(budget: int) -> Rule:
 
 
 def split_queries(queries: int | Sequence[int] | None, heads: int) -> tuple[Any, list[int] | None]:
-    """For `make_rule`, by way of an op's schema."""
+    """`queries` as one count and a list for the heads, as an op's schema passes them to `make_rule`."""
     if not isinstance(queries, Sequence):
         return queries, None
     if len(queries) != heads:
@@ -131,7 +131,7 @@ def split_queries(queries: int | Sequence[int] | None, heads: int) -> tuple[Any,
 
 
 def rule_of(*options: Any) -> Rule:
-    """From an op's arguments, whose last may be a list, or absent."""
+    """The rule from an op's arguments, whose last may be a list, or absent."""
     return make_rule(*options[:7], tuple(options[7] or ()) if options[7:] else ())
 
 

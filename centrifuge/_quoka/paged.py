@@ -26,7 +26,10 @@ def _indices(name: str, x: Tensor, shape: tuple[int, ...], like: Tensor) -> Tens
 
 
 def _require(holds: Tensor, message: str) -> None:
-    """On a GPU this is a device-side assertion, as PyTorch's own indexing has: reading it would stall the host."""
+    """Raises unless the condition holds.
+
+    On a GPU this is a device-side assertion, as PyTorch's own indexing has: reading it would stall the host.
+    """
     if not holds.is_cpu:
         private.assert_async(holds.all(), message)
     elif not holds.all():

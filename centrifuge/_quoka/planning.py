@@ -22,7 +22,10 @@ def _with_crossover(rule: Rule, tokens: int, share: bool) -> Rule:  # `share` te
 
 
 def tuned(rule: Rule, backend: str, device: torch.device) -> Rule:
-    """On a GPU, `auto` leaves to dense attention the prompts that it would finish sooner."""
+    """The rule with this device's crossover.
+
+    On a GPU, `auto` leaves to dense attention the prompts that it would finish sooner.
+    """
     if backend != "auto" or backends.native_to(device) == "cpu":
         return rule
     if rule.all_queries:
@@ -104,7 +107,7 @@ def _most_kept(rule: Rule, longest: int, prompt: int) -> int:
 
 
 def plan_batch(rule: Rule, q: Tensor, keys: int, key_mask: Tensor | None, to_come: int, backend: str) -> Plan:
-    """For SDPA's layout."""
+    """The table of chunks for a batch in SDPA's layout."""
     batch, queries, table = q.shape[0], q.shape[2], None
     lengths: Tensor | tuple[int, ...] = batch, queries, keys, to_come
     if key_mask is not None:

@@ -83,12 +83,12 @@ def is_checkpointed_since(function: Callable[..., Any]) -> bool:
 
 
 def mark_static(x: Tensor) -> None:
-    """So that a compiled step's CUDA graph may write to it."""
+    """Marks the tensor's address as fixed, so that a compiled step's CUDA graph may write to it."""
     torch._dynamo.mark_static_address(x)
 
 
 def vary_length(x: Tensor) -> None:
-    """So that compiled code is not specialized on its first axis."""
+    """Marks the tensor's first axis as dynamic, so that compiled code is not specialized on it."""
     torch._dynamo.maybe_mark_dynamic(x, 0)
 
 
@@ -136,7 +136,7 @@ def parameters_of(module: nn.Module) -> dict[str, Any]:
 
 
 def modules_of(root: nn.Module) -> list[nn.Module]:
-    """As `root.modules()`, but breadth first."""
+    """The modules of `root.modules()`, breadth first."""
     found, seen = [root], {root}
     for module in found:
         for child in module._modules.values():
@@ -147,7 +147,7 @@ def modules_of(root: nn.Module) -> list[nn.Module]:
 
 
 def has_backward_hooks(module: nn.Module) -> bool:
-    """Its own, or those registered for all modules."""
+    """Whether the module has backward hooks, of its own or registered for all modules."""
     own = module._backward_hooks or module._backward_pre_hooks
     return bool(own or _every._global_backward_hooks or _every._global_backward_pre_hooks)
 
@@ -157,7 +157,7 @@ def has_own_forward_hooks(module: nn.Module) -> bool:
 
 
 def have_hooks(modules: list[nn.Module]) -> bool:
-    """Of any kind."""
+    """Whether any of the modules has a hook of any kind."""
     forward = _every._global_forward_hooks or _every._global_forward_pre_hooks
     return bool(forward or _every._global_backward_hooks or _every._global_backward_pre_hooks) or any(
         [m._forward_hooks or m._forward_pre_hooks or m._backward_hooks or m._backward_pre_hooks for m in modules]
@@ -168,13 +168,13 @@ _HOOKS = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backwa
 
 
 def hooks_of(module: nn.Module) -> list[Any]:
-    """Of any kind, with those registered for all modules."""
+    """The module's hooks of any kind, with those registered for all modules."""
     tables = (table for name in _HOOKS for table in (vars(module)[name], getattr(_every, f"_global{name}")))
     return [hook for table in tables if table for hook in table.values()]
 
 
 def drop_hooks(module: nn.Module, which: Callable[[Any], bool]) -> Callable[[], None]:
-    """Of its forward hooks. Returns what puts them back."""
+    """Takes off the forward hooks that `which` picks. Returns what puts them back."""
     tables = {name: x for name, x in vars(module).items() if name.startswith("_forward_")}
     dropped = {key for name in _HOOKS[:2] for key, hook in tables[name].items() if which(hook)}
     for name, table in tables.items() if dropped else ():
@@ -195,7 +195,7 @@ def move_hooks(old: nn.Module, new: nn.Module) -> None:
 
 
 class Convertible(nn.Module):
-    """Is shown what `to`, `half` and the like are about to do to each tensor."""
+    """A module that is shown what `to`, `half` and the like are about to do to each tensor."""
 
     _converting: Callable[[Callable[[Tensor], Tensor]], None]
 
@@ -239,7 +239,10 @@ def attention_name(config: Any) -> Any:
 
 
 def name_attention(config: Any, name: str | None) -> None:
-    """Of this config alone. `set_attn_implementation` checks the whole model, which takes longer than a step."""
+    """Sets the attention of this config alone.
+
+    `set_attn_implementation` checks the whole model, which takes longer than a step.
+    """
     config._attn_implementation_internal = name
 
 
@@ -269,7 +272,7 @@ CHECKPOINT = "_gradient_checkpointing_func"  # of a transformers layer
 
 
 def checkpoint_function(layer: nn.Module, default: Any) -> tuple[Any, bool]:
-    """And whether it offloads, of which transformers keeps no other record."""
+    """A layer's checkpoint function, and whether it offloads, of which transformers keeps no other record."""
     function = getattr(layer, CHECKPOINT, default)
     code = getattr(getattr(function, "func", function), "__code__", None)
     return function, "save_on_cpu" in getattr(code, "co_names", ())
@@ -317,7 +320,7 @@ def device_hook(module: nn.Module) -> Any:
 
 
 def adopt_device_hook(module: nn.Module, hook: Any) -> None:
-    """As `add_hook_to_module`, without the hook's set-up, which would offload the module again."""
+    """Adds the hook as `add_hook_to_module` does, without its set-up, which would offload the module again."""
     from accelerate.hooks import ModelHook, add_hook_to_module
 
     add_hook_to_module(module, ModelHook())._hf_hook = hook
@@ -340,7 +343,7 @@ def has_generations(trainer: Any) -> bool:
 
 
 def generation(trainer: Any) -> tuple[list[Any] | None, int]:
-    """Such a trainer's latest micro-batches, and how many it has trained on in all."""
+    """A GRPO or RLOO trainer's latest micro-batches, and how many it has trained on in all."""
     return trainer._buffered_inputs, trainer._step
 
 

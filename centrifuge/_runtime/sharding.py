@@ -22,7 +22,7 @@ def local(x: Any) -> Tensor:
 
 
 def splits_rows(x: Any) -> bool:
-    """For x [batch, seq, ...]."""
+    """Whether the rows of x [batch, seq, ...] are split across ranks."""
     return is_sharded(x) and any(getattr(p, "dim", 2) in (0, 1, -x.dim(), 1 - x.dim()) for p in x.placements)
 
 

@@ -32,7 +32,7 @@ def swapped(table: dict[str, Any], name: str, value: Any) -> Iterator[None]:
 
 
 def all_swapped(changes: Iterable[tuple[dict[str, Any], str, Any]]) -> ExitStack:
-    """From this call on."""
+    """Makes all these changes now. Closing the result undoes them."""
     stack = ExitStack()
     for change in changes:
         stack.enter_context(swapped(*change))

@@ -36,7 +36,7 @@ class GradientCheck:
 
     @property
     def pays(self) -> bool:
-        """By a rule of thumb: a step's progress goes with the squared cosine."""
+        """Whether filtering is likely to pay, by a rule of thumb: a step's progress goes with the squared cosine."""
         return max(self.cosine, 0) ** 2 > _MARGIN * self.filtered_seconds / self.exact_seconds
 
     def __str__(self) -> str:

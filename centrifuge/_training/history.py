@@ -27,7 +27,7 @@ class History:
         )
 
     def shares_since(self, before: tuple[int, ...]) -> dict[str, float]:
-        """Of each kind of row, under its name in the logs."""
+        """The share of each kind of row, under its name in the logs."""
         rows = list(map(operator.sub, self.rows, before))
         return {f"rows/{name}": count / sum(rows) for name, count in zip(FATES, rows, strict=True)} if any(rows) else {}
 

@@ -71,7 +71,7 @@ def patch(
 
 
 def patch_again(model: nn.Module, stored: dict[str, Any]) -> None:
-    """From a pickle."""
+    """Patches a model that is being unpickled."""
     layers, virtual_tokens = stored.pop("layers"), stored.pop("virtual_tokens", 0)
     if isinstance(drop := stored["drop"], dict):
         stored["drop"] = DropSchedule(*drop["shares"], steps=drop["steps"], done=drop["done"])

@@ -76,7 +76,7 @@ class Settings:
     def of(
         cls, drop: float | DropSchedule, select: Select | None, reference: nn.Module | None, **options: Any
     ) -> "Settings":
-        """From what a caller wrote. A rule with no share to drop would do nothing."""
+        """The settings from what a caller wrote. A rule with no share to drop would do nothing."""
         has_drop = not isinstance(drop, NotGiven)
         if reference is not None and select is None and not has_drop:
             raise ValueError(f"reference needs select='excess_loss' and a share to skip; add both, {_AS_IN}.")

@@ -68,7 +68,7 @@ def _chats(tokenizer: Any, documents: list[str], count: int, length: int) -> Exa
 
 
 def _batches(examples: Examples, size: int, device: torch.device) -> list[Examples]:
-    """Each is padded to its own longest example, as a collator does."""
+    """Batches, each padded to its own longest example, as a collator does."""
     batches = []
     for start in range(0, len(examples["ids"]), size):
         batch = {name: x[start : start + size].to(device) for name, x in examples.items()}

@@ -155,7 +155,7 @@ def _gradient_error(*models: nn.Module) -> float:
 
 
 def _step_error(device: torch.device, dtype: torch.dtype, backend: str, replays: bool) -> float:
-    """Of the gradient with a shared prompt and nothing dropped, against the stock model's in float64."""
+    """The error of the gradient with a shared prompt and nothing dropped, against the stock model's in float64."""
     case, drop = Case(device, dtype, 2, 40, 1, ()), centrifuge.DropSchedule(0, 0, steps=1) if replays else 0
     model = llama(case, _MODEL | {"num_hidden_layers": 1, "vocab_size": 128})
     stock, ids = copy.deepcopy(model).double(), tokens(case, model)
@@ -172,7 +172,7 @@ def _step_error(device: torch.device, dtype: torch.dtype, backend: str, replays:
 
 
 def _whole_step_error(device: torch.device, dtype: torch.dtype, backend: str) -> float:
-    """Of the gradient of three micro-batches with one prompt."""
+    """The error of the gradient of three micro-batches with one prompt."""
     case = Case(device, dtype, 3, 40, 1, ())
     model = llama(case, _MODEL | {"num_hidden_layers": 1, "vocab_size": 128})
     stock, ids, cached = copy.deepcopy(model).double(), tokens(case, model), 0
@@ -232,7 +232,7 @@ def _prefill_checks(device: torch.device) -> Iterator[Check]:
 
 
 def _bof4_error(dense: nn.Linear, backend: str) -> float:
-    """Of quantizing, by how much its error exceeds the reference's; of the products, against float64."""
+    """The error of quantizing, by how much its error exceeds the reference's; of the products, against float64."""
     layer, plain = (BOF4Linear.from_linear(dense, backend=name) for name in (backend, "reference"))
     weight, other = (reference_bof4.dequantize(m._packed, dense.in_features, torch.float64) for m in (layer, plain))
     original = dense.weight.detach().double()
@@ -244,7 +244,7 @@ def _bof4_error(dense: nn.Linear, backend: str) -> float:
 
 
 def _experts_error(device: torch.device, dtype: torch.dtype, backend: str) -> float:
-    """With few rows for each expert, and with many."""
+    """The experts' error with few rows for each expert, and with many."""
     packed = quantize_stack(torch.randn(4, 70, 200, device=device).pow_(3).mul_(0.02), Recipe(), "reference", "experts")
     stack, errors = reference_bof4.dequantize(packed, 200, torch.float64).unflatten(0, (4, -1)), []
     for shares in ([1, 1, 3, 12], [100, 100, 170, 171]):

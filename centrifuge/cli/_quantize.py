@@ -46,7 +46,7 @@ def total(tallies: Iterable[Tally]) -> Tally:
 
 @contextmanager
 def tallying() -> Iterator[dict[str, Tally]]:
-    """Of each layer that is quantized inside the block."""
+    """Collects the size and error of each layer that is quantized inside the block."""
     found = {}
 
     def note(name: str, weight: Tensor, packed: Packed) -> None:

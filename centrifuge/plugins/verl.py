@@ -46,7 +46,7 @@ def _sequences(data: Any) -> list[dict[str, tokens.Tokens]]:
 
 
 def _response_rows(batch: Any) -> Tensor:
-    """Those that predict a response's token, in the layout of the model's input."""
+    """The rows that predict a response's token, in the layout of the model's input."""
     prompts, lengths = batch["prompts"], batch["input_ids"].offsets().diff().tolist()
     before = prompts.offsets().diff() if prompts.is_nested else batch["attention_mask"][:, : prompts.shape[1]].sum(1)
     rows = [torch.arange(length) >= prompt - 1 for length, prompt in zip(lengths, before.tolist(), strict=True)]
@@ -55,7 +55,7 @@ def _response_rows(batch: Any) -> Tensor:
 
 
 def _runs(lengths: list[int], most: int, group: Any) -> list[list[int]]:
-    """Of samples that follow each other, with at most `most` tokens in each. All ranks get as many runs."""
+    """Runs of samples that follow each other, with at most `most` tokens in each. All ranks get as many runs."""
     runs, room = list[list[int]](), 0
     for i, length in enumerate(lengths):
         if length > room:

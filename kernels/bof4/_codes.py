@@ -40,7 +40,7 @@ def bf16_bits(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _four_levels(Levels: tl.tensor, dtype: tl.constexpr) -> tuple:
-    """Their low bytes in one word, and their high bytes in another."""
+    """Four levels, with their low bytes in one word and their high bytes in another."""
     low, high = 0, 0
     for i in tl.static_range(4):
         bits = tl.load(Levels + i).to(dtype).to(tl.int16, bitcast=True).to(tl.int32)
@@ -93,7 +93,7 @@ def outlier_range(outliers: tl.tuple, row: tl.tensor) -> tuple:
 
 @triton.jit
 def load_outliers(outliers: tl.tuple, entry: tl.tensor, end: tl.tensor, COLUMNS: tl.constexpr) -> tuple:
-    """Their columns, their values, and which of them exist."""
+    """The outliers' columns, their values, and which of them exist."""
     column = tl.load(outliers[1] + entry, mask=entry < end, other=-1)
     value = from_bf16(tl.load(outliers[2].to(tl.pointer_type(tl.int16)) + entry, mask=entry < end, other=0))
     return column, value, (column >= 0) & (column < COLUMNS)

@@ -30,7 +30,7 @@ def _sizes(packed: Packed, columns: int) -> dict[str, int]:
 
 
 def _pointers(tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    """With no column scales, the outliers' values stand in, unread."""
+    """The kernel's pointers. With no column scales, the outliers' values stand in, unread."""
     return *tensors[:6], tensors[-1]
 
 

@@ -18,7 +18,7 @@ def _row(
     page: tl.tensor,
     PAGE: tl.constexpr,
 ) -> tl.tensor:
-    """In a paged cache, a block's index lies with the block."""
+    """Where a page's index lies. In a paged cache, a block's index lies with the block."""
     outer, row = sequence, page.to(tl.int64)
     if PAGE > 0:
         outer = tl.load(layout[0] + sequence * (layout[1] // 16) + page * _KEYS // PAGE).to(tl.int64)
@@ -28,7 +28,7 @@ def _row(
 
 @triton.jit
 def _rounded(x: tl.tensor) -> tl.tensor:
-    """To bf16, and back."""
+    """Rounds to bf16, and back."""
     bits = x.to(tl.int32, bitcast=True)
     return ((bits + 0x7FFF + ((bits >> 16) & 1)) & -65536).to(tl.float32, bitcast=True)
 
@@ -91,7 +91,7 @@ def score_indexed(
     SPAN: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """As `score_keys`, for chunks of one query. A program takes SPAN keys of one chunk and head.
+    """Scores keys as `score_keys` does, for chunks of one query. A program takes SPAN keys of one chunk and head.
 
     The steps go into the probes, so the tensor cores take the codes as they are.
     """

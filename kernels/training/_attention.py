@@ -33,7 +33,7 @@ _KERNELS = {"forward": attention_forward, "dq": attention_dq, "dkdv": attention_
 
 
 def tiling(name: str, padded: int, device: torch.device) -> Tiling:
-    """Of 16-bit inputs."""
+    """The kernel's tile sizes for 16-bit inputs."""
     default = (_HOPPER if is_hopper(device) else _OTHERS)[max(64, padded)][list(_KERNELS).index(name)]
     return _tuning.setting(device, f"attention.{name}.{padded}", default)
 

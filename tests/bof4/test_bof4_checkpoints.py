@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from bof4_models import assert_same, load, logits
 from packaging.version import Version
 from safetensors.torch import load_file, save_file
-from test_bof4_models import assert_same, load, logits
 from transformers import AutoTokenizer, PreTrainedModel
 
 import centrifuge

@@ -7,10 +7,11 @@ import pickle
 import pytest
 import torch
 from backends import Ops, relative_error
+from bof4_experts import adapted, mixture
+from bof4_models import load, logits
 from bof4_v1 import saved_as_version_1
-from models import FAMILIES, build, checkpointed, gradient_error, step_error, tokens
+from models import checkpointed, gradient_error, step_error, tokens
 from safetensors.torch import load_file, save_file
-from test_bof4_models import load, logits
 
 import centrifuge
 from centrifuge._bof4 import grouped, on_cpu
@@ -22,17 +23,6 @@ peft = pytest.importorskip("peft")
 MIXTURES = "qwen3_moe", "mixtral", "gpt_oss", "deepseek_v3"
 mixtures = pytest.mark.parametrize("family", MIXTURES)
 rare = pytest.mark.rare(when=lambda family: family in ("mixtral", "deepseek_v3"))
-
-
-def mixture(family, **options):
-    sizes = (
-        FAMILIES["qwen2_moe"] if family == "qwen3_moe" else {"router_jitter_noise": 0.0} if family == "mixtral" else {}
-    )
-    model = build(family, **sizes | options)
-    for name, bias in model.named_parameters():
-        if name.endswith("_bias"):
-            bias.data.normal_(0, 0.1)
-    return model
 
 
 def dequantized(model):
@@ -93,12 +83,6 @@ def test_a_missing_tensor_is_named(tmp_path, name):
     save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
     with pytest.raises(ValueError, match=rf"experts\.{name} is missing"):
         load(tmp_path)
-
-
-def adapted(model, seed=1):
-    targets = {"target_modules": ["o_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
-    torch.manual_seed(seed)
-    return peft.get_peft_model(model, peft.LoraConfig(r=3, **targets, init_lora_weights=False)).train()
 
 
 @mixtures

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from backends import ALL, KERNELS, ON_GPU, device_of, relative_error
-from test_bof4_kernels import at_the_edge, matrix
+from bof4_tensors import at_the_edge, matrix
 
 from centrifuge._bof4 import grouped, on_cpu, products, reference, shards
 from centrifuge._bof4.reference import Packed

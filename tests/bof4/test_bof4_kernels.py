@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 from backends import KERNELS, ON_GPU, TRITON, device_of, relative_error
+from bof4_tensors import at_the_edge, matrix
 
 from centrifuge._bof4 import on_cuda as bof4_on_cuda
 from centrifuge._bof4 import products, quantizer, reference, storage
@@ -26,12 +27,6 @@ CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 seeds = pytest.mark.parametrize("seeds", [range(4, 12), pytest.param(range(25), marks=pytest.mark.exhaustive)])
 needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc") and not os.environ.get("CI"), reason="needs nvcc")
 on_cpu, on_cuda = (functools.partial(products.fused_linear, backend=name) for name in ("cpu", "cuda"))
-
-
-def matrix(rows, columns, device="cpu", **options):
-    """With about one outlier in fifty weights."""
-    packed = quantizer.quantize(torch.randn(rows, columns) ** 3, Recipe(**options), "cpu", "w")
-    return Packed(*(x.to(device) for x in packed.tensors()))
 
 
 def check_product(product, packed, columns, count, dtype):
@@ -204,14 +199,6 @@ def test_wild_outlier_indices_touch_nothing_outside(backend):
     want = reference.dequantize(none, 64, torch.float32)
     assert torch.equal(products.dequantize(packed.tensors(), 64, torch.float32, backend), want)
     assert relative_error(products.fused_linear(x, packed, None, backend), x @ want.T) < 1e-5
-
-
-def at_the_edge(x):
-    """A copy whose last byte is followed by a page that cannot be read."""
-    size = -(-x.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-    memory = torch.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), dtype=torch.uint8)
-    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.data_ptr() + size), mmap.PAGESIZE, 0) == 0
-    return memory[size - x.nbytes : size].view(x.dtype).view(x.shape).copy_(x)
 
 
 @pytest.mark.parametrize(("rows", "columns"), [(1, 1), (17, 32), (18, 96), (33, 200)])

@@ -9,43 +9,18 @@ import weakref
 import pytest
 import torch
 from backends import relative_error
+from bof4_models import assert_same, dense_twin, load, logits, quantized_names
 from models import FAMILIES, USUAL, build, tokens
 from torch import nn
-from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 
 import centrifuge
 from centrifuge import BOF4Config
 from centrifuge._bof4 import on_cpu as bof4_on_cpu
 from centrifuge._bof4.hf import replacing
-from centrifuge._bof4.hf.experts import stacks_of
 from centrifuge.nn import BOF4Linear
 
 pytestmark = pytest.mark.filterwarnings("ignore:BOF4 skipped")
-load = AutoModelForCausalLM.from_pretrained
-
-
-def quantized_names(model):
-    return {name for name, module in model.named_modules() if isinstance(module, BOF4Linear)}
-
-
-def dense_twin(model, stock):
-    """`stock` with the dequantized weights of `model`."""
-    twin = copy.deepcopy(stock)
-    for name in quantized_names(model):
-        replacing.matrix(twin.get_submodule(name)).detach().copy_(model.get_submodule(name).dequantize())
-    for name, module in model.named_modules():
-        for own in stacks_of(module):
-            twin.get_submodule(name).get_parameter(own).detach().copy_(module.dequantize(own))
-    return twin
-
-
-@torch.no_grad()
-def logits(model, ids=None):
-    return model.eval()(tokens(2, 12) if ids is None else ids).logits
-
-
-def assert_same(a, b):
-    torch.testing.assert_close(a.state_dict(), b.state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

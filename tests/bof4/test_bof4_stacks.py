@@ -7,9 +7,9 @@ import pytest
 import torch
 from accelerate import init_empty_weights, load_checkpoint_and_dispatch
 from backends import relative_error
+from bof4_experts import mixture
+from bof4_models import load, logits
 from models import build, tokens
-from test_bof4_experts import mixture
-from test_bof4_models import load, logits
 from tiny import tiny
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 

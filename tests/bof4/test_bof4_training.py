@@ -8,23 +8,16 @@ from pathlib import Path
 import pytest
 import torch
 from backends import Ops
+from bof4_models import assert_same, dense_twin, load, logits, quantized_names
+from bof4_pairs import qlora_pair
 from models import build, checkpointed, gradient_error, step_error, tokens
 from qlora import adapted, peft
-from test_bof4_models import assert_same, dense_twin, load, logits, quantized_names
 
 import centrifuge
 from centrifuge._bof4 import products
 from centrifuge._hf.wrapper import Hook
 
 pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out")
-
-
-def qlora_pair(family="llama", **options):
-    """QLoRA, and the same adapters on the dequantized weights."""
-    stock = build(family)
-    model = centrifuge.quantize(copy.deepcopy(stock))
-    twin = dense_twin(model, stock)
-    return adapted(model, **options), adapted(twin, **options)
 
 
 @pytest.mark.parametrize(("family", "options"), [("llama", {}), ("gpt2", {}), ("qwen2", {"use_dora": True})])

@@ -139,8 +139,11 @@ def test_mixtures_of_experts(tmp_path, monkeypatch, spy, family, way):
     (mixture(family) if way == "dense" else model).save_pretrained(tmp_path)
     options = {"tensor_parallel_size": 2, "worker_extension_cls": "vllm_engine.Worker"} if way == "two ranks" else {}
     with engine(tmp_path, "TRITON_ATTN", quantization="bof4", **options) as llm:
+        if options:
+            llm.collective_rpc("count_grouped_products")
         got = generated(llm, [PROMPT])
-    assert calls or way == "two ranks"
+        counts = llm.collective_rpc("grouped_products") if options else [len(calls)]
+    assert [count > 0 for count in counts] == [True] * (2 if options else 1)
     assert got == [expected(model, PROMPT)]
 
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 from models import tokens, words
 from safetensors.torch import load_file, save_file
+from saved_adapters import adapter_of
 from tiny import tiny
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
@@ -44,14 +45,6 @@ def saved(model, folder):
     tokenizer.save_pretrained(folder)
     model.save_pretrained(folder)
     return folder
-
-
-def adapter_of(base, folder, auto=AutoModelForCausalLM, grow=0):
-    model = auto.from_pretrained(base)
-    model.resize_token_embeddings(model.get_input_embeddings().num_embeddings + grow, mean_resizing=False)
-    model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["up_proj"], init_lora_weights=False))
-    model.save_pretrained(folder, save_embedding_layers=bool(grow))
-    return model.eval()
 
 
 @pytest.fixture(scope="module")

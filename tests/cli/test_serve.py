@@ -231,7 +231,7 @@ def test_an_old_transformers_is_named(saved_llama, monkeypatch, capsys):
 
 @recent
 def test_the_loader_takes_an_adapters_folder(saved_llama, tmp_path):
-    from test_inputs import adapter_of
+    from saved_adapters import adapter_of
 
     from centrifuge.cli._serve import server as serve_server
 

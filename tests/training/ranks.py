@@ -118,7 +118,7 @@ def hybrid_fsdp2():
 
 def qlora(wrap):
     """Against LoRA on the dequantized weights, with all rows and then with the kept ones."""
-    from test_bof4_training import qlora_pair
+    from bof4_pairs import qlora_pair
 
     model, stock = qlora_pair()
     wrapped, labels = wrap(model), tokens().masked_fill(9 + 9 * dist.get_rank() < POSITION, -100)
@@ -156,7 +156,7 @@ def qlora_fsdp2():
 
 
 def experts_fsdp2():
-    from test_bof4_experts import adapted, mixture
+    from bof4_experts import adapted, mixture
 
     model, mesh = adapted(centrifuge.quantize(mixture("gpt_oss"))), dist.init_device_mesh("cpu", (2,))
     stock, frozen = copy.deepcopy(model), {p for p in model.parameters() if not p.is_floating_point()}

@@ -322,7 +322,7 @@ def test_a_four_dimensional_mask_with_as_many_computed_rows_as_columns():
 
 
 def test_your_own_model():
-    from test_plain import Block, Net
+    from plain_model import Block, Net
 
     stock, ids = Net((48, 8)), grouped()["input_ids"]
     for block in stock.blocks:

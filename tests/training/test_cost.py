@@ -6,25 +6,12 @@ import weakref
 
 import pytest
 import torch
+from flops import backward_flops
 from models import build, checkpointed, pair, step_error, tokens
-from torch.utils.flop_counter import FlopCounterMode
 
 import centrifuge
 from centrifuge._training.filtering import audit
 from centrifuge._training.ops import spans_cpu
-
-aten = torch.ops.aten
-
-
-def grouped_flops(a, b, *args, out_shape, **kwargs):
-    return 2 * a[0] * a[1] * b[-1]
-
-
-def backward_flops(loss):
-    with FlopCounterMode(display=False, custom_mapping={aten._grouped_mm: grouped_flops}) as counter:
-        loss.backward()
-    counts = counter.get_flop_counts()["Global"]
-    return sum(counts.get(op, 0) for op in (aten.mm, aten.addmm, aten._grouped_mm))
 
 
 @pytest.mark.parametrize("kept", [12, 36, 72])

@@ -8,7 +8,7 @@ from torch import nn
 from transformers import DynamicCache
 
 import centrifuge
-from centrifuge._training.filtering.replay.plan import lessons
+from centrifuge._training.filtering.replay.plan import cache as plan_cache
 
 LAYER = r"model\.layers\.1 \(LlamaDecoderLayer\)"
 OUTSIDE = torch.ones(96, requires_grad=True)
@@ -163,7 +163,7 @@ def test_an_adapter_switched_between_forward_and_backward(switch, monkeypatch):
     config = LoraConfig(r=4, target_modules=["q_proj"], init_lora_weights=False)
     model = centrifuge.patch(get_peft_model(build(), config), 0.5)
     model.add_adapter("other", config)
-    monkeypatch.setattr(lessons, "LEAST_TOKENS", 1000)  # so that it has no plan
+    monkeypatch.setattr(plan_cache, "LEAST_TOKENS", 1000)  # so that it has no plan
     loss = model(tokens(), labels=tokens()).loss
     if switch == "another":
         model.set_adapter("other")

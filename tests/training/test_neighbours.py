@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from accelerate.hooks import ModelHook, add_hook_to_module, remove_hook_from_module
 from models import build, gradient_error, gradients, oracle_forward, pair, step_error, tokens
-from test_trainers import ONE_STEP, SENTENCES, Dataset, Watch, rows
 from tiny import tiny
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, Trainer, TrainingArguments
+from watching import ONE_STEP, SENTENCES, Dataset, Watch, rows
 
 import centrifuge
 from centrifuge._quoka import on_cpu

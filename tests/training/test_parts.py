@@ -5,8 +5,8 @@ import pickle
 
 import pytest
 import torch
+from flops import backward_flops
 from models import build, checkpointed, gradient_error, grouped, mixer_oracle, sparse_oracle, tokens, without_noise
-from test_cost import backward_flops
 from tiny import tiny
 from torch import nn
 

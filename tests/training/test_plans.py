@@ -14,7 +14,8 @@ import centrifuge
 from centrifuge._training.filtering import size
 from centrifuge._training.filtering.replay import segment
 from centrifuge._training.filtering.replay.call import Call
-from centrifuge._training.filtering.replay.plan import lessons, on_cpu
+from centrifuge._training.filtering.replay.plan import cache as plan_cache
+from centrifuge._training.filtering.replay.plan import on_cpu
 from centrifuge._training.filtering.replay.plan.formulas import FORMULAS
 from centrifuge._training.filtering.replay.plan.kernel import Kernel
 
@@ -24,7 +25,7 @@ def obstacles(model):
 
 
 def plans():
-    return [learnt.plan for lesson in lessons.known.values() for learnt in lesson.plans.values()]
+    return [checked.plan for entry in plan_cache.known.values() for checked in entry.plans.values()]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -34,12 +35,12 @@ def test_a_plan_from_one_batch_serves_others_and_replays_nothing(family, spy):
     model, stock = pair(family, {"fused_head": True}, **experts)
     for _ in range(2):  # the first step finds which results a layer overwrites
         model(tokens(2, 30), labels=tokens(2, 30)).loss.backward()
-    replays, fused, learnt = spy(Call, "gradients"), spy(on_cpu.OnCPU, "__call__"), plans()
+    replays, fused, checked = spy(Call, "gradients"), spy(on_cpu.OnCPU, "__call__"), plans()
     for ids in (tokens(2, 29), tokens(2, 11)):
         assert step_error(model, stock, ids, input_ids=ids) < 1e-4
     assert not replays
     assert len(fused) >= 2 * 2 * 3
-    assert plans() == learnt
+    assert plans() == checked
 
 
 class Layer(nn.Module):

@@ -10,7 +10,7 @@ from models import build, grouped, oracle_forward, pair, step_error, token_losse
 import centrifuge
 from centrifuge._training.checking import GradientCheck
 from centrifuge._training.filtering.received import Received
-from centrifuge._training.filtering.rules import Evidence, choose
+from centrifuge._training.filtering.rules import RuleInputs, choose
 from centrifuge._training.ops.passes import Attention
 
 POSITION = torch.arange(24).expand(3, -1)
@@ -37,7 +37,7 @@ def test_what_rows_receive_is_their_attention(backend, family, shares, monkeypat
 
 @pytest.mark.parametrize("select", ["sample", "loss"])
 def test_the_row_that_is_attended_to_is_always_kept(select):
-    evidence, real = Evidence(torch.rand(3, 24), POSITION >= 12), POSITION < 24
+    evidence, real = RuleInputs(torch.rand(3, 24), POSITION >= 12), POSITION < 24
     keep, probability = choose(select, 0.5, evidence, real, lambda _: 1 + 20.0 * (POSITION == 5))
     assert (probability[:, 5] == 1).all()
     assert keep.sum() == 36

@@ -5,7 +5,7 @@ import torch
 from models import build, gradient_error, gradients, grouped, oracle_forward, pair, step_error, token_losses, tokens
 
 import centrifuge
-from centrifuge._training.filtering.rules import Evidence, choose, proportional
+from centrifuge._training.filtering.rules import RuleInputs, choose, proportional
 
 POSITION = torch.arange(24).expand(3, -1)
 
@@ -22,7 +22,7 @@ def test_probabilities_are_capped_and_sum_to_the_share():
 def test_rows_are_kept_as_often_as_their_probability_says(rule, drop):
     loss = torch.linspace(0, 4, 30)[None]
     labelled, real = torch.arange(30)[None] < 20, torch.arange(30)[None] < 27
-    draws = [choose(rule, 1 - drop, Evidence(loss, labelled), real, lambda _: None) for _ in range(1500)]
+    draws = [choose(rule, 1 - drop, RuleInputs(loss, labelled), real, lambda _: None) for _ in range(1500)]
     keep, probability = torch.cat([keep for keep, _ in draws]), draws[0][1][0]
     torch.testing.assert_close(keep[:, :27].float().mean(0), probability[:27], atol=0.05, rtol=0)
     assert not keep[:, 27:].any()

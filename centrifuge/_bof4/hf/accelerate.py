@@ -21,7 +21,9 @@ _is_loading: ContextVar[bool] = ContextVar("centrifuge_accelerate", default=Fals
 
 
 def _bof4_files(checkpoint: Any) -> list[str]:
-    """None for another kind of checkpoint. accelerate takes a file of tensors, an index, or a folder with either."""
+    """The checkpoint's files, or none if it is not BOF4. accelerate takes a file of tensors, an index, or a folder with
+    either.
+    """
     path = Path(checkpoint)
     path = (*path.glob("model.safetensors"), *path.glob("*.index.json"), path)[0]
     if path.is_file() and path.suffix == ".json":
@@ -52,7 +54,10 @@ def _expecting(model: Any, files: list[str]) -> Iterator[None]:
         return {name: x for name, x in read(*args, **kwargs).items() if name not in headers}
 
     def filling(layer: Any) -> tuple[dict[str, Any], str, Any]:
-        """With no device map, accelerate calls `load_state_dict`, whose checks the files have passed."""
+        """Gives a layer PyTorch's plain loader.
+
+        With no device map, accelerate calls `load_state_dict`, whose checks the files have passed.
+        """
         return vars(layer), "_load_from_state_dict", nn.Module._load_from_state_dict.__get__(layer)
 
     layers, token = [m for m in model.modules() if isinstance(m, replacing.QUANTIZED)], _is_loading.set(True)

@@ -83,7 +83,7 @@ class Base:
 
     @classmethod
     def of(cls, adapter: str | os.PathLike[str], revision: str | None = None) -> "Base | None":
-        """Of a folder or a hub name."""
+        """The record of a folder or a hub name."""
         if not has_file(adapter, RECORD, revision=revision):
             return None
         try:
@@ -179,7 +179,7 @@ def record(model: Any, folder: Path) -> None:
 
 
 def warn_if_other(model: nn.Module, adapter: Any) -> None:
-    """After an adapter has been loaded into this transformers model."""
+    """Warns if an adapter that has just been loaded into this transformers model was trained on other 4-bit weights."""
     if isinstance(adapter, str | os.PathLike) and Path(adapter).is_dir() and (base := Base.of(adapter)):
         try:
             base.check(model)

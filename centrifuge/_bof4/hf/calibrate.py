@@ -51,11 +51,11 @@ def _square(x: Tensor) -> Tensor:
         return flat.T @ flat
 
 
-class _Shares:
+class _ExpertMoments:
     """The moments of one stack's inputs, for each expert."""
 
-    def __init__(self, are_alike: bool) -> None:
-        self.sums, self.counts, self.are_alike = dict[int, Tensor](), dict[int, int](), are_alike
+    def __init__(self, share_inputs: bool) -> None:
+        self.sums, self.counts, self.share_inputs = dict[int, Tensor](), dict[int, int](), share_inputs
 
     def add(self, x: Tensor, ends: Tensor) -> None:
         for expert, rows in enumerate(x.tensor_split(ends.tolist())[:-1]):
@@ -70,12 +70,12 @@ class _Shares:
     def __call__(self, expert: int) -> Tensor | None:
         """All experts read the same kind of input, so a rare one leans on the others'. Inner columns are its own."""
         if (own := self.sums.get(expert)) is None:
-            return self._pooled if self.are_alike and self.sums else None
-        prior = self._pooled if self.are_alike else own.diagonal().diag() / self.counts[expert]
+            return self._pooled if self.share_inputs and self.sums else None
+        prior = self._pooled if self.share_inputs else own.diagonal().diag() / self.counts[expert]
         return own + prior * (_PRIOR * len(own))
 
 
-class _Watch:
+class _InputHook:
     """The hook of every layer."""
 
     def __init__(self, driver: Any) -> None:
@@ -94,7 +94,7 @@ class _Watch:
             return
 
         def project(own: str, x: Tensor, ends: Tensor) -> Tensor:
-            found.setdefault(own, _Shares(own != "down_proj")).add(x, ends)
+            found.setdefault(own, _ExpertMoments(own != "down_proj")).add(x, ends)
             stack = experts.as_stack(module, module.get_parameter(own))
             return x.new_zeros(len(x), stack.shape[1]) if own == "down_proj" else reference.grouped(x, stack, ends)
 
@@ -112,7 +112,7 @@ def moments(
     """For each layer, X^T X by the name of its weight; nothing if no input reached it. `load` gives it its weights."""
     from greenlet import getcurrent, greenlet
 
-    watch, blocks = _Watch(getcurrent()), dict[str, list[str]]()
+    watch, blocks = _InputHook(getcurrent()), dict[str, list[str]]()
     for name in layers:
         blocks.setdefault(_block_of(name), []).append(name)
     hooks = {

@@ -70,7 +70,9 @@ class BOF4Config(Recipe, QuantizationConfigMixin):
 
     @classmethod
     def from_adapter(cls, adapter: str | os.PathLike[str], revision: str | None = None) -> "BOF4Config":
-        """With this, `from_pretrained` gives the 4-bit weights that the adapter in this folder was trained on."""
+        """The config with which `from_pretrained` gives the 4-bit weights that the adapter in this folder was trained
+        on.
+        """
         if (base := Base.of(adapter, revision)) is None:
             raise ValueError(f"{adapter} has no {RECORD}, so it was not saved from a model with BOF4 weights")
         return dataclasses.replace(cls.from_dict(base.quantization_config), base=base)

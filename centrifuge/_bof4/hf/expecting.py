@@ -28,7 +28,7 @@ def stand_in(model: nn.Module, name: str, own: str, recipe: Recipe, packed: Pack
 
 
 def finish(layer: Any) -> None:
-    """Once it is filled."""
+    """Completes a layer that a loader has filled: marks its parameters, and adds its headers."""
     stored.mark(layer)
     offloading.keep_dtypes(layer)
     if isinstance(layer, BOF4Linear):

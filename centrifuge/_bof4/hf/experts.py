@@ -45,7 +45,7 @@ def run(module: Any, project: Project, experts: int, hidden: Tensor, ids: Tensor
 
 
 def _copy_of(module: nn.Module, target: nn.Module) -> Any:
-    """Its parameters and children, in tables of its own."""
+    """Gives `target` the module's parameters and children, in tables of its own."""
     vars(target).update({k: x.copy() if isinstance(x, dict | set) else x for k, x in vars(module).items()})
     for name in private.DEVICE_HOOK_NAMES:
         vars(target).pop(name, None)
@@ -53,13 +53,15 @@ def _copy_of(module: nn.Module, target: nn.Module) -> Any:
 
 
 class BOF4Experts(private.Convertible):
-    """Has the attributes of the module that it replaces, and borrows that one's other methods.
+    """Fused experts with 4-bit weights.
+
+    It has the attributes of the module that it replaces, and borrows that one's other methods.
 
     A stack's tensors are named after its dense weight, whose own name holds the header: PEFT looks for it there.
     """
 
     def __init__(self, module: Any, recipe: Recipe, backend: str) -> None:
-        """Its stacks are still to be put in."""
+        """Takes over all of `module` but its stacks of weights, which are still to be put in."""
         super().__init__()
         _copy_of(module, self)
         self._kind, self._recipe, self.backend = type(module), recipe_of(recipe), backend
@@ -92,13 +94,13 @@ class BOF4Experts(private.Convertible):
         return run(self, self._project, self._shapes["down_proj"][0], hidden, ids, weights)
 
     def dequantize(self, name: str, dtype: torch.dtype | None = None) -> Tensor:
-        """In the dense weight's layout."""
+        """The stack of this name, in the dense weight's layout."""
         experts, _, columns = self._shapes[name]
         flat = products.dequantize(products.operands(self.packed(name)), columns, dtype or self._dtype, self.backend)
         return as_stack(self, flat.unflatten(0, (experts, -1))).contiguous()
 
     def view(self, name: str) -> Tensor:
-        """As a BOF4Linear's `weight`, but read-only."""
+        """The stack as a tensor with no memory, like a BOF4Linear's `weight`, but read-only."""
         like = as_stack(self, torch.empty(self._shapes[name], dtype=self._dtype, device="meta")).contiguous()
         device = parameters_of(self)[f"{name}_codes"].device
         return Weight(like, device, functools.partial(self.dequantize, name), refuse_write)

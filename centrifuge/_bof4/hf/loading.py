@@ -109,7 +109,7 @@ class BOF4Quantizer(HfQuantizer):
         return param_name in self.waiting or streaming.reader.get() is not None
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
-        """For `device_map`. A quarter of a bit is left for outliers."""
+        """The bytes of one weight, for `device_map`. A quarter of a bit is left for outliers."""
         if self.param_needs_quantization(model, param_name):
             return (4.25 + 16 / self.quantization_config.block_size) / 8
         return 0 if isinstance(param, Weight) else param.element_size()

@@ -10,7 +10,7 @@ from centrifuge._runtime.private import parameters_of
 
 
 def store_of(module: nn.Module) -> tuple[Any, str] | None:
-    """Where its tensors wait between calls, and the prefix of their names there."""
+    """Where an offloaded module's tensors wait between calls, and the prefix of their names there."""
     hook = private.device_hook(module)
     hook = next((each for each in getattr(hook, "hooks", [hook]) if getattr(each, "offload", False)), None)
     if hook is None:

@@ -100,7 +100,7 @@ def matrix(module: nn.Module, weight: Tensor | None = None) -> Tensor:
 
 
 def shape_of(module: Any, own: str) -> torch.Size:
-    """That of `matrix`, for a dense module or a quantized one."""
+    """The shape that `matrix` gives, for a dense module or a quantized one."""
     if isinstance(module, BOF4Linear):
         return torch.Size((module.out_features, module.in_features))
     return module._shapes[own] if isinstance(module, BOF4Experts) else matrix(module, module.get_parameter(own)).shape
@@ -124,8 +124,9 @@ def always_kept(model: nn.Module) -> set[nn.Module]:
 
 
 def own_heads(model: nn.Module) -> set[nn.Module]:
-    """Of a model that has an embedding and is not transformers': outside its stack of layers, the last linear and
-    those with a row for each token."""
+    """The heads of a model that has an embedding and is not transformers': outside its stack of layers, the last linear
+    and those with a row for each token.
+    """
     modules: dict[str, Any] = dict(model.named_modules())
     tokens = {m.num_embeddings for m in modules.values() if isinstance(m, nn.Embedding)}
     if not tokens or any(hasattr(m, "base_model_prefix") for m in modules.values()):
@@ -159,7 +160,9 @@ def _kept_by_transformers(model: Any) -> set[nn.Module]:
 
 
 def _encoders(model: nn.Module) -> set[nn.Module]:
-    """Of images and sound, with their projections: all that lies in a language model and outside its decoder."""
+    """The encoders of images and sound, with their projections: all that lies in a language model and outside its
+    decoder.
+    """
     outer: Any = next((m for m in model.modules() if hasattr(m, "base_model_prefix")), None)
     configs = getattr(getattr(outer, "config", None), "sub_configs", ())
     theirs = [getattr(outer.config, name, None) for name in configs if re.search("vis|audio|speech", name)]
@@ -225,7 +228,7 @@ def summary(names: Iterable[str]) -> str:
 
 
 def placeholder(module: nn.Module, recipe: Recipe, backend: str = "auto") -> Any:
-    """With the module's biases, and with no weights yet."""
+    """A quantized layer with the module's biases, and with no weights yet."""
     if stacks_of(module):
         return BOF4Experts(module, recipe, backend)
     weight = matrix(module)
@@ -236,7 +239,7 @@ def placeholder(module: nn.Module, recipe: Recipe, backend: str = "auto") -> Any
 
 
 def prefix_of(own: str) -> str:
-    """Of the tensors that stand for a module's weight of this name."""
+    """The prefix of the tensors that stand for a module's weight of this name."""
     return "" if own == "weight" else f"{own}_"
 
 

@@ -90,7 +90,7 @@ class BOF4ExpertsMethod(FusedMoEMethodBase):
         return own * self.moe.tp_size, own * self.moe.tp_rank
 
     def _own_rows(self, layer: Any) -> Tensor:
-        """Of one expert's first matrix."""
+        """This rank's rows of one expert's first matrix."""
         inner, start = self._inner(layer)
         rows = torch.arange(start, start + layer.intermediate_size_per_partition, device=self.device)
         if layer.activation.value == "swigluoai":

@@ -20,7 +20,7 @@ from centrifuge._bof4.vllm.opaque import Opaque, as_parameters
 WAY_OUT = "Serve it with `centrifuge serve`, or give vLLM the dense model without --quantization."
 
 
-class _Inbox(nn.Parameter):
+class _ReceivingParameter(nn.Parameter):
     """An empty parameter, through which vLLM hands over a stored tensor of any shape.
 
     A model that changes a weight as it loads changes the header, which then fails its check. One that first asks
@@ -73,7 +73,10 @@ def refuse_offloading() -> None:
 
 
 class BOF4LinearMethod(LinearMethodBase):
-    """Of one layer. Whether a matrix is quantized shows only when it arrives, so no list of names can go stale."""
+    """vLLM's quantization method of one layer.
+
+    Whether a matrix is quantized shows only when it arrives, so no list of names can go stale.
+    """
 
     def __init__(self, quantizes: bool) -> None:
         refuse_offloading()
@@ -95,7 +98,7 @@ class BOF4LinearMethod(LinearMethodBase):
         self.dtype, self.dense_loader = params_dtype, attributes["weight_loader"]
         # Models take their dtype from `weight`, before it is loaded and after.
         for name, dtype in zip(storage.NAMES, (params_dtype, *storage.DTYPES), strict=True):
-            inbox = _Inbox(torch.empty(0, dtype=dtype), requires_grad=False)
+            inbox = _ReceivingParameter(torch.empty(0, dtype=dtype), requires_grad=False)
             inbox.weight_loader = functools.partial(self._receive, layer.prefix, name)
             layer.register_parameter(name, inbox)
 

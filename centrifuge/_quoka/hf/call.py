@@ -81,7 +81,10 @@ class Call:
         self.prefills: dict[int, tuple[object, Prefill]] = {}
 
     def _verify(self, rows_of: Callable[[int, int], Tensor], real: Tensor) -> None:
-        """That each real query sees the real keys up to itself and no others. Checks a band of rows at a time."""
+        """Checks that each real query sees the real keys up to itself and no others.
+
+        Checks a band of rows at a time.
+        """
         band, past, faults = max(1, ENTRIES_AT_ONCE // real.numel()), self.keys - self.new, []
         key = torch.arange(real.shape[1], device=real.device)
         for start in range(past, self.keys, band):

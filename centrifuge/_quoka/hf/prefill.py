@@ -187,7 +187,10 @@ class PrefillPatch(Wrapper):
 
 
 class _Settings:
-    """Is pickled as what patches again. The patch itself is a wrapper, and leaves only the stock method."""
+    """The prefill's settings in a pickle.
+
+    It is pickled as what patches again. The patch itself is a wrapper, and leaves only the stock method.
+    """
 
     def __init__(self, state: PrefillPatch) -> None:
         self.state = state

@@ -25,7 +25,7 @@ def unsupported(cause: str) -> NotImplementedError:
 
 
 class _Index(decoding.QuokaIndex):
-    """It holds from one step to the next while the layer's keys are the tensor that the first step left.
+    """A cache layer's index. It stays valid while the layer's keys are the tensor that the last step left.
 
     A crop or a reordering makes another tensor, and any call with several tokens resets it. A copy starts anew.
     """
@@ -52,13 +52,16 @@ def _layers(cache: Any) -> list[Any]:
 
 
 def check(cache: Any) -> None:
-    """Before the prompt is read."""
+    """Refuses a cache that sparse decoding cannot read, before the prompt is."""
     if any(isinstance(layer, QuantizedLayer) for layer in cache.layers) or getattr(cache, "offloading", False):
         raise unsupported("a quantized or offloaded cache does not hold the keys that attention reads")
 
 
 def restart(cache: Any) -> None:
-    """After a call with several tokens. A static layer gets its memory now, as the steps may be compiled."""
+    """Resets the indexes after a call with several tokens.
+
+    A static layer gets its memory now, as the steps may be compiled.
+    """
     for layer in _layers(cache):
         if not getattr(layer, "is_sliding", False):
             index = vars(layer).setdefault(_INDEX, _Index())
@@ -106,7 +109,7 @@ class Step:
         return self.plans[-1][1]
 
     def sparse(self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: object, options: dict[str, Any]) -> Any:
-        """None for a layer that stays as it is."""
+        """Sparse attention for one layer, or None for a layer that stays dense."""
         if not getattr(module, "is_causal", True) or is_local(module, mask, options, k.shape[2]):
             return None
         if reason := unknown_tensors(options, self.given):

@@ -74,7 +74,7 @@ class _Builder:
 
     @property
     def rule(self) -> Rule:
-        """That of the layers, which take another if their heads cannot be found."""
+        """The layers' rule, which changes if their heads cannot be found."""
         return tuned(self.impl.settings.rule, self.impl.settings.backend, self.quoka_device)
 
     @classmethod
@@ -178,7 +178,9 @@ class _Impl:
         return queries_of(chosen, self.settings.rule, extract_layer_index(layer.layer_name), own)
 
     def _rehearse(self, query: Tensor) -> None:
-        """In the run by which vLLM sizes its cache, which so leaves room for the selection's memory."""
+        """Allocates the selection's scratch in the run by which vLLM sizes its cache, which so leaves room for the
+        selection's memory.
+        """
         if choose_backend(self.settings.backend, query[None], query[None]) == "triton":
             from centrifuge.kernels.quoka._launch import WAVE_BYTES
 

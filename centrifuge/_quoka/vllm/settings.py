@@ -18,7 +18,7 @@ class Settings(NamedTuple):
     decode_budget: int | None
 
     def options(self, queries: Any) -> dict[str, Any]:
-        """Of the op."""
+        """The keywords for the op."""
         queries = None if self.rule.all_queries else queries
         own = {name: getattr(self.rule, name) for name in ("budget", "chunk", "sinks", "window", "dense_tail")}
         return own | {"queries": queries, "rule": self.rule.name, "backend": self.backend}

@@ -53,7 +53,7 @@ class Step:
 
     @functools.cached_property
     def _spans(self) -> Tensor:
-        """From the start of a block, as vLLM may have copied that block without its padding."""
+        """The pages to index, from the start of a block, as vLLM may have copied that block without its padding."""
         new = self.starts.diff()
         first = (self.lengths - new).clamp(min=0) // self.block_size * (self.block_size // INDEXED)
         return torch.stack((first, self.lengths // INDEXED * (new > 0)), 1).int()

@@ -44,7 +44,10 @@ class Audit:
         return self.choice.is_given or self._bound_in == backward_pass()
 
     def mark_zero_outside(self, gradient: Tensor, rows: Rows | None = None) -> None:
-        """Of `rows`, or of the kept ones. The next node then need not wait for the device to look."""
+        """Notes that the gradient is zero outside `rows`, or the kept ones.
+
+        The next node then need not wait for the device to look.
+        """
         self._marked = _contents(gradient), rows
 
     def _stray_rows(self, peaks: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from centrifuge._runtime import sharding
 from centrifuge._runtime.inputs import check_mask
 from centrifuge._training.filtering.kept import Kept, read
 from centrifuge._training.filtering.received import Received
-from centrifuge._training.filtering.rules import Evidence, choose, draw, prompt_odds, rate
+from centrifuge._training.filtering.rules import RuleInputs, choose, draw, prompt_odds, rate
 from centrifuge._training.ops.passes import Saved
 from centrifuge._training.ops.visibility import document_starts
 from centrifuge._training.packing.layout import Layout
@@ -85,14 +85,14 @@ class Choice:
         return list(tensors) if self._mesh is None else sharding.agree(self._mesh, *tensors)
 
     def _has_prompts(self) -> bool:
-        """Without labels, it may have."""
+        """Whether the batch has unlabelled prompts. Without labels, it may have."""
         if self.batch.scored is None:
             return True
         scored, real = self.batch.scored.to(self.layout.device), self.layout.real(self.layout.device)
         return bool((real & ~scored & self.layout.reached(scored)).sum() > _LEAST_PROMPT * real.sum())
 
     def listen(self, records: Iterable[Any], packing: Packing) -> None:
-        """To the attention among a layer's records."""
+        """Collects the attention among a layer's records, by which a prompt's rows are scored."""
         for record in () if self._listens is False else records:
             if record.attention and self._listens is None:
                 self._listens = self._has_prompts()
@@ -131,7 +131,7 @@ class Choice:
             read([self.ahead])
         return self.ahead
 
-    def _chosen(self, evidence: Evidence, real: Tensor) -> tuple[Tensor, Tensor]:
+    def _chosen(self, evidence: RuleInputs, real: Tensor) -> tuple[Tensor, Tensor]:
         """A rule sees a shared row once, with the mean of its labelled copies. A callable sees the batch."""
         if not (packing := self.layout.shared(real.device)):
             return choose(self.rule, self.share, evidence, real, self._received)
@@ -146,11 +146,11 @@ class Choice:
         means = (
             merged(x, count.clamp(min=1)) for x in (evidence.token_loss, evidence.entropy, evidence.reference_loss)
         )
-        once = Evidence(next(means), count > 0, next(means), next(means), merged(evidence.emphasis, 1))
+        once = RuleInputs(next(means), count > 0, next(means), next(means), merged(evidence.emphasis, 1))
         keep, probability = choose(self.rule, self.share, once, real & packing.computed, self._received)
         return packing.spread(keep), packing.spread(probability)
 
-    def thin(self, evidence: Evidence) -> Tensor:
+    def thin(self, evidence: RuleInputs) -> Tensor:
         """Chooses the rows, and returns the factor by which each row's loss makes up for those dropped."""
         active, real = evidence.active, self.layout.not_cached(self.layout.real(evidence.labelled.device))
         if self.batch.keep is not None:
@@ -167,12 +167,12 @@ class Choice:
         return torch.where((keep | virtual) & active, 1 / self.probability, 0)
 
     def _with_copies(self, keep: Tensor) -> Tensor:
-        """They were computed as one."""
+        """The mask, with all copies of each kept row, as they were computed as one."""
         keep = self._with_owed(keep)
         return packing.any(keep) if (packing := self.layout.shared(keep.device)) else keep
 
-    def select(self, evidence: Evidence, items: Tensor) -> None:
-        """For the model's own loss, the sum of the token losses over `items`."""
+    def select(self, evidence: RuleInputs, items: Tensor) -> None:
+        """Chooses rows and weights for the model's own loss, the sum of the token losses over `items`."""
         self.weight = self.thin(evidence) / items
         self.token_loss, self._dense_weight = evidence.token_loss, evidence.labelled / items
 

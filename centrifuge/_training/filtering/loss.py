@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from centrifuge._training.filtering.audit import row_peaks
-from centrifuge._training.filtering.rules import Evidence
+from centrifuge._training.filtering.rules import RuleInputs
 from centrifuge._training.filtering.step import Step
 from centrifuge._training.ops.rows import refuse_second_derivative
 from centrifuge._training.packing.loss import Logits, token_losses
@@ -51,13 +51,13 @@ def mean_loss(logits: Logits, targets: Tensor, step: Step, items: Tensor | int |
     if not step.filters:
         step.choice.token_loss, step.choice.weight = loss.detach(), labelled / items
         return loss.sum() / items
-    step.choice.select(Evidence(loss.detach(), labelled, entropy), items)
+    step.choice.select(RuleInputs(loss.detach(), labelled, entropy), items)
     return _SelectedMean.apply(step, loss, items)
 
 
 class _Thinned(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, step: Step, evidence: Evidence, *per_token: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, step: Step, evidence: RuleInputs, *per_token: Tensor) -> tuple[Tensor, ...]:
         ctx.centrifuge_step, ctx.evidence = step, evidence
         return tuple(x.clone() for x in per_token)
 
@@ -92,12 +92,15 @@ def thinned(step: Step, labelled: Tensor, entropy: Tensor | None, log_probs: Ten
             lambda gradient: setattr(step.choice, "weight", F.pad(-gradient.detach().float(), padding))
         )
         return [log_probs, *others]
-    evidence = Evidence(token_loss, labelled, None if entropy is None else F.pad(entropy.detach().float(), padding))
+    evidence = RuleInputs(token_loss, labelled, None if entropy is None else F.pad(entropy.detach().float(), padding))
     return list(_Thinned.apply(step, evidence, log_probs, *others))
 
 
 def thin_at_logits(step: Step, logits: Tensor, targets: Tensor) -> None:
-    """For a loss that someone else computes from the logits, a term for each row. Its gradient chooses the rows."""
+    """Thins the gradient for a loss that someone else computes from the logits, a term for each row.
+
+    Its gradient chooses the rows.
+    """
     choice, layout = step.choice, step.layout
     if not step.filters:
         return
@@ -107,7 +110,7 @@ def thin_at_logits(step: Step, logits: Tensor, targets: Tensor) -> None:
             f"{list(logits.shape)} and {list(targets.shape)}. Patch with drop=0."
         )
     loss, entropy = token_losses(Logits(logits.detach()), targets, -100, step.settings.backend)
-    evidence = Evidence(loss, (targets != -100).to(loss.device), entropy)
+    evidence = RuleInputs(loss, (targets != -100).to(loss.device), entropy)
     choice.token_loss = evidence.token_loss
 
     def thin(gradient: Tensor) -> Tensor:

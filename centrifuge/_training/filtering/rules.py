@@ -20,7 +20,7 @@ Attended = Callable[[Tensor], Tensor | None]  # from the weights of the queries 
 
 
 @dataclass
-class Evidence:
+class RuleInputs:
     """What the rules read, each [batch, seq]."""
 
     token_loss: Tensor
@@ -68,7 +68,7 @@ def _ask(select: Callable[[Tensor], Tensor], token_loss: Tensor) -> Tensor:
     return answer.detach().to(token_loss.device)
 
 
-def _ranking(select: Select, evidence: Evidence) -> Tensor:
+def _ranking(select: Select, evidence: RuleInputs) -> Tensor:
     if callable(select):
         return _ask(select, evidence.token_loss)
     if select == "loss":
@@ -85,7 +85,7 @@ def _ranking(select: Select, evidence: Evidence) -> Tensor:
     return evidence.token_loss - evidence.reference_loss.to(evidence.token_loss.device)
 
 
-def _odds(select: Select, evidence: Evidence, floor: float) -> Tensor:
+def _odds(select: Select, evidence: RuleInputs, floor: float) -> Tensor:
     if select == "random":
         return evidence.active.float()
     score = floor - torch.expm1(-evidence.token_loss)
@@ -113,7 +113,9 @@ def rate(keep: Tensor, among: Tensor) -> Tensor:
     return (keep & among).sum() / among.sum().clamp(min=1)
 
 
-def choose(select: Select, share: float, evidence: Evidence, real: Tensor, attended: Attended) -> tuple[Tensor, Tensor]:
+def choose(
+    select: Select, share: float, evidence: RuleInputs, real: Tensor, attended: Attended
+) -> tuple[Tensor, Tensor]:
     """The kept rows, and for each row the share of rows like it that are kept.
 
     With prompts, "sample" spends one budget on all rows. Otherwise labelled and unlabelled rows each have their own,

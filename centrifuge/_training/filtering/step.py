@@ -11,7 +11,7 @@ from centrifuge._training.settings import Settings
 
 
 class Step:
-    """With no `drop` it is exact, and only says what it computed."""
+    """The state of one forward pass and its backward. With no `drop` it is exact, and only says what it computed."""
 
     def __init__(
         self, settings: Settings, drop: float | None, history: History, batch: Batch, virtual_tokens: int
@@ -30,7 +30,7 @@ class Step:
             self.choice.check_batch()
 
     def finished(self) -> "Step":
-        """After the forward pass."""
+        """Ends the forward pass, and returns the step."""
         if not self.filters and self.layout.shape:
             packing, scored, real = self.layout.packing, self.choice.batch.scored, self.layout.real(self.layout.device)
             self.choice.keep, present = (

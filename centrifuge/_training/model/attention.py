@@ -45,7 +45,7 @@ class TreeMask(Attending):
         self._elsewhere: dict[Any, TreeMask] = {}
 
     def to(self, device: Any, **_: Any) -> "TreeMask":
-        """As accelerate moves a layer's arguments."""
+        """The mask on another device, for accelerate, which moves a layer's arguments."""
         if device not in self._elsewhere:
             moved = self._elsewhere[device] = copy.copy(self)
             moved.spans, moved._elsewhere = self.spans.to(device), {}
@@ -55,11 +55,11 @@ class TreeMask(Attending):
         return Attention(*options)
 
     def _all_keys(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        """Each is [rows, kv_heads, dim]."""
+        """The keys and values that the queries attend to, each [rows, kv_heads, dim]."""
         return k, v
 
     def _compute(self, q: Tensor, k: Tensor, v: Tensor, sinks: Any, scale: float, softcap: float | None) -> Tensor:
-        """From SDPA's layout to [batch, seq, heads, dim]."""
+        """Attention, from SDPA's layout to [batch, seq, heads, dim]."""
 
         def describe() -> Attention:
             return self._for_tape(
@@ -90,7 +90,7 @@ class TreeMask(Attending):
 
 
 class BatchMask(TreeMask):
-    """For a layer that runs on the batch. What our kernels cannot do is left to the stock ones."""
+    """The mask for a layer that runs on the batch. What our kernels cannot do is left to the stock ones."""
 
     packing: Packing
 
@@ -107,7 +107,7 @@ class BatchMask(TreeMask):
 
 
 class FillingMask(TreeMask):
-    """For the rows that are new to a prefix cache, whose keys and values it writes there."""
+    """The mask for the rows that are new to a prefix cache, whose keys and values it writes there."""
 
     split: Split
     layer: int
@@ -120,7 +120,10 @@ class FillingMask(TreeMask):
 
 
 class CachedMask(TreeMask):
-    """For the other rows of such a pass. If the layer `learns`, the cached keys and values get gradient."""
+    """The mask for a pass's own rows beside cached ones.
+
+    If the layer `learns`, the cached keys and values get gradient.
+    """
 
     def __init__(self, *options: Any, split: Split, layer: int, learns: bool) -> None:
         super().__init__(*options)
@@ -138,7 +141,10 @@ class CachedMask(TreeMask):
 
 
 class ProbeMask(TreeMask):
-    """Its attention treats each row alone, and notes what it was given. It saves what no other attention would."""
+    """The probe's mask, whose attention treats each row alone and notes what it was given.
+
+    It saves what no other attention would.
+    """
 
     seen: list[Tensor]
 
@@ -148,7 +154,7 @@ class ProbeMask(TreeMask):
 
 
 class InPlaceOfSDPA(TorchFunctionMode):
-    """For a plain model. `attend` is called as transformers calls an attention."""
+    """Calls `attend` in the place of SDPA, for a plain model, as transformers calls an attention."""
 
     def __init__(self, attend: Any) -> None:
         super().__init__()

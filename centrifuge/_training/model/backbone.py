@@ -163,7 +163,7 @@ class BackbonePatch(Patch):
             raise Restart from None
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], compiler: Any) -> Any:
-        """Its output stays packed only on its way to the model's own head."""
+        """Runs the backbone. Its output stays packed only on its way to the model's own head."""
         from_model = arriving.get()
         batch, defer = from_model or (take_batch(kwargs), False)
         arriving.set(None)

@@ -32,7 +32,7 @@ from centrifuge._training.packing.arguments import (
     token_axis,
 )
 from centrifuge._training.packing.lazy import LazyBatch
-from centrifuge._training.packing.packer import UNREAD, Apart, Packed
+from centrifuge._training.packing.packer import UNREAD, CopiesDiffer, Packed
 from centrifuge._training.prefixes.accumulation import TURN_OFF
 from centrifuge._training.prefixes.cache import PrefixCache
 from centrifuge._training.prefixes.dropout import SeededDropout
@@ -48,7 +48,7 @@ _IN_PARTS = "a layer must see the whole batch"
 
 
 def _side_outputs() -> dict[str, list[Any]]:
-    """Such as the router logits of the layers so far."""
+    """What the layers so far have returned on the side, such as router logits."""
     return {key: x for key, x in (private.output_collector().get() or {}).items() if isinstance(x, list)}
 
 
@@ -76,7 +76,7 @@ def _with_dropout(dropout: SeededDropout, layer: nn.Module, call: Callable[[], A
 
 
 class _Marked(torch.autograd.Function):
-    """Its node takes a weak reference, unlike PyTorch's own."""
+    """The identity, with a node that takes a weak reference, unlike PyTorch's own."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
@@ -222,7 +222,7 @@ class CachedPass:
         try:
             packed = now.packer.pack(given, split.own, True) if now.is_over else self._prepare(now, split, unit, given)
             result = None if self.rehearses else self._run(now, split, unit, packed)
-        except (CannotShare, NotRowWise, NeedsParts, Apart) as reason:
+        except (CannotShare, NotRowWise, NeedsParts, CopiesDiffer) as reason:
             self.refuse(str(reason) or _IN_PARTS, is_too_late=now.step.layout.split is not None)
             return as_usual()
         result = as_usual() if self.rehearses else result
@@ -314,7 +314,7 @@ class CachedPass:
                 f"the next one has begun, and not torch.autograd.grad or backward(inputs=). {TURN_OFF}"
             )
         if self._backward_passes:
-            cache.forgive(split.paying)
+            cache.clear_owed(split.paying)
         self._backward_passes, split.is_in_backward = self._backward_passes + 1, True
         cache.owing = (cache.owing | set(split.reading)) - set(split.paying)
         if choice.overridden:
@@ -329,7 +329,7 @@ class CachedPass:
         self.cache.witness = next((p for p in parameters if p.grad is not None), None)
 
     def end(self, now: "Running") -> None:
-        """After a pass that went through."""
+        """Records the new cached nodes, after a pass that went through."""
         if self.split is not None and len(self._numbers) < len(now.surveys):
             self.refuse("the model leaves out some of its layers")
         self._compared, self._new_rows, self._output = {}, None, None

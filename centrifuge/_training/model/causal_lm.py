@@ -69,7 +69,7 @@ class _LossWrapper:
 
     @torch.compiler.disable
     def _loss(self, logits: Any, *args: Any, **kwargs: Any) -> Tensor | None:
-        """None where an exact step's loss is left to the stock function."""
+        """Our loss, or None where an exact step's is left to the stock function."""
         step, deferred = self.latest.step, isinstance(logits, DeferredLogits)
         if step and step.filters and not deferred:
             step = steps.pop() if len(steps := steps_behind(logits)) == 1 else None
@@ -156,7 +156,7 @@ class CausalLMPatch(BackbonePatch):
 
     @torch.compiler.disable
     def _read_labels(self, kwargs: dict[str, Any]) -> dict[str, Any]:
-        """Of a pass that does not train."""
+        """Reads the labels of a pass that does not train."""
         if self.settings.compact is not False and isinstance(kwargs.get("labels"), Tensor):
             self.latest.is_scoring = True
             if self.can_compact((), kwargs | {"use_cache": False} if kwargs.get("fused_lm_head") else kwargs):
@@ -210,7 +210,9 @@ class CausalLMPatch(BackbonePatch):
 
     @torch.compiler.disable
     def _finish(self, kwargs: dict[str, Any], output: Any) -> Any:
-        """Also catches the two ways in which a patched model would silently train on every token."""
+        """Prepares the output, and catches the two ways in which a patched model would silently train on
+        every token.
+        """
         loss, step = output[0] if isinstance(output, tuple) else getattr(output, "loss", None), self.latest.step
         loss = loss if isinstance(loss, Tensor) and loss.requires_grad and loss.dim() == 0 else None
         if not self.trains or step is None:

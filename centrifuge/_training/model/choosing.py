@@ -15,7 +15,7 @@ from centrifuge._training.settings import Settings
 
 
 def new_patch(model: nn.Module, settings: Settings, layers: Layers | None) -> Patch:
-    """On the model itself, inside any wrapper such as PEFT's, DDP or `torch.compile`."""
+    """Makes a patch on the model itself, inside any wrapper such as PEFT's, DDP or `torch.compile`."""
     inner = next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
     if inner is not None and (layers in (None, GradientCheckpointingLayer) or takes_our_attention(inner)):
         return (ClassifierPatch if is_classifier(inner) else CausalLMPatch)(inner, settings, layers)

@@ -28,7 +28,7 @@ def _check(settings: Settings) -> None:
 
 
 class ClassifierPatch(BackbonePatch):
-    """Its head is small, and stays as it is."""
+    """The patch of a classifier, whose head is small, and stays as it is."""
 
     def __init__(self, model: PreTrainedModel, settings: Settings, layers: Layers | None) -> None:
         _check(settings)

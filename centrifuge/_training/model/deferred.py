@@ -75,7 +75,7 @@ class DeferredLogits:
             return functools.reduce(lambda x, step: step(x), self._steps, self._projection.value)
 
     def for_loss(self) -> Logits:
-        """Once the logits exist, they may have been changed in place."""
+        """The logits as the loss takes them. Once the logits exist, they may have been changed in place."""
         source = self._projection
         if "value" in vars(source):
             return Logits(self.tensor)

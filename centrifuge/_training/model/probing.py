@@ -25,12 +25,15 @@ _IN_STEP = 2**14  # rows, for a layer that each rank must call as often as the o
 
 
 class TooLong(NotRowWise):
-    """It passed on fewer rows."""
+    """Raised for a layer that passed the probe on fewer rows."""
 
 
 @contextmanager
 def alone(now: "Running", chain: list[nn.Module], modules: list[nn.Module]) -> Iterator[None]:
-    """With whole weights, and no collector or checkpoint. One around a plain model's SDPA must fail the probe."""
+    """Lets a layer run with whole weights, and no collector or checkpoint.
+
+    One around a plain model's SDPA must fail the probe.
+    """
     collector = private.output_collector()
     with ExitStack() as stack:
         stack.callback(collector.reset, collector.set(None))
@@ -53,7 +56,10 @@ def _traits(modules: list[nn.Module], packed: Packed, filters: bool) -> Any:
 
 
 def check(now: "Running", unit: Unit, modules: list[nn.Module], forward: Code, packed: Packed) -> None:
-    """When it is due. The length covers every position that a row has, in the batch or among the packed rows."""
+    """Probes the layer when it is due.
+
+    The length covers every position that a row has, in the batch or among the packed rows.
+    """
     longest, schedule = max(packed.packing.count, packed.packing.shape[1], probe.SHORT), unit.schedule
     length, traits = 1 << (longest - 1).bit_length(), _traits(modules, packed, now.step.filters)
     if length >= unit.too_long:

@@ -44,7 +44,7 @@ def checksums(x: Tensor) -> Tensor:
 
 
 class RecomputationCheck:
-    """Of one model."""
+    """The checksums and verdicts of one model."""
 
     def __init__(self, history: History) -> None:
         self.history, self.has_passed, self.is_pending = history, False, False
@@ -89,7 +89,7 @@ class RecomputationCheck:
         return call
 
     def during_pass(self, decoder: nn.Module, units: Iterable[Unit], compiles_all: bool) -> ExitStack:
-        """From this call on, the layers' checkpoints compare."""
+        """Makes the layers' checkpoints compare, until the result is closed."""
         wrappers = {m: x for x in stacks.checkpoints_among(private.modules_of(decoder)) for m in stacks.unwrapped(x)}
         changes: list[tuple[dict[str, Any], str, Any]] = []
         self.names, unchecked = [], []

@@ -78,7 +78,7 @@ def whole(
 
 
 def attention(now: "Running", module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, **options: Any) -> Any:
-    """Of a layer in parts, as one more of them."""
+    """The attention of a layer that runs in parts, recorded as one more of them."""
     step, packer, layer = now.step, now.packer, now.layer
     if layer is None:
         raise ReplayError(f"{type(module).__name__} attends outside the decoder layers")

@@ -33,8 +33,8 @@ from centrifuge._training.packing.rows import Packing, Subset
 OWN_MASK = "it builds its attention mask itself"
 
 
-class Survey(NamedTuple):
-    """Of a layer, before the pass."""
+class LayerInfo(NamedTuple):
+    """What is known of a layer before the pass."""
 
     modules: list[nn.Module]
     hook_inside: str | None  # a user's hook that will see activations
@@ -44,7 +44,7 @@ class Survey(NamedTuple):
 class Running:
     """`config` is a transformers model's. `compiler` is `torch.compile`'s, if the whole model is compiled."""
 
-    def __init__(self, step: Step, packer: Packer, surveys: dict[Unit, Survey], config: Any, compiler: Any) -> None:
+    def __init__(self, step: Step, packer: Packer, surveys: dict[Unit, LayerInfo], config: Any, compiler: Any) -> None:
         self.step, self.packer, self.surveys, self.config, self.compiler = step, packer, surveys, config, compiler
         self.enabled: set[Unit] = set(surveys)
         self.used: dict[Unit, Packing | None] = {}  # None: it ran on the batch. A checkpoint's second run does the same
@@ -98,7 +98,7 @@ class Running:
         return attending, given
 
     def attention(self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, **options: Any) -> Any:
-        """Is called where the mask is not one of ours."""
+        """Attention where the mask is not one of ours."""
         if self.is_inside and not self.is_stock:
             self._refuse(mask)
         if self.step.filters and not self.is_stock:
@@ -117,7 +117,9 @@ class Running:
         return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True, **names).transpose(1, 2), None
 
     def naming_ours(self) -> AbstractContextManager[Any]:
-        """Not for an attention of the model's own, which may choose its code by that name."""
+        """Names our attention in the config; but not for a model with its own, which may choose its code by
+        that name.
+        """
         return naming_ours(self.config) if self.config is not None and self.attends else nullcontext()
 
     # Checkpoints run a layer's code again, in the backward.
@@ -166,7 +168,7 @@ class Running:
         return self._part(unit, unit.module.forward, *args, **kwargs)
 
     def _inside_hooks(self, unit: Unit, method: Code, args: Any, kwargs: dict[str, Any]) -> Any:
-        """They see the batch."""
+        """Runs `method` inside the unit's hooks, which see the batch."""
         (args, kwargs), run = whole((args, kwargs)), functools.partial(method, unit, unit.module.forward)
         return unit.with_forward(lambda *args, **kwargs: whole(run(*args, **kwargs)))(*args, **kwargs)
 
@@ -235,7 +237,7 @@ class Running:
     def on_packed_rows(
         self, unit: Unit, modules: list[nn.Module], code: Code, packed: Packed, has_hooks: bool, mask: Any = TreeMask
     ) -> Any:
-        """With `has_hooks`, the module's are still to run."""
+        """Runs the module's code on packed rows. With `has_hooks`, its hooks are still to run."""
         if self.step.filters and unit.kind != "tail":
             return replaying.whole(self, unit, modules, code, packed, has_hooks, mask)
         code = unit.stock if has_hooks else code

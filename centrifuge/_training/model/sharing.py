@@ -37,7 +37,7 @@ class _State(NamedTuple):
 
 
 def _keywords(request: Request) -> dict[str, Any]:
-    """Those with no entry for each token."""
+    """The call's plain arguments, which have no entry for each token."""
     named = (dict(enumerate(request.args)) | request.kwargs).items()
     given = {str(name): x for name, x in named if name not in _NOT_FOR_LAYERS}
     return {name: x for name, x in given.items() if type(x) in (bool, int, float, str) or getattr(x, "ndim", 1) == 0}
@@ -97,7 +97,9 @@ class Sharing:
         return CachedPass(self, cache, self.accumulation.turn, again)
 
     def end(self, call: Call | None) -> None:
-        """After a pass. A debt that it should have taken on is paid now, before DDP's last backward."""
+        """Ends a pass. Gradient for a cached prefix that it should have carried is computed now, before DDP's last
+        backward.
+        """
         if call is not None and self.accumulation is not None and call.trains:
             for cache in self.accumulation.overdue(lambda other: other == call):
                 if cache.turn is None:
@@ -151,7 +153,7 @@ def in_order(batches: list[Any]) -> list[Any]:
 
 
 def plan(batches: list[Any], patches: Sequence["Patch"], reorder: bool) -> Accumulation:
-    """With `reorder`, it sorts `batches` in place if they have a prefix to share."""
+    """Plans a step's micro-batches. With `reorder`, it sorts `batches` in place if they have a prefix to share."""
     marked, parameters = _position_table(patches[0].config), dict[Any, Any]()
     read = [{name: y for name, x in tokens.read(batch).items() if (y := marked(x)) is not None} for batch in batches]
     order = grouping.depth_first(read) if reorder else range(len(batches))

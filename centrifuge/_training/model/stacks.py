@@ -33,7 +33,7 @@ def virtual_tokens(model: nn.Module) -> int:
 
 
 def on_device_of(module: nn.Module, arguments: Any) -> Any:
-    """Under a `device_map`, accelerate moves a module's arguments inside its `forward`. We read them before that."""
+    """The arguments on the module's device. Under a `device_map`, accelerate moves them only inside its `forward`."""
     device = getattr(private.device_hook(module), "execution_device", None)
     return arguments if device is None else send_to_device(arguments, device)
 

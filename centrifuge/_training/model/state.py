@@ -23,7 +23,7 @@ from centrifuge._training.model import stacks, units
 from centrifuge._training.model.cached import CachedPass
 from centrifuge._training.model.head import Latest
 from centrifuge._training.model.recomputation import RecomputationCheck
-from centrifuge._training.model.running import Running, Survey
+from centrifuge._training.model.running import LayerInfo, Running
 from centrifuge._training.model.sharing import Sharing
 from centrifuge._training.model.units import Restart, Unit
 from centrifuge._training.packing import hooks
@@ -38,7 +38,7 @@ Join = Callable[[Any, "Patch", Batch], tuple[int, int]]
 
 
 def _is_another_model(child: nn.Module, parent: nn.Module) -> bool:
-    """Such as a vision tower inside a decoder."""
+    """Whether the child has a config of its own, as a vision tower inside a decoder has."""
     theirs, ours = (vars(module).get("config") for module in (child, parent))
     return theirs is not None and ours is not None and theirs is not ours and hasattr(parent, "embed_tokens")
 
@@ -90,7 +90,9 @@ class _Backbone(Wrapper):
 
     @torch.compiler.disable(recursive=False)
     def _uncompiled(self, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Under `torch.compile`, the packing is left out of the graph, and the compiler is handed to the layers."""
+        """Runs the pass. Under `torch.compile`, the packing is left out of the graph, and the compiler is handed to the
+        layers.
+        """
         compiler = private.set_compiler(None)
         try:
             if not torch.is_inference_mode_enabled():
@@ -155,7 +157,7 @@ class Patch:
         return self.trains or bool(self.settings.compact)
 
     def bypassed(self) -> ExitStack:
-        """From this call on, the model is the stock one."""
+        """Makes the model the stock one, until the result is closed."""
         changes = [
             (vars(self), "is_bypassed", True),
             (vars(self), "settings", Settings(0, "sample", "auto", compact=False)),
@@ -164,7 +166,7 @@ class Patch:
         return all_swapped((*changes, *((vars(unit), "was_filtered", False) for unit in self.layers.values())))
 
     def with_own_hooks(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """For a caller that goes past the model's hooks."""
+        """Calls `forward` with our hooks, for a caller that goes past the model's."""
         return forward(*args, **kwargs)
 
     def mixes(self, layer: nn.Module) -> bool:
@@ -214,15 +216,15 @@ class Patch:
         drop = self.settings.next_drop(progress) if self.settings.filters or batch.keep is not None else None
         return lambda: Step(self.settings, drop, self.history, batch, virtual)
 
-    def _survey(self, request: Request) -> dict[Unit, Survey]:
-        """Also notes in `request` who else may see the batch."""
+    def _survey(self, request: Request) -> dict[Unit, LayerInfo]:
+        """Lists each layer's modules and hooks, and notes in `request` who else may see the batch."""
         surveys, is_read, is_hooked = {}, request.is_observed, False
         for unit in self.layers.values():
             modules = unit.survey(self.mixes)
             inside, own = hooks.hooked_among(modules[1:]), hooks.hooked_among(unit.chain)
             hook = None if inside is None else f"a hook on a {type(inside).__name__} in {unit.name} must see the batch"
             surveys[unit], is_hooked = (
-                Survey(modules, hook, own is not None or is_read),
+                LayerInfo(modules, hook, own is not None or is_read),
                 is_hooked or (inside, own) != (None, None),
             )
         request.is_observed |= is_hooked

@@ -15,7 +15,7 @@ _SIMPLE = {bool, int, float, str}
 
 
 def _is_simple(x: Any) -> bool:
-    """Such as the names of a layer's active adapters, or their scales."""
+    """Whether a value is plain enough to compare, as the names of a layer's active adapters or their scales are."""
     kind = type(x)
     return kind in (list, dict) and _SIMPLE.issuperset(map(type, x.values() if kind is dict else x))
 
@@ -49,12 +49,12 @@ class Switches:
         ]
 
     def forget_changed(self) -> None:
-        """After a pass: what the model changes itself, such as a counter, is no switch."""
+        """Stops watching what the model changed itself in a pass, such as a counter."""
         for key in self._changed():
             del self.attributes[key]
 
     def difference(self, keywords: dict[str, Any]) -> str | None:
-        """From how things are now."""
+        """The name of a setting that differs now from the recorded one, if any does."""
         kind, given = self.autocast[0], {name: x.item() if isinstance(x, Tensor) else x for name, x in keywords.items()}
         if changed := self._changed():
             return f"{type(changed[0][0]).__name__}.{changed[0][1]}"
@@ -65,7 +65,7 @@ class Switches:
         return None if given == self.keywords else "a keyword of the model"
 
     def restored(self) -> ExitStack:
-        """From this call on."""
+        """Puts the recorded settings back, until the result is closed."""
         stack = all_swapped((vars(module), name, self.attributes[module, name]) for module, name in self._changed())
         for p, learns in zip(self.parameters, self.learn, strict=True):
             if p.requires_grad != learns:

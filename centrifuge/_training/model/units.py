@@ -64,7 +64,7 @@ class Unit:
         self.attention = Segment(f"the attention of {self.name}", is_part=True)
 
     def survey(self, mixes: Callable[[nn.Module], bool] = lambda _: False) -> list[nn.Module]:
-        """Its modules, itself first. At each call, as PEFT and others replace them."""
+        """The unit's modules, itself first. They are listed at each call, as PEFT and others replace them."""
         modules = modules_of(self.module)
         if (ids := [*map(id, modules)]) != self._modules:
             self._modules = ids

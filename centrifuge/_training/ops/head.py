@@ -37,7 +37,7 @@ def _combine(tiles: list[Tensor]) -> Losses:
 
 @dataclass(frozen=True)
 class CrossEntropy:
-    """Of the logits `scale * z`, or with a cap, `cap * tanh(scale * z)`. Every target must be a class."""
+    """Cross-entropy of the logits `scale * z`, or with a cap, `cap * tanh(scale * z)`. Every target must be a class."""
 
     backend: str
     scale: float = 1.0
@@ -79,7 +79,10 @@ class CrossEntropy:
     def of_head(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, kept: list[Any] | None = None
     ) -> Losses:
-        """For z = F.linear(x, weight, bias), with x [rows, hidden]. `kept` gets the tiles, for the gradients."""
+        """The losses for z = F.linear(x, weight, bias), with x [rows, hidden].
+
+        `kept` gets the tiles, for the gradients.
+        """
         with without_autocast(x.device):
             tiles: Any = self._tiles(x, weight, bias)
             if kept is not None:

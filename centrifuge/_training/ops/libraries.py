@@ -17,7 +17,10 @@ from centrifuge.kernels import _tuning
 
 @functools.cache
 def _flash_attn() -> Callable[..., Any] | None:
-    """None too if it fails to import, as one built for another torch does. PyTorch has the same kernel."""
+    """flash-attn's interface, or None if it fails to import, as one built for another torch does.
+
+    PyTorch has the same kernel.
+    """
     try:
         return importlib.import_module("flash_attn").flash_attn_func
     except Exception:

@@ -29,7 +29,7 @@ def linear_gradients(
 def _gradients(
     rows_of: Any, dy: Tensor, x: Any, weight: Tensor, keep: Tensor, backend: str, needed: Any
 ) -> list[Tensor]:
-    """Those that are `needed`."""
+    """The gradients that are `needed`."""
     rows = rows_of(keep, backends.choose(backend, dy.device, dy.dtype))
     x = None if x is None else rows.gather(x.reshape(*rows.keep.shape, weight.shape[1]))
     dx, *others = linear_gradients(rows.gather(dy.reshape(*rows.keep.shape, len(weight))), x, weight, needed)

@@ -62,7 +62,7 @@ class Attention:
         return self.backend == backends.native_to(q.device) and self.softcap is None and self.scale > 0
 
     def kernels(self, q: Tensor) -> ModuleType:
-        """For all rows, q [rows, heads, dim]."""
+        """The kernels that suit a pass on all rows, q [rows, heads, dim]."""
         merges = self._suits_libraries(q) and libraries.is_faster_merged(q, self.spans)
         return spans_merged if merges else self.own_kernels()
 

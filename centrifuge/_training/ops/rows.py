@@ -74,7 +74,7 @@ def refuse_second_derivative() -> None:
 
 
 def rows_of_mask(keep: Tensor, backend: str) -> Rows:
-    """Of any shape."""
+    """The rows in a mask of any shape."""
     return Rows(keep.reshape(-1, keep.shape[-1]) if keep.numel() and keep.dim() else keep.reshape(1, -1), backend)
 
 

@@ -32,7 +32,7 @@ class Spans(NamedTuple):
         return Spans(self.bounds.to(device), self.ends.to(device), self.sequences)
 
     def of_queries(self, index: Tensor) -> "Spans":
-        """Of the queries at a rising `index`."""
+        """The spans of the queries at a rising `index`."""
         return Spans(self.bounds.index_select(1, index), torch.searchsorted(index, self.ends, out_int32=True))
 
     def of_keys(self, index: Tensor) -> "Spans":
@@ -56,7 +56,7 @@ class Visibility:
         return Visibility(first, key_mask, last)
 
     def spans(self, batch: int, seq: int, device: torch.device) -> Spans:
-        """Of all rows, one sequence after another."""
+        """The spans of all rows, one sequence after another."""
         position, offset = torch.arange(seq, device=device), torch.arange(batch, device=device)[:, None] * seq
         first = torch.zeros_like(position) if self.first is None else self.first
         bounds = offset + first, offset + (position if self.last is None else self.last) + 1

@@ -80,7 +80,7 @@ def token_axis(x: Tensor, batch: int, seq: int) -> int | None:
 
 
 def by_token(x: Tensor, axis: int | None) -> Tensor:
-    """As [batch or 1, seq, ...]."""
+    """The tensor as [batch or 1, seq, ...]."""
     return x[None] if axis == 0 else x.transpose(1, 2) if axis == 2 else x
 
 

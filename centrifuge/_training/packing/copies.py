@@ -15,7 +15,7 @@ _WORDS_IN_CACHE = 2**17
 
 
 class Documents(NamedTuple):
-    """Each is [batch, seq]."""
+    """Where a batch's documents lie. Each field is [batch, seq]."""
 
     real: Tensor  # the rows that later ones may depend on
     starts: Tensor
@@ -70,7 +70,10 @@ def _parents(first: Tensor, real: Tensor, start: Tensor) -> Tensor:
 
 
 def _first_copies(documents: Documents, inputs: list[Tensor], least_run: int) -> Tensor:
-    """By a hash of each row's past. If an exact comparison finds a collision, each row is its own."""
+    """Each row's first copy, found by a hash of each row's past.
+
+    If an exact comparison finds a collision, each row is its own.
+    """
     real, starts, _, last = documents
     place, start = torch.arange(real.numel(), device=real.device).view(real.shape), document_starts(starts)
     digest = rank = _running_sum(real.long(), start)

@@ -104,7 +104,7 @@ class Layout:
         return self.packing.on(device) if self.packing.copies else None
 
     def backend(self, device: torch.device) -> str:
-        """That moves the rows."""
+        """The back end for gather and scatter."""
         if device not in self._backends:
             self._backends[device] = backends.choose(self._wanted, device, torch.float32)
         return self._backends[device]

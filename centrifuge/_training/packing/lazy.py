@@ -34,7 +34,7 @@ class LazyBatch(Tensor):
 
     @staticmethod
     def of(rows: Tensor, packing: Packing, make: Callable[[], Tensor]) -> LazyBatch:
-        lazy = _Stand.apply(rows, packing.on(rows.device), True)
+        lazy = _LazyExpand.apply(rows, packing.on(rows.device), True)
         vars(lazy).update(rows=rows, packing=packing, made=None, make=make)
         return lazy
 
@@ -77,7 +77,7 @@ def _values(x: LazyBatch) -> Tensor:
     return x.packing.expand(x.rows.detach()) if x.made is None else x.made.detach()
 
 
-class _Stand(Expand):
+class _LazyExpand(Expand):
     @staticmethod
     def forward(ctx: Any, x: Tensor, packing: Packing, checked: bool) -> Tensor:
         ctx.packing, ctx.checked = packing, checked
@@ -85,5 +85,5 @@ class _Stand(Expand):
 
 
 def whole(tree: Any) -> Any:
-    """With a plain tensor for each lazy one."""
+    """The tree with a plain tensor for each lazy one."""
     return mapped(tree, lambda x: x.whole() if type(x) is LazyBatch else x)

@@ -38,7 +38,10 @@ def _plainly(op: CrossEntropy, rows: Tensor, targets: Tensor, x: Tensor, weight:
 
 
 class _Losses(torch.autograd.Function):
-    """Of the `rows` of x, counted through its first two axes. A packed row before a fork repeats, with each target."""
+    """The losses of the `rows` of x, counted through its first two axes.
+
+    A packed row before a fork repeats, with each target.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, rows: Tensor, targets: Tensor, *options: Any) -> Any:

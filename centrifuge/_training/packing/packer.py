@@ -35,7 +35,7 @@ from centrifuge._training.packing.rows import Packing, Subset
 
 # These describe the batch's documents and labels. A layer that treats rows alone has no use for them.
 UNREAD = "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx", "shift_labels"
-_EVERY_COPY, _ALIKE = "every copy of a shared row", "centrifuge_copies_are_alike"
+_EVERY_COPY, _COPIES_EQUAL = "every copy of a shared row", "centrifuge_copies_are_alike"
 _OWN_GRADIENT = "the first layer's input comes from a tensor with a gradient for each copy"
 
 
@@ -79,7 +79,7 @@ class Packed(NamedTuple):
         return self.build(iter(leaves))
 
 
-class Apart(Exception):
+class CopiesDiffer(Exception):
     """Why copies are copies no longer."""
 
 
@@ -114,7 +114,7 @@ class Packer:
         self._visibilities: dict[int, tuple[object, Visibility]] = {}
         self.unreadable: dict[int, tuple[object, Exception]] = {}
         self._spans: dict[tuple[Visibility, Packing], Spans] = {}
-        self._alike: set[tuple[Any, ...]] = set()  # tensors whose copies are known to be equal
+        self._equal_copies: set[tuple[Any, ...]] = set()  # tensors whose copies are known to be equal
         self._made = WeakIdKeyDictionary()  # batches that we made or vetted, and the rows that they were made of
         self._taken: dict[tuple[Any, ...], Tensor] = {}  # what every layer gets, such as position tables
 
@@ -159,17 +159,17 @@ class Packer:
                 if (keys & ~packing.present).any():
                     raise Unsupported("This model's layers differ in which rows are padding; patch with compact=False.")
             if unlike:
-                raise Apart("a mask shows copies different rows, as a window over padding does")
+                raise CopiesDiffer("a mask shows copies different rows, as a window over padding does")
             if visibility not in self.layout.visibilities:
                 self.layout.visibilities.append(visibility)
             self._spans[visibility, packing] = spans
         return self._spans[visibility, packing]
 
     def spans(self, mask: object, packing: Packing | None = None) -> Spans:
-        """For `packing`, or else for `self.packing`, which this may change."""
+        """Attention's spans for `packing`, or else for `self.packing`, which this may change."""
         try:
             return self._spans_of(self.visibility(mask), packing or self.packing)
-        except Apart as reason:
+        except CopiesDiffer as reason:
             self.stop_sharing(reason)
             return self.spans(mask)
 
@@ -210,7 +210,7 @@ class Packer:
     def _owns_gradient(self, tensors: list[Tensor]) -> bool:
         """Whether they come from a trained tensor that may have an entry for each copy."""
         (batch, seq), roots = self.layout.shape, [torch.autograd.graph.get_gradient_edge(x).node for x in tensors]
-        nodes = walk(roots, lambda node: hasattr(node, "packing") or _ALIKE in node.metadata)
+        nodes = walk(roots, lambda node: hasattr(node, "packing") or _COPIES_EQUAL in node.metadata)
         for x in (node.variable for node in nodes if hasattr(node, "variable")):
             if not isinstance(x, nn.Parameter) and not self.request.makes_leaves:
                 return True
@@ -256,9 +256,9 @@ class Packer:
             reason = _OWN_GRADIENT * self._owns_gradient(trained)
         try:
             if packing.copies and reason and (layout.mixes or trained):
-                raise Apart(reason)
+                raise CopiesDiffer(reason)
             self._spans_of(layout.visibility, packing)
-        except Apart as why:
+        except CopiesDiffer as why:
             self.history.warn_of_work(_EVERY_COPY, why)
             return None
         for x in tensors if packing.copies else ():
@@ -300,31 +300,31 @@ class Packer:
 
     def trust(self, x: Tensor, rows: Tensor | None = None) -> Tensor:
         """Notes that its copies are equal, in the graph too."""
-        self._alike.add(mark := fingerprint(x))
+        self._equal_copies.add(mark := fingerprint(x))
         self._made[x] = mark, rows
         if x.grad_fn is not None:
-            x.grad_fn.metadata[_ALIKE] = True  # type: ignore[index]
+            x.grad_fn.metadata[_COPIES_EQUAL] = True  # type: ignore[index]
         return x
 
     def knows(self, x: Tensor) -> bool:
         """Whether x is a layer's output, unchanged, whose gradient nobody reads."""
         x = x if type(x) is not LazyBatch else x.made  # type: ignore[assignment]
-        return x is None or (not x.is_inference() and fingerprint(x) in self._alike and not hooks.is_watched(x))
+        return x is None or (not x.is_inference() and fingerprint(x) in self._equal_copies and not hooks.is_watched(x))
 
     def vet(self, x: Tensor, axis: int, batch_axis: int = 0) -> None:
         """Raises unless one copy of x can stand for all."""
         if x.requires_grad and hooks.is_watched(x):
-            raise Apart("a hook reads the gradient of a hidden state")
+            raise CopiesDiffer("a hook reads the gradient of a hidden state")
         if x.requires_grad and self.request.is_observed and self._made.get(x, [None])[0] != fingerprint(x):
-            raise Apart("a hook changes a layer's input or output")
-        if fingerprint(x) not in self._alike:
+            raise CopiesDiffer("a hook changes a layer's input or output")
+        if fingerprint(x) not in self._equal_copies:
             if type(x) is not Tensor or copies.differs(
                 by_token(rows_first(x, batch_axis), axis), self.packing.on(x.device).first
             ):
-                raise Apart("a layer's input differs between copies")
+                raise CopiesDiffer("a layer's input differs between copies")
             if x.requires_grad and self._owns_gradient([x]):
-                raise Apart("a layer's input comes from a tensor with a gradient for each copy")
-            self._alike.add(fingerprint(x))
+                raise CopiesDiffer("a layer's input comes from a tensor with a gradient for each copy")
+            self._equal_copies.add(fingerprint(x))
 
     def rows_of(self, x: Any, packing: Packing, axis: int = 1, trusted: bool = True) -> Tensor:
         """[1, packed, ...]."""
@@ -359,24 +359,24 @@ class Packer:
         return Packed(packed, axes, spans, build, packing)
 
     def pack(self, given: Any, packing: Packing | None = None, trusted: bool = False) -> Packed:
-        """For `packing`, or else for `self.packing`, which this may change."""
+        """Packs a call's arguments for `packing`, or else for `self.packing`, which this may change."""
         args, kwargs = given[0], {name: x for name, x in given[1].items() if name not in self._unread}
         try:
             return self._pack(leaves := list[Any](), flatten((args, kwargs), leaves), packing or self.packing, trusted)
-        except Apart as reason:
+        except CopiesDiffer as reason:
             if packing is not None:
                 raise
             self.stop_sharing(reason)
             return self.pack(given)
 
     def admit(self, x: Tensor, axis: int, masks: Iterable[object]) -> None:
-        """Before a layer that runs on the batch, with its `axis` there."""
+        """Checks that copies are still equal, before a layer that runs on the batch, with its `axis` there."""
         try:
             if self.packing.copies:
                 self.vet(x, 1, axis)
             for mask in masks:
                 self._spans_of(self.visibility(mask), self.packing)
-        except Apart as reason:
+        except CopiesDiffer as reason:
             self.stop_sharing(reason)
 
     def _expand(self, rows: Tensor, packing: Packing, is_in_graph: bool) -> Tensor:

@@ -129,8 +129,11 @@ def _with_tables(index: Tensor) -> Tensor:
     return torch.stack((index, index[:1].expand_as(index)))
 
 
-def _is_moved_alike(run: Trial, length: int, seed: int) -> bool:
-    """Both calls have as many rows, so their GEMMs round alike, and a router's near tie falls the same way."""
+def _is_order_invariant(run: Trial, length: int, seed: int) -> bool:
+    """Whether a row's results are the same in another order.
+
+    Both calls have as many rows, so their GEMMs round alike, and a router's near tie falls the same way.
+    """
     generator = torch.Generator().manual_seed(seed)
     rows, order = (torch.randperm(length, generator=generator, device="cpu") for _ in range(2))
     index = _with_tables(rows.view(2, -1))
@@ -160,7 +163,7 @@ def check(trial: Trial, modules: list[nn.Module], device: torch.device, length: 
                 if leaks(results, [x], _SMALL[0] * _SMALL[1]):
                     raise NotRowWise(MIXES)
         with torch.no_grad():
-            if not any(_is_moved_alike(run, length, seed) for seed in range(2)):
+            if not any(_is_order_invariant(run, length, seed) for seed in range(2)):
                 raise NotRowWise(f"other rows give other results: {MIXES}, or takes positions from its input's length")
     except (torch.OutOfMemoryError, Unsupported):
         raise
@@ -172,7 +175,9 @@ def check(trial: Trial, modules: list[nn.Module], device: torch.device, length: 
 
 @torch.no_grad()
 def check_causal(layer: Callable[[Tensor], Tensor], hidden: Tensor, axis: int, layout: Layout) -> None:
-    """For a layer that mixes tokens by its own means: half of the first sequence must depend on no other row."""
+    """Checks causality for a layer that mixes tokens by its own means: half of the first sequence must depend on no
+    other row.
+    """
     x, mask = rows_first(hidden, axis), layout.visibility.key_mask
     real = x.new_ones(x.shape[1], dtype=torch.bool) if mask is None else mask[0].to(x.device)
     early = real.cumsum(0) <= real.sum() // 2

@@ -16,7 +16,7 @@ _WIDENED_AT_ONCE = 2**26  # elements
 
 
 class Tree(NamedTuple):
-    """Each is [batch, seq]. A place is a position counted through the batch."""
+    """The copies of a batch. Each field is [batch, seq]. A place is a position counted through the batch."""
 
     first: Tensor  # the place of each row's first copy; mostly its own
     nodes: Tensor  # the rows that later ones follow from. Padding is a leaf
@@ -95,7 +95,7 @@ class Packing:
         return Expand.apply(x, self.on(x.device), checked)
 
     def summed(self, x: Tensor) -> Tensor:
-        """Of [batch, seq]: the sum over the copies at the first, and zero at the others."""
+        """For x [batch, seq], the sum over the copies at the first, and zero at the others."""
         return x.new_zeros(x.numel()).index_add_(0, self.first.flatten(), x.flatten()).view_as(x)
 
     def spread(self, x: Tensor) -> Tensor:

@@ -58,7 +58,7 @@ class Accumulation:
         return Call(model, trains, self._passes[model, trains])
 
     def cache(self, call: Call, ids: Tensor, seed: Callable[[], int]) -> PrefixCache | None:
-        """If these are the tokens that were planned for this turn, and they have a shared prefix."""
+        """The call's cache, if these are the tokens that were planned for this turn, and they have a shared prefix."""
         given = ids.cpu().numpy()
         for plan in self.plans if self.turn < self.turns else ():
             if (tokens := plan.batches[self.turn]) is not None and numpy.array_equal(tokens.ids, given):
@@ -87,7 +87,7 @@ class Accumulation:
         return [cache for cache in found if any(node.last <= self.turn for node in cache.owing)]
 
     def advance(self) -> None:
-        """After a micro-batch's backward."""
+        """Moves on to the next micro-batch, after a backward."""
         for cache in self.overdue(lambda _: True):
             if has_other_ranks():
                 raise RuntimeError(

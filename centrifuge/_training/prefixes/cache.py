@@ -31,11 +31,11 @@ class _Read(torch.autograd.Function):
 
 
 def read(table: Table, learns: bool) -> Tensor:
-    """Its values. If it `learns`, their gradient is added to what is owed."""
+    """The table's values. If it `learns`, their gradient is added to what is owed."""
     return _Read.apply(table.values.new_empty(0).requires_grad_(learns and table.owed is not None), table)
 
 
-class _Paying(torch.autograd.Function):
+class _AddOwedGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, owed: Tensor, slots: Tensor) -> Tensor:
         ctx.owed, ctx.slots = owed, slots  # not saved, as offloading would copy it
@@ -56,7 +56,7 @@ class Merge(NamedTuple):
     paid: Tensor  # for each of the rows, the slot whose gradient it pays, or 0
 
     def __call__(self, x: Tensor) -> Tensor:
-        x = x if self.owed is None else _Paying.apply(x, self.owed, self.paid)
+        x = x if self.owed is None else _AddOwedGradient.apply(x, self.owed, self.paid)
         return self.values.index_select(0, self.slots).to(x.dtype).index_put_((self.rows,), x)  # which saves no x
 
 
@@ -65,7 +65,7 @@ def joined(arrays: Iterable[Array]) -> Array:
 
 
 class PrefixCache:
-    """Of one model in one state, such as the reference's, with or without gradient."""
+    """The cached prefixes of one model in one state, such as the reference's, with or without gradient."""
 
     def __init__(self, plan: Plan, trains: bool, seed: int) -> None:
         self.plan, self.trains, self.seed = plan, trains, seed
@@ -79,15 +79,15 @@ class PrefixCache:
         self.witness: Tensor | None = None  # a parameter that had a gradient after the latest backward
 
     def table(self, name: Hashable, like: Tensor, has_gradient: bool = True) -> Table:
-        """For rows such as those of `like`."""
+        """The table of this name, for rows such as those of `like`."""
         if name not in self.tables:
             values, wide = like.new_zeros(self.plan.capacity, *like.shape[1:]), torch.float32
             owed = torch.zeros_like(values, dtype=torch.promote_types(like.dtype, wide)) if has_gradient else None
             self.tables[name] = Table(values, owed if self.trains else None)
         return self.tables[name]
 
-    def forgive(self, nodes: list[Node]) -> None:
-        """Once they are paid for."""
+    def clear_owed(self, nodes: list[Node]) -> None:
+        """Clears the gradient that is owed to these nodes, once a backward has carried it."""
         slots = torch.from_numpy(joined(node.slots for node in nodes))
         on_device = {x.values.device: slots for x in self.tables.values()}
         on_device = {device: x.to(device) for device, x in on_device.items()}
@@ -95,7 +95,7 @@ class PrefixCache:
             owed.index_fill_(0, on_device[owed.device], 0)
 
     def drop_values(self, names: Iterable[Hashable]) -> None:
-        """Of these tables, once no pass will read them. They read as zeros."""
+        """Frees the values of these tables, once no pass will read them. They read as zeros."""
         for name in names:
             values, owed = self.tables[name]
             self.tables[name] = Table(values.new_zeros(()).expand_as(values), owed)
@@ -104,7 +104,7 @@ class PrefixCache:
         for node in nodes:
             del self.held[node]
         if self.held:
-            self.forgive(nodes)
+            self.clear_owed(nodes)
         else:
             self.tables = {}
 

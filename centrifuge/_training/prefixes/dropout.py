@@ -15,7 +15,7 @@ from centrifuge._training.prefixes.split import CannotShare, Split
 
 
 class SeededDropout(TorchFunctionMode):
-    """For a layer on a `subset`. The rows of each of the `nodes` draw from a generator of their own."""
+    """Dropout for a layer on a `subset`. The rows of each of the `nodes` draw from a generator of their own."""
 
     def __init__(self, split: Split, subset: Subset, nodes: list[Node], layer: int) -> None:
         super().__init__()

@@ -33,7 +33,7 @@ def agreement(a: bytes, b: bytes) -> int:
 
 
 def groups(keys: Sequence[bytes], size: int, common: int) -> list[list[int]]:
-    """Of at most `size`, cut from the sorted `keys` so that the fewest shared blocks are lost.
+    """Groups of at most `size`, cut from the sorted `keys` so that the fewest shared blocks are lost.
 
     The first `common` blocks do not count, as any neighbour would share them.
     """
@@ -56,7 +56,7 @@ def groups(keys: Sequence[bytes], size: int, common: int) -> list[list[int]]:
 
 
 class Summary(NamedTuple):
-    """Of a micro-batch."""
+    """A micro-batch's prefixes, as far as dealing needs them."""
 
     key: bytes  # the digests of its first document, in sorted order
     blocks: frozenset[int]
@@ -75,7 +75,7 @@ def distinct_rows(batches: Iterable[Summary]) -> int:
     return BLOCK * len(frozenset().union(*(x.blocks for x in batches))) + sum(x.rest for x in batches)
 
 
-class _Hand:
+class _RankLoad:
     """One rank's micro-batches."""
 
     def __init__(self, batches: Sequence[Summary]) -> None:
@@ -104,7 +104,7 @@ class _Hand:
         return self.cost(self.held, {block for block, count in self.blocks.items() if count > 1})
 
 
-def _swap(hands: list[_Hand]) -> bool:
+def _swap(hands: list[_RankLoad]) -> bool:
     """One micro-batch of the most loaded rank for another rank's, if that lowers the greater of their loads."""
     *others, heavy = sorted(hands, key=lambda hand: hand.load)
     before, lost, known = heavy.load, heavy.relief(), set(heavy.blocks)
@@ -126,12 +126,12 @@ def _swap(hands: list[_Hand]) -> bool:
 
 
 def deal(batches: Sequence[Summary], ranks: int) -> list[list[int]]:
-    """As many for each rank.
+    """Deals the micro-batches out, as many to each rank.
 
     The largest groups go out first, each to the rank with room for it that is furthest from its share of the rows.
     Single swaps then relieve the most loaded rank.
     """
-    size, keys, hands = len(batches) // ranks, [x.key for x in batches], [_Hand(batches) for _ in range(ranks)]
+    size, keys, hands = len(batches) // ranks, [x.key for x in batches], [_RankLoad(batches) for _ in range(ranks)]
     found = groups(keys, size, agreement(min(keys), max(keys)))
     costs = [distinct_rows(batches[i] for i in group) for group in found]
     rows, count = sum(costs), len(batches)

@@ -15,7 +15,9 @@ from centrifuge._training.prefixes.plan import LEAST_GAIN
 
 
 def deal(own: list[Summary | None], group: Any = None) -> list[list[int]] | None:
-    """For each rank, which of this one's should go there. None if all stay, as they do if any has no summary.
+    """For each rank, which of this one's micro-batches should go there.
+
+    None if all stay, as they do if any has no summary.
 
     All ranks must call it.
     """
@@ -47,7 +49,7 @@ def exchange(parcels: list[Any], device: torch.device, group: Any = None) -> lis
 
 
 def _summary(batch: Any) -> Summary | None:
-    """None for one that should stay, as it holds images or objects."""
+    """The micro-batch's summary, or None for one that should stay, as it holds images or objects."""
     is_text = isinstance(batch, Mapping) and all(
         type(x) in (int, float, bool) or (isinstance(x, Tensor) and x.dim() <= 2 and "pixel" not in name)
         for name, x in batch.items()
@@ -61,7 +63,7 @@ def _moved(batch: Any, device: torch.device) -> dict[str, Any]:
 
 
 def balanced(batches: list[Any], device: torch.device) -> list[Any]:
-    """This rank's micro-batches. All ranks must call it."""
+    """This rank's micro-batches, after an exchange that evens out the distinct rows. All ranks must call it."""
     if (leaving := deal(list(map(_summary, batches)))) is None:
         return batches
     parcels = [[_moved(batches[i], torch.device("cpu")) for i in each] for each in leaving]

@@ -18,7 +18,7 @@ _SLICES, _MOST_SAMPLES, _MOST_TOKENS = 16, 2**14, 2**24  # that an estimate read
 
 
 def _arrow_column(data: Any) -> str | None:
-    """That holds the tokens, in a `datasets.Dataset` with no transform."""
+    """The column that holds the tokens, in a `datasets.Dataset` with no transform."""
     is_stored = isinstance(data, loaded("datasets", "Dataset")) and data.format["type"] != "custom"
     return next((name for name in _COLUMNS if name in data.column_names), None) if is_stored else None
 

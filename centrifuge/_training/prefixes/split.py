@@ -33,7 +33,10 @@ class Index(NamedTuple):
 
 
 class Split:
-    """With `settles`, the pass pays for all that the cache holds of it, whatever turns are still to come."""
+    """A pass's rows, split into cached ones and its own.
+
+    With `settles`, the pass pays for all that the cache holds of it, whatever turns are still to come.
+    """
 
     def __init__(self, cache: PrefixCache, turn: int, packing: Packing, settles: bool = False) -> None:
         self.cache, self.turn, self.packing, source = cache, turn, packing, packing.source.flatten().cpu().numpy()

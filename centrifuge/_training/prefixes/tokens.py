@@ -16,7 +16,7 @@ _COLUMNS = _IDS, "attention_mask", "position_ids", "token_type_ids", "mm_token_t
 
 
 class Tokens(NamedTuple):
-    """Each is [batch, seq], on the host. A place is a position counted through the batch."""
+    """A micro-batch's inputs, each [batch, seq], on the host. A place is a position counted through the batch."""
 
     ids: Array
     positions: Array
@@ -24,13 +24,13 @@ class Tokens(NamedTuple):
     others: Array | int = 0  # a hash of what else the model may be given for each token
 
     def places(self) -> list[Array]:
-        """Of each document's rows."""
+        """The places of each document's rows."""
         real = numpy.flatnonzero(self.documents >= 0)
         start = real - real % self.ids.shape[1] + self.documents.ravel()[real]
         return numpy.split(real, numpy.flatnonzero(numpy.diff(start)) + 1) if len(real) else []
 
     def words(self) -> list[Array]:
-        """Of each document: for each row, one number that stands for its inputs."""
+        """For each row of each document, one number that stands for its inputs."""
         words = (self.ids + (self.positions << 32) + self.others).ravel()
         return [words[places] for places in self.places()]
 

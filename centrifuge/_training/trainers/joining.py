@@ -110,14 +110,17 @@ def _thinning(loss: Callable[..., Tensor], is_causal: bool) -> Callable[..., Ten
 
 
 def _thin_own_loss(trainer: Any) -> ExitStack:
-    """With either of these, a trainer keeps the labels from the model. It looks them up after the forward pass."""
+    """Thins a trainer's label smoother and `compute_loss_func`.
+
+    With either, it keeps the labels from the model, and looks them up after the forward pass.
+    """
     losses = {name: getattr(trainer, name, None) for name in ("label_smoother", "compute_loss_func")}
     is_causal = patch_of(trainer.model, TRAINING).model.can_generate()
     return all_swapped((vars(trainer), name, _thinning(loss, is_causal)) for name, loss in losses.items() if loss)
 
 
 def joined_to(trainer: Any, patch: Patch) -> Steps:
-    """For as long as its run lasts."""
+    """Joins the trainer for as long as its run lasts."""
     callbacks = trainer.callback_handler.callbacks
     joined = next((x for x in callbacks if isinstance(x, _Joined) and x.patch is patch), None)
     if joined is None:
@@ -135,7 +138,7 @@ def joined_to(trainer: Any, patch: Patch) -> Steps:
 
 
 def join(trainer: Any, patch: Patch, batch: Batch) -> tuple[int, int]:
-    """Before each training pass. Returns the optimizer steps done, and the run's number of them."""
+    """Joins the trainer before each training pass. Returns the optimizer steps done, and the run's number of them."""
     joined_to(trainer, patch)
     if batch.keep is None and "keep" in (getattr(trainer.train_dataset, "column_names", None) or ()):
         patch.history.warn_once(

@@ -15,7 +15,7 @@ def _reads_other_ranks(trainer: Any) -> bool:
 
 
 def rows_may_move(trainer: Any) -> bool:
-    """Of GRPO and RLOO: whether an optimizer step's loss is the same however its rows are split."""
+    """Whether an optimizer step's loss in GRPO or RLOO is the same however its rows are split."""
     by_batch = getattr(trainer, "aux_loss_enabled", False) or getattr(trainer.args, "entropy_coef", 0)
     return not (by_batch or _reads_other_ranks(trainer)) and getattr(trainer, "loss_type", "grpo") in _SUMS
 

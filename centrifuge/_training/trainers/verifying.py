@@ -33,7 +33,10 @@ _ROUNDING = {"fp32": 1e-3, "fp32 on a GPU": 2e-2, "16 bits": 0.2}
 
 
 class _Projections:
-    """Of each gradient, summed over the backward passes. Their norms are the gradients', in expectation."""
+    """Random projections of each gradient, summed over the backward passes.
+
+    Their norms are the gradients', in expectation.
+    """
 
     def __init__(self, model: nn.Module, stack: ExitStack) -> None:
         self.sums: dict[str, Tensor] = {}
@@ -67,7 +70,9 @@ class _Projections:
 
 @contextmanager
 def _without_trace(trainer: Any, patches: list[Any]) -> Iterator[None]:
-    """With no noise either, as a packed pass draws other numbers than the stock one."""
+    """Leaves the run's state as it was, and turns noise off, as a packed pass draws other numbers than the
+    stock one.
+    """
     modules = [module for patch in patches for module in patch.model.modules()]
     with ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng({p.device for p in trainer.model.parameters() if p.is_cuda}))

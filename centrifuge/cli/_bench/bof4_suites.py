@@ -126,13 +126,16 @@ def timer(
 
 
 def _work(layer: nn.Module, rows: int, weights: int, share: float = 1) -> dict[str, float]:
-    """With few rows, a product waits for the memory. It uses this `share` of the layer."""
+    """A layer's bytes or operations.
+
+    With few rows, a product waits for the memory. It uses this `share` of the layer.
+    """
     size = share * sum(p.nbytes for p in layer.parameters())
     return {"bytes": size} if rows < 8 else {"operations": 2.0 * rows * weights}
 
 
 def as_if_decoding(rows: int) -> None:
-    """From now on, this many rows go through the kernel that `compute_dtype="int8"` has for a few."""
+    """Sends up to this many rows through the kernel that `compute_dtype="int8"` has for a few."""
     products.FUSED_ROWS[products.INT8] = rows
 
 

@@ -67,7 +67,10 @@ class Candidate:
 
 
 def llama(case: Case, shape: dict[str, Any] = TINYLLAMA) -> Any:
-    """With fewer layers, the vocabulary is cut in proportion, so that the head keeps its share of the work."""
+    """A model with random weights.
+
+    With fewer layers, the vocabulary is cut in proportion, so that the head keeps its share of the work.
+    """
     vocabulary = 64 * round(shape["vocab_size"] * case.layers / shape["num_hidden_layers"] / 64)
     sizes = {"num_hidden_layers": case.layers, "vocab_size": vocabulary, "max_position_embeddings": case.tokens}
     with case.device:
@@ -88,7 +91,7 @@ def tokens(case: Case, model: Any) -> torch.Tensor:
 
 
 def word_tokenizer(size: int) -> Any:
-    """For a model with random weights: token 7 is the word `w7`, and a chat is its messages' words."""
+    """A tokenizer for a model with random weights: token 7 is the word `w7`, and a chat is its messages' words."""
     words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(size)}, unk_token="w0"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     template = "{% for message in messages %}{{ message.content }} {% endfor %}"

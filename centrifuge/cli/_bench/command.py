@@ -30,7 +30,9 @@ Samples = dict[tuple[Candidate, str], list[float]]
 
 
 def _usual_dtype(device: torch.device) -> torch.dtype:
-    """Without AVX-512, PyTorch's 16-bit GEMMs fall back to plain loops, and one step can take an hour."""
+    """The dtype to time. Without AVX-512, PyTorch's 16-bit GEMMs fall back to plain loops, and one step can take an
+    hour.
+    """
     fast = device.type != "cpu" or torch.backends.cpu.get_cpu_capability() == "AVX512"
     return torch.bfloat16 if fast else torch.float32
 

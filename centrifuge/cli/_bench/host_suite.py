@@ -43,7 +43,9 @@ class _Ops(TorchDispatchMode):
 
 
 def _launches(model: nn.Module, ids: Tensor) -> int:
-    """Of a backward pass: our kernels, and PyTorch's ops that do any work, although some launch more than once."""
+    """The launches of a backward pass: our kernels, and PyTorch's ops that do any work, although some launch more than
+    once.
+    """
     loss = model(input_ids=ids, labels=ids, use_cache=False).loss
     with torch.autograd.set_multithreading_enabled(False), _Ops() as ops, cProfile.Profile() as calls:
         loss.backward()

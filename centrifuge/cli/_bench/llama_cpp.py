@@ -49,7 +49,7 @@ def quantized(model: Any, folder: Path, *options: str) -> Path:
 
 
 def seconds_a_token(path: Path, prompt: int, tokens: int) -> float:
-    """Its own timing of a prompt and the tokens after it, which leaves out the choice of each token."""
+    """llama.cpp's own timing of a prompt and the tokens after it, which leaves out the choice of each token."""
     sizes = "-p", "0", "-n", "0", "-pg", f"{prompt},{tokens}", "-r", "1", "-t", str(torch.get_num_threads())
     done = subprocess.run(["llama-bench", "-m", str(path), *sizes, "-o", "json"], check=True, capture_output=True)
     return float(json.loads(done.stdout)[0]["avg_ns"]) / 1e9 / tokens

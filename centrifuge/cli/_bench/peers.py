@@ -62,7 +62,7 @@ def _by_document(module: Any, q: Tensor, k: Tensor, v: Tensor, _: None, scaling:
 
 
 def with_flash_attention(model: Any, device: torch.device) -> Any:
-    """For a `padding_free` batch: flash-attn where it is installed, and else PyTorch's kernel."""
+    """The model for a `padding_free` batch: flash-attn where it is installed, and else PyTorch's kernel."""
     if device.type == "cuda" and importlib.util.find_spec("flash_attn"):
         model.set_attn_implementation("flash_attention_2")
     else:

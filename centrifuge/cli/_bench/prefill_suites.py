@@ -55,7 +55,7 @@ def _timed(metric: str, case: Case, call: Callable[[], object], backend: SDPBack
 
 
 def _baselines(metric: str, case: Case, call: Callable[[], object], skip: Skip) -> Iterator[Candidate]:
-    """On a GPU each of SDPA's fast kernels, so that a target must hold against the fastest."""
+    """The dense baselines: on a GPU each of SDPA's fast kernels, so that a target must hold against the fastest."""
     if case.device.type == "cpu":
         native.load()  # a short warm-up would not build it
         yield Candidate("stock SDPA", functools.partial(_timed, metric, case, call))
@@ -126,7 +126,7 @@ def decode(case: Case, _: Skip) -> Iterator[Candidate]:
 
 
 def next_token(case: Case, _: Skip) -> Iterator[Candidate]:
-    """After a prompt of `tokens`, whose keys and values are random, in a static cache."""
+    """A new token after a prompt of `tokens`, whose keys and values are random, in a static cache."""
     stock = llama(case, SMOLLM2).eval()
     config, ids = stock.config, tokens(case, stock)[:, :1]
     config.max_position_embeddings += _NEW

@@ -53,7 +53,7 @@ class Results:
         return cls(created, machine.hardware(device), machine.versions(), notes, rows)
 
     def update(self, newer: Results) -> None:
-        """Its suites take the place of ours of the same names, and so do the notes that begin with those."""
+        """Takes in the newer suites, and the notes that begin with their names, in the place of ours."""
         suites = tuple({row.suite for row in newer.rows})
         self.rows = [row for row in self.rows if row.suite not in suites] + newer.rows
         self.notes = list(dict.fromkeys([note for note in self.notes if not note.startswith(suites)] + newer.notes))

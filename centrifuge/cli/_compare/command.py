@@ -75,8 +75,10 @@ def _prompt(sample: Sample) -> list[int]:
     return list(sample.windows[0][: sample.prompt or -1])
 
 
-def _telling(samples: dict[str, list[Sample]], pair: Pair, note: Note) -> dict[str, list[Sample]]:
-    """Without the samples on which both models are the same, which would pass for evidence that nothing is lost."""
+def _informative(samples: dict[str, list[Sample]], pair: Pair, note: Note) -> dict[str, list[Sample]]:
+    """The samples, without the samples on which both models are the same, which would pass for evidence that nothing is
+    lost.
+    """
     methods, everything = pair.methods, [sample for found in samples.values() for sample in found]
     rule = methods.quoka and tuned(methods.quoka, "auto", pair.device)
 
@@ -130,7 +132,7 @@ def _from_models(options: argparse.Namespace, note: Note) -> tuple[list[Task], d
     tokens = options.tokens or min(COMPARE_TOKENS, pair.longest)
     encoder = Encoder(pair.tokenizer, pair.longest, tokens, options.chat, options.match or MATCH, options.new_tokens)
     samples = {str(path): list(encoder.samples(path, found, options.limit)) for path, found in entries.items()}
-    samples = _telling(samples, pair, note)
+    samples = _informative(samples, pair, note)
     everything = [sample for found in samples.values() for sample in found]
     pair.load()
     tasks = [_task(name, found, pair, options) for name, found in samples.items()]

@@ -28,7 +28,9 @@ _RESOURCES: dict[str, tuple[str, Callable[[float], str]]] = {
 
 @dataclass
 class Task:
-    """For each sample, the baseline's and the candidate's score, and what the file says of it if they differ."""
+    """One task: for each sample, the baseline's and the candidate's score, and what the file says of it if
+    they differ.
+    """
 
     name: str
     metric: str

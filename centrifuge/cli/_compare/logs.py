@@ -42,7 +42,7 @@ def _files(path: Path) -> dict[str, Path]:
 
 
 def _lines(path: Path) -> dict[str, dict[int, _Line]]:
-    """By filter and document. The harness writes a document once for each filter."""
+    """A log's lines, by filter and document. The harness writes a document once for each filter."""
     found: dict[str, dict[int, _Line]] = defaultdict(dict)
     for place, record in reading.records(path):
         if not isinstance(record, dict) or type(record.get("doc_id")) is not int:

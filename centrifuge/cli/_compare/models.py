@@ -93,7 +93,7 @@ class Pair:
         self.models = [baseline, self.methods.patch(candidate)]
 
     def _log_probs(self, model: Any, ids: Tensor, prompt: int) -> Iterator[Tensor]:
-        """Of the token after each position from the prompt's last on, a piece at a time.
+        """The log-probabilities of the token after each position from the prompt's last on, a piece at a time.
 
         Under sparse decoding, an answer comes a token at a time, as does a text once it is past the budget.
         """

@@ -91,7 +91,7 @@ def _usual(record: dict[str, Any]) -> tuple[str, ...]:
 
 
 def _entry(place: str, given: dict[str, Any], fields: list[str] | None) -> tuple[Entry, set[str]]:
-    """Also returns the fields that it used."""
+    """The record's entry, and the fields that it used."""
     record = layouts.filled(given)
     if not (names := layouts.named(place, given, fields) if fields else _usual(record) or _usual(given)):
         raise UsageError(f"{place}: expected {_SHAPES}; or name its fields with --fields")

@@ -25,7 +25,7 @@ def missing() -> str | None:
 
 
 def _bound(host: str, port: int) -> socket.socket:
-    """It listens only once the model has loaded."""
+    """A bound socket, which listens only once the model has loaded."""
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         listener = socket.socket(family, kind, protocol)
@@ -37,7 +37,7 @@ def _bound(host: str, port: int) -> socket.socket:
 
 
 def _announce(listener: socket.socket, host: str, port: int, name: str) -> None:
-    """Once it takes requests. uvicorn names no address for a socket that it was given."""
+    """Prints the address once it takes requests. uvicorn names no address for a socket that it was given."""
     while listener.fileno() >= 0:
         with contextlib.suppress(OSError), socket.create_connection((host, port)):
             print(f"Serving {name} at http://{f'[{host}]' if ':' in host else host}:{port}/v1", flush=True)

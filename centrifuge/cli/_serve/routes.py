@@ -18,7 +18,7 @@ _SEEN = "image_url", "input_image", "video_url"
 
 
 class _Engine:
-    """For one request. The handler reads the reason for a reply's end from the settings that it passes."""
+    """The engine for one request. The handler reads the reason for a reply's end from the settings that it passes."""
 
     def __init__(self, engine: Any, request: checks.Request, tools: Any, context: int | None) -> None:
         self.engine, self.request, self.tools, self.context = engine, request, tools, context

@@ -15,7 +15,7 @@ _UNBATCHED = "leave it out, or serve without --continuous-batching"
 
 @dataclass
 class Penalties(LogitsProcessor):
-    """Only the reply's own tokens count, which follow the `prompt`."""
+    """OpenAI's penalties and bias. Only the reply's own tokens count, which follow the `prompt`."""
 
     prompt: int
     frequency: float
@@ -31,7 +31,10 @@ class Penalties(LogitsProcessor):
 
 
 def settings(request: Request, stock: dict[str, Any], prompt: int, vocabulary: int, is_batched: bool) -> dict[str, Any]:
-    """For `generate`. `stock` is what transformers' server made of the request and the model's defaults."""
+    """The keywords for `generate`.
+
+    `stock` is what transformers' server made of the request and the model's defaults.
+    """
     own, asked = request.generation_config, [request.temperature, request.top_p]
     asked += [own.temperature, own.top_p, own.top_k] if own and own.do_sample is None else []
     temperature = 1.0 if stock["temperature"] is None else float(stock["temperature"])

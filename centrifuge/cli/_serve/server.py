@@ -50,7 +50,10 @@ def _app(models: Any, chat_handler: Any, completion_handler: Any, response_handl
 
 
 class Loader(ModelLoader):
-    """It is pickled for the model's process, which so imports Centrifuge and can read BOF4 checkpoints."""
+    """Loads and patches the model.
+
+    It is pickled for the model's process, which so imports Centrifuge and can read BOF4 checkpoints.
+    """
 
     def __init__(self, stock: ModelLoader, methods: Methods, base: str | None) -> None:
         self.__dict__.update(vars(stock))
@@ -60,7 +63,7 @@ class Loader(ModelLoader):
         return centrifuge.BOF4Config() if self.methods.bof4 else super().get_quantization_config()
 
     def _source(self, model_id: str) -> Source | None:
-        """None for what only transformers' server can load."""
+        """The model's source, or None for what only transformers' server can load."""
         name, revision, gguf = parse_model_id(model_id)
         if gguf or self.quantization or decision_model_class(model_id):
             if self.base or (self.quantization and not gguf and Base.of(name, revision)):
@@ -85,8 +88,10 @@ class Loader(ModelLoader):
         return source.model(False, self.get_quantization_config(), **options), self.load_processor(model_id)
 
     def load_model_and_processor(self, model_id: str, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        """In a thread that ends, and its OpenMP workers with it. While two threads have workers, libgomp puts
-        them to sleep after every op, which slows decoding on a CPU."""
+        """Loads in a thread that ends, and its OpenMP workers with it.
+
+        While two threads have workers, libgomp puts them to sleep after every op, which slows decoding on a CPU.
+        """
         with ThreadPool(1) as pool:
             model, processor = pool.apply(self._load, (model_id, *args), kwargs)
             return batching.allow_sampling(pool.apply(self.methods.patch, (model,))), processor

@@ -76,7 +76,10 @@ class Chat:
         return message | {"content": content}
 
     def rendered(self, tokenizer: Any, messages: list[Message] | None = None, prompts: bool = False) -> str:
-        """Of its `messages`, by default all. If it `prompts`, the text ends where the assistant's turn begins."""
+        """The text of its `messages`, by default all.
+
+        If it `prompts`, the text ends where the assistant's turn begins.
+        """
         messages = self.messages if messages is None else messages
         if not getattr(tokenizer, "chat_template", None):
             raise UsageError(f"{self.place}: the model has no chat template; use plain prompts, without --chat")

@@ -62,7 +62,10 @@ def written(value: object) -> object:
 
 
 def chat_in(place: str, record: dict[str, Any], names: Sequence[str]) -> Chat | None:
-    """Where one of a prompt and its answer is a list of messages, the other is a turn too."""
+    """The chat in these fields, if they hold one.
+
+    Where one of a prompt and its answer is a list of messages, the other is a turn too.
+    """
     values = [record[name] for name in names if name in record]
     if not (any(map(chats.is_chat, values)) or any(name in CHATS for name in names if name in record)):
         return None
@@ -80,7 +83,7 @@ def _strings(value: object, numbers: bool = False) -> str:
 
 
 def _holds_records(value: object) -> bool:
-    """As {"data": [...]} does, and each column that pandas writes by default."""
+    """Whether a field holds records, as in {"data": [...]}, or is a column as pandas writes them by default."""
     is_column = isinstance(value, dict) and bool(value) and all(map(str.isdecimal, value))
     return is_column or (isinstance(value, list) and any(isinstance(x, dict) and _KNOWN & x.keys() for x in value))
 
@@ -110,7 +113,7 @@ class Texts:
         return names
 
     def of(self, place: str, given: object) -> tuple[str, bool]:
-        """And whether it is in the chat template, which has put in all special tokens."""
+        """The record's text, and whether that is in the chat template, which has put in all special tokens."""
         record = filled(given := with_known_names(given))
         names = [name for name in self._names(place, given, record) if name in record]
         if nested := [name for name in names if _holds_records(record[name]) and not chats.is_chat(record[name])]:

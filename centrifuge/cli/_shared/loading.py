@@ -37,7 +37,7 @@ def is_adapter(name: str, revision: str | None = None) -> bool:
 
 
 def has_words(tokenizer: Any) -> bool:
-    """From a folder without a tokenizer, transformers may build an empty one."""
+    """Whether a tokenizer has a vocabulary. From a folder without a tokenizer, transformers may build an empty one."""
     return len(tokenizer) > len(tokenizer.all_special_ids) + 1
 
 
@@ -94,7 +94,7 @@ class Source:
 
     @property
     def method(self) -> str | None:
-        """By which the model's weights will be quantized, as it is."""
+        """The method by which the model's weights are quantized, if any."""
         return "bof4" if self.trained_on else self._stored_method
 
     def check_dense(self) -> None:
@@ -178,7 +178,7 @@ class Source:
         return model if self.method else merged(model, adapted.merge_and_unload)
 
     def _as_trained(self, kind: Any, **options: Any) -> Any:
-        """With its adapter, on the 4-bit weights that the adapter records."""
+        """The model with its adapter, on the 4-bit weights that the adapter records."""
         assert self.trained_on is not None
         if not self._stored_method:
             options["quantization_config"] = centrifuge.BOF4Config.from_adapter(self.name, self.options.get("revision"))
@@ -199,7 +199,7 @@ class Source:
         return model
 
     def model(self, must_generate: bool = True, bof4: Any = None, **options: Any) -> Any:
-        """In eval mode. `bof4` is a BOF4Config."""
+        """The model in eval mode. `bof4` is a BOF4Config."""
         if bof4:
             self.check_dense()
         with self._reading():

@@ -80,7 +80,10 @@ def peak_memory(device: torch.device) -> Iterator[Peak]:
 
 @contextmanager
 def returning_freed_memory() -> Iterator[None]:
-    """Or glibc keeps the freed dense weights that lie between 4-bit ones, and the process grows to the dense size."""
+    """Has glibc give freed memory back.
+
+    It would keep the dense weights that lay between 4-bit ones, and the process would grow to the dense size.
+    """
     mallopt = getattr(ctypes.CDLL(None), "mallopt", max) if sys.platform == "linux" else max
     mallopt(_M_MMAP_THRESHOLD, 2**20)
     try:

@@ -177,7 +177,7 @@ _OTHERS = ".xlsx", ".xls", ".ods", ".zip", ".tar", ".arrow", ".pdf", ".docx"
 
 
 def _suffixes(path: Path) -> tuple[str, str]:
-    """Of the format, and of the compression. Editors and browsers add .txt."""
+    """The suffixes of the format, and of the compression. Editors and browsers add .txt."""
     compression = path.suffix.lower() if path.suffix.lower() in _OPENERS else ""
     return Path(path.name.lower().removesuffix(compression).removesuffix(".txt")).suffix, compression
 

@@ -24,7 +24,10 @@ def _cut(tokenizer: Any, text: str, near: int) -> tuple[int, int, int]:
 
 
 def pieces(tokenizer: Any, text: str) -> Iterator[list[int]]:
-    """With no special tokens added. Each piece is read after the end of the one before, as it is in the whole."""
+    """The text's tokens, with no special tokens added.
+
+    Each piece is read after the end of the one before, as it is in the whole.
+    """
     start = known = 0
     while len(text) - start > 2 * _PIECE:
         cut, context, count = _cut(tokenizer, text, start + _PIECE)

@@ -74,7 +74,7 @@ class Call:
         return script
 
     def by_token(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        """Those with an entry for each token as [batch or 1, seq, ...]."""
+        """The inputs, with those that have an entry for each token as [batch or 1, seq, ...]."""
         return list(map(by_token, inputs, self.axes))
 
     def leaves(self, inputs: Sequence[Tensor], needed: Sequence[bool]) -> list[Tensor]:
@@ -89,7 +89,7 @@ class Call:
             return source, as_given(source[None], axis) if axis else source.view_as(source)
 
     def note_rewrites(self) -> None:
-        """After the forward pass. A parameter that the layer itself rewrites, as some adapters do, is not watched."""
+        """Notes which parameters the forward pass itself has rewritten, as some adapters do. Those are not watched."""
         if (versions := [*map(version_of, self.parameters)]) != self._versions:
             self._watched = [p for p, a, b in zip(self.parameters, versions, self._versions, strict=True) if a == b]
             self._versions = [*map(version_of, self._watched)]
@@ -134,7 +134,9 @@ class Call:
         seeds: dict[int, Tensor],
         zeros: bool = True,
     ) -> tuple[Tensor, ...]:
-        """Of the inputs that need one, on the rows, and then of `self.trained`. `seeds` are those of the outputs.
+        """The gradients of the inputs that need one, on the rows, and then of `self.trained`.
+
+        `seeds` are those of the outputs.
 
         With `zeros`, those that these rows do not reach get a gradient too, as an expert with no kept row must.
         """

@@ -21,7 +21,7 @@ Pairs = list[tuple[Tensor, Tensor]]
 
 
 class _Checker(Player):
-    """Also computes each recorded result for real, and pairs the two.
+    """A replay that also computes each recorded result for real, and pairs the two.
 
     The replay goes on from the record, so rounding does not pile up, and each result is judged
     at its own size: in the layer's output, the residual stream would hide a small branch.
@@ -59,7 +59,10 @@ def _differs(pairs: Pairs, bound: float) -> bool:
 
 
 def refuse_backward_hooks(modules: list[nn.Module]) -> None:
-    """Those inside a layer would fire in the replay and in `check`. Those on the layer itself fire outside both."""
+    """Refuses backward hooks inside a layer, which would fire in the replay and in `check`.
+
+    Those on the layer itself fire outside both.
+    """
     for name, module in modules[0].named_modules() if have_hooks(modules[1:]) else ():
         if name and has_backward_hooks(module):
             raise ReplayError(

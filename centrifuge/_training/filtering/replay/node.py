@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from centrifuge._training.filtering.replay.call import Call
-from centrifuge._training.filtering.replay.plan.lessons import Learnt
+from centrifuge._training.filtering.replay.plan.cache import CheckedPlan
 from centrifuge._training.filtering.replay.tape import Record, Records, refusals
 from centrifuge._training.filtering.step import Step
 from centrifuge._training.ops.rows import Rows, refuse_second_derivative
@@ -21,7 +21,7 @@ class Node(NamedTuple):
     call: Call
     step: Step
     own_outputs: int  # the rest are side outputs
-    plan: Learnt | None
+    plan: CheckedPlan | None
     packing: Packing | None  # of its rows. The head may have any
 
 

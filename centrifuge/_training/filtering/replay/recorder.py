@@ -158,7 +158,9 @@ def _zero_row(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Te
 
 
 def _is_low_rank(gemm: Gemm) -> bool:
-    """As LoRA's second matrix, whose result is as large as the base layer's and costs little to compute again."""
+    """Whether a GEMM is like LoRA's second, whose result is as large as the base layer's and costs little to compute
+    again.
+    """
     width, rank = gemm.weight.shape[:2]
     return not gemm.quantized and rank <= min(128, width // 8)
 

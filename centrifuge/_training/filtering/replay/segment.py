@@ -13,8 +13,8 @@ from centrifuge._runtime.sharding import is_sharded, splits_rows
 from centrifuge._training.filtering.replay import guard
 from centrifuge._training.filtering.replay.call import Arguments, Call, Forward
 from centrifuge._training.filtering.replay.node import Filtered, Node
-from centrifuge._training.filtering.replay.plan import lessons
-from centrifuge._training.filtering.replay.plan.lessons import Learnt, Lesson, Run
+from centrifuge._training.filtering.replay.plan import cache as plan_cache
+from centrifuge._training.filtering.replay.plan.cache import CacheEntry, CheckedPlan, Run
 from centrifuge._training.filtering.replay.recorded import RecordedAttention
 from centrifuge._training.filtering.replay.recorder import Recorder
 from centrifuge._training.filtering.replay.tape import BOF4, Records, ReplayError
@@ -56,7 +56,7 @@ class Segment:
     def _check_surroundings(self, call: Call, modules: list[nn.Module], inputs: list[Tensor], step: Step) -> str | None:
         """Refuses what cannot be replayed. Returns why no plan can stand for the replay, if that shows already."""
         obstacle = None
-        if self.is_head or call.shape[0] * call.shape[1] < lessons.LEAST_TOKENS:
+        if self.is_head or call.shape[0] * call.shape[1] < plan_cache.LEAST_TOKENS:
             obstacle = "it has too few tokens to learn its backward from"
         if not _PLAIN.issuperset(map(type, (*inputs, *call.parameters, *call.buffers))):
             obstacle = "it has tensors of another class, such as DTensor"
@@ -69,23 +69,23 @@ class Segment:
             obstacle = "a module in it has a forward hook"
         return obstacle
 
-    def _plan(self, run: Run, lesson: Lesson, records: Records, step: Step) -> Learnt | str:
+    def _plan(self, run: Run, entry: CacheEntry, records: Records, step: Step) -> CheckedPlan | str:
         """The plan for this call, or why there is none. It learns only from a pass that the guard has checked."""
         saving = run.backend, *[(len(r.tensors), len(r.kept), r.unread) for r in records.values()]
-        if saving not in lesson.plans and self._plans < _MOST_PLANS:
+        if saving not in entry.plans and self._plans < _MOST_PLANS:
             self._plans += 1
             self._guard(run)
             try:
-                lesson.plans[saving] = lessons.learn(run)
+                entry.plans[saving] = plan_cache.build(run)
             except FloatingPointError:
                 return "its values are not finite"
-            except lessons.WrongPlan as fault:
-                lesson.plans[saving] = str(fault)
+            except plan_cache.WrongPlan as fault:
+                entry.plans[saving] = str(fault)
                 step.history.warn_once(
                     f"Centrifuge made a plan for the backward of {self.name}, and threw it away, as {fault}. "
                     "Training is right without it, but costs the host more. Please report this."
                 )
-        return lesson.plans.get(saving, "its operations keep changing")
+        return entry.plans.get(saving, "its operations keep changing")
 
     def run(
         self,
@@ -125,12 +125,12 @@ class Segment:
             return result
         script = tape.script.closed([*[x for x in inputs if x.requires_grad], *outputs], nodes, call.autocast, device)
         obstacle, last_foreign = obstacle or tape.script.obstacle, -1
-        if obstacle or (lesson := lessons.recall(self, script, call.shape)) is None:
+        if obstacle or (entry := plan_cache.lookup(self, script, call.shape)) is None:
             graph, trained = _graph_of(outputs, inputs, call.parameters)
             last_foreign = max((private.node_number(node) for node in graph if _is_foreign(node)), default=-1)
             obstacle = "it has an autograd Function of its own" if any(map(_is_custom, graph)) else obstacle
-            lesson = Lesson(trained) if obstacle else lessons.remember(self, script, call.shape, Lesson(trained))
-        call.trained, call.constants = [call.parameters[i] for i in lesson.trained], tape.script.floats
+            entry = CacheEntry(trained) if obstacle else plan_cache.store(self, script, call.shape, CacheEntry(trained))
+        call.trained, call.constants = [call.parameters[i] for i in entry.trained], tape.script.floats
         tape.settle_overwrites()
         ahead = None
         if packing:
@@ -140,7 +140,7 @@ class Segment:
         if due:
             self._guard(run)
         records = tape.trimmed(last_foreign, recompute, ahead)
-        plan = obstacle or self._plan(run, lesson, records, step)
+        plan = obstacle or self._plan(run, entry, records, step)
         tape.records.clear()  # the inner graph holds the tape, through its hook
         if not self.is_head:
             step.audit.layers.append((tape.weights, plan if isinstance(plan, str) else None))

@@ -40,5 +40,5 @@ def show(suite: str, case: Case) -> None:
             f"{candidate.name}: a round takes {whole * 1e3:.2f} ms, and its {len(launches)} launches "
             f"{busy * 1e3:.2f} ms. The host's share is {max(0, 1 - busy / whole):.0%}."
         )
-        for name, seconds in sorted(times.items(), key=lambda x: -x[1])[:]:
+        for name, seconds in sorted(times.items(), key=lambda x: -x[1]):
             print(f"{seconds * 1e3:10.3f} ms {counts[name]:6} x {seconds / counts[name] * 1e6:9.1f} us  {name[:120]}")

@@ -141,7 +141,7 @@ def _prefill(heads: variants.Heads, device: torch.device) -> Work:
 
 
 def _sparse_over_dense(rule: str, device: torch.device, _: Knob, length: int) -> float:
-    """With the host's time, which is what a short prompt waits for."""
+    """Sparse attention's time over dense, with the host's time, which is what a short prompt waits for."""
     q, k, v = (x.contiguous() for x in _qkv(device, prefill_suites.HEADS, 1, length))
     sparse = partial(centrifuge.ops.quoka_attention, q, k, v, rule=rule, backend="triton")
     dense = partial(F.scaled_dot_product_attention, q, k, v, is_causal=True, enable_gqa=True)
@@ -150,7 +150,7 @@ def _sparse_over_dense(rule: str, device: torch.device, _: Knob, length: int) ->
 
 
 def _products(shape: tuple[int, int], count: int, way: Any, backend: str, device: torch.device) -> Work:
-    """Of several copies of the weights, so that each is cold in cache."""
+    """Products of several copies of the weights, so that each is cold in cache."""
     torch.manual_seed(0)  # so that two ways get the same input
     x = _randn(device, count, shape[1])
     layers = bof4_suites._copies("BOF4", device, x.dtype, shape)[: 8 if device.type == "cuda" else 1]
@@ -217,7 +217,10 @@ def _least_work(knob: Knob, ratios: Ratios) -> int | None:
 
 
 def knobs(device: torch.device) -> list[Knob]:
-    """Those that the headline cases use come first, and each crossover after the tiles on which it depends."""
+    """The settings to tune.
+
+    Those that the headline cases use come first, and each crossover after the tiles on which it depends.
+    """
     full = device.type == "cuda"
 
     def tiles(name: str, values: tuple[Any, ...], build: Any, launch: Callable[[], None]) -> Knob:

@@ -20,7 +20,7 @@ from centrifuge._quoka.heads import queries_of
 from centrifuge._quoka.options import BUDGET, HEADS, RULES, decode_rule, model_rule
 from centrifuge._quoka.reference import Softmax
 from centrifuge._runtime.private import TorchDispatchMode
-from centrifuge._training.filtering.replay.plan import lessons
+from centrifuge._training.filtering.replay.plan import cache as plan_cache
 from centrifuge._training.filtering.replay.plan.fuse import fuse
 from centrifuge._training.filtering.replay.plan.kernel import Kernel
 from centrifuge._training.ops.head import CrossEntropy
@@ -51,11 +51,12 @@ def _half_of_the_rows() -> Rows:
 
 
 def attention(heads: Heads, forward: bool = False, dtype: torch.dtype = BF16, softcap: float | None = None) -> None:
-    """With its gathers. Our forward runs where a layer is computed again, or no library knows its mask."""
-    rows, op = (
-        _half_of_the_rows(),
-        Attention(Visibility().spans(*_half_of_the_rows().keep.shape, META), 0.1, softcap, "triton"),
-    )
+    """Launches attention with its gathers.
+
+    Our forward runs where a layer is computed again, or no library knows its mask.
+    """
+    batch, seq = (rows := _half_of_the_rows()).keep.shape
+    op = Attention(Visibility().spans(batch, seq, META), 0.1, softcap, "triton")
     q, k = (_empty(*rows.keep.shape, count, heads[2], dtype=dtype) for count in heads[:2])
     saved = Saved(q, k, k, q, _empty(*q.shape[:3], dtype=torch.float32).mT.contiguous().mT).on(rows)
     if forward:
@@ -71,11 +72,12 @@ def head(shape: dict[str, Any], dtype: torch.dtype = BF16, softcap: float | None
     x = rows.gather(_empty(*rows.keep.shape, shape["hidden_size"], dtype=dtype))
     weight = _empty(shape["vocab_size"], shape["hidden_size"], dtype=dtype)
     lse = op.of_head(x, weight, None, rows.index).lse
-    rows.scatter(op.head_gradients(x, weight, None, rows.index, lse, lse, (True, True, False))[0])
+    dx: Any = op.head_gradients(x, weight, None, rows.index, lse, lse, (True, True, False))[0]
+    rows.scatter(dx)
 
 
 class _WideProducts(TorchDispatchMode):
-    """Without AVX-512, a CPU would take minutes for a wide layer's products in bf16."""
+    """Computes products in fp32. Without AVX-512, a CPU would take minutes for a wide layer's products in bf16."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.aten.mm.default and args[0].is_cpu:
@@ -90,13 +92,13 @@ def fused(shape: dict[str, Any]) -> None:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     case = dataclasses.replace(bench_command._standard("train", META), device=device, batch=1, tokens=24, layers=1)
     model, rows = llama(case, shape | {"vocab_size": 64 * shape["num_hidden_layers"]}), _half_of_the_rows()
-    lessons.known.clear()
+    plan_cache.known.clear()
     with _WideProducts(), warnings.catch_warnings():
         warnings.filterwarnings("error", "Centrifuge")
         centrifuge.patch(model, 0.5, backend="reference")(tokens(case, model), use_cache=False)
-    ((learnt,),) = (lesson.plans.values() for lesson in lessons.known.values())
-    assert not isinstance(learnt, str), learnt
-    for kernel in fuse(learnt.plan.program):
+    ((checked,),) = (entry.plans.values() for entry in plan_cache.known.values())
+    assert not isinstance(checked, str), learnt
+    for kernel in fuse(checked.plan.program):
         if isinstance(kernel, Kernel):
             accesses = [node.detail for node in kernel.nodes.values() if node.op in ("load", "store")]
             dtypes = {(x.kind, x.number): x.dtype for x in accesses}
@@ -154,7 +156,7 @@ def codes(shape: tuple[int, int], dtype: torch.dtype = BF16, block: int = 64) ->
 
 
 def of_the_benchmarks() -> dict[str, Callable[[], None]]:
-    """By name: the suite, and then the part."""
+    """The launches by name: the suite, and then the part."""
     part, found = functools.partial, dict[str, Callable[[], None]]()
     for suite, shape in {"train": TINYLLAMA, "memory": SMOLLM2, "host": NARROW}.items():
         found[f"{suite}: attention"] = part(attention, heads_of(shape))

@@ -26,7 +26,7 @@ def _schedule(program: Program, lazy: dict[int, Op]) -> list[Op | Kernel]:
         return found
 
     def store(buffer: int) -> None:
-        """Also stores other results that read the same values and can be had by now."""
+        """Stores the buffer, and with it other results that read the same values and can be had by now."""
         if buffer not in lazy:
             return
         group, read = [buffer], sources(buffer)

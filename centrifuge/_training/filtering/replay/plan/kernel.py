@@ -24,7 +24,7 @@ _WIDEST_SUM = 16384
 
 
 class Unfusable(Exception):
-    """This buffer must be stored, as its op's way of use needs other rows, or many other columns."""
+    """Raised for a buffer that must be stored, as its op needs other rows of it, or many other columns."""
 
     def __init__(self, buffer: int) -> None:
         self.buffer = buffer

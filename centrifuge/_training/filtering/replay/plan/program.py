@@ -13,7 +13,7 @@ class NoPlan(Exception):
 
 @dataclass(frozen=True)
 class PerRow:
-    """This many for each kept row."""
+    """A size that is a multiple of the number of kept rows."""
 
     times: int
 
@@ -68,7 +68,7 @@ def operands(x: Any) -> Iterator[View]:
 
 
 def source_of(size: Size) -> str:
-    """In Python or Triton, where `n` is the number of kept rows."""
+    """The size as Python or Triton source, where `n` is the number of kept rows."""
     return f"{size.times} * n" if isinstance(size, PerRow) else str(size)
 
 

@@ -1,4 +1,4 @@
-"""Learns a plan for each script, in the first forward pass that has it, and checks it against the replay."""
+"""The cache of plans. Each is built in the first forward pass with its script, and checked against the replay."""
 
 import itertools
 from collections.abc import Hashable, Sequence
@@ -22,7 +22,7 @@ from centrifuge._training.packing.probe import tolerance
 
 _TRACED, _CHECKED = (11, 13), 19  # rows. These are primes, which other sizes seldom are
 LEAST_TOKENS = _CHECKED + 1
-_MOST_LESSONS = 256
+_MOST_ENTRIES = 256
 
 
 class WrongPlan(Exception):
@@ -47,14 +47,14 @@ def _arguments(call: Call, rows: Rows, *others: Sequence[Any]) -> list[Any]:
     return [rows, rows.index, *call.parameters, *call.buffers, *itertools.chain(*others)]
 
 
-class Learnt(NamedTuple):
+class CheckedPlan(NamedTuple):
     plan: Plan
     seeds: dict[int, tuple[torch.Size, torch.dtype]]  # a row of each output that takes a gradient
 
     def __call__(
         self, call: Call, rows: Rows, inputs: list[Tensor], seeds: dict[int, Tensor], *saved: Sequence[Any]
     ) -> list[Tensor]:
-        """As `Call.gradients`. `saved` is each record's attention, and then all their tensors."""
+        """The gradients that `Call.gradients` gives. `saved` is each record's attention, and then all their tensors."""
         every = [
             seeds[i] if i in seeds else rows.index.new_zeros(rows.count, *shape, dtype=dtype)
             for i, (shape, dtype) in self.seeds.items()
@@ -64,37 +64,37 @@ class Learnt(NamedTuple):
 
 
 @dataclass
-class Lesson:
+class CacheEntry:
     """What holds for all calls with one script."""
 
     trained: list[int]  # the parameters that it reaches, by number
-    plans: dict[Hashable, Learnt | str] = field(default_factory=dict)  # by what is saved; or why there is none
+    plans: dict[Hashable, CheckedPlan | str] = field(default_factory=dict)  # by what is saved; or why there is none
 
 
 # A number in a script may only look like the batch's size. That is harmless in one layer, whose numbers stay as they
-# are. So a layer keeps its lessons for all sizes, and takes another's only for the size at which that was learnt.
-known: dict[Hashable, Lesson] = {}  # by script and size. None holds a tensor
-_taken = WeakKeyDictionary[object, dict[Hashable, Lesson]]()  # by layer and script
+# are. So a layer keeps its entries for all sizes, and takes another's only for the size at which that was made.
+known: dict[Hashable, CacheEntry] = {}  # by script and size. None holds a tensor
+_taken = WeakKeyDictionary[object, dict[Hashable, CacheEntry]]()  # by layer and script
 
 
-def _put(lessons: dict[Hashable, Lesson], key: Hashable, lesson: Lesson) -> Lesson:
-    if len(lessons) >= _MOST_LESSONS:
-        lessons.clear()
-    return lessons.setdefault(key, lesson)
+def _put(entries: dict[Hashable, CacheEntry], key: Hashable, entry: CacheEntry) -> CacheEntry:
+    if len(entries) >= _MOST_ENTRIES:
+        entries.clear()
+    return entries.setdefault(key, entry)
 
 
-def recall(layer: object, script: Hashable, shape: tuple[int, ...]) -> Lesson | None:
+def lookup(layer: object, script: Hashable, shape: tuple[int, ...]) -> CacheEntry | None:
     own = _taken.setdefault(layer, {})
-    if (lesson := own.get(script)) is None and (lesson := known.get((script, shape))):
-        _put(own, script, lesson)
-    return lesson
+    if (entry := own.get(script)) is None and (entry := known.get((script, shape))):
+        _put(own, script, entry)
+    return entry
 
 
-def remember(layer: object, script: Hashable, shape: tuple[int, ...], lesson: Lesson) -> Lesson:
-    return _put(_taken.setdefault(layer, {}), script, _put(known, (script, shape), lesson))
+def store(layer: object, script: Hashable, shape: tuple[int, ...], entry: CacheEntry) -> CacheEntry:
+    return _put(_taken.setdefault(layer, {}), script, _put(known, (script, shape), entry))
 
 
-class _Rehearsal:
+class _TrialBackward:
     """A backward on a few rows, with random gradients."""
 
     def __init__(self, run: Run, count: int) -> None:
@@ -141,7 +141,7 @@ def _wide(x: Tensor) -> torch.dtype:
     return torch.promote_types(x.dtype, torch.float32)
 
 
-def learn(run: Run) -> Learnt | str:
+def build(run: Run) -> CheckedPlan | str:
     """The plan, or why there is none. Raises `FloatingPointError` if this batch's values are too large to check it."""
     device = run.inputs[0].device
     bound = tolerance(run.outputs, device, 1e-4)  # under the layer's autocast
@@ -151,10 +151,12 @@ def learn(run: Run) -> Learnt | str:
         torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x),  # hides it from outer hooks
     ):
         try:
-            program = generalize(_Rehearsal(run, _TRACED[0]).traced(), _Rehearsal(run, _TRACED[1]).traced(), _TRACED)
+            program = generalize(
+                _TrialBackward(run, _TRACED[0]).traced(), _TrialBackward(run, _TRACED[1]).traced(), _TRACED
+            )
         except NoPlan as reason:
             return str(reason)
-        last = _Rehearsal(run, _CHECKED)
+        last = _TrialBackward(run, _CHECKED)
         want = last.replay(last.rows)
         try:
             plan = Plan(program, run.backend)
@@ -164,4 +166,4 @@ def learn(run: Run) -> Learnt | str:
         except Exception as error:  # a compiler's, say. The replay needs none of this
             raise WrongPlan(f"it failed with {error!r}") from error
         _check(got, want, max(bound, tolerance(want, device, 1e-4)))
-    return Learnt(plan, {i: (x.shape[1:], x.dtype) for i, x in last.seeds.items()})
+    return CheckedPlan(plan, {i: (x.shape[1:], x.dtype) for i, x in last.seeds.items()})
