@@ -1,4 +1,4 @@
-"""Tile sizes and crossovers that were measured on a GPU. docs/benchmarks.md describes the file."""
+"""Tile sizes and crossovers that were measured on a GPU. docs/formats.md describes the file."""
 
 import functools
 import json

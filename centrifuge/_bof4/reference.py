@@ -1,4 +1,4 @@
-"""BOF4 weights in plain PyTorch. The kernels must agree with it; docs/bof4-format.md describes the tensors."""
+"""BOF4 weights in plain PyTorch. The kernels must agree with it; docs/formats.md describes the tensors."""
 
 import functools
 import math

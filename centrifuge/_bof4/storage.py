@@ -1,4 +1,4 @@
-"""The stored form of a BOF4 layer, and its checks. docs/bof4-format.md describes it."""
+"""The stored form of a BOF4 layer, and its checks. docs/formats.md describes it."""
 
 import functools
 import math

@@ -1,4 +1,4 @@
-"""`centrifuge score`: a data set with a reference model's token losses. Its format is in docs/selection.md."""
+"""`centrifuge score`: a data set with a reference model's token losses. Its format is in docs/formats.md."""
 
 import argparse
 import itertools

@@ -1,1 +1,1 @@
-"""One module for each framework, which its own configuration names. docs/frameworks.md has the lines to copy."""
+"""One module for each framework, which its own configuration names. docs/train.md has the lines to copy."""

@@ -177,7 +177,7 @@ def test_version_1_of_the_record_opens(tmp_path):
 
 
 def test_the_manuals_loftq_start_is_the_best_of_its_rank():
-    manual = (Path(__file__).parents[2] / "docs/bof4.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/quantize.md").read_text()
     (recipe,) = (x for x in re.findall(r"```python\n(.*?)```", manual, re.DOTALL) if "linalg.svd" in x)
     model = build()
     tuned = adapted(centrifuge.quantize(copy.deepcopy(model)), 0.0, lora_alpha=16)

@@ -23,7 +23,7 @@ LAYER = "model.layers.0.mlp.down_proj"
 
 
 def as_the_docs_say(tensors, header, prefix):
-    """docs/bof4-format.md, a weight at a time."""
+    """docs/formats.md, a weight at a time."""
     get = {key.removeprefix(prefix): x for key, x in tensors.items()}
     version, rows, columns, block, *more = tensors[header].tolist()
     assert len(more) == 2 * (version - 1)

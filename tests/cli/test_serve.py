@@ -30,7 +30,7 @@ recent = pytest.mark.skipif(bool(serve_command.missing()), reason=f"the server c
 
 BUDGET, LAYERS, NEW = 16, 2, 6
 SIZES = ((1, 3), 6), ((3, 6), 2)  # the lengths and the number of tokens, and of stop strings
-MANUAL, MODEL = Path(__file__).parents[2] / "docs/serving.md", "HuggingFaceTB/SmolLM2-135M-Instruct"
+MANUAL, MODEL = Path(__file__).parents[2] / "docs/serve.md", "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def load(folder, **options):

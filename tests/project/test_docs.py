@@ -1,6 +1,6 @@
 """The manual's examples run as they are written, its links lead somewhere, and its headline figures are measured.
 
-The client in docs/serving.md needs a server, so test_serve.py runs it.
+The client in docs/serve.md needs a server, so test_serve.py runs it.
 """
 
 import inspect
@@ -19,7 +19,7 @@ from centrifuge.cli._main import _parser, main
 
 ROOT = Path(__file__).parents[2]
 PAGES = {
-    str(page.relative_to(ROOT)): page.read_text() for page in [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/*.md"))]
+    str(page.relative_to(ROOT)): page.read_text() for page in [*ROOT.glob("*.md"), ROOT / "benchmarks/README.md", *sorted(ROOT.glob("docs/*.md"))]
 }
 
 
@@ -42,7 +42,7 @@ def reader(saved_llama, tmp_path, monkeypatch):
         Path(name).write_text("".join(json.dumps(record) + "\n" for record in records))
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python") and page != "docs/serving.md"])
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python") and page != "docs/serve.md"])
 def test_python_examples(page, reader):
     names = {"model": build(), "ids": tokens()}
     for example in blocks(page, "python"):
@@ -80,7 +80,8 @@ def test_the_readme_lists_every_page():
 
 
 def test_the_headline_figures_are_those_of_the_result_files(tmp_path, script):
-    table = script("headline.py", "--plot", tmp_path / "plot.png")
+    results = shutil.copy(ROOT / "benchmarks/results/headline.json", tmp_path / "plot.json")
+    table = script("headline.py", "--results", results, "report").split("\n\n")[0]
     assert table.count("\n") > 5
     assert table in PAGES["README.md"]
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
@@ -89,7 +90,7 @@ def test_the_headline_figures_are_those_of_the_result_files(tmp_path, script):
 def test_the_api_reference_has_every_public_name_and_argument():
     sections = dict(re.findall(r"^## (\S+)\n(.*?)(?=^## |\Z)", PAGES["docs/api.md"], re.MULTILINE | re.DOTALL))
     for module in (centrifuge, centrifuge.ops, centrifuge.nn):
-        listed = dict(re.findall(r"^\| \[`(\w+)\(?([^)`]*)", sections[f"`{module.__name__}`"], re.MULTILINE))
+        listed = dict(re.findall(r"^\| \[?`(\w+)\(?([^)`]*)", sections[f"`{module.__name__}`"], re.MULTILINE))
         assert sorted(listed) == sorted(module.__all__)
         for name, arguments in listed.items():
             if arguments not in ("", "..."):

@@ -1,4 +1,4 @@
-"""What an adapter's folder records of its 4-bit base. docs/bof4-format.md describes the files."""
+"""What an adapter's folder records of its 4-bit base. docs/formats.md describes the files."""
 
 import dataclasses
 import json

@@ -1,4 +1,4 @@
-"""The result of `centrifuge compare`, as a file and as text. Its format is in docs/compare.md."""
+"""The result of `centrifuge compare`, as a file and as text. Its format is in docs/formats.md."""
 
 import dataclasses
 import json

@@ -86,7 +86,7 @@ class _WideProducts(TorchDispatchMode):
 
 
 def fused(shape: dict[str, Any]) -> None:
-    """A plan is learnt from values, so one layer first runs on a few tokens."""
+    """A plan is built from values, so one layer first runs on a few tokens."""
     from centrifuge._training.filtering.replay.plan.on_triton import OnTriton
 
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -97,7 +97,7 @@ def fused(shape: dict[str, Any]) -> None:
         warnings.filterwarnings("error", "Centrifuge")
         centrifuge.patch(model, 0.5, backend="reference")(tokens(case, model), use_cache=False)
     ((checked,),) = (entry.plans.values() for entry in plan_cache.known.values())
-    assert not isinstance(checked, str), learnt
+    assert not isinstance(checked, str), checked
     for kernel in fuse(checked.plan.program):
         if isinstance(kernel, Kernel):
             accesses = [node.detail for node in kernel.nodes.values() if node.op in ("load", "store")]
