@@ -19,7 +19,8 @@ from centrifuge.cli._main import _parser, main
 
 ROOT = Path(__file__).parents[2]
 PAGES = {
-    str(page.relative_to(ROOT)): page.read_text() for page in [*ROOT.glob("*.md"), ROOT / "benchmarks/README.md", *sorted(ROOT.glob("docs/*.md"))]
+    str(page.relative_to(ROOT)): page.read_text()
+    for page in [*ROOT.glob("*.md"), ROOT / "benchmarks/README.md", *sorted(ROOT.glob("docs/*.md"))]
 }
 
 
