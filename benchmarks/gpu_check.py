@@ -1,6 +1,6 @@
 """Runs the GPU tests and benchmarks offline, most important first, in under eight minutes.
 
-Each stage writes its log and results to FOLDER as it goes. README.md here describes them.
+Each stage writes its log and results to FOLDER as it goes. docs/benchmarks.md describes them.
 """
 
 import argparse
