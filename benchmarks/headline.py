@@ -8,9 +8,9 @@ configs, 1B to 8B on a GPU, and only times are measured. The README is rewritten
 """
 
 import argparse
-import gc
 import re
 import statistics
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import jobs
@@ -69,11 +69,11 @@ def table(results: Results) -> str:
 
 
 def plot(results: Results, path: Path) -> None:
-    """A step can take no less of stock's time than the share of its rows that are distinct."""
+    """The layers can do no less of stock's work than the share of the rows that are distinct."""
     from matplotlib.figure import Figure
 
     axes = (figure := Figure(figsize=(6.4, 3.6), layout="constrained")).subplots()
-    axes.plot((0, 100), (1, 0), "--", color="grey", label="the limit: each distinct row once")
+    axes.plot((0, 100), (1, 0), "--", color="grey", label="the layers' limit: each distinct row once")
     if rows := [row for row in results.rows if row.suite == "sharing"]:
         xs = [100 * row.settings["shared"] * (1 - 1 / row.settings["batch"]) for row in rows]
         axes.plot(xs, [row.ratio["median"] for row in rows], "o-", label="eight sequences with one prefix")
@@ -109,11 +109,11 @@ def run(options: argparse.Namespace) -> None:
         raise SystemExit(f"{options.results} is from another machine; run all jobs, or name other --results")
     if options.data is None and options.results == RESULTS:
         raise SystemExit("The README's figures need DATA. For models from configs, name other --results")
-    harness.keep_freed_memory()
-    for name in options.jobs or jobs.JOBS:
-        results.update(jobs.measure(name, device, options.data, options.rounds))
-        results.write(options.results)
-        gc.collect()
+    # A process for each job, as the memory that one keeps would crowd the next.
+    with ProcessPoolExecutor(1, initializer=harness.keep_freed_memory, max_tasks_per_child=1) as pool:
+        for name in options.jobs or jobs.JOBS:
+            results.update(pool.submit(jobs.measure, name, device, options.data, options.rounds).result())
+            results.write(options.results)
     report(options)
 
 

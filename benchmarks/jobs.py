@@ -26,7 +26,7 @@ from centrifuge.cli._bench.harness import Results, Row
 SMALL, LARGER = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
 LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
 LLAMA_8B |= {"num_hidden_layers": 32, "vocab_size": 128256}
-TINY = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "num_hidden_layers": 2, "vocab_size": 128}
+TINY = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "num_hidden_layers": 2, "vocab_size": 128}
 INSTRUCTION = "Solve the problem step by step. End with the result after ####, as in this example."
 OURS, STOCK, ROWS = "Centrifuge", "stock", "distinct rows"
 
@@ -138,6 +138,28 @@ def _stepping(setup: Setup, trainer: Any, stack: ExitStack) -> Run:
     return functools.partial(setup.timed, training.switch)
 
 
+def _counting_rows(model: Any, run: Run, counts: dict[str, list[float]]) -> Run:
+    """Counts the rows that each step trains on, padding included, and the distinct prefixes among its real tokens."""
+    batches = list[tuple[torch.Tensor, torch.Tensor]]()
+
+    def note(_: Any, args: Any, inputs: dict[str, Any]) -> None:
+        if torch.is_grad_enabled():
+            batches.append((inputs["input_ids"], inputs["attention_mask"]))
+
+    def counted() -> float:
+        seconds, tree = run(), dict[tuple[int, int], int]()
+        for ids, mask in batches:
+            for row, is_real in zip(ids, mask.bool(), strict=True):
+                functools.reduce(lambda node, x: tree.setdefault((node, x), len(tree)), row[is_real].tolist(), -1)
+        counts[OURS].append(len(tree))
+        counts[STOCK].append(sum(ids.numel() for ids, _ in batches))
+        batches.clear()
+        return seconds
+
+    model.base_model.register_forward_pre_hook(note, with_kwargs=True)
+    return counted
+
+
 def _trainers(
     setup: Setup, job: str, kind: str, records: list[Any], options: dict[str, Any], **parts: Any
 ) -> list[Row]:
@@ -162,10 +184,11 @@ def _trainers(
                 **parts | ({"ref_model": copy.deepcopy(stock)} if kind == "DPO" else {}),
             )
             runs[name] = _stepping(setup, trainers[name], stack)
+        counts = {OURS: list[float](), STOCK: list[float]()}
+        runs[STOCK] = _counting_rows(trainers[STOCK].model, runs[STOCK], counts)
         seconds = setup.in_turns(runs)
-    logs = [x for x in trainers[OURS].state.log_history if "rows/computed" in x]
-    distinct = {OURS: [x["rows/computed"] + x["rows/no_gradient"] for x in logs], STOCK: [1.0] * len(logs)}
-    size = options["per_device_train_batch_size"], round(logs[0]["num_tokens"])
+    distinct = {name: x[1:] for name, x in counts.items()}
+    size = options["per_device_train_batch_size"], round(distinct[STOCK][0])
     return [*_rows(job, stock, size, "step", seconds), *_rows(job, stock, size, ROWS, distinct)]
 
 
