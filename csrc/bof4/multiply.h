@@ -38,13 +38,9 @@ struct Panel {
 };
 
 TARGET inline float total(Vec v) {
-  float lanes[kLanes];
-  std::memcpy(lanes, &v, sizeof v);
 #pragma GCC unroll 4
-  for (int width = kLanes / 2; width; width /= 2) {
-    for (int i = 0; i < width; ++i) lanes[i] += lanes[i + width];
-  }
-  return lanes[0];
+  for (uint32_t width = kLanes / 2; width; width /= 2) v += (Vec)permute((Words)v, lane_numbers() ^ width);
+  return v[0];
 }
 
 // Rows [first, first + M) of x. The scale multiplies a lane's sum over 8 weights, which lie in one block.
@@ -150,6 +146,16 @@ TARGET void multiply_tile(const Linear& p, const Decoder<>& decoder, const Panel
   finish_tile<M>(p, panel, first, sums);
 }
 
+// A panel has about one outlier a row. They come from memory while its codes are multiplied.
+TARGET inline void prefetch_outliers(const Matrix& w, int64_t first) {
+  const int64_t start = std::clamp<int64_t>(w.outlier_starts[first], 0, w.outliers);
+  __builtin_prefetch(w.outlier_starts + first + 2 * kPanel);
+  for (int64_t i = start; i < start + 3 * kPanel; i += 16) {
+    __builtin_prefetch(w.outlier_columns + i);
+    __builtin_prefetch(w.outlier_values + i);
+  }
+}
+
 using Tile = decltype(&multiply_tile<1>);
 
 // Rows [first, last) of the weights. `tiles` has a function for each number of rows of x.
@@ -162,6 +168,7 @@ TARGET void in_panels(const Linear& p, int64_t first, int64_t last, float* scrat
     const int64_t rows = std::min(kPanel, last - first), count = rows * w.blocks;
     const uint16_t* scales = w.scales + first * w.blocks;
     for (int64_t i = 0; i < count; i += 32) __builtin_prefetch(scales + count + i, 0, 2);
+    prefetch_outliers(w, first);
     for (int64_t i = 0; i < count; ++i) scratch[i] = from_bf16(scales[i]);
     std::fill_n(scratch + count, 32, 0.0f);
     Panel panel{w.codes + first * bytes, scratch, first, rows, w.codes + (first + rows) * bytes};
