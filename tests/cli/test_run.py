@@ -106,6 +106,7 @@ def test_child_processes_are_watched_and_keep_their_own_sitecustomize(tmp_path):
         (["b.py"], "", 2, "there is no script b.py, and no such command"),
         (["-m", "b.c"], "", 2, "there is no module b.c"),
         (["--select", "loss", "a.py"], "", 2, "Add --drop 0.5"),
+        (["--check-recomputation", "--drop", "0.5", "a.py"], "", 2, "leave it or --drop out"),
         ([], "", 2, "name a script"),
     ],
 )
@@ -122,3 +123,17 @@ def test_grouping_by_prefix(tmp_path, saved_llama):
     )
     done = python(tmp_path, *RUN, "--group-by-prefix", "train.py", saved_llama)
     assert f"kept {120 / 164}." in done.stdout, done.stderr
+
+
+def test_checking_the_recomputation(tmp_path, saved_llama):
+    """One layer goes wrong in the second step's recomputation."""
+    fault = """
+import itertools
+mlp, calls = model.model.layers[1].mlp, itertools.count(1)
+mlp.forward = lambda x, stock=mlp.forward: stock(x) + (trainer.state.global_step == 1 and next(calls) == 2)
+"""
+    script = SCRIPT.replace('"max_steps": 1', '"max_steps": 2, "gradient_checkpointing": True')
+    (tmp_path / "train.py").write_text(script.replace("trainer.train()", fault + "trainer.train()"))
+    done = python(tmp_path, *RUN, "--check-recomputation", "train.py", saved_llama)
+    assert done.returncode == 1
+    assert "On rank 0, on cpu, model.layers.1 (LlamaDecoderLayer) gave another output" in done.stderr
