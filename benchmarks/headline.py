@@ -81,7 +81,8 @@ def plot(results: Results, path: Path) -> None:
     for row in (row for row in results.rows if row.metric == jobs.ROWS):
         step = next(x for x in results.rows if (x.suite, x.metric, x.baseline) == (row.suite, "step", jobs.STOCK))
         axes.plot(*(point := (100 * (1 - row.ratio["median"]), step.ratio["median"])), "s", color="tab:orange")
-        axes.annotate(row.suite, point, (5, 4), textcoords="offset points", size=9)
+        rise = 6 if point[1] > row.ratio["median"] else -14  # away from the line
+        axes.annotate(row.suite, point, (0, rise), textcoords="offset points", size=9, ha="center")
     axes.set(xlabel="rows that are copies or padding, %", ylabel="an exact step's time over stock's", ylim=(0, None))
     axes.set_title(harness.describe(results.hardware), size=9, parse_math=False)
     axes.legend(fontsize=9)

@@ -43,17 +43,19 @@ TARGET inline float total(Vec v) {
   return v[0];
 }
 
+template <int M>
+constexpr int64_t kStretch = 16384 / (M * kSteps * sizeof(Words));  // groups, for 16 KiB of x, which stay in L1
+
 // Rows [first, first + M) of x. The scale multiplies a lane's sum over 8 weights, which lie in one block.
 template <int M>
 TARGET void sum_tile(const Linear& p, const Decoder<>& given, const Panel& panel, int64_t first, Vec (*sums)[kTile]) {
-  constexpr int64_t kStretch = 16384 / (M * kSteps * sizeof(Words));  // groups, for 16 KiB of x
   const Decoder<> decoder = given;
   const int64_t groups = groups_of(p.w), blocks = p.w.blocks, shift = __builtin_ctzll(p.w.block);
   const Words* arranged = reinterpret_cast<const Words*>(p.scratch) + first * groups * kSteps;
   const Words block_of_lane = lane_numbers() * 8 >> static_cast<uint32_t>(shift);
   const uint8_t* next = panel.next;
-  for (int64_t start = 0; start < groups; start += kStretch) {
-    const int64_t end = std::min(start + kStretch, groups);
+  for (int64_t start = 0; start < groups; start += kStretch<M>) {
+    const int64_t end = std::min(start + kStretch<M>, groups);
     for (int64_t row = 0; row < panel.rows; ++row) {
       const uint8_t* codes = panel.codes + (row * blocks << (shift - 1));
       const float* scales = panel.scales + row * blocks;
@@ -82,41 +84,46 @@ TARGET void sum_tile(const Linear& p, const Decoder<>& given, const Panel& panel
 }
 
 // The same with kPairs, where a group has at most two blocks. Their scales go into the table, which spares a product
-// for each row of x, and frees registers for a second row of weights. x is then loaded half as often, and L2 keeps up.
+// for each row of x, and frees registers for a second row of weights. x is then loaded half as often.
 template <int M>
 TARGET void sum_scaled_tile(const Linear& p, const Panel& panel, int64_t first, Vec (*sums)[kTile]) {
   const int64_t groups = groups_of(p.w), blocks = p.w.blocks, shift = __builtin_ctzll(p.w.block);
   const Words half_of_lane = (lane_numbers() >> 3) * 0x00100010;
   const Vec levels = load<Vec>(p.w.levels);
   const uint8_t* next = panel.next;
-  for (int64_t row = 0; row < panel.rows; row += 2) {
-    const int64_t offsets[] = {row * blocks, std::min(row + 1, panel.rows - 1) * blocks};
-    const Words* x = reinterpret_cast<const Words*>(p.scratch) + first * groups * kSteps;
-    Vec sum[M][2] = {};
-    for (int64_t g = 0; g < groups; ++g, x += M * kSteps) {
-      Words codes[2], table[2];
+  for (int64_t start = 0; start < groups; start += kStretch<M>) {
+    const int64_t end = std::min(start + kStretch<M>, groups);
+    for (int64_t row = 0; row < panel.rows; row += 2) {
+      const int64_t offsets[] = {row * blocks, std::min(row + 1, panel.rows - 1) * blocks};
+      const Words* x = reinterpret_cast<const Words*>(p.scratch) + (first * groups + start * M) * kSteps;
+      Vec sum[M][2];
+#pragma GCC unroll 16
+      for (int j = 0; j < 2 * M; ++j) sum[j / 2][j % 2] = start ? sums[row + j % 2][j / 2] : Vec{};
+      for (int64_t g = start; g < end; ++g, x += M * kSteps) {
+        Words codes[2], table[2];
 #pragma GCC unroll 2
-      for (int r = 0; r < 2; ++r, next += sizeof(Words)) {
-        __builtin_prefetch(next, 0, 2);
-        const float* scales = panel.scales + offsets[r];
-        codes[r] = load(panel.codes + (offsets[r] << (shift - 1)) + g * sizeof(Words));
-        table[r] = table_of_halves(levels * scales[g * kGroup >> shift], levels * scales[(g * kGroup + 64) >> shift]);
-      }
+        for (int r = 0; r < 2; ++r, next += sizeof(Words)) {
+          __builtin_prefetch(next, 0, 2);
+          const float* scales = panel.scales + offsets[r];
+          codes[r] = load(panel.codes + (offsets[r] << (shift - 1)) + g * sizeof(Words));
+          table[r] = table_of_halves(levels * scales[g * kGroup >> shift], levels * scales[(g * kGroup + 64) >> shift]);
+        }
 #pragma GCC unroll 4
-      for (int i = 0; i < kSteps; ++i) {
-        Words weights[2];
+        for (int i = 0; i < kSteps; ++i) {
+          Words weights[2];
 #pragma GCC unroll 2
-        for (int r = 0; r < 2; ++r) {
-          weights[r] = lookup_pairs(table[r], (codes[r] >> 4 * i & 0x000f000f) | half_of_lane);
-        }
+          for (int r = 0; r < 2; ++r) {
+            weights[r] = lookup_pairs(table[r], (codes[r] >> 4 * i & 0x000f000f) | half_of_lane);
+          }
 #pragma GCC unroll 16
-        for (int j = 0; j < 2 * M; ++j) {
-          sum[j / 2][j % 2] = multiply_add(sum[j / 2][j % 2], weights[j % 2], x[j / 2 * kSteps + i]);
+          for (int j = 0; j < 2 * M; ++j) {
+            sum[j / 2][j % 2] = multiply_add(sum[j / 2][j % 2], weights[j % 2], x[j / 2 * kSteps + i]);
+          }
         }
       }
-    }
 #pragma GCC unroll 16
-    for (int j = 0; j < 2 * M; ++j) sums[row + j % 2][j / 2] = sum[j / 2][j % 2];
+      for (int j = 0; j < 2 * M; ++j) sums[row + j % 2][j / 2] = sum[j / 2][j % 2];
+    }
   }
 }
 
