@@ -78,14 +78,12 @@ def plot(results: Results, path: Path) -> None:
         xs = [100 * row.settings["shared"] * (1 - 1 / row.settings["batch"]) for row in rows]
         axes.plot(xs, [row.ratio["median"] for row in rows], "o-", label="eight sequences with one prefix")
         axes.fill_between(xs, *([row.ratio[end] for row in rows] for end in ("min", "max")), alpha=0.2)
-    for row in (row for row in results.rows if row.metric == jobs.ROWS):
+    for row, marker in zip((row for row in results.rows if row.metric == jobs.ROWS), "sD^v", strict=False):
         step = next(x for x in results.rows if (x.suite, x.metric, x.baseline) == (row.suite, "step", jobs.STOCK))
-        axes.plot(*(point := (100 * (1 - row.ratio["median"]), step.ratio["median"])), "s", color="tab:orange")
-        rise = 6 if point[1] > row.ratio["median"] else -14  # away from the line
-        axes.annotate(row.suite, point, (0, rise), textcoords="offset points", size=9, ha="center")
+        axes.plot(100 * (1 - row.ratio["median"]), step.ratio["median"], marker, label=row.suite)
     axes.set(xlabel="rows that are copies or padding, %", ylabel="an exact step's time over stock's", ylim=(0, None))
     axes.set_title(harness.describe(results.hardware), size=9, parse_math=False)
-    axes.legend(fontsize=9)
+    axes.legend(fontsize=9, loc="lower left")
     figure.savefig(path, dpi=110)
 
 

@@ -70,6 +70,8 @@ def check_instruction_set(isa, seeds, monkeypatch):
             assert torch.equal(got, want)
             for count in (1, 2 + seed % 7, 9 + seed):
                 check_product(on_cpu, packed, columns, count, dtype)
+    for count in (3, 15):  # x is too wide for L1, so the sums are carried from one stretch to the next
+        check_product(on_cpu, matrix(17, 3000), 3000, count, torch.bfloat16)
     packed = matrix(17, 203, column_scales=False)  # AVX512-BF16 rounds once only in its tiles with scaled tables
     weights = on_cpu(torch.eye(203, dtype=torch.bfloat16), packed, None).T
     want = reference.dequantize(packed, 203, torch.bfloat16)
