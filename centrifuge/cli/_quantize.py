@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError
-from tabulate import tabulate
 from torch import Tensor
 
 import centrifuge
@@ -89,6 +88,8 @@ def _quantized(options: argparse.Namespace, source: Source, device: torch.device
 
 
 def _report(tallies: dict[str, Tally], model: Any, out: Path) -> str:
+    from tabulate import tabulate  # `make gpu-check` imports this module, and must not need it
+
     kinds = defaultdict(list)
     for name, tally in tallies.items():
         kinds[replacing.summary([name])].append(tally)

@@ -183,5 +183,5 @@ def test_the_manuals_loftq_start_is_the_best_of_its_rank():
     tuned = adapted(centrifuge.quantize(copy.deepcopy(model)), 0.0, lora_alpha=16)
     layer, dense = (x.get_decoder().layers[1].mlp.up_proj for x in (tuned, model))
     sizes = torch.linalg.svdvals(dense.weight - layer.base_layer.dequantize())
-    exec(recipe, {"model": model, "tuned": tuned, "centrifuge": centrifuge})
+    exec(recipe, {"model": model, "tuned": tuned, "centrifuge": centrifuge, "torch": torch})
     torch.testing.assert_close((layer(torch.eye(64)).T - dense.weight).norm(), sizes[4:].norm())

@@ -204,7 +204,9 @@ def test_the_recomputation_suite_checks_one_candidate(tmp_path, spy):
 
 
 def test_a_kernels_rate_is_its_own_work_over_its_time(tmp_path, capsys):
-    (row,) = bench(tmp_path, "attention", "--drop", "0").rows
+    size = ["--device", "cpu", "--tokens", "32", "--repeats", "1", "--dtype", "float32", "--drop", "0"]
+    assert main(["bench", *size, "--out", str(tmp_path / "results.json"), "--suite", "attention"]) == 0
+    (row,) = Results.read(tmp_path / "results.json").rows
     assert row.settings["operations"] == 5 * 2 * (32 * 33 / 2) * cases.TINYLLAMA["hidden_size"]
     row.samples, row.settings["operations"] = [2.0], 3e12
     assert "1.5 TFLOP/s" in _report.line(row)

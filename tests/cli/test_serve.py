@@ -93,7 +93,7 @@ def chats_stream(server, want):
 
 
 def the_manuals_client_runs(server, capsys):
-    (example,) = re.findall(r"```python\n(.*?)```", MANUAL.read_text(), re.DOTALL)
+    (example,) = (x for x in re.findall(r"```python\n(.*?)```", MANUAL.read_text(), re.DOTALL) if "OpenAI" in x)
     exec(example.replace("http://127.0.0.1:8000/v1", server.url), {})
     assert re.fullmatch(r"( ?w\d+){16}\n", capsys.readouterr().out)
 

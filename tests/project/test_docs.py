@@ -43,10 +43,10 @@ def reader(saved_llama, tmp_path, monkeypatch):
         Path(name).write_text("".join(json.dumps(record) + "\n" for record in records))
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python") and page != "docs/serve.md"])
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
 def test_python_examples(page, reader):
     names = {"model": build(), "ids": tokens()}
-    for example in blocks(page, "python"):
+    for example in (x for x in blocks(page, "python") if "OpenAI" not in x):
         exec(example, names)
 
 

@@ -125,4 +125,4 @@ def test_tuning_takes_only_what_is_right_and_clearly_faster():
     assert [tune.always_faster(knob, dict.fromkeys(knob.values[i:], 0.5)) for i in (0, 1)] == [True, False]
     for wrong in (1.1, math.nan):
         with pytest.raises(AssertionError, match="differs"):
-            tune._equal_copies(cpu, partial(torch.full, (3,), wrong), partial(torch.ones, 3))
+            tune._checked_ratio(cpu, partial(torch.full, (3,), wrong), partial(torch.ones, 3))

@@ -376,7 +376,7 @@ def _():
     assert len(seen) == 2
 
 
-@checks("checkpoint_function")
+@checks("CHECKPOINT checkpoint_function")
 def _():
     model = build()
     enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable

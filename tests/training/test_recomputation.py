@@ -121,7 +121,8 @@ def test_a_flip_in_a_cached_prefix_is_caught():
 @pytest.mark.parametrize("steps", [12, pytest.param(500, marks=pytest.mark.exhaustive)])
 @pytest.mark.filterwarnings("ignore:Centrifuge computes a shared prefix again")
 def test_no_false_alarm(case, steps, spy):
-    model = build("mixtral" if case in ("experts", "all three") else "llama")
+    jitter = {"experts": 0.0, "all three": 0.05}  # a router with jitter has no cached prefixes
+    model = build("mixtral", router_jitter_noise=jitter[case]) if case in jitter else build()
     for layer in model.model.layers if case in ("dropout", "all three") else ():
         layer.self_attn.o_proj = torch.nn.Sequential(layer.self_attn.o_proj, torch.nn.Dropout(0.1))
     model = KINDS["compiled layers" if case in ("compiled layers", "all three") else "transformers"](model)
