@@ -226,7 +226,9 @@ def test_tools_that_the_chat_template_would_drop_are_refused():
 def test_an_old_transformers_is_named(saved_llama, monkeypatch, capsys):
     monkeypatch.setattr(serve_command.transformers, "__version__", "5.17.0")
     assert main(["serve", str(saved_llama)]) == 2
-    assert "transformers 5.27 or later; in a clone, run pip install '.[serve]'" in capsys.readouterr().err
+    assert (
+        "transformers 5.27 or later; install them, or in a clone run pip install '.[serve]'" in capsys.readouterr().err
+    )
 
 
 @recent

@@ -21,7 +21,7 @@ def missing() -> str | None:
     absent = [name for name in ("fastapi", "openai", "uvicorn") if importlib.util.find_spec(name) is None]
     if tuple(map(int, transformers.__version__.split(".")[:2])) < _OLDEST:
         absent.append(f"transformers {_OLDEST[0]}.{_OLDEST[1]} or later")
-    return f"it needs {', '.join(absent)}; in a clone, run pip install '.[serve]'" if absent else None
+    return f"it needs {', '.join(absent)}; install them, or in a clone run pip install '.[serve]'" if absent else None
 
 
 def _bound(host: str, port: int) -> socket.socket:
