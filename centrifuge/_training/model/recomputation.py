@@ -61,8 +61,12 @@ class RecomputationCheck:
 
         @torch.compiler.disable
         def compare(result: Any) -> None:
-            sums = [checksums(x) for x in tensors_in(result)]
-            for now, then in zip(sums, first[0] if first else (), strict=False):
+            outputs = list(tensors_in(result))
+            sums = [checksums(x) for x in outputs]
+            for x, found, then in zip(outputs, sums, first[0] if first else (), strict=False):
+                # Around a layer's whole call, a reentrant checkpoint's first output is not packed, and its second is.
+                is_packed_now = type(x) is LazyBatch and found.shape != then.shape
+                now = checksums(x.packing.expand(x.rows.detach())) if is_packed_now else found
                 self.differences[name] = self.differences.get(name, False) | (now != then).any()
             first.append(first.pop() if first else sums)
 
