@@ -306,8 +306,9 @@ def expect_keys(model: Any, patterns: Iterable[str]) -> None:
     model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *patterns}
 
 
-def save_under_own_names(model: Any) -> None:
-    model._weight_conversions = []
+def save_under_own_names(model: Any, own: bool = True) -> None:
+    """Or else under those of its architecture's original checkpoints."""
+    model._weight_conversions = [] if own else None
 
 
 def server_building(build: Callable[..., Any]) -> AbstractContextManager[None]:

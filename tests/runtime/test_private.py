@@ -414,6 +414,8 @@ def _():
     assert revert_weight_conversion(model, model.state_dict()).keys() != model.state_dict().keys()
     private.save_under_own_names(model)
     assert revert_weight_conversion(model, model.state_dict()).keys() == model.state_dict().keys()
+    private.save_under_own_names(model, False)
+    assert revert_weight_conversion(model, model.state_dict()).keys() != model.state_dict().keys()
 
 
 @checks("server_building")

@@ -189,6 +189,7 @@ class BOF4Quantizer(HfQuantizer):
     def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
         dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype  # saving turns the config's into a name
         replacing.dequantize(model, dtype or model.dtype)
+        private.save_under_own_names(model, False)  # which transformers 5.17 does not do by itself
         for kind in _WRAPPERS:
             if isinstance(wrapper := vars(model).get(kind.method), kind):
                 wrapper.remove()

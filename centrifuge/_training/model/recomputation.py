@@ -64,9 +64,10 @@ class RecomputationCheck:
             outputs = list(tensors_in(result))
             sums = [checksums(x) for x in outputs]
             for x, found, then in zip(outputs, sums, first[0] if first else (), strict=False):
+                now = found
                 # Around a layer's whole call, a reentrant checkpoint's first output is not packed, and its second is.
-                is_packed_now = type(x) is LazyBatch and found.shape != then.shape
-                now = checksums(x.packing.expand(x.rows.detach())) if is_packed_now else found
+                if isinstance(x, LazyBatch) and found.shape != then.shape:
+                    now = checksums(x.packing.expand(x.rows.detach()))
                 self.differences[name] = self.differences.get(name, False) | (now != then).any()
             first.append(first.pop() if first else sums)
 
