@@ -179,7 +179,8 @@ def detaching(model, keep):
     """The oracle's part for layers that mix tokens otherwise: their input, and the output of each module by token."""
 
     def cut(x):
-        axis = next((i for i in (0, 1) if x.shape[i : i + 2] == keep.shape and x.dim() > i + 2), None)
+        axes = (0, 1) if x.dim() and len(x) > 1 else (0,)  # several streams may come first, but not one head
+        axis = next((i for i in axes if x.shape[i : i + 2] == keep.shape and x.dim() > i + 2), None)
         return x if axis is None else torch.where(keep.view(*keep.shape, *[1] * (x.dim() - axis - 2)), x, x.detach())
 
     def cut_if_by_token(module, args, kwargs, y):

@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from centrifuge._runtime import private
+from centrifuge._training.prefixes import gradients
 
 DEVICES = torch.device("cpu", 1), torch.device("cpu", 2)
 _homes = WeakIdKeyDictionary()  # by storage. What PyTorch's own backward makes from nothing has none, and fits anywhere
@@ -73,7 +74,12 @@ def two_devices(monkeypatch):
         with leave(), _Placing():
             yield
 
+    def without_memory(kind, shape, make=private.without_memory, **options):
+        """PyTorch compares the real device of what is assigned to `.grad`."""
+        return make(kind, shape, **options | ({"device": "cpu"} if kind is gradients._Cover else {}))
+
     with monkeypatch.context() as patches, _Placing():
+        patches.setattr(private, "without_memory", without_memory)
         patches.setattr(torch.Tensor, "device", property(device), raising=False)
         patches.setattr(torch.Tensor, "to", moved, raising=False)
         patches.setattr(private, "outside_dispatch_modes", outside_other_modes)

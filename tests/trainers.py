@@ -31,6 +31,12 @@ def turns(conversations=2, count=4, length=36):
     return [{"input_ids": x, "labels": [-100] * (len(x) - length // 2) + x[-(length // 2) :]} for x in ids]
 
 
+def base_of(kind):
+    import trl
+
+    return Trainer if kind == "Trainer" else getattr(trl, f"{kind}Trainer")
+
+
 def trainer_of(kind, folder, model, data=None, parts=None, **options):
     """By default, it takes two steps of four micro-batches of one sample."""
     from datasets import Dataset
@@ -57,7 +63,7 @@ def trainer_of(kind, folder, model, data=None, parts=None, **options):
     if kind in ("DPO", "KTO") and "peft_config" not in parts:
         parts["ref_model"] = build(initializer_range=0.08)
     arguments = getattr(trl, f"{kind}Config")(**options)
-    return getattr(trl, f"{kind}Trainer")(model=model, args=arguments, train_dataset=Dataset.from_list(data), **parts)
+    return parts.pop("kind", base_of(kind))(model=model, args=arguments, train_dataset=Dataset.from_list(data), **parts)
 
 
 def update_of(trainer, **options):
@@ -78,4 +84,5 @@ def logged(trainer, name):
 
 def assert_same_update(found, wanted):
     assert wanted.norm() > 0
-    assert torch.dist(found, wanted) < 1e-4 * wanted.norm()
+    error = torch.dist(found, wanted) / wanted.norm()
+    assert error < 1e-4, error

@@ -48,6 +48,32 @@ def function_of(node: Any) -> Any:
     return getattr(node, "_forward_cls", None)
 
 
+def output_shape(node: Any, number: int) -> tuple[int, ...]:
+    """Of the tensor whose gradient a node takes as that input."""
+    return tuple(node._input_metadata[number].shape)
+
+
+def embedded_indices(node: Any) -> Tensor | None:
+    """Of an embedding's node. None if a checkpoint or an offloader holds them."""
+    return None if node._raw_saved_indices.unpack_hook else node._saved_indices
+
+
+def parameter_hooks(p: Tensor) -> list[dict[int, Any]]:
+    """The tables of a parameter's hooks, before and after its gradient is accumulated."""
+    return [table for table in (p._backward_hooks, p._post_accumulate_grad_hooks) if table]
+
+
+def accumulator_hooks(p: Tensor) -> list[dict[int, Any]]:
+    """The tables of the hooks on the node that accumulates its gradient. A new hook's handle leads to each."""
+    with torch.enable_grad():
+        node = torch.autograd.graph.get_gradient_edge(p).node
+    tables = []
+    for register in (node.register_prehook, node.register_hook):
+        with register(lambda *_: None) as handle:
+            tables.append(handle.hooks_dict_ref())
+    return [table for table in tables if table]
+
+
 def is_traced() -> bool:
     modes = torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active()
     return bool(modes or torch._C._is_tracing() or forward_ad._current_level >= 0)
@@ -213,6 +239,17 @@ def checkpoint_wrapper() -> Any:
     return loaded("torch.distributed.algorithms._checkpoint.checkpoint_wrapper", "CheckpointWrapper")
 
 
+def fsdp1() -> Any:
+    return loaded("torch.distributed.fsdp", "FullyShardedDataParallel")
+
+
+def flat_parameter(wrapper: Any) -> tuple[Tensor, Callable[[Tensor], dict[str, Tensor]]] | None:
+    """An FSDP1 wrapper's parameter, if it has one, and what cuts that one's whole gradient into named ones."""
+    if (handle := wrapper._handle) is None:
+        return None
+    return handle.flat_param, lambda x: dict(zip(handle.flat_param._fqns, handle._get_unflat_views(x), strict=True))
+
+
 def is_compiled_wrapper(module: nn.Module) -> bool:
     return "_orig_mod" in module._modules
 
@@ -221,7 +258,7 @@ def is_replica(module: nn.Module) -> bool:
     return getattr(module, "_is_replica", False)
 
 
-def is_flattened(p: Tensor | None) -> bool:
+def is_flattened(p: object) -> bool:
     """Seen from inside FSDP1's wrapper, a parameter is the flat one or a view of it."""
     return hasattr(p, "_fsdp_flattened") or hasattr(getattr(p, "_base", None), "_fsdp_flattened")
 
@@ -231,7 +268,8 @@ def is_flattened(p: Tensor | None) -> bool:
 OWN_LOSS, INITIALIZED = "_loss_function", "_is_hf_initialized"  # attributes of a model, and of a module
 DEVICE_HOOK_NAMES = "_hf_hook", "_old_forward", "forward"
 ACTIVATE = "_activate_lora"  # the context in which PEFT's ParamWrapper calls its module
-TRL_PREPARE, TRL_SCORE, TRL_LOSS = "_prepare_inputs", "_get_per_token_logps_and_entropies", "_compute_loss"
+TRL_PREPARE, TRL_SCORE = "_prepare_inputs", "_get_per_token_logps_and_entropies"
+TRL_GENERATE = "_generate_and_score_completions"
 
 
 def attention_name(config: Any) -> Any:

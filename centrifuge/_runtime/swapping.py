@@ -8,8 +8,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from torch import Tensor, nn
-
 _MISSING, _lock = object(), threading.Lock()
 _values: dict[tuple[int, str], dict[object, Any]] = {}  # the first value, then those of the blocks that are open
 
@@ -50,14 +48,3 @@ def redirect(function: Any, to: Callable[..., Any]) -> None:
 
     function.__code__, function.__defaults__, function.__wrapped__ = call.__code__, None, stock
     function.__kwdefaults__ = {"_redirected": functools.partial(to, stock)}
-
-
-def state_keeper(modules: list[nn.Module]) -> Callable[[], None]:
-    """What puts back the tensors that a trial call stores on its modules, as a recurrence may its state."""
-    held = [(m, name, x) for m in modules for name, x in vars(m).items() if x is None or isinstance(x, Tensor)]
-
-    def restore() -> None:
-        for module, name, x in held:
-            vars(module)[name] = x
-
-    return restore

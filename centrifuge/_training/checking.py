@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from centrifuge._hf.wrapper import TRAINING, patch_of
 from centrifuge._runtime.sharding import is_sharded
+from centrifuge._runtime.snapshot import Snapshot
 from centrifuge._runtime.swapping import all_swapped
 from centrifuge._training.options import TRIAL_DROP
 from centrifuge._training.patch import patch
@@ -62,8 +63,7 @@ def _borrowed(model: nn.Module) -> Iterator[Any]:
             stack.callback(setattr, p, "grad", p.grad)
             p.grad = None
         stack.callback(model.zero_grad)
-        for buffer in (x for x in model.buffers() if x.is_floating_point() and x.dim() < 2):  # running statistics
-            stack.callback(buffer.data.copy_, buffer.clone())
+        stack.enter_context(Snapshot(model.modules()))
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", "Centrifuge expects no gain")  # this is about to be measured
         yield state

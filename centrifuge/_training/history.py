@@ -5,6 +5,7 @@ import warnings
 from dataclasses import dataclass, field
 
 FATES = "padding", "shared", "cached", "no_gradient", "dropped", "computed"
+FP8 = "fp8"  # the topic of a warning
 
 
 @dataclass
@@ -20,10 +21,28 @@ class History:
             self.warnings[topic or message] = message
             warnings.warn(message, stacklevel=1)
 
-    def warn_of_work(self, what: str, reason: object) -> None:
+    def warn_of_work(self, what: str, reason: object, topic: str | None = None) -> None:
         self.warn_once(
             f"Centrifuge computes {what}, as {reason}. The result is right, but takes longer.",
-            f"{what}: {str(reason).translate(str.maketrans('', '', '0123456789'))}",  # once for all layers
+            topic or f"{what}: {str(reason).translate(str.maketrans('', '', '0123456789'))}",  # once for all layers
+        )
+
+    def has_warned_of(self, work: str) -> bool:
+        return any(topic.startswith(work) for topic in self.warnings)
+
+    def note(self, message: str) -> None:
+        """For the closing summary alone."""
+        self.warnings[message] = message
+
+    @property
+    def uses_fp8(self) -> bool:
+        return FP8 in self.warnings
+
+    def note_fp8(self) -> None:
+        self.warn_once(
+            "Centrifuge's rounding differs from the stock model's in fp8, whose scales depend on which rows are "
+            "computed together. The gradients differ by about as much as fp8 differs from bf16.",
+            FP8,
         )
 
     def shares_since(self, before: tuple[int, ...]) -> dict[str, float]:

@@ -6,14 +6,34 @@ from typing import Any, TypeVar
 from torch import nn
 
 from centrifuge._hf.wrapper import TRAINING, patch_of
-from centrifuge._training.model import sharing
+from centrifuge._training.model import order, sharing
 from centrifuge._training.prefixes import tokens
+from centrifuge._training.prefixes.gradients import hook_obstacle
 
 Batch = TypeVar("Batch")
 
 
+def _reordered(batches: list[Batch], patches: list[Any]) -> list[Batch]:
+    """The caller vouches for their own code. What the model is known to remember still counts."""
+    better = sharing.in_order(batches)
+    if better is batches:
+        return batches
+    for patch in patches:
+        if hook_obstacle(patch.model.parameters()):  # which the plan names
+            return batches
+        if reason := order.state_between_passes(patch, batches):
+            patch.history.warn_of_work("the micro-batches in their own order", reason)
+            return batches
+    return better
+
+
 def _turns(batches: list[Batch], patches: list[Any], reorder: bool) -> Iterator[Batch]:
-    accumulation = sharing.plan(batches, patches, reorder)
+    for patch in patches:
+        if patch.sharing.accumulation is not None:  # of a loop that was left, and is still referred to
+            patch.sharing.accumulation.close()
+    if reorder:
+        batches = _reordered(batches, patches)
+    accumulation = sharing.plan(batches, patches)
     for batch in batches:
         with sharing.turn(accumulation):
             yield batch
@@ -23,7 +43,7 @@ def whole_step(batches: Iterable[Batch], *models: nn.Module, reorder: bool = Fal
     """Yields the micro-batches of one optimizer step. A prefix that several have is computed for all of them at once.
 
     Run each one's forward and `backward()` before you take the next. The gradient is whole after the last backward.
-    If the loop ends earlier, any use of the gradient raises, until `zero_grad()`.
+    Any use of it before that raises, also if the loop ends early. `zero_grad()` starts anew.
 
     Args:
         batches: each is a dict with `input_ids`, and any `attention_mask` or `position_ids`; or a tensor of token

@@ -113,6 +113,12 @@ class Settings:
     def filters(self) -> bool:
         return bool(self.drop) or callable(self.select)
 
+    @property
+    def may_drop_rows(self) -> bool:
+        """A schedule of zeros goes through the filter, and gives the stock gradient."""
+        shares = self.drop.shares if isinstance(self.drop, DropSchedule) else (self.drop,)
+        return any(shares) or callable(self.select)
+
     def next_drop(self, trainer_progress: tuple[int, int] | None) -> float:
         return self.drop._advance(trainer_progress) if isinstance(self.drop, DropSchedule) else self.drop
 

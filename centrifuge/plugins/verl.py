@@ -16,6 +16,7 @@ import torch.distributed as dist
 from tensordict import NonTensorData
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+from verl.trainer.ppo.core_algos import get_policy_loss_fn
 from verl.utils import tensordict_utils
 from verl.utils.device import get_device_id, get_device_name, get_vendor
 from verl.workers.engine import EngineRegistry
@@ -24,10 +25,11 @@ from verl.workers.utils.losses import ppo_loss, sft_loss
 
 from centrifuge._hf.wrapper import TRAINING, patch_of
 from centrifuge._runtime.swapping import swapped
-from centrifuge._training.model import sharing
+from centrifuge._training.model import order, sharing
 from centrifuge._training.patch import patch
-from centrifuge._training.prefixes import ranks, tokens
+from centrifuge._training.prefixes import gradients, ranks, tokens
 from centrifuge._training.prefixes.grouping import Summary, depth_first
+from centrifuge._training.provenance import is_known
 from centrifuge._training.trainers import record
 
 # The policy losses that are sums over the samples, each divided by a count that is the same on all ranks.
@@ -37,7 +39,9 @@ _SUMS = "vanilla", "dppo_tv", "dppo_kl", "gspo", "sapo", "gpg", "dro", "cispo"
 def _is_a_sum(loss: Any) -> bool:
     function, config = getattr(loss, "func", loss), getattr(loss, "keywords", {}).get("config")
     if function is ppo_loss and config is not None:
-        return config.policy_loss.get("loss_mode", "vanilla") in _SUMS
+        divides_by_the_longest = config.loss_agg_mode == "seq-mean-token-sum-norm" and config.loss_scale_factor is None
+        name = config.policy_loss.get("loss_mode", "vanilla")
+        return name in _SUMS and is_known(get_policy_loss_fn(name)) and not divides_by_the_longest
     return loss is None or function is sft_loss
 
 
@@ -73,9 +77,9 @@ def _runs(lengths: list[int], most: int, group: Any) -> list[list[int]]:
 class _Turns(list[Any]):
     """Micro-batches, each of which is yielded in its turn of a plan."""
 
-    def __init__(self, batches: list[Any], inputs: list[Any], state: Any) -> None:
+    def __init__(self, batches: list[Any], inputs: list[Any], state: Any, trains: bool) -> None:
         super().__init__(batches)
-        self.accumulation = sharing.plan(inputs, [state], False)
+        self.accumulation = sharing.plan(inputs, [state], trains=trains)
 
     def __iter__(self) -> Iterator[Any]:
         for batch in super().__iter__():
@@ -93,7 +97,8 @@ class CentrifugeEngine(transformer_impl.FSDPEngineWithLMHead):
         super().initialize()
         self.patch = patch_of(patch(self.module, compact=True), TRAINING)
         if not dist.get_rank():
-            print(f"centrifuge: patched {type(self.patch.model).__name__}. The gradient is exact.", file=sys.stderr)
+            name = type(self.patch.model).__name__
+            print(f"centrifuge: patched {name}. The gradient is {record.exactness(self.patch)}.", file=sys.stderr)
 
     def _gathered(self, data: Any) -> tuple[Any, Callable[[list[Any]], list[Any]]]:
         """This rank's samples, sorted; and what takes one result for each back to where its sample came from."""
@@ -109,10 +114,10 @@ class CentrifugeEngine(transformer_impl.FSDPEngineWithLMHead):
                 tensordict_utils.maybe_fix_3d_position_ids(parcel)
             data = tensordict_utils.concat_tensordict(parcels)
             tensordict_utils.assign_non_tensor(data, **common)
-        order = depth_first(_sequences(data))
+        places = depth_first(_sequences(data))
 
         def returned(results: list[Any]) -> list[Any]:
-            results = [x for _, x in sorted(zip(order, results, strict=True), key=lambda each: each[0])]
+            results = [x for _, x in sorted(zip(places, results, strict=True), key=lambda each: each[0])]
             if leaving is None:
                 return results
             remaining = iter(results)
@@ -120,7 +125,23 @@ class CentrifugeEngine(transformer_impl.FSDPEngineWithLMHead):
             back = zip(itertools.chain(*leaving), itertools.chain(*ranks.exchange(parcels, device, group)), strict=True)
             return [x for _, x in sorted(back, key=lambda each: each[0])]
 
-        return tensordict_utils.index_select_tensor_dict(data, order), returned
+        return tensordict_utils.index_select_tensor_dict(data, places), returned
+
+    def _obstacle_to_moving(self, data: Any, loss: Any) -> str | None:
+        """Why samples must stay in their micro-batches, on any rank. All ranks must call it."""
+        samples = [ids[None] for ids in data["input_ids"].unbind()]
+        is_grouped = tensordict_utils.get_non_tensor_data(data, "force_group_size", 1) > 1
+        own = (
+            (None if _is_a_sum(loss) and not is_grouped else "this loss depends on the micro-batches")
+            or gradients.hook_obstacle(self.module.parameters())
+            or order.state_between_passes(self.patch, samples)
+            or order.unknown_code(self.patch, self.module)
+            or order.dependence_on_the_batch(self.patch, samples)
+        )
+        group = self.get_data_parallel_group()
+        everyones: list[str | None] = [None] * dist.get_world_size(group)
+        dist.all_gather_object(everyones, own, group)
+        return next(filter(None, everyones), None)
 
     def forward_backward_batch(self, data: Any, loss_function: Any, forward_only: bool = False) -> Any:
         def get(name: str, default: Any) -> Any:
@@ -135,13 +156,16 @@ class CentrifugeEngine(transformer_impl.FSDPEngineWithLMHead):
                 batches = [tensordict_utils.index_select_tensor_dict(data, run) for run in runs]
             else:
                 batches, runs = stock(data=data, dp_group=dp_group, **options)
-            return _Turns(batches, [self.prepare_model_inputs(batch)[0] for batch in batches], self.patch), runs
+            return _Turns(
+                batches, [self.prepare_model_inputs(batch)[0] for batch in batches], self.patch, not forward_only
+            ), runs
 
         stock, before = transformer_impl.prepare_micro_batches, self.patch.history.rows
-        if moves := _is_a_sum(loss_function) and get("force_group_size", 1) == 1:
+        obstacle = self._obstacle_to_moving(data, loss_function)
+        if moves := obstacle is None:
             data, returned = self._gathered(data)
         else:
-            self.patch.history.warn_once("Centrifuge leaves the groups scattered, as this loss depends on the batches.")
+            self.patch.history.warn_once(f"Centrifuge leaves the groups scattered, as {obstacle}.")
         with swapped(vars(transformer_impl), "prepare_micro_batches", micro_batches):
             output = super().forward_backward_batch(data, loss_function, forward_only)
         for name, x in sorted(output["model_output"].items()) if moves else ():
@@ -163,4 +187,4 @@ class CentrifugeEngine(transformer_impl.FSDPEngineWithLMHead):
     def save_checkpoint(self, local_path: str, *args: Any, **kwargs: Any) -> None:
         super().save_checkpoint(local_path, *args, **kwargs)
         if not dist.get_rank():
-            record.write(Path(local_path), self.patch.settings, is_exact=True)
+            record.write(Path(local_path), self.patch.settings, record.is_exact(self.patch))

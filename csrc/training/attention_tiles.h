@@ -5,6 +5,10 @@
 // are then read in place, a block may start at any key, and the softmax needs no shuffles.
 // The heads of a GQA group share a tile, so that few queries straddle the causal diagonal.
 
+// kBlock sums the products and then adds them to c. kOneByOne adds each to c, so that the result
+// does not depend on how a longer sum was cut into calls.
+enum Adding { kNone, kBlock, kOneByOne };
+
 // c[rows, width] (+)= a[rows, depth] b[depth, width]. b and c have rows of `width` floats.
 struct Product {
   const float* a;
@@ -12,7 +16,7 @@ struct Product {
   const float* b;
   float* c;
   int64_t rows, width, depth;
-  bool add;
+  Adding adding;
 };
 
 template <int R, int V>
@@ -21,6 +25,13 @@ TARGET inline void register_tile(const Product& g, int64_t row, int64_t column) 
   const float *a = g.a + row * a_row, *b = g.b + column;
   float* c = g.c + row * width + column;
   Vec sum[R][V] = {};
+  if (g.adding == kOneByOne) {
+#pragma GCC unroll 8
+    for (int r = 0; r < R; ++r) {
+#pragma GCC unroll 4
+      for (int j = 0; j < V; ++j) sum[r][j] = at(c + r * width + j * kLanes);
+    }
+  }
   for (int64_t i = g.depth; i > 0; --i, a += a_step, b += width) {
 #pragma GCC unroll 8
     for (int r = 0; r < R; ++r) {
@@ -28,7 +39,7 @@ TARGET inline void register_tile(const Product& g, int64_t row, int64_t column) 
       for (int j = 0; j < V; ++j) sum[r][j] += a[r * a_row] * reinterpret_cast<const Vec*>(b)[j];
     }
   }
-  const bool add = g.add;
+  const bool add = g.adding == kBlock;
 #pragma GCC unroll 8
   for (int r = 0; r < R; ++r) {
 #pragma GCC unroll 4
@@ -111,11 +122,14 @@ struct Tile {
 };
 
 // out = softmax(scale q k^T) v and its log-sum-exp, by online softmax. No key seen: 0 and -inf.
+//
+// A query's result is the same, bit for bit, wherever its keys lie among other ones. The running
+// peak is a power of two, so rescaling rounds nothing, and the keys are added one by one.
 TARGET void forward(const Problem& p, int64_t head, int64_t index, float* scratch) {
   const int64_t dim = p.dim, size = dim * kColumns;
   const float softcap = p.softcap;
   float *q_t = scratch, *out_t = q_t + size, *s = out_t + size;
-  float peak[kColumns], mass[kColumns] = {};
+  float peak[kColumns], mass[kColumns] = {};  // the sums are divided by 2^peak
   Tile tile(p, head, index);
   tile.load(p.q, p.scale, out_t, q_t);
   std::fill(out_t, out_t + size, 0.0f);
@@ -123,9 +137,9 @@ TARGET void forward(const Problem& p, int64_t head, int64_t index, float* scratc
 
   for (tile.walk(0); tile.next();) {
     const int64_t key = tile.key, keys = tile.keys, offset = (head * p.keys + key) * dim;
-    multiply({p.k + offset, dim, 1, q_t, s, keys, kColumns, dim, false});
+    multiply({p.k + offset, dim, 1, q_t, s, keys, kColumns, dim, kNone});
     for (int c = 0; c < kColumns; c += kLanes) {
-      Vec top = at(peak + c), sum = {};
+      Vec top = splat(-INFINITY);
       for (int64_t j = 0; j < keys; ++j) {
         Vec score = at(s + j * kColumns + c);
         if (softcap != 0) score = softcap * tanh(score * (1 / softcap));
@@ -133,17 +147,19 @@ TARGET void forward(const Problem& p, int64_t head, int64_t index, float* scratc
         top = score > top ? score : top;
         at(s + j * kColumns + c) = score;
       }
-      for (int64_t j = 0; j < keys; ++j) sum += at(s + j * kColumns + c) = exp(at(s + j * kColumns + c) - top);
-      const Vec decay = exp(at(peak + c) - top);
-      at(peak + c) = top;
-      at(mass + c) = at(mass + c) * decay + sum;
+      const Vec new_peak = larger(exponent_of_exp(top), at(peak + c)), decay = power_of_two(at(peak + c) - new_peak);
+      Vec sum = at(mass + c) * decay;
+      for (float* score = s + c; score < s + keys * kColumns; score += kColumns)
+        sum += at(score) = scaled_exp(at(score), new_peak);
+      at(peak + c) = new_peak;
+      at(mass + c) = sum;
       for (int64_t d = 0; d < dim; ++d) at(out_t + d * kColumns + c) *= decay;
     }
-    multiply({p.v + offset, 1, dim, s, out_t, dim, kColumns, keys, true});
+    multiply({p.v + offset, 1, dim, s, out_t, dim, kColumns, keys, kOneByOne});
   }
   for (int c = 0; c < tile.count; ++c) {
     tile.store(out_t, c, mass[c] == 0 ? 0.0f : 1 / mass[c], p.out);
-    p.lse[tile.slot[c]] = peak[c] + std::log(mass[c]);
+    p.lse[tile.slot[c]] = static_cast<float>(peak[c] * M_LN2 + std::log(mass[c]));
   }
 }
 
@@ -169,8 +185,8 @@ TARGET void backward(const Problem& p, int64_t head, int64_t index, float* dk, f
   for (int dropped = 0; dropped <= (p.kept < p.keys); ++dropped) {
     for (tile.walk(dropped); tile.next();) {
       const int64_t key = tile.key, keys = tile.keys, offset = (head * p.keys + key) * dim;
-      multiply({p.k + offset, dim, 1, q_t, s, keys, kColumns, dim, false});
-      multiply({p.v + offset, dim, 1, dout_t, ds, keys, kColumns, dim, false});
+      multiply({p.k + offset, dim, 1, q_t, s, keys, kColumns, dim, kNone});
+      multiply({p.v + offset, dim, 1, dout_t, ds, keys, kColumns, dim, kNone});
       for (int64_t j = 0; j < keys; ++j) {
         for (int c = 0; c < kColumns; c += kLanes) {
           Vec score = at(s + j * kColumns + c), slope = at(ds + j * kColumns + c) - at(delta + c);
@@ -184,10 +200,10 @@ TARGET void backward(const Problem& p, int64_t head, int64_t index, float* dk, f
           at(ds + j * kColumns + c) = probability * slope;
         }
       }
-      multiply({p.k + offset, 1, dim, ds, dq_t, dim, kColumns, keys, true});
+      multiply({p.k + offset, 1, dim, ds, dq_t, dim, kColumns, keys, kBlock});
       if (dropped) continue;
-      multiply({ds, kColumns, 1, q, dk + key * dim, keys, dim, kColumns, true});
-      multiply({s, kColumns, 1, dout, dv + key * dim, keys, dim, kColumns, true});
+      multiply({ds, kColumns, 1, q, dk + key * dim, keys, dim, kColumns, kBlock});
+      multiply({s, kColumns, 1, dout, dv + key * dim, keys, dim, kColumns, kBlock});
     }
   }
   for (int c = 0; c < tile.count; ++c) tile.store(dq_t, c, p.scale, p.dq);

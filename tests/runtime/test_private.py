@@ -445,7 +445,7 @@ def _():
     assert private.parallelism(AcceleratorState) is None
 
 
-@checks("has_generations generation TRL_PREPARE TRL_SCORE TRL_LOSS")
+@checks("has_generations generation TRL_PREPARE TRL_SCORE TRL_GENERATE")
 def _():
     trl = pytest.importorskip("trl")
     for trainer in (trl.GRPOTrainer, trl.RLOOTrainer):
@@ -454,7 +454,43 @@ def _():
         assert "generate_every = self.args.steps_per_generation * self.num_iterations" in source
         names = inspect.signature(getattr(trainer, private.TRL_SCORE)).parameters
         assert {"model", "input_ids", "attention_mask", "batch_size"} <= names.keys()
-        assert f"self.{private.TRL_LOSS}(" in inspect.getsource(trainer.compute_loss)
+        assert f"self.{private.TRL_GENERATE}(" in source
+        loss = inspect.getsource(trainer._compute_loss)  # which reads the old log-probabilities after its own pass
+        assert loss.index(private.TRL_SCORE) < re.search(r'inputs(.get\(|\[)"old_(per_token_)?logps"', loss).start()
+
+
+@checks("output_shape embedded_indices")
+def _():
+    weight, indices = torch.ones(5, 3, requires_grad=True), torch.tensor([[1, 4]])
+    node = F.embedding(indices, weight).grad_fn
+    assert private.output_shape(node, 0) == (1, 2, 3)
+    assert torch.equal(private.embedded_indices(node), indices)
+    with torch.autograd.graph.save_on_cpu():
+        assert private.embedded_indices(F.embedding(indices, weight).grad_fn) is None
+
+
+@checks("parameter_hooks accumulator_hooks")
+def _():
+    p = nn.Parameter(torch.ones(1))
+    node = torch.autograd.graph.get_gradient_edge(p).node
+    assert private.parameter_hooks(p) == private.accumulator_hooks(p) == []
+    p.register_hook(abs)
+    p.register_post_accumulate_grad_hook(id)
+    node.register_prehook(len)
+    node.register_hook(max)
+    tables = private.parameter_hooks(p) + private.accumulator_hooks(p)
+    assert [list(table.values()) for table in tables] == [[abs], [id], [len], [max]]
+
+
+@checks("fsdp1 flat_parameter")
+def _():
+    from torch.distributed.fsdp import FullyShardedDataParallel, _flat_param
+
+    assert private.fsdp1() is FullyShardedDataParallel
+    assert "self._handle" in inspect.getsource(FullyShardedDataParallel)
+    assert "tensor" in inspect.signature(_flat_param.FlatParamHandle._get_unflat_views_aligned).parameters
+    assert "self._get_unflat_views = " in inspect.getsource(_flat_param.FlatParamHandle)
+    assert "_fqns" in _flat_param.FlatParameter.__annotations__
 
 
 @checks("accumulates_into_leaves")

@@ -2,6 +2,9 @@
 
 import contextlib
 import copy
+import functools
+import inspect
+import io
 import sys
 import warnings
 from contextlib import nullcontext
@@ -12,18 +15,22 @@ import pytest
 import torch
 import torch.distributed as dist
 from faults import Flip
+from meddling import BetweenMicroBatches, ClampingByHooks, acting_after_each_backward, clip
 from micro_batches import accumulate, completions, own_loss
 from models import build, checkpointed, gradients, grouped, oracle_forward, replaying_all, token_losses, tokens
 from tiny import tiny
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
-from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy, lambda_auto_wrap_policy
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils._python_dispatch import TorchDispatchMode
 from trainers import assert_same_update, logged, trainer_of, turns, update_of
+from transformers import Trainer
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 import centrifuge
 from centrifuge._training.model import probing
+from centrifuge._training.prefixes import cache
 
 FOLDER = Path(sys.argv[1])
 POSITION = torch.arange(24).expand(3, -1)
@@ -168,15 +175,22 @@ def experts_fsdp2():
     torch.testing.assert_close(got, list(gradients(stock).values()), rtol=1e-3, atol=1e-5)
 
 
-def quantized_tp():
+def in_parallel(folder):
+    """Loads a model for tensor parallelism. Early releases of transformers 5 ask for it by `tp_plan`."""
     from transformers import AutoModelForCausalLM
     from transformers.distributed import DistributedConfig
 
+    if "tp_size" in inspect.signature(DistributedConfig).parameters:
+        return AutoModelForCausalLM.from_pretrained(folder, distributed_config=DistributedConfig(tp_size=2))
+    return AutoModelForCausalLM.from_pretrained(folder, tp_plan="auto")
+
+
+def quantized_tp():
     folder = FOLDER / "bof4"
     centrifuge.quantize(build()).save_pretrained(folder)
     dist.barrier()
     with pytest.raises(NotImplementedError, match="device_map"):
-        AutoModelForCausalLM.from_pretrained(folder, distributed_config=DistributedConfig(tp_size=2))
+        in_parallel(folder)
 
 
 def accelerate_ddp():
@@ -264,14 +278,11 @@ def torch_tp():
 
 
 def transformers_tp():
-    from transformers import AutoModelForCausalLM
-    from transformers.distributed import DistributedConfig
-
     for family in ("llama", "qwen3", "mixtral"):  # Qwen3 hooks the gradients of its norms
         stock = build(family, vocab_size=98, **({"router_jitter_noise": 0.0} if family == "mixtral" else {}))
         stock.save_pretrained(FOLDER / family)
         dist.barrier()
-        model = AutoModelForCausalLM.from_pretrained(FOLDER / family, distributed_config=DistributedConfig(tp_size=2))
+        model = in_parallel(FOLDER / family)
         assert isinstance(model.model.layers[0].self_attn.q_proj.weight, DTensor)
         if any(module._backward_hooks for module in model.modules()):  # as transformers 5.17 does it
             with pytest.raises(NotImplementedError, match=r"q_norm has a module backward hook.*upgrade transformers"):
@@ -335,6 +346,8 @@ def assert_whole_step(model, wrapped, waiting=contextlib.nullcontext):
 
 
 def whole_step_ddp():
+    model = centrifuge.patch(build())
+    assert_whole_step(model, torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True))
     wrapped = torch.nn.parallel.DistributedDataParallel(model := centrifuge.patch(build()))
     for waiting in (wrapped.no_sync, contextlib.nullcontext):
         assert_whole_step(model, wrapped, waiting)
@@ -372,22 +385,102 @@ def whole_step_fsdp2():
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
 
 
-def whole_step_fsdp1():
-    """As verl has it by default."""
-    stock, model = build(), checkpointed(build())
-    policy = ModuleWrapPolicy({type(model.model.layers[0])})
-    wrapped = centrifuge.patch(FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=torch.device("cpu")))
-    for step in range(2):
-        batches = completions(prompt=40 * (not dist.get_rank()), seed=step)
+def fsdp1_around(model, wraps_adapters=False, **options):
+    """verl's policy: each layer, and with LoRA each linear that trains."""
+
+    def is_wrapped(module):
+        is_adapter = wraps_adapters and type(module) is torch.nn.Linear and module.weight.requires_grad
+        return is_adapter or isinstance(module, GradientCheckpointingLayer)
+
+    policy = functools.partial(lambda_auto_wrap_policy, lambda_fn=is_wrapped)
+    return FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=torch.device("cpu"), **options)
+
+
+def assert_stock_update_under_fsdp1(wrapped, stock, waiting=nullcontext):
+    """Returns the last step's micro-batches' rows."""
+    for step in range(3):
+        batches = [grouped(), *completions(prompt=40 * (not dist.get_rank()), seed=step)]
         accumulate(stock, batches)
-        _, steps = accumulate(wrapped, centrifuge.whole_step(batches, wrapped))
-    for p in stock.parameters():
-        dist.all_reduce(p.grad.div_(2))
-        p.data -= p.grad
-    torch.optim.SGD(wrapped.parameters(), 1).step()
-    assert steps[1].rows["cached"] == 40 * (not dist.get_rank())
+        rows = []
+        for turn, batch in enumerate(centrifuge.whole_step(batches, wrapped)):
+            with waiting() if turn < len(batches) - 1 else nullcontext():
+                own_loss(wrapped, batch).backward()
+            rows.append(centrifuge.last_step(wrapped).rows)
+        for p in stock.parameters():
+            if p.requires_grad:
+                dist.all_reduce(p.grad.div_(2))
+        for each in (wrapped, stock):
+            torch.optim.SGD(each.parameters(), 0.02).step()
+            each.zero_grad()
     with FullyShardedDataParallel.summon_full_params(wrapped):
-        torch.testing.assert_close(list(model.parameters()), list(stock.parameters()), rtol=1e-4, atol=1e-5)
+        torch.testing.assert_close(list(wrapped.parameters()), list(stock.parameters()), rtol=1e-4, atol=1e-5)
+    return rows
+
+
+def whole_step_fsdp1():
+    """As verl has it by default, and with `no_sync`, as a `Trainer` has."""
+    for original, waits in ((False, False), (False, True), (True, True)):
+        wrapped = centrifuge.patch(fsdp1_around(checkpointed(build()), use_orig_params=original))
+        rows = assert_stock_update_under_fsdp1(wrapped, build(), wrapped.no_sync if waits else nullcontext)
+        assert rows[2]["cached"] == 40 * (not dist.get_rank())
+    with pytest.raises(RuntimeError, match="gradients were changed"):  # noqa: PT012
+        for batch in centrifuge.whole_step(completions(), wrapped):
+            own_loss(wrapped, batch).backward()
+            wrapped.clip_grad_norm_(0.5)
+
+
+def lora_fsdp1():
+    """verl's default with LoRA: the adapters' weights are freed between their calls."""
+    from peft import LoraConfig, get_peft_model
+
+    probing._IN_STEP = 256
+    for checkpointing in (False, True):
+        stock = checkpointed(build()) if checkpointing else build()
+        stock.enable_input_require_grads()
+        stock = get_peft_model(stock, LoraConfig(r=4, target_modules="all-linear"))
+        wrapped = centrifuge.patch(fsdp1_around(copy.deepcopy(stock), wraps_adapters=True), compact=True)
+        with warnings.catch_warnings(action="ignore"):  # it shares within each micro-batch alone
+            rows = assert_stock_update_under_fsdp1(wrapped, stock, wrapped.no_sync)
+        assert (rows[0]["padding"], rows[0]["shared"]) == (11, 106)
+
+
+def verifying_fsdp1():
+    """Accelerator picks FSDP on GPUs alone, so the model is wrapped here, in the place of DDP."""
+
+    def train(name, callbacks, original):
+        model = fsdp1_around(build(), use_orig_params=original)
+        trainer = trainer_of("Trainer", FOLDER / name, model, turns(4), {"callbacks": callbacks}, **options)
+        trainer.accelerator.prepare_model = lambda model, **_: model
+        with contextlib.redirect_stderr(io.StringIO()) as printed:
+            return update_of(trainer), printed.getvalue()
+
+    options = {"ddp_backend": "gloo", "remove_unused_columns": False, "max_grad_norm": 0}
+    for original in (False, True):
+        wanted, _ = train("stock", [], original)
+        found, printed = train("ours", [centrifuge.PatchCallback(verify=True)], original)
+        assert_same_update(found, wanted)
+        assert dist.get_rank() or ("within rounding" in printed and "shared across micro-batches" in printed)
+        with pytest.MonkeyPatch.context() as patches, pytest.raises(RuntimeError, match=r"For .*layers\.\*\."):  # noqa: PT012
+            patches.setattr(cache._Read, "backward", staticmethod(lambda ctx, gradient: (None, None)))
+            train("wrong", [centrifuge.PatchCallback(verify=True)], original)
+
+
+def meddling_trainers():
+    """Only one rank has the hooks, as with a logger's. No rank may then move a micro-batch, or wait for the other."""
+    for way in ("hooks", "callback", "subclass", "nothing"):
+        updates = []
+        for callbacks in ([], [centrifuge.PatchCallback(verify=True)]):
+            callbacks += [ClampingByHooks("before")] * (way == "hooks" and not dist.get_rank())
+            callbacks += [BetweenMicroBatches(clip)] * (way == "callback")
+            parts = {
+                "callbacks": callbacks,
+                "kind": acting_after_each_backward(Trainer, clip) if way == "subclass" else Trainer,
+            }
+            with warnings.catch_warnings(action="ignore"):
+                updates.append(
+                    update_of(trainer_of("Trainer", FOLDER / way, build(), turns(4), parts, ddp_backend="gloo"))
+                )
+        assert_same_update(*updates[::-1])
 
 
 def whole_step_trainers():

@@ -49,7 +49,10 @@ def verdicts(tmp_path_factory, request):
         "whole_step_ddp",
         "whole_step_fsdp2",
         "whole_step_fsdp1",
+        "lora_fsdp1",
+        "verifying_fsdp1",
         "whole_step_trainers",
+        "meddling_trainers",
         "recomputation",
     ],
 )

@@ -36,7 +36,7 @@ def with_activation(function):
         (lambda x: x + F.pad(x, (0, 0, 1, -1)), "mixes tokens"),
         (lambda x: x + 1e-6 * x.roll(2, 1), "mixes tokens"),
         (lambda x: x - x.mean(0), "mixes tokens"),
-        (lambda x: x + x.detach().cumsum(1), "mixes tokens"),
+        (lambda x: x + x.detach().cumsum(1), "depends on the other tokens"),
         (lambda x: x * torch.arange(x.shape[1]).to(x)[:, None], "positions from its input's length"),
         (lambda x: x.view(3, 24, 96), "fails when given only some of its rows"),
         (lambda x: x * torch.rand(len(x), 1, 1).to(x), "random numbers of shape"),
@@ -60,12 +60,12 @@ def test_one_token_is_enough_to_probe_with():
         model(tokens(1, 1))
 
 
-def test_mixing_that_starts_at_zero_is_caught_later():
-    gate = [0]
-    model = with_activation(lambda x: x + gate[0] * x.roll(1, 1))
+def test_mixing_that_is_switched_on_later_is_caught_then():
+    is_on = [False]
+    model = with_activation(lambda x: x + x.roll(1, 1) if is_on[0] else x)
     for _ in range(7):
         model(tokens())
-    gate[0] = 1
+    is_on[0] = True
     with pytest.raises(NotImplementedError, match=LAYER):
         model(tokens())
 

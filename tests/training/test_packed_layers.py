@@ -337,7 +337,7 @@ def counted(module, x):
     [
         (lambda _, x: x + 1e-6 * F.pad(x, (0, 0, 1, -1)), (11, 106)),
         (lambda _, x: x * (1 + torch.arange(x.shape[1])[:, None] / 50), (11, 106)),
-        (counted, (11, 106)),
+        (counted, (0, 0)),
         (lambda _, x: x - x.mean(0), (0, 0)),
         (lambda _, x: x + x.roll(-1, 1), (0, 0)),
     ],

@@ -6,20 +6,24 @@ import re
 import shutil
 from pathlib import Path
 
+import meddling
 import pytest
 import torch
+from micro_batches import completions
 from models import build
-from trainers import logged, trainer_of, turns, update_of
+from trainers import base_of, logged, trainer_of, turns, update_of
+from transformers import TrainerCallback
 
 import centrifuge
-from centrifuge._training.prefixes import cache
-from centrifuge._training.trainers import record
+from centrifuge._training.prefixes import cache, gradients
+from centrifuge._training.trainers import record, safety
 
 pytest.importorskip("datasets")
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 SAMPLE = Path(__file__).parents[1] / "samples/run-v1.json"
 LINE = (
-    r"gradient of step (\d+) differs from the stock model's by (\S+) of its norm, (.*?)\. It took \S+ s, against \S+ s"
+    r"gradient of step (\d+) differs from the stock model's by (\S+) of its norm, (.*?)\. The stock "
+    r"model.s own rounding noise is \S+\. Step \1 took \S+ s with Centrifuge, and \S+ s without\."
 )
 
 
@@ -53,6 +57,116 @@ def test_a_wrong_gradient_stops_the_run_before_any_weight_changes(tmp_path, monk
         trainer.train()
     assert re.search(LINE, capsys.readouterr().err)[3] == "beyond rounding"
     torch.testing.assert_close(trainer.model.state_dict(), build().state_dict(), rtol=0, atol=0)
+
+
+def answers(seed=1):
+    """Four to one prompt of 64 tokens."""
+    return [{name: x[0].tolist() for name, x in batch.items()} for batch in completions(4, 64, 72, seed)]
+
+
+def lose_a_quarter(monkeypatch):
+    def backward(ctx, gradient):
+        return (gradient + 0.75 * ctx.owed.index_select(0, ctx.slots)).to(gradient.dtype), None, None
+
+    monkeypatch.setattr(cache._AddOwedGradient, "backward", staticmethod(backward))
+
+
+def in_16_bits(way, folder, seed=1):
+    model = build().bfloat16() if way == "weights" else build()
+    return with_callback(
+        "Trainer", folder, {"verify": True}, model, data=answers(seed), bf16=way == "autocast", max_steps=1
+    )
+
+
+@pytest.mark.parametrize("way", ["weights", "autocast"])
+def test_in_bf16_a_lost_quarter_of_a_prefixs_gradient_is_caught(way, tmp_path, monkeypatch):
+    lose_a_quarter(monkeypatch)
+    with pytest.raises(RuntimeError, match=r"For model\.\S+, it differs by"):
+        in_16_bits(way, tmp_path).train()
+
+
+@pytest.mark.parametrize("way", ["weights", "autocast"])
+def test_in_bf16_twenty_right_runs_pass(way, tmp_path, capsys):
+    for seed in range(20):
+        in_16_bits(way, tmp_path, seed).train()
+    assert [line[2] for line in re.findall(LINE, capsys.readouterr().err)] == ["within rounding"] * 20
+
+
+@pytest.mark.parametrize("case", ["a callback clips", "a subclass clips", "a loss by turn", "a loss by micro-batch"])
+def test_it_catches_what_a_guard_has_missed(case, tmp_path, monkeypatch):
+    monkeypatch.setattr(safety, "read_code", lambda _: safety.TrainerCode(None, None))
+    monkeypatch.setattr(safety, "_callback_obstacle", lambda _: None)
+    monkeypatch.setattr(gradients.GradientWatch, "start", lambda _: None)
+    kinds = {
+        "a subclass clips": meddling.acting_after_each_backward(base_of("Trainer"), meddling.clip),
+        "a loss by turn": meddling.weighing_by_turn(base_of("Trainer")),
+        "a loss by micro-batch": type("Own", (base_of("GRPO"),), {"_compute_loss": meddling.mean_over_the_micro_batch}),
+    }
+    parts = {"kind": kinds[case]} if case in kinds else {}
+    if case == "a loss by micro-batch":
+        trainer = with_callback("GRPO", tmp_path, {"verify": True}, parts=parts, per_device_train_batch_size=2)
+    else:
+        trainer = with_callback("Trainer", tmp_path, {"verify": True}, parts=parts, data=answers()[::-1])
+    if case == "a callback clips":
+        trainer.add_callback(meddling.BetweenMicroBatches(meddling.clip))
+    with pytest.raises(RuntimeError, match="should be the stock model's"):
+        trainer.train()
+
+
+def test_under_a_subclass_it_checks_the_sharing_that_follows_the_watched_step(tmp_path, monkeypatch):
+    lose_a_quarter(monkeypatch)
+    parts = {"kind": meddling.weighing_by_turn(base_of("Trainer"))}
+    with pytest.raises(RuntimeError, match="should be the stock model's"):
+        with_callback("Trainer", tmp_path, {"verify": True}, parts=parts).train()
+
+
+class SteppingInTheBackward(TrainerCallback):
+    def __init__(self, way):
+        self.way = way
+
+    def on_train_begin(self, args, state, control, model, **_):
+        optimizers = {p: torch.optim.AdamW([p], 0.01) for p in model.parameters()}
+
+        def by_an_optimizer(p):
+            optimizers[p].step()
+            optimizers[p].zero_grad()
+
+        def by_hand(p):
+            p.data -= 0.1 * p.grad + 0.01
+            p.grad = None
+
+        for p in model.parameters():
+            p.register_post_accumulate_grad_hook(by_hand if self.way == "by hand" else by_an_optimizer)
+
+
+def stepping_twice(base):
+    class Stepping(base):
+        def training_step(self, *args, **kwargs):
+            loss = super().training_step(*args, **kwargs)
+            self.optimizer.step()
+            return loss
+
+    return Stepping
+
+
+@pytest.mark.filterwarnings("ignore:Centrifuge computes")
+@pytest.mark.parametrize("case", ["by an optimizer", "by hand", "in training_step", "a counting callback and loss"])
+def test_it_steps_no_optimizer_and_advances_no_counter(case, tmp_path, capsys):
+    found = []
+    for verify in (False, True):
+        base, counting = base_of("Trainer"), meddling.BetweenMicroBatches(meddling.clip)
+        kinds = {
+            "in training_step": stepping_twice(base),
+            "a counting callback and loss": meddling.weighing_by_turn(base),
+        }
+        options = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "optim": "adamw_torch"}
+        trainer = with_callback(
+            "Trainer", tmp_path, {"verify": verify}, parts={"kind": kinds.get(case, base)}, **options
+        )
+        trainer.add_callback(counting if case in kinds else SteppingInTheBackward(case))
+        found.append((update_of(trainer), counting.calls))
+    torch.testing.assert_close(*found, rtol=0, atol=0)
+    assert re.search(LINE, capsys.readouterr().err)[3] == "within rounding"
 
 
 def test_a_step_with_no_gradient_leaves_it_to_the_next(tmp_path, capsys):

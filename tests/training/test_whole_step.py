@@ -368,6 +368,7 @@ def test_what_falls_back_to_the_micro_batch(case, reason):
         assert not any(cached_rows(centrifuge.patch(copy.deepcopy(stock)), stock, completions(), loss))
 
 
+@pytest.mark.filterwarnings("ignore:Centrifuge computes.*dynamic RoPE")
 @pytest.mark.parametrize("kind", ["longrope", "dynamic"])
 def test_a_rotary_table_that_changes_with_the_length(kind):
     rope = {"rope_type": kind, "rope_theta": 1e4, "factor": 4.0}
@@ -443,7 +444,6 @@ def test_the_optimizer_may_run_in_the_last_turn():
     [
         (USES["optimizer"], "optimizer was called before the last"),
         (lambda model: model.model.layers[0].mlp.up_proj.weight.data.mul_(2), "weights changed"),
-        (lambda model: model.zero_grad(), "gradients were cleared"),
         (lambda model: model.model.layers[0].input_layernorm.weight.data.mul_(2), "now gives other results"),
     ],
 )

@@ -8,7 +8,7 @@ import torch
 from models import build, tokens, without_noise
 from tiny import tiny
 from trainers import assert_same_update, logged, trainer_of, turns, update_of
-from transformers import Trainer, TrainerCallback
+from transformers import Trainer
 
 import centrifuge
 from centrifuge._hf.wrapper import TRAINING, patch_of
@@ -22,6 +22,7 @@ def rows(monkeypatch):
     """The rows that the first layers' MLPs get, with and without gradient, outside the probes."""
     from transformers.models.llama.modeling_llama import LlamaMLP
 
+    from centrifuge._training import provenance
     from centrifuge._training.model import probing
 
     found, stock, check = Counter(), LlamaMLP.forward, probing.check
@@ -37,6 +38,7 @@ def rows(monkeypatch):
 
     monkeypatch.setattr(LlamaMLP, "forward", forward)
     monkeypatch.setattr(probing, "check", unseen)
+    monkeypatch.setattr(provenance, "_LIBRARIES", {*provenance._LIBRARIES, __name__})  # this counting changes nothing
     return found
 
 
@@ -88,6 +90,7 @@ GENERATIONS = {
 
 
 @pytest.mark.parametrize(("kind", "case"), [*(("GRPO", case) for case in GENERATIONS), ("RLOO", "defaults")])
+@pytest.mark.filterwarnings("ignore:Centrifuge computes some shared.*the bnpo loss")
 @pytest.mark.rare(when=lambda case: case in ("two generations a step", "two passes a step", "a loss by micro-batch"))
 def test_groups_of_completions(kind, case, tmp_path, rows):
     stock, ours, work = both(kind, tmp_path, rows, **GENERATIONS[case])
@@ -145,17 +148,7 @@ def test_a_trainer_with_a_loss_of_its_own_keeps_its_order(tmp_path):
             return self.calls * super().compute_loss(*args, **kwargs)
 
     _, ours, _ = both("Trainer", tmp_path, data=turns()[::-1], parts={"kind": Weighing})
-    assert min(logged(ours, "rows/cached")) > 0.25
-
-
-def test_an_epoch_that_is_stopped_inside_a_step_raises(tmp_path):
-    class Stopping(TrainerCallback):
-        def on_substep_end(self, args, state, control, **_):
-            control.should_epoch_stop = state.epoch == 0
-
-    trainer = trainer_of("Trainer", tmp_path, centrifuge.patch(build()), parts={"callbacks": [Stopping()]}, max_steps=4)
-    with pytest.raises(RuntimeError, match="gradient is incomplete"):
-        trainer.train()
+    assert logged(ours, "rows/cached") == [0, pytest.approx(0.3)]  # the first step is watched
 
 
 def test_experts_with_trls_balancing_loss(tmp_path):

@@ -11,7 +11,8 @@ from centrifuge._hf.interface import engaged, unknown_tensors
 from centrifuge._hf.masks import Deferred
 from centrifuge._quoka import heads
 from centrifuge._quoka.hf.call import Numbering, is_local, softmax_of, unsupported
-from centrifuge._runtime.swapping import all_swapped, state_keeper
+from centrifuge._runtime.snapshot import Snapshot
+from centrifuge._runtime.swapping import all_swapped
 
 
 def _visible(mask: object, q: Tensor, k: Tensor) -> Tensor:
@@ -38,10 +39,10 @@ def find(backbone: Any, forward: Callable[..., Any]) -> heads.Heads:
     modules, table = list(backbone.modules()), backbone.get_input_embeddings().weight
     longest = getattr(config, "max_position_embeddings", None) or getattr(config, "max_target_positions", None)
     ids = heads.prompt(len(table), longest)
-    restore = state_keeper(modules)
-    try:
-        with engaged(config, attention, unsupported), all_swapped((vars(m), "training", False) for m in modules):
-            forward(input_ids=ids[None].to("cpu" if table.is_meta else table.device), use_cache=False)
-    finally:
-        restore()
+    with (
+        Snapshot(modules, in_place=False),  # a recurrence may store its state
+        engaged(config, attention, unsupported),
+        all_swapped((vars(m), "training", False) for m in modules),
+    ):
+        forward(input_ids=ids[None].to("cpu" if table.is_meta else table.device), use_cache=False)
     return heads.choose(reach)

@@ -26,6 +26,7 @@ from centrifuge._training.packing.arguments import Unsupported, tensors_in
 from centrifuge._training.packing.documents import settle_documents
 from centrifuge._training.packing.lazy import whole
 from centrifuge._training.packing.packer import Request
+from centrifuge._training.provenance import first_unknown, first_with_unknown_hook
 from centrifuge._training.settings import Settings
 
 # From the model's pre-hook to its backbone, and whether the loss may take the place of the logits.
@@ -115,7 +116,18 @@ class BackbonePatch(Patch):
             return None
         forward = self.backbone.__wrapped__
         kwargs = dict(zip(inspect.signature(forward).parameters, args, strict=False)) | kwargs if args else kwargs
-        return prefill.read_once(forward, kwargs, lambda: any(map(self.mixes, self.layers)))
+        return prefill.read_once(forward, kwargs, lambda: any(map(self.mixes, self.layers)), self._treats_rows_alone)
+
+    def _treats_rows_alone(self) -> bool:
+        """Generation starts before any probe, so only code that we know may be given fewer sequences."""
+        in_layers = [module for layer in self.layers for module in modules_of(layer)]
+        module = first_unknown(modules_of(self.backbone.module)) or first_with_unknown_hook(in_layers)
+        if module is not None:
+            self.history.note(
+                f"Centrifuge lets generate read every copy of a prompt, as code in a {type(module).__name__} may "
+                "depend on the other sequences."
+            )
+        return module is None
 
     def _has_frozen_encoder(self) -> bool:
         own = set() if self.inner is None else set(self.inner.parameters())

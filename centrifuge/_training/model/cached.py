@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from centrifuge._runtime import private
 from centrifuge._runtime.private import version_of
 from centrifuge._runtime.sharding import has_other_ranks, is_sharded
+from centrifuge._runtime.snapshot import Snapshot
 from centrifuge._training.model import probing, stacks
 from centrifuge._training.model.attention import CachedMask, FillingMask
 from centrifuge._training.model.units import Restart, Unit
@@ -33,9 +34,10 @@ from centrifuge._training.packing.arguments import (
 )
 from centrifuge._training.packing.lazy import LazyBatch
 from centrifuge._training.packing.packer import UNREAD, CopiesDiffer, Packed
-from centrifuge._training.prefixes.accumulation import TURN_OFF
+from centrifuge._training.packing.trials import isolated, random_state
 from centrifuge._training.prefixes.cache import PrefixCache
 from centrifuge._training.prefixes.dropout import SeededDropout
+from centrifuge._training.prefixes.gradients import TURN_OFF, hook_obstacle
 from centrifuge._training.prefixes.split import KEPT, OUTPUT, CannotShare, Split
 from centrifuge._training.prefixes.tokens import documents_of
 
@@ -96,7 +98,7 @@ class CachedPass:
         # One rank of a sharded model cannot start a pass over. So its first one only tries the cache on the side.
         self.rehearses = sharing.is_sharded and not sharing.is_rehearsed
         self._device = next(sharing.patch.model.parameters()).device
-        self._random = probe.random_state(self._device)
+        self._random = random_state(self._device)
         self._numbers: dict[Unit, int] = {}
         self._output: Any = None  # of the layer before, and its fingerprint
         self._new_rows: Tensor | None = None  # and what it gave for the rows that are new to the cache
@@ -118,7 +120,7 @@ class CachedPass:
         layout, tokens = now.step.layout, self.cache.plan.batches[self.turn]
         documents = documents_of(layout.real(layout.device), layout.starts(layout.device))
         reason = _obstacle(now, leaves)
-        if not all(map(torch.equal, self._random, probe.random_state(self._device))):
+        if not all(map(torch.equal, self._random, random_state(self._device))):
             reason = "dropout or noise changes the embeddings"
         if tokens is None or not numpy.array_equal(documents, tokens.documents):
             reason = reason or "the model is called with other padding or documents than the micro-batch has"
@@ -158,7 +160,12 @@ class CachedPass:
         assert split.new is not None
         modules, number, calls = now.surveys[unit].modules, self._numbers[unit], list[None]()
         side = {key: list[Tensor]() for key in _side_outputs()}
-        with torch.no_grad(), probing.alone(now, unit.chain, modules), probe.trying(modules, hidden.device):
+        with (
+            torch.no_grad(),
+            probing.alone(now, unit.chain, modules),
+            isolated(hidden.device),
+            Snapshot(modules, in_place=False),
+        ):
             if self._new_rows is not None:
                 rows = LazyBatch.of(self._new_rows, split.new, self.refuse_reading)
                 given = mapped(given, lambda x: rows if x is hidden else x)
@@ -166,12 +173,12 @@ class CachedPass:
             code, (args, kwargs) = now.given(
                 packed, unit.module.forward, FillingMask, split=split, layer=number, calls=calls
             )
-            before, dropout = probe.random_state(hidden.device), SeededDropout(split, split.new, split.filling, number)
+            before, dropout = random_state(hidden.device), SeededDropout(split, split.new, split.filling, number)
             private.output_collector().set(side)
             check = self.sharing.patch.recomputation if self.cache.trains else None
             code = check.comparing(unit.name, code) if check else code
             results = tensors_in(result := dropout.run(code, *args, **kwargs))
-            has_drawn = not all(map(torch.equal, before, probe.random_state(hidden.device)))
+            has_drawn = not all(map(torch.equal, before, random_state(hidden.device)))
             attentions = len(calls)
             if check and not has_drawn:  # these rows have no checkpoint
                 private.output_collector().set(None)
@@ -196,6 +203,8 @@ class CachedPass:
         self._numbers[unit] = len(self._numbers)
         packed = now.packer.pack(given, split.packing if self.rehearses else split.own)
         probing.check(now, unit, now.surveys[unit].modules, unit.module.forward, packed)
+        if unit.findings.counts_calls:
+            raise CannotShare(f"{unit.name} counts its calls, and may give other results in each")
         self._compare(now, split, given, hidden, packed)
         if split.new is not None:
             self._fill(now, split, unit, given, hidden)
@@ -288,7 +297,8 @@ class CachedPass:
                 self.cache.tables[OUTPUT].values[paid[paid != 0]].float(),
             )
             error = ((found - wanted).flatten(1).norm(dim=1) / wanted.flatten(1).norm(dim=1)).nanmedian()
-            if error > 8 * probe.tolerance([own], own.device, 1e-4):
+            bound = probe.FP8_TOLERANCE if now.step.history.uses_fp8 else 8 * probe.tolerance([own], own.device, 1e-4)
+            if error > bound:
                 raise RuntimeError(
                     "The model has changed between the micro-batches of one step: a shared prefix now gives other "
                     f"results than those that were cached. {TURN_OFF}"
@@ -313,6 +323,8 @@ class CachedPass:
                 "A micro-batch that shares a prefix with others needs a plain backward() in its own turn: not after "
                 f"the next one has begun, and not torch.autograd.grad or backward(inputs=). {TURN_OFF}"
             )
+        if reason := hook_obstacle(cache.state.switches.parameters, with_accumulators=False):
+            raise RuntimeError(f"Centrifuge cannot go on sharing a prefix in this step, as {reason} by now. {TURN_OFF}")
         if self._backward_passes:
             cache.clear_owed(split.paying)
         self._backward_passes, split.is_in_backward = self._backward_passes + 1, True
@@ -322,11 +334,6 @@ class CachedPass:
             owed = cache.table(KEPT, kept.float()).owed
             assert owed is not None
             owed.index_add_(0, slots, (kept & (slots != 0)).float())
-        private.after_backward(self._note_gradient)
-
-    def _note_gradient(self) -> None:
-        parameters: list[nn.Parameter] = [] if self.sharing.is_sharded else self.cache.state.switches.parameters
-        self.cache.witness = next((p for p in parameters if p.grad is not None), None)
 
     def end(self, now: "Running") -> None:
         """Records the new cached nodes, after a pass that went through."""

@@ -90,7 +90,7 @@ class PlainPatch(Patch):
 
     def configure(self, settings: Settings) -> None:
         _check(settings)
-        self.settings = settings
+        super().configure(settings)
 
     def around(self, now: Running) -> AbstractContextManager[Any]:
         return _HeadAndLoss(now) if now.step.filters else nullcontext()

@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from centrifuge._training.packing.arguments import tensors_in
-from centrifuge._training.packing.probe import random_rewinder, random_state
+from centrifuge._training.packing.trials import random_rewinder, random_state
 
 _BY_ROW = "input_ids", "attention_mask", "position_ids", "token_type_ids", "mm_token_type_ids"
 
@@ -18,10 +18,13 @@ def _batch_axis(x: Tensor) -> int:
     return x.dim() - 2
 
 
-def read_once(forward: Callable[..., Any], kwargs: dict[str, Any], mixes: Callable[[], bool]) -> Any:
+def read_once(
+    forward: Callable[..., Any], kwargs: dict[str, Any], mixes: Callable[[], bool], is_safe: Callable[[], bool]
+) -> Any:
     """The backbone's output, or None if this call is not a prefill with equal rows that may be read as one.
 
-    A model that `mixes` tokens by other means than attention must hold that state in its cache.
+    A model that `mixes` tokens by other means than attention must hold that state in its cache. `is_safe` says that no
+    sequence depends on the others.
     """
     name = next((name for name, x in kwargs.items() if type(x) is DynamicCache), None)
     if name is None or not isinstance(ids := kwargs.get("input_ids"), Tensor) or min(ids.shape) < 2:
@@ -35,7 +38,7 @@ def read_once(forward: Callable[..., Any], kwargs: dict[str, Any], mixes: Callab
     rows = {key: x for key, x in rows.items() if x.shape[-2:] == ids.shape}
     keys = torch.cat([x.movedim(_batch_axis(x), 0).flatten(1).long() for x in rows.values()], 1)
     distinct, source = keys.unique(dim=0, return_inverse=True)
-    if len(distinct) == len(ids):
+    if len(distinct) == len(ids) or not is_safe():
         return None
     first = source.new_zeros(len(distinct)).scatter_(0, source, torch.arange(len(ids), device=source.device))
     fewer = {key: x.index_select(_batch_axis(x), first) for key, x in rows.items()} | {name: copy.deepcopy(cache)}

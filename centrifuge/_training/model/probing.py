@@ -1,8 +1,8 @@
 """Tries a unit on other rows than a call's, before it is trusted with packed ones."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any
+from contextlib import ExitStack, contextmanager, suppress
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -10,18 +10,21 @@ from torch import Tensor, nn
 from centrifuge._hf.masks import MaskRead
 from centrifuge._runtime import private
 from centrifuge._runtime.sharding import map_rows
+from centrifuge._runtime.snapshot import Snapshot
 from centrifuge._runtime.swapping import swapped
 from centrifuge._training.model import stacks
 from centrifuge._training.model.attention import OwnAttention, ProbeMask
-from centrifuge._training.model.units import Code, Unit
+from centrifuge._training.model.units import Code, Restart, Unit
 from centrifuge._training.packing import probe
-from centrifuge._training.packing.arguments import NeedsParts, NotRowWise, tensors_in, writes_to
+from centrifuge._training.packing.arguments import NeedsParts, NotRowWise, Unsupported, tensors_in, writes_to
 from centrifuge._training.packing.packer import Packed
+from centrifuge._training.packing.trials import isolated
 
 if TYPE_CHECKING:
     from centrifuge._training.model.running import Running
 
 _IN_STEP = 2**14  # rows, for a layer that each rank must call as often as the others
+_LARGEST_CROWD = 2**15  # rows. An expert with a fixed capacity above this is taken to have none
 
 
 class TooLong(NotRowWise):
@@ -55,16 +58,34 @@ def _traits(modules: list[nn.Module], packed: Packed, filters: bool) -> Any:
     return filters, *own, *packed.axes, *others
 
 
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
+def _give_every_row(now: "Running", unit: Unit, reason: probe.NeedsEveryRow) -> NoReturn:
+    """Starts the pass again as the stock model's. A filtered one can give a record its rows, by computing padding."""
+    layer = now.layer or next(iter(now.surveys))
+    layer.refusal = f"Centrifuge cannot pack {unit.name}: {reason}."
+    if now.step.filters and not isinstance(reason, probe.KeepsStatistics):
+        raise Unsupported(f"{layer.refusal} Patch with drop=0.") from None
+    if now.step.filters and layer.keeps_statistics:
+        raise NeedsParts from None
+    layer.keeps_statistics = isinstance(reason, probe.KeepsStatistics)
+    raise Restart from None
+
+
 def check(now: "Running", unit: Unit, modules: list[nn.Module], forward: Code, packed: Packed) -> None:
     """Probes the layer when it is due.
 
     The length covers every position that a row has, in the batch or among the packed rows.
     """
     longest, schedule = max(packed.packing.count, packed.packing.shape[1], probe.SHORT), unit.schedule
-    length, traits = 1 << (longest - 1).bit_length(), _traits(modules, packed, now.step.filters)
+    length, traits = _power_of_two(longest), _traits(modules, packed, now.step.filters)
+    # An expert may have room for the packed rows, and none for the batch's.
+    crowd = min(_power_of_two(max(packed.packing.shape[0] * packed.packing.shape[1], length)), _LARGEST_CROWD)
     if length >= unit.too_long:
         raise TooLong(f"{unit.name} takes positions from the length of an input this long")
-    if not schedule.is_due(traits, length):
+    if not (schedule.is_due(traits, length) or (unit.findings.routes and crowd > unit.largest_crowd)):
         return
     is_new, in_step = traits not in schedule.checked, stacks.gathers_inside(modules)
     if in_step and not schedule.is_due(traits, 0, is_a_call=False):
@@ -89,15 +110,34 @@ def check(now: "Running", unit: Unit, modules: list[nn.Module], forward: Code, p
             raise NeedsParts
         return moved[0], [*tensors_in(result), *seen]
 
+    if in_step:
+        crowd = _IN_STEP if is_new else 0
+    elif not is_new and crowd <= unit.largest_crowd:
+        crowd = 0
     try:
         with alone(now, unit.chain, modules):
-            probe.check(trial, modules, hidden.device, tried, not in_step)
-    except NotRowWise:
+            unit.findings = probe.check(trial, modules, hidden.device, tried, crowd, not in_step)
+    except probe.NeedsEveryRow as reason:
+        _give_every_row(now, unit, reason)
+    except NotRowWise as reason:
+        if isinstance(reason, probe.Fails) and unit.kind == "layer" and not in_step:
+            with alone(now, unit.chain, modules):
+                _try_the_batch(trial, modules, packed.packing.source)
         if is_new or tried == probe.SHORT or now.step.filters:
             raise
         unit.too_long = length
         return check(now, unit, modules, forward, packed)
     schedule.passed(traits, length)
+    unit.largest_crowd = max(unit.largest_crowd, crowd)
+    if unit.findings.uses_fp8:
+        now.step.history.note_fp8()
+
+
+@torch.no_grad()
+def _try_the_batch(trial: probe.Trial, modules: list[nn.Module], rows: Tensor) -> None:
+    """Lets a layer that fails in the probe's shapes reach its attention, which may show that it cannot be ours."""
+    with suppress(*probe.FAULTS), isolated(rows.device), Snapshot(modules):
+        trial(torch.stack((rows, rows)))
 
 
 def check_causal(now: "Running", unit: Unit, modules: list[nn.Module], forward: Code, given: Any, axis: int) -> None:
@@ -108,9 +148,12 @@ def check_causal(now: "Running", unit: Unit, modules: list[nn.Module], forward: 
 
     def layer(x: Tensor) -> Tensor:
         args, kwargs = structure.unflatten([*leaves[:place], x, *leaves[place + 1 :]])
-        with probe.trying(modules, x.device):
-            return tensors_in(forward(*args, **kwargs))[0]
+        return tensors_in(forward(*args, **kwargs))[0]
 
-    with alone(now, unit.chain, modules), swapped(vars(now), "is_stock", True):
-        probe.check_causal(layer, leaves[place], axis, layout)
+    try:
+        with alone(now, unit.chain, modules), swapped(vars(now), "is_stock", True):
+            probe.check_causal(layer, modules, leaves[place], axis, layout)
+    except probe.KeepsStatistics as reason:
+        if not unit.keeps_statistics:
+            _give_every_row(now, unit, reason)
     unit.causal_at.add(size)

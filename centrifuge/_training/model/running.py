@@ -27,8 +27,8 @@ from centrifuge._training.packing.arguments import NeedsParts, NotRowWise, Unsup
 from centrifuge._training.packing.hooks import hooked_among
 from centrifuge._training.packing.lazy import LazyBatch, whole
 from centrifuge._training.packing.packer import Packed, Packer
-from centrifuge._training.packing.probe import random_rewinder
 from centrifuge._training.packing.rows import Packing, Subset
+from centrifuge._training.packing.trials import random_rewinder
 
 OWN_MASK = "it builds its attention mask itself"
 
@@ -66,9 +66,18 @@ class Running:
 
     # Attention.
 
+    def _avoids_sdpa(self) -> bool:
+        """Whether plain sequences go to our kernel too.
+
+        Eager attention has a second derivative. And with `compact=True` a pass may score what another trains on: on a
+        CPU, our kernel rounds a sequence alike in any batch.
+        """
+        is_eager = self.config is not None and stock_name(self.config) == "eager"
+        return is_eager or (bool(self.step.settings.compact) and self.step.layout.device.type == "cpu")
+
     def mask(self, original: object, spans: Spans, kind: Any = TreeMask, **more: Any) -> TreeMask:
         if (key := (id(original), id(spans))) not in self._masks or kind is not TreeMask:
-            if self.config is not None and stock_name(self.config) == "eager":  # which has a second derivative
+            if self._avoids_sdpa():
                 spans = spans._replace(sequences=0)
             made = kind(original, spans, self.step.settings.backend, self._passed, self.step.filters)
             vars(made).update(more)

@@ -1,28 +1,31 @@
 """A patched model's part in an `Accumulation`: which cache a pass uses, and how a debt is paid out of turn."""
 
 import functools
-import sys
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from centrifuge._runtime.private import modules_of
+from centrifuge._runtime.snapshot import Snapshot
 from centrifuge._runtime.swapping import all_swapped
 from centrifuge._training.filtering.choice import Batch
 from centrifuge._training.filtering.step import Step
 from centrifuge._training.history import History
-from centrifuge._training.model import stacks, switches
+from centrifuge._training.model import order, stacks, switches
 from centrifuge._training.model.cached import CachedPass
 from centrifuge._training.model.switches import Switches
 from centrifuge._training.packing.arguments import tensors_in
 from centrifuge._training.packing.packer import UNREAD, Request
-from centrifuge._training.packing.probe import random_state
-from centrifuge._training.prefixes import grouping, tokens
-from centrifuge._training.prefixes.accumulation import TURN_OFF, Accumulation, Call
+from centrifuge._training.packing.trials import random_state
+from centrifuge._training.prefixes import gradients, grouping, tokens
+from centrifuge._training.prefixes.accumulation import Accumulation, Call
 from centrifuge._training.prefixes.cache import PrefixCache
+from centrifuge._training.prefixes.gradients import TURN_OFF
+from centrifuge._training.prefixes.plan import Plan
 
 if TYPE_CHECKING:
     from centrifuge._training.model.state import Patch
@@ -58,17 +61,19 @@ class Sharing:
 
     def call(self) -> Call | None:
         """Counts a pass."""
-        return None if self.accumulation is None else self.accumulation.call(self, torch.is_grad_enabled())
+        if self.accumulation is None or self.accumulation.is_over:
+            return None
+        self.accumulation.before_pass(self)
+        return self.accumulation.call(self, torch.is_grad_enabled())
 
     def _check_debt(self, cache: PrefixCache) -> bool:
         """Whether the weights are those that the cache was computed with."""
         assert self.accumulation is not None
         is_current = cache.state.weights == switches.weights(self.accumulation.parameters[self], self.is_sharded)
-        was_cleared = cache.witness is not None and cache.witness.grad is None and "deepspeed" not in sys.modules
-        if cache.owing and (was_cleared or not is_current):
+        if cache.owing and not is_current:
             raise RuntimeError(
-                f"The model's {'gradients were cleared' if is_current else 'weights changed'} between the "
-                f"micro-batches of one step, while the gradient of a shared prefix was still owed. {TURN_OFF}"
+                "The model's weights changed between the micro-batches of one step, while the gradient of a shared "
+                f"prefix was still owed. {TURN_OFF}"
             )
         return is_current
 
@@ -83,6 +88,9 @@ class Sharing:
         if call.trains and not self.patch.trains:
             self.refuse("the model is in eval mode", for_good=False)
             return None
+        if call.trains and not cache.held and (reason := gradients.hook_obstacle(parameters, with_accumulators=False)):
+            self.refuse(reason, for_good=False)  # it has come since the plan
+            return None
         if cache.held:
             is_current, change = self._check_debt(cache), cache.state.switches.difference(_keywords(request))
             if change and cache.owing:
@@ -96,15 +104,18 @@ class Sharing:
         again = functools.partial(self._pay, cache, self.accumulation.turn, request.copy())
         return CachedPass(self, cache, self.accumulation.turn, again)
 
-    def end(self, call: Call | None) -> None:
+    def end(self, call: Call | None, output: Any, is_compiled: bool) -> None:
         """Ends a pass. Gradient for a cached prefix that it should have carried is computed now, before DDP's last
         backward.
         """
-        if call is not None and self.accumulation is not None and call.trains:
+        if call is None or self.accumulation is None:
+            return
+        if call.trains:
             for cache in self.accumulation.overdue(lambda other: other == call):
                 if cache.turn is None:
                     cache.settle()
-        if self.accumulation is not None and self.accumulation.advances_itself:
+        self.accumulation.after_pass(self, tensors_in(output), is_compiled)
+        if self.accumulation.advances_itself:
             self.accumulation.advance()
 
     def _pay(self, cache: PrefixCache, turn: int, request: Request) -> None:
@@ -115,52 +126,81 @@ class Sharing:
                 f"Centrifuge owes a shared prefix its gradient, and cannot pay, as {why}. One rank of a sharded "
                 f"model cannot make up for that alone. {TURN_OFF}"
             )
-        self.refuse(why)
+        assert self.accumulation is not None
+        self.refuse(why, for_good=False)
         self._check_debt(cache)
+        self.accumulation.before_pass(self)
         patch, cached = self.patch, CachedPass(self, cache, turn, None)
         step = Step(patch.settings, None, History(warnings=patch.history.warnings), Batch(), 0)
-        with torch.enable_grad(), cache.state.switches.restored():
+        with torch.enable_grad(), Snapshot(modules_of(patch.model)), cache.state.switches.restored():
             output = patch.attempt(step, request.copy(), None, cached)[0]
             if cached.split is None:
                 raise RuntimeError(
                     f"Centrifuge owes a shared prefix its gradient, and cannot pay, as {why}. {TURN_OFF}"
                 )
             first: Tensor = tensors_in(output)[0]
+            self.accumulation.after_pass(self, [first], is_compiled=False)
             with torch.autocast(first.device.type, enabled=False):
                 (first.sum() * 0).backward()
         cache.release(cached.split.paying)
 
 
-def _position_table(config: Any) -> Callable[[tokens.Tokens], tokens.Tokens | None]:
-    """Some rotary embeddings change with the batch's length, and a prefix's keys with them."""
-    rope = getattr(config, "rope_parameters", None) or {}
-    kinds = [x for x in (rope, *rope.values()) if isinstance(x, dict) and x.get("rope_type") in ("dynamic", "longrope")]
+def _with_rotary_table(batch: tokens.Tokens, config: Any) -> tokens.Tokens | None:
+    """Some rotary embeddings change with the batch's length, and a prefix's keys with them. None shares nothing."""
+    for limit in order.rotary_limits(config):
+        if limit.is_remembered and batch.positions.max() + 1 >= limit.length:
+            return None
+        if batch.positions.max() >= limit.length:
+            return batch._replace(positions=batch.positions + 2**30)
+    return batch
 
-    def marked(batch: tokens.Tokens) -> tokens.Tokens | None:
-        for kind in kinds:
-            limit = kind.get("original_max_position_embeddings", config.max_position_embeddings)
-            if kind["rope_type"] == "dynamic" and batch.positions.max() + 1 >= limit:
-                return None
-            if batch.positions.max() >= limit:
-                return batch._replace(positions=batch.positions + 2**30)
-        return batch
 
-    return marked
+def _plans(read: list[dict[str, tokens.Tokens]]) -> list[Plan]:
+    names = dict.fromkeys(name for batch in read for name in batch)
+    return [plan for name in names if (plan := Plan([batch.get(name) for batch in read])).pays]
+
+
+def _saved(plans: list[Plan]) -> int:
+    return sum(plan.saved for plan in plans)
+
+
+def rows_to_compute(batches: list[Any]) -> int:
+    """An estimate, for micro-batches that run in this order."""
+    read = [tokens.read(batch) for batch in batches]
+    distinct = sum(grouping.distinct_rows([grouping.Summary.of(x)]) for batch in read for x in batch.values())
+    return distinct - _saved(_plans(read))
 
 
 def in_order(batches: list[Any]) -> list[Any]:
-    return [batches[i] for i in grouping.depth_first(list(map(tokens.read, batches)))]
+    """Those with one prefix after each other. The same list, if they have no prefix to share."""
+    read = [tokens.read(batch) for batch in batches]
+    places = grouping.depth_first(read)
+    is_better = places != sorted(places) and _plans([read[i] for i in places])
+    return [batches[i] for i in places] if is_better else batches
 
 
-def plan(batches: list[Any], patches: Sequence["Patch"], reorder: bool) -> Accumulation:
-    """Plans a step's micro-batches. With `reorder`, it sorts `batches` in place if they have a prefix to share."""
-    marked, parameters = _position_table(patches[0].config), dict[Any, Any]()
-    read = [{name: y for name, x in tokens.read(batch).items() if (y := marked(x)) is not None} for batch in batches]
-    order = grouping.depth_first(read) if reorder else range(len(batches))
-    if (accumulation := Accumulation([read[i] for i in order], parameters)).plans:
-        batches[:] = [batches[i] for i in order]
-    for patch in patches if accumulation.plans else ():
-        parameters[patch.sharing], patch.sharing.is_sharded = list(patch.model.parameters()), stacks.shards(patch.model)
+def plan(
+    batches: list[Any], patches: Sequence["Patch"], obstacle: str | None = None, trains: bool = True
+) -> Accumulation:
+    """Plans a step's micro-batches. With an `obstacle`, or a hook on a parameter, no gradient is held back."""
+    given, read = [tokens.read(batch) for batch in batches], []
+    for batch in given:
+        marked = {name: _with_rotary_table(x, patches[0].config) for name, x in batch.items()}
+        read.append({name: x for name, x in marked.items() if x is not None})
+    accumulation = Accumulation(_plans(read), len(batches))
+    has_lost_some = sum(map(len, read)) < sum(map(len, given))
+    if has_lost_some and _saved(_plans(given)) > _saved(accumulation.plans):
+        patches[0].sharing.refuse("dynamic RoPE gives each long one a table of its own", for_good=False)
+    if not accumulation.plans:
+        return accumulation
+    for patch in patches:
+        patch.sharing.is_sharded = stacks.shards(patch.model)
+        accumulation.join(patch.sharing, [*patch.model.parameters()], [*patch.backbone.module.parameters()])
+        if trains:
+            obstacle = obstacle or gradients.hook_obstacle(patch.model.parameters())
+    if obstacle:
+        accumulation.holds_gradient = False
+        patches[0].sharing.refuse(obstacle, for_good=False)
     return accumulation
 
 
@@ -175,7 +215,7 @@ def turn(accumulation: Accumulation) -> Iterator[None]:
     except BaseException:
         accumulation.close()
         raise
-    if accumulation.turn == accumulation.turns:
+    if accumulation.turn == accumulation.turns and not accumulation.is_over:
         accumulation.close()
         if sharings and not (accumulation.has_matched or sharings[0].obstacle):
             sharings[0].refuse("the model is not called on their input_ids, each in its turn", for_good=False)

@@ -56,8 +56,7 @@ def gathers_inside(modules: list[nn.Module]) -> bool:
     """Whether each call of one of them is a collective, of FSDP1's or of ZeRO-3's."""
     if any(hasattr(p, "ds_id") for p in itertools.islice(modules[0].parameters(), 1)):
         return True
-    wrapper = loaded("torch.distributed.fsdp", "FullyShardedDataParallel")
-    return any(issubclass(kind, wrapper) for kind in set(map(type, modules)))
+    return any(issubclass(kind, private.fsdp1()) for kind in set(map(type, modules)))
 
 
 def shards(model: nn.Module) -> bool:

@@ -29,7 +29,8 @@ from centrifuge._training.model.units import Restart, Unit
 from centrifuge._training.packing import hooks
 from centrifuge._training.packing.arguments import NotRowWise, Unsupported, tensors_in
 from centrifuge._training.packing.packer import Packer, Request
-from centrifuge._training.packing.probe import random_rewinder
+from centrifuge._training.packing.trials import random_rewinder
+from centrifuge._training.provenance import first_unknown
 from centrifuge._training.settings import NO_SECOND_OUTPUT, DropSchedule, Settings
 
 Layers = type[nn.Module] | tuple[type[nn.Module], ...]
@@ -153,6 +154,11 @@ class Patch:
     def trains(self) -> bool:
         return torch.is_grad_enabled() and self.backbone.module.training and not self.is_bypassed
 
+    @property
+    def is_refused(self) -> bool:
+        """Whether a layer leaves every exact pass to the stock model."""
+        return any(unit.refusal for unit in self.layers.values())
+
     def acts(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         return self.trains or bool(self.settings.compact)
 
@@ -228,6 +234,8 @@ class Patch:
                 is_hooked or (inside, own) != (None, None),
             )
         request.is_observed |= is_hooked
+        in_parts = (x for unit, survey in surveys.items() if unit.in_parts for x in survey.modules)
+        request.has_unknown_code = first_unknown([self.model, self.decoder, *self.outside, *in_parts]) is not None
         for module, tail in self.outside.items() if private.have_hooks([*self.outside]) else ():
             request.makes_leaves |= any(map(hooks.makes_a_leaf, private.hooks_of(module)))
             if hooks.hooked_among([module]) is not None:
@@ -241,6 +249,7 @@ class Patch:
         surveys, layout = self._survey(request), step.layout
         if not step.filters and (refusal := next((unit.refusal for unit in surveys if unit.refusal), None)):
             raise Unsupported(refusal)
+        request.reads_padding |= any(unit.keeps_statistics for unit in surveys)
         if not (step.filters or self.settings.fused_head):
             around = stacks.checkpoints_among([*self.outside, *(x for unit in surveys for x in unit.chain)])
             step.saving_layers = 0 if around else sum(not vars(x).get("gradient_checkpointing") for x in self.layers)
@@ -303,7 +312,7 @@ class Patch:
                 with self._checking(step, None):
                     step, output = new_step(), stock()
                 break
-        self.sharing.end(call)
+        self.sharing.end(call, output, is_compiled=compiler is not None)
         if tensors := tensors_in(output):
             step.enter(tensors[0])
         self.latest.packer, self.has_run = packer if packer and packer.packing.saves else None, True

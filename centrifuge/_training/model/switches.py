@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from centrifuge._runtime.private import modules_of, version_of
+from centrifuge._runtime.private import fsdp1, modules_of, version_of
 from centrifuge._runtime.sharding import is_sharded
 from centrifuge._runtime.swapping import all_swapped
 
@@ -36,6 +36,7 @@ class Switches:
         self.attributes = {
             (module, name): x if type(x) in _SIMPLE else copy.copy(x)
             for module in modules_of(model)
+            if not isinstance(module, fsdp1())  # whose attributes say whether it reduces gradients
             for name, x in vars(module).items()
             if type(x) in _SIMPLE or (_is_simple(x) and name not in ("_parameters", "_buffers", "_modules"))
         }

@@ -18,7 +18,7 @@ from centrifuge._runtime import private
 from centrifuge._runtime.private import CALL, children_of, modules_of, parameters_of
 from centrifuge._runtime.swapping import swapped
 from centrifuge._training.filtering.replay.segment import Segment
-from centrifuge._training.packing.probe import Schedule
+from centrifuge._training.packing.probe import Findings, Schedule
 
 Code = Callable[..., Any]
 # A decoder layer; a module in a layer that must see the batch; a module after the layers, such as the final norm.
@@ -57,7 +57,9 @@ class Unit:
     def forget(self, mixes: bool = False) -> None:
         self.mixes = self.in_parts = mixes  # tokens meet in it by other means than our attention
         self.why: str | None = None  # the probe found that, so its parts' inputs are not taken on trust
-        self.refusal: str | None = None  # it is not causal
+        self.refusal: str | None = None  # why an exact pass must be the stock model's
+        self.keeps_statistics = False  # so a filtered pass computes its padding
+        self.findings, self.largest_crowd = Findings(), 0
         self.too_long = float("inf")  # the length at which it fails the probe
         self.schedule, self.causal_at = Schedule(), set[tuple[bool, bool]]()
         self.segment = Segment(self.name, is_part=self.kind == "part")

@@ -69,8 +69,8 @@ def _parents(first: Tensor, real: Tensor, start: Tensor) -> Tensor:
     return first.gather(1, before).where(_running_sum(real.long(), start) > real, -1)
 
 
-def _first_copies(documents: Documents, inputs: list[Tensor], least_run: int) -> Tensor:
-    """Each row's first copy, found by a hash of each row's past.
+def _first_copies(documents: Documents, inputs: list[Tensor], least_run: int) -> tuple[Tensor, Tensor]:
+    """Each row's first copy, and the hash of its past by which that was found.
 
     If an exact comparison finds a collision, each row is its own.
     """
@@ -82,21 +82,30 @@ def _first_copies(documents: Documents, inputs: list[Tensor], least_run: int) ->
     past = _running_sum(_mixed(digest) * real, start)
     past = past if last is None else past.gather(1, last) + _mixed(rank)  # a row's past then ends with its block
     opening = torch.zeros_like(past).scatter_add_(1, start, past * (real & (rank == least_run))).gather(1, start)
-    order, leaders = _leaders(torch.where(real & (opening != 0), past + _mixed(opening), place))
+    hashes = past + _mixed(opening)
+    order, leaders = _leaders(torch.where(real & (opening != 0), hashes, place))
     first = torch.empty_like(order).index_copy_(0, order, order[leaders]).view_as(place)
 
     # By induction: a row is a copy if its inputs are, and its parent is its first copy's.
     links = [real, _parents(first, real, start), *([] if last is None else [first.gather(1, last)])]
-    return torch.where(torch.stack([differs(x, first) for x in (torch.stack(links, 2), *inputs)]).any(), place, first)
+    has_collided = torch.stack([differs(x, first) for x in (torch.stack(links, 2), *inputs)]).any()
+    return torch.where(has_collided, place, first), hashes
 
 
-def _depth_first(documents: Documents, first: Tensor, computed: Tensor, count: int, copies: int) -> Packing:
-    """A row comes after its parent and the subtrees of its earlier siblings."""
+def _depth_first(
+    documents: Documents, first: Tensor, hashes: Tensor, computed: Tensor, count: int, copies: int
+) -> Packing:
+    """A row comes after its parent and the subtrees of its earlier siblings.
+
+    Siblings go by their hashes, so the same sequences are packed alike in any order, and kernels round them alike.
+    """
     real, starts = documents[:2]
     start, so_far = document_starts(starts), F.pad(computed.cumsum(1), (1, 0))
     below = torch.where(real, so_far.gather(1, document_ends(starts)) - so_far[:, :-1], computed).flatten()
     size = torch.zeros_like(below).index_add_(0, first.flatten(), below)
-    order, leaders = _leaders(_parents(first, real, start))
+    by_hash = hashes.flatten().argsort(stable=True)
+    order, leaders = _leaders(_parents(first, real, start).flatten()[by_hash])
+    order = by_hash[order]
     earlier = (sizes := size.index_select(0, order)).cumsum(0) - sizes
     stride = torch.empty_like(size).index_copy_(0, order, earlier - earlier[leaders] + 1)[first]
     number = _running_sum(stride * real, start) + stride * ~real - 1
@@ -112,13 +121,13 @@ def find(
     Each is [batch or 1, seq, ...]. This waits for the device once.
     """
     shape, device = tuple(documents.real.shape), documents.real.device
-    first = place = torch.arange(shape[0] * shape[1], device=device).view(shape)
+    first = hashes = place = torch.arange(shape[0] * shape[1], device=device).view(shape)
     if inputs:
-        first = _first_copies(documents, inputs, least_run)
+        first, hashes = _first_copies(documents, inputs, least_run)
     computed, checks = documents.needed & (first == place), [differs(x, first) for x in others.values()]
     count, copies, *unlike = torch.stack((computed.sum(), (first != place).sum(), *checks)).tolist()
     if copies:
         names = [name for name, differ in zip(others, unlike, strict=True) if differ]
-        return _depth_first(documents, first, computed, count, copies), names
+        return _depth_first(documents, first, hashes, computed, count, copies), names
     index = torch.nonzero_static(computed.flatten(), size=count)[:, 0] if 0 < count < computed.numel() else None
     return Packing(shape, device, index), []

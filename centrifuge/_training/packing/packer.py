@@ -14,7 +14,7 @@ from centrifuge._hf.masks import Attending, Deferred
 from centrifuge._runtime import private
 from centrifuge._training.history import History
 from centrifuge._training.ops.visibility import Spans, Visibility
-from centrifuge._training.packing import copies, hooks, masks
+from centrifuge._training.packing import copies, hooks, masks, merged, sources
 from centrifuge._training.packing.arguments import (
     NeedsParts,
     Unsupported,
@@ -26,7 +26,6 @@ from centrifuge._training.packing.arguments import (
     rows_first,
     tensors_in,
     token_axis,
-    walk,
 )
 from centrifuge._training.packing.documents import Boundaries
 from centrifuge._training.packing.layout import Layout
@@ -35,7 +34,7 @@ from centrifuge._training.packing.rows import Packing, Subset
 
 # These describe the batch's documents and labels. A layer that treats rows alone has no use for them.
 UNREAD = "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx", "shift_labels"
-_EVERY_COPY, _COPIES_EQUAL = "every copy of a shared row", "centrifuge_copies_are_alike"
+_EVERY_COPY = "every copy of a shared row"
 _OWN_GRADIENT = "the first layer's input comes from a tensor with a gradient for each copy"
 
 
@@ -51,6 +50,7 @@ class Request:
     is_observed: bool = False  # by hooks, which may keep a tensor or put another in its place
     has_frozen_encoder: bool = False  # so arguments that are not by token reach the layers with no gradient
     makes_leaves: bool = False  # of its embeddings, whose gradients nobody reads
+    has_unknown_code: bool = False  # that runs on the batch, outside the packed layers
     obstacle: str | None = None  # why the gradients of copies must stay apart
 
     def copy(self) -> "Request":
@@ -96,14 +96,6 @@ def _is_square(x: Any, seq: int) -> bool:
     return isinstance(x, Tensor) and type(x) is not LazyBatch and x.dim() in (2, 4) and x.shape[-2:] == (seq, seq)
 
 
-def _refuse_watching(batch: weakref.ref[Tensor], _: Tensor) -> None:
-    if (x := batch()) is not None and hooks.is_watched(x):
-        raise NotImplementedError(
-            "A hidden state's gradient was asked for after its copies of a shared row had been computed as one. "
-            "Call retain_grad or register_hook in a forward hook, or patch with compact=False."
-        )
-
-
 class Packer:
     def __init__(self, layout: Layout, history: History, request: Request) -> None:
         self.layout, self.history, self.request = layout, history, request
@@ -116,6 +108,8 @@ class Packer:
         self._spans: dict[tuple[Visibility, Packing], Spans] = {}
         self._equal_copies: set[tuple[Any, ...]] = set()  # tensors whose copies are known to be equal
         self._made = WeakIdKeyDictionary()  # batches that we made or vetted, and the rows that they were made of
+        self._merged: list[weakref.ref[Tensor]] = []  # batches whose copies get one gradient between them
+        self._is_over = False
         self._taken: dict[tuple[Any, ...], Tensor] = {}  # what every layer gets, such as position tables
 
     # Masks.
@@ -207,16 +201,16 @@ class Packer:
             found["position, with no position_ids given,"] = self.layout.positions(self.layout.device)[:1]
         return found, reason
 
-    def _owns_gradient(self, tensors: list[Tensor]) -> bool:
-        """Whether they come from a trained tensor that may have an entry for each copy."""
-        (batch, seq), roots = self.layout.shape, [torch.autograd.graph.get_gradient_edge(x).node for x in tensors]
-        nodes = walk(roots, lambda node: hasattr(node, "packing") or _COPIES_EQUAL in node.metadata)
-        for x in (node.variable for node in nodes if hasattr(node, "variable")):
-            if not isinstance(x, nn.Parameter) and not self.request.makes_leaves:
-                return True
-            if isinstance(x, nn.Parameter) and x.dim() > 2 and len(x) == batch and (batch > 1 or x.shape[1] == seq):
-                return True
-        return False
+    def _owns_gradient(self, tensors: list[Tensor], packing: Packing) -> bool:
+        """Whether they may come from a trained tensor that has an entry for each copy."""
+        request = self.request
+        return sources.may_differ_between_copies(
+            tensors,
+            packing,
+            has_unknown_code=request.has_unknown_code,
+            makes_leaves=request.makes_leaves,
+            has_own_positions=request.kwargs.get("position_ids") is not None,
+        )
 
     def obstacle_to_caching(self, leaves: list[Any]) -> str | None:
         """Why rows of another micro-batch cannot stand for this one's, even if the first layer's `leaves` are equal."""
@@ -225,7 +219,7 @@ class Packer:
             if x.dim() and x.shape[-1] != self.layout.shape[1]:
                 return f"{name} has no entry for each token"
         trained = [x for x in leaves if isinstance(x, Tensor) and x.requires_grad]
-        return self.origins()[1] or (_OWN_GRADIENT if trained and self._owns_gradient(trained) else None)
+        return self.origins()[1] or (_OWN_GRADIENT if trained and self._owns_gradient(trained, self.packing) else None)
 
     def _with_copies(self, documents: copies.Documents, leaves: list[Any], keep: Tensor | None) -> Packing | None:
         layout, is_mask = self.layout, self.masks_among(leaves)
@@ -253,7 +247,7 @@ class Packer:
             if 2 * packing.copies < hoped:
                 self.history.warn_of_work("rows with the same tokens apart", f"{unlike[0]} differs between them")
         if packing.copies and (trained := [x for x in tensors if x.requires_grad]) and not reason:
-            reason = _OWN_GRADIENT * self._owns_gradient(trained)
+            reason = _OWN_GRADIENT * self._owns_gradient(trained, packing)
         try:
             if packing.copies and reason and (layout.mixes or trained):
                 raise CopiesDiffer(reason)
@@ -295,6 +289,9 @@ class Packer:
     def end(self) -> None:
         """Lets go of the caller's tensors."""
         self.request.args, self.request.kwargs, self._taken = (), {}, {}
+        self._is_over = True
+        for batch in self._merged:
+            merged.mark(batch)
 
     # Every layer.
 
@@ -303,7 +300,7 @@ class Packer:
         self._equal_copies.add(mark := fingerprint(x))
         self._made[x] = mark, rows
         if x.grad_fn is not None:
-            x.grad_fn.metadata[_COPIES_EQUAL] = True  # type: ignore[index]
+            x.grad_fn.metadata[sources.COPIES_EQUAL] = True  # type: ignore[index]
         return x
 
     def knows(self, x: Tensor) -> bool:
@@ -322,7 +319,7 @@ class Packer:
                 by_token(rows_first(x, batch_axis), axis), self.packing.on(x.device).first
             ):
                 raise CopiesDiffer("a layer's input differs between copies")
-            if x.requires_grad and self._owns_gradient([x]):
+            if x.requires_grad and self._owns_gradient([x], self.packing):
                 raise CopiesDiffer("a layer's input comes from a tensor with a gradient for each copy")
             self._equal_copies.add(fingerprint(x))
 
@@ -335,11 +332,25 @@ class Packer:
         if packing.copies and not trusted:
             self.vet(x, axis)
         mark, rows = self._made.get(x, (None, None)) if packing.copies else (None, None)
-        if rows is not None and mark == fingerprint(x) and not private.gradient_hooks(x):
-            if rows.requires_grad:
-                rows.register_hook(functools.partial(_refuse_watching, weakref.ref(x)))
-            return rows
-        return packing.take(by_token(x, axis))
+        if rows is None or mark != fingerprint(x) or private.gradient_hooks(x):
+            rows = packing.take(by_token(x, axis))
+        elif self.request.is_observed and rows.requires_grad:
+            rows = merged.Tie.apply(rows, x)
+        if packing.copies and rows.requires_grad and x.grad_fn is not None:
+            self._note_merged(x, rows)
+        return rows
+
+    def _note_merged(self, x: Tensor, rows: Tensor) -> None:
+        """Whoever holds x, or what it is a view of, must not get a gradient for it that is not the stock model's."""
+        for each in (x, private.base_of(x)):
+            if each is None:
+                continue
+            batch = weakref.ref(each)
+            rows.register_hook(functools.partial(merged.refuse_if_watched, batch))
+            if self._is_over:
+                merged.mark(batch)
+            elif self.request.is_observed or self.request.has_unknown_code:
+                self._merged.append(batch)
 
     def _pack(self, leaves: list[Any], build: Any, packing: Packing, trusted: bool) -> Packed:
         spans = {i: self._spans_of(self.visibility(mask), packing) for i, mask in self.masks_among(leaves).items()}

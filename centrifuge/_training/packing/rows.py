@@ -170,10 +170,13 @@ class Expand(torch.autograd.Function):
             return (dense.index_fill_(0, packing._skipped, 0) if packing.skipped else dense).unflatten(0, packing.shape)
 
         ctx.packing, ctx.checked = packing, checked
+        ctx.set_materialize_grads(False)
         return map_rows(x, 2, expanded).detach()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+        if gradient is None:
+            return None, None, None
         packing = ctx.packing
 
         def total(part: Tensor) -> Tensor:

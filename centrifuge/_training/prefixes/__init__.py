@@ -5,6 +5,6 @@ cached keys and values, and add up the gradient that they leave on them. The las
 autograd, and its backward pays that gradient.
 
 In reading order: the `tokens` of the micro-batches, and the `plan` made of them; the `cache`, the `split` of one
-pass's rows, and its `attention` and `dropout`; the `accumulation` that goes through the plan. `grouping` orders and
-deals out micro-batches, and the `sampler` orders a data set.
+pass's rows, and its `attention` and `dropout`; the `accumulation` that goes through the plan, and watches the
+`gradients`. `grouping` orders and deals out micro-batches, and the `sampler` orders a data set.
 """

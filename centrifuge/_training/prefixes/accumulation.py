@@ -1,8 +1,9 @@
 """Goes through the micro-batches of one optimizer step, and lets no gradient be used while some is still owed."""
 
+import functools
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 
 import numpy
 import torch
@@ -11,26 +12,12 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from centrifuge._runtime import private
 from centrifuge._runtime.sharding import has_other_ranks
+from centrifuge._training.prefixes import gradients
 from centrifuge._training.prefixes.cache import PrefixCache
+from centrifuge._training.prefixes.gradients import TURN_OFF, Change, GradientWatch
 from centrifuge._training.prefixes.plan import Plan
-from centrifuge._training.prefixes.tokens import Tokens
 
-TURN_OFF = "To share within each micro-batch alone, patch with whole_step=False."
-_ENDED_EARLY = (
-    "This gradient is incomplete. Centrifuge computes a shared prefix's gradient with the last micro-batch that has "
-    "the prefix, and the loop ended before that one's backward. Run all micro-batches of a step, or call zero_grad() "
-    f"to start anew. {TURN_OFF}"
-)
-
-
-class _Incomplete(Tensor):
-    """Takes the place of a gradient, and raises at any use."""
-
-    __torch_function__ = private.no_torch_function  # type: ignore[assignment]
-
-    @classmethod
-    def __torch_dispatch__(cls, *_: Any, **__: Any) -> NoReturn:
-        raise RuntimeError(_ENDED_EARLY)
+_WHILE_OWED = "between the micro-batches of one step, while the gradient of a shared prefix was still owed"
 
 
 class Call(NamedTuple):
@@ -42,16 +29,27 @@ class Call(NamedTuple):
 
 
 class Accumulation:
-    """`parameters` are those of each model that takes part."""
+    """One optimizer step's plans and caches, for the models that `join` it."""
 
-    def __init__(self, batches: Sequence[dict[str, Tokens]], parameters: dict[Hashable, list[nn.Parameter]]) -> None:
-        names = dict.fromkeys(name for batch in batches for name in batch)
-        self.plans = [plan for name in names if (plan := Plan([batch.get(name) for batch in batches])).pays]
-        self.turn, self.turns, self.parameters, self.has_matched = 0, len(batches), parameters, False
+    def __init__(self, plans: list[Plan], turns: int) -> None:
+        self.plans = plans
+        self.turn, self.turns, self.has_matched = 0, turns, False
+        self.parameters: dict[Hashable, list[nn.Parameter]] = {}
         self.caches: dict[tuple[Call, Plan], PrefixCache] = {}
+        self.holds_gradient = True  # or else only passes with no gradient use a cache
+        self.only_watches = False  # nothing is held, to see whether the gradients are left alone
+        self.saw_use = False  # of a gradient, while it only watched
+        self.is_over = self.advances_itself = False  # after each pass, where those have no backward
         self._passes = Counter[tuple[Hashable, bool]]()
         self._hook: Any = None
-        self.is_over = self.advances_itself = False  # after each pass, where those have no backward
+        self._watches: dict[Hashable, GradientWatch] = {}
+        self._backwards: dict[Hashable, int] = {}  # each model's that has started and not ended
+
+    def join(self, model: Hashable, parameters: list[nn.Parameter], watched: list[nn.Parameter]) -> None:
+        """The `watched` parameters are those whose gradient a prefix's backward adds to."""
+        self.parameters[model] = parameters
+        watched = [] if gradients.is_under_deepspeed() else [p for p in watched if p.requires_grad]
+        self._watches[model] = GradientWatch(watched, functools.partial(self._on_use, model))
 
     def call(self, model: Hashable, trains: bool) -> Call:
         self._passes[model, trains] += 1
@@ -59,17 +57,88 @@ class Accumulation:
 
     def cache(self, call: Call, ids: Tensor, seed: Callable[[], int]) -> PrefixCache | None:
         """The call's cache, if these are the tokens that were planned for this turn, and they have a shared prefix."""
+        if self.is_over or self.turn >= self.turns:
+            return None
         given = ids.cpu().numpy()
-        for plan in self.plans if self.turn < self.turns else ():
+        for plan in self.plans:
             if (tokens := plan.batches[self.turn]) is not None and numpy.array_equal(tokens.ids, given):
                 self.has_matched = True
-                if plan.nodes[self.turn] and (call, plan) not in self.caches:
+                if not plan.nodes[self.turn] or (call.trains and not self.holds_gradient):
+                    return None
+                if (call, plan) not in self.caches:
                     self.caches[call, plan] = PrefixCache(plan, call.trains, seed())
                     self._hook = self._hook or register_optimizer_step_pre_hook(self._before_optimizer)
-                return self.caches[call, plan] if plan.nodes[self.turn] else None
+                return self.caches[call, plan]
         return None
 
+    # The gradients, from one backward to the next.
+
+    def _owes(self, model: Hashable) -> bool:
+        return any(cache.owing for (call, _), cache in self.caches.items() if call.model is model)
+
+    def _on_use(self, model: Hashable) -> None:
+        if self._owes(model):
+            raise RuntimeError(gradients.INCOMPLETE)
+        self.saw_use = True
+        self._watches[model].stop()
+
+    def _change(self, model: Hashable) -> Change:
+        """A backward that failed has left a part of its gradient in the cache, and a part on the parameters."""
+        watch = self._watches[model]
+        if self._backwards.get(model, private.backward_pass()) == private.backward_pass():
+            return watch.change()
+        return Change.CLEARED if watch.are_all_zero() else Change.OTHER
+
+    def _check_gradients(self) -> None:
+        """Raises if they have changed while some is owed. Once they are cleared, what is owed goes with them."""
+        for model in self._watches:
+            if self.is_over or not (self._owes(model) or self.only_watches):
+                self._backwards.pop(model, None)
+                continue
+            change = self._change(model)
+            if change is Change.NONE:
+                continue
+            if not self._owes(model):
+                self.saw_use = True
+            elif change is Change.CLEARED:
+                self.close()
+            elif model in self._backwards:
+                raise RuntimeError(f"A backward failed {_WHILE_OWED}. Call zero_grad() before you go on.")
+            else:
+                raise RuntimeError(f"The model's gradients were changed {_WHILE_OWED}. {TURN_OFF}")
+
+    def before_pass(self, model: Hashable) -> None:
+        self._check_gradients()
+        self._watches[model].uncover()
+
+    def after_pass(self, model: Hashable, outputs: list[Tensor], is_compiled: bool) -> None:
+        """`outputs` are the backbone's. The compiler, which goes on with the head, cannot read a cover."""
+        if not is_compiled:
+            self._watches[model].cover()
+        for x in outputs:
+            if x.requires_grad:
+                x.register_hook(functools.partial(self._before_backward, model))
+
+    def _before_backward(self, model: Hashable, _: Tensor) -> None:
+        if self.is_over or self._backwards.get(model) == private.backward_pass():
+            return
+        watch = self._watches[model]
+        if not watch.is_fsdp1 and self._change(model) is not Change.NONE:  # FSDP1 has moved them by now
+            if self._owes(model):
+                raise RuntimeError(f"The model's gradients were changed {_WHILE_OWED}. {TURN_OFF}")
+            self.saw_use = True
+        watch.stop()
+        self._backwards[model] = private.backward_pass()
+        finish = functools.partial(self._after_backward, model)
+        private.after_backward(lambda: private.after_backward(finish))  # after those of DDP and FSDP
+
+    def _after_backward(self, model: Hashable) -> None:
+        del self._backwards[model]
+        if self._owes(model) or (self.only_watches and self.turn < self.turns - 1):
+            self._watches[model].start()
+
     def _before_optimizer(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        self._check_gradients()
         stepped = {id(p) for group in optimizer.param_groups for p in group["params"]}
         for key, cache in list(self.caches.items()):
             if not stepped.isdisjoint(map(id, self.parameters[key[0].model])):
@@ -81,6 +150,8 @@ class Accumulation:
                 cache.turn = None
                 del self.caches[key]
 
+    # The turns.
+
     def overdue(self, calls: Callable[[Call], bool]) -> list[PrefixCache]:
         """The caches of these calls that owe gradient which no later turn would pay."""
         found = (cache for (call, _), cache in self.caches.items() if calls(call))
@@ -88,6 +159,7 @@ class Accumulation:
 
     def advance(self) -> None:
         """Moves on to the next micro-batch, after a backward."""
+        self._check_gradients()
         for cache in self.overdue(lambda _: True):
             if has_other_ranks():
                 raise RuntimeError(
@@ -102,15 +174,14 @@ class Accumulation:
         self._passes.clear()
 
     def close(self) -> None:
+        """Ends the step. Gradients that still lack a part raise from now on, unless they have been cleared."""
+        incomplete = [x for x in self._watches if self._owes(x) and self._change(x) is not Change.CLEARED]
+        for watch in self._watches.values():
+            watch.stop()
+        for model in incomplete:
+            gradients.spoil(self.parameters[model])
         if self._hook is not None:
             self._hook.remove()
-        for (call, _), cache in self.caches.items():
-            if cache.owing:
-                _spoil(self.parameters[call.model])
+        for cache in self.caches.values():
             cache.turn, cache.tables, cache.held = None, {}, {}
         self.caches, self.is_over = {}, True
-
-
-def _spoil(parameters: Iterable[nn.Parameter]) -> None:
-    for p in (p for p in parameters if p.requires_grad):
-        p.grad = private.without_memory(_Incomplete, p.shape, dtype=p.dtype, device=p.device)

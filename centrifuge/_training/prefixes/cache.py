@@ -76,7 +76,6 @@ class PrefixCache:
         self.returns_tensors = True  # each layer, bare
         self.turn: int | None = None  # while one of its passes may run a backward
         self.state: Any = None  # of the model
-        self.witness: Tensor | None = None  # a parameter that had a gradient after the latest backward
 
     def table(self, name: Hashable, like: Tensor, has_gradient: bool = True) -> Table:
         """The table of this name, for rows such as those of `like`."""

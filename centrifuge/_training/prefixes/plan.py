@@ -81,6 +81,7 @@ class Plan:
             for turn in node.places:
                 self.nodes[turn].append(node)
         self.pays = saved > 0 and saved >= LEAST_GAIN * sum(len(x.words) for x in documents)
+        self.saved = saved if self.pays else 0  # rows
         free = numpy.arange(0)
         for turn, nodes in enumerate(self.nodes):
             for node in (node for node in nodes if turn == min(node.places)):

@@ -62,9 +62,12 @@ def _moved(batch: Any, device: torch.device) -> dict[str, Any]:
     return {name: x.to(device, copy=True) if isinstance(x, Tensor) else x for name, x in batch.items()}
 
 
-def balanced(batches: list[Any], device: torch.device) -> list[Any]:
-    """This rank's micro-batches, after an exchange that evens out the distinct rows. All ranks must call it."""
-    if (leaving := deal(list(map(_summary, batches)))) is None:
+def balanced(batches: list[Any], device: torch.device, may_move: bool) -> list[Any]:
+    """This rank's micro-batches, after an exchange that evens out the distinct rows.
+
+    All ranks must call it. Nothing moves unless all say that it may.
+    """
+    if (leaving := deal([_summary(batch) if may_move else None for batch in batches])) is None:
         return batches
     parcels = [[_moved(batches[i], torch.device("cpu")) for i in each] for each in leaving]
     return [_moved(batch, device) for parcel in exchange(parcels, device) for batch in parcel]

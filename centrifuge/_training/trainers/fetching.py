@@ -21,7 +21,9 @@ def get_batch_samples(self: Any, *args: Any, **kwargs: Any) -> Any:
 
     batches, items = _stock(self, *args, **kwargs)
     patch = patch_of(self.model, TRAINING) if isinstance(self.model, nn.Module) else None
-    return batches if patch is None else joined_to(self, patch).fetched(batches, items), items
+    if patch is not None:
+        joined_to(self, patch).fetched(batches, items)
+    return batches, items
 
 
 Trainer.get_batch_samples = get_batch_samples

@@ -1,7 +1,5 @@
 """TRL shuffles a generation's completions over its micro-batches. This puts those of one prompt together again."""
 
-import itertools
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -32,13 +30,3 @@ def regrouped(batches: list[Batch], multiple: int) -> list[Batch]:
         length = -(-max(used, 1) // multiple) * multiple
         found.append(batch | {name: x[index, :length] if name in trimmed else x[index] for name, x in rows.items()})
     return found
-
-
-def with_the_same_steps(trainer: Any, count: int, done: int) -> Iterator[slice]:
-    """The runs of a generation's `count` micro-batches that meet the same optimizer steps, on every pass over them."""
-    passes, together = range(trainer.num_iterations), trainer.args.gradient_accumulation_steps
-    for _, alike in itertools.groupby(
-        range(count), lambda i: [(done + each * count + i) // together for each in passes]
-    ):
-        places = list(alike)
-        yield slice(places[0], places[-1] + 1)

@@ -1,6 +1,7 @@
 """Joins the `Trainer` of a patched model: reads its progress, adds to its logs, and compacts its batches."""
 
 import copy
+import functools
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -38,7 +39,7 @@ class _Joined(TrainerCallback):
 
     @property
     def is_exact(self) -> bool:
-        return self.was_exact and not (self.history.has_filtered or self.patch.settings.filters)
+        return self.was_exact and record.is_exact(self.patch)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
         now, before = self.history, self.logged
@@ -60,7 +61,7 @@ class _Joined(TrainerCallback):
     def on_train_end(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
         self._record(args, Path(args.output_dir))
         if self.patch.reports and self.steps is not None and state.is_world_process_zero:
-            lines = record.summary(self.history, self.start.rows, self.is_exact, args.world_size)
+            lines = record.summary(self.patch, self.start.rows, self.was_exact, args.world_size)
             lines += ["No step had a gradient to verify."] * self.patch.verifies
             print("".join(f"centrifuge: {line}\n" for line in lines), end="", file=sys.stderr, flush=True)
         self.steps = None
@@ -98,6 +99,7 @@ def _thinning(loss: Callable[..., Tensor], is_causal: bool) -> Callable[..., Ten
     if getattr(loss, "__module__", None) == __name__:  # by an earlier patch, outside a run
         return loss
 
+    @functools.wraps(loss, assigned=(), updated=())
     def thinned(output: Any, labels: Any, *args: Any, **kwargs: Any) -> Tensor:
         logits = output.get("logits") if isinstance(output, dict) else output[0]
         if isinstance(logits, Tensor) and isinstance(labels, Tensor) and logits.requires_grad and logits.dim() == 3:
@@ -128,9 +130,9 @@ def joined_to(trainer: Any, patch: Patch) -> Steps:
     if joined.steps is None:
         stacks.check_trainer(trainer)
         joined.was_exact, joined.start = _was_exact(trainer), copy.copy(patch.history)
-        joined.undo.append(_thin_own_loss(trainer).close)
         joined.steps = Steps(trainer)
         joined.undo.append(joined.steps.remove)
+        joined.undo.append(_thin_own_loss(trainer).close)
         if patch.settings.compact is not False:
             _compact_reference(trainer, joined, patch.settings)
             sampling.suggest(trainer, patch.history)

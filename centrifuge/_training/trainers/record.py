@@ -6,8 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import centrifuge
-from centrifuge._training.history import History
+from centrifuge._training.history import FP8
+from centrifuge._training.model.noise import noise_settings
+from centrifuge._training.model.state import Patch
 from centrifuge._training.packing.copies import LEAST_RUN
+from centrifuge._training.packing.trials import has_fp8_classes
 from centrifuge._training.settings import DropSchedule, Settings
 
 NAME, FORMAT, VERSION = "centrifuge.json", "centrifuge-run", 1
@@ -18,6 +21,27 @@ _SKIPPED = {
     "no_gradient": "reached by no gradient",
     "dropped": "dropped from the backward",
 }
+
+
+def _is_filtered(patch: Patch) -> bool:
+    return patch.history.has_filtered or patch.settings.may_drop_rows
+
+
+def _uses_fp8(patch: Patch) -> bool:
+    return patch.history.uses_fp8 or has_fp8_classes([*patch.decoder.modules()])
+
+
+def is_exact(patch: Patch) -> bool:
+    return not (_is_filtered(patch) or _uses_fp8(patch))
+
+
+def exactness(patch: Patch) -> str:
+    """What the gradient is, as far as is known by now."""
+    if _is_filtered(patch):
+        return "approximate"
+    if _uses_fp8(patch):
+        return "the stock model's but for fp8's rounding, which differs on packed rows"
+    return "exact, for another draw of the model's noise" if noise_settings(patch.model.modules()) else "exact"
 
 
 def write(folder: Path, settings: Settings, is_exact: bool) -> None:
@@ -50,20 +74,24 @@ def read(folder: Path) -> dict[str, Any] | None:
     return record
 
 
-def summary(history: History, since: tuple[int, ...], is_exact: bool, ranks: int) -> list[str]:
+def summary(patch: Patch, since: tuple[int, ...], was_exact: bool, ranks: int) -> list[str]:
+    """`was_exact` is of the run that this one resumed from."""
+    history = patch.history
     shares = {name.removeprefix("rows/"): share for name, share in history.shares_since(since).items()}
     if not shares:
         return []
     rows = f"{sum(history.rows) - sum(since):,} rows{' on the first rank' if ranks > 1 else ''}"
     skipped = ", ".join(f"{shares[name]:.1%} {words}" for name, words in _SKIPPED.items() if shares[name])
     obstacles = [
-        message.removesuffix(" The result is right, but takes longer.") for message in history.warnings.values()
+        message.removesuffix(" The result is right, but takes longer.")
+        for topic, message in history.warnings.items()
+        if topic != FP8
     ]
     if not (obstacles or shares["shared"] or shares["cached"]):
         obstacles = [f"Too few samples of a step start with the same {LEAST_RUN} tokens, so none were shared."]
     return [
         f"{shares['computed']:.1%} of {rows} were computed in full. The gradient was "
-        f"{'exact' if is_exact else 'approximate'}.",
+        f"{exactness(patch) if was_exact else 'approximate'}.",
         f"Skipped: {skipped or 'none'}.",
         *(f"In the way of more: {message}" for message in obstacles),
     ]

@@ -1,9 +1,12 @@
 """Plans each of a trainer's optimizer steps, and takes its micro-batches through the plan."""
 
+import copy
 import functools
 import inspect
+from collections import deque
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,7 +17,18 @@ from centrifuge._runtime.swapping import all_swapped, swapped
 from centrifuge._training.model import sharing
 from centrifuge._training.prefixes import ranks
 from centrifuge._training.prefixes.accumulation import Accumulation
-from centrifuge._training.trainers import groups, order, verifying
+from centrifuge._training.prefixes.plan import LEAST_GAIN
+from centrifuge._training.trainers import groups, on_policy, safety, verifying
+from centrifuge._training.trainers.safety import Obstacles
+
+_IN_PLACE = "some shared prefixes more than once, and leaves the samples in their micro-batches and their order"
+
+
+@dataclass(frozen=True)
+class _Watched:
+    """What a trainer that we have not read did with the gradients, in a step with nothing held back."""
+
+    used_them: bool
 
 
 class Steps:
@@ -22,11 +36,19 @@ class Steps:
 
     def __init__(self, trainer: Any) -> None:
         self.trainer, self.generates = trainer, private.has_generations(trainer)
+        self._patch, self._code = patch_of(trainer.model, TRAINING), safety.read_code(trainer)
+        self._watched: _Watched | None = None
         self._accumulation: Accumulation | None = None
-        self._left, self._turn = 0, ExitStack()  # micro-batches of this step; and what ends the one that runs
-        self._batches: list[Any] = []  # of this step, until its first turn
+        self._fetched: list[Any] = []  # this step's micro-batches as the loader gave them, until its first turn
+        self._items: object = None  # what their losses are divided by
+        self._left = 0  # micro-batches of this step
+        self._queue = deque[Any]()  # the planned ones that are still to run
+        self._has_moved = False  # so they take the place of the trainer's own
+        self._kept_in_place: str | None = None  # why, if moving them would have paid
+        self._turn = ExitStack()  # ends the one that runs
         self._train_on: Callable[[Any], Any] = lambda _: None
         self._is_verifying = False
+        self._old_policy = on_policy.OldPolicy(trainer, is_safe=self._code.may_depend_on_order is None)
         wrappers: dict[str, Callable[..., Any]] = {"training_step": self._train}
         if self.generates:
             wrappers |= {private.TRL_PREPARE: self._prepare, private.TRL_SCORE: self._score}
@@ -43,85 +65,175 @@ class Steps:
         if self._accumulation is not None:
             self._accumulation.close()
         self._accumulation = None
+        self._queue.clear()
 
     def _patches(self, *models: Any) -> list[Any]:
+        """By default, those of the model and its reference."""
+        models = models or (self.trainer.model, getattr(self.trainer, "ref_model", None))
         found = (patch_of(model, TRAINING) for model in models if isinstance(model, torch.nn.Module))
-        return [patch for patch in found if patch is not None and patch.settings.caches_prefixes]
+        return [patch for patch in found if patch is not None]
 
-    def _plan(self, batches: list[Any], reorder: bool) -> None:
-        patches = self._patches(self.trainer.model, getattr(self.trainer, "ref_model", None))
-        self._accumulation = sharing.plan(batches, patches, reorder) if patches and len(batches) > 1 else None
-        self._batches = batches
+    def _caching(self, *models: Any) -> list[Any]:
+        return [patch for patch in self._patches(*models) if patch.settings.caches_prefixes]
 
-    def _balanced(self, batches: list[Any], items: object = None) -> list[Any]:
-        moves = self._patches(self.trainer.model) and order.batches_may_change_rank(self.trainer, items)
-        return ranks.balanced(batches, self.trainer.args.device) if moves else batches
-
-    def fetched(self, batches: list[Any], items: object) -> list[Any]:
-        """Takes a step's micro-batches, and the count that their losses are divided by. Returns those to train on."""
+    def fetched(self, batches: list[Any], items: object) -> None:
+        """Takes a step's micro-batches, and the count that their losses are divided by."""
         self._end()
-        self._left = len(batches)
-        if not self.generates:
-            batches = self._balanced(list(batches), items)
-            self._plan(batches, order.batches_may_move(self.trainer))
-        return batches
+        self._left, self._items = len(batches), items
+        self._fetched = [] if self.generates else list(batches)
 
-    def _verify(self, batches: list[Any]) -> None:
-        models = self.trainer.model, getattr(self.trainer, "ref_model", None)
-        patches = [patch_of(model, TRAINING) for model in models if isinstance(model, torch.nn.Module)]
-        if batches and patches[0] is not None and patches[0].verifies:
-            with swapped(vars(self), "_is_verifying", True):
-                is_done = verifying.verify(self.trainer, list(filter(None, patches)), batches, self._train_on)
-            patches[0].verifies = not is_done
+    # Planning.
 
-    def _begin_turn(self) -> None:
-        batches, self._batches = self._batches, []
-        self._verify(batches)
+    def _regrouped(self, batches: list[Any]) -> list[Any]:
+        if not self.generates or self._patch.settings.compact is False:
+            return batches
+        return groups.regrouped(batches, getattr(self.trainer, "pad_to_multiple_of", None) or 1)
+
+    def _arranged(self, batches: list[Any], obstacles: Obstacles) -> list[Any]:
+        """The micro-batches after every move that is safe. All ranks must call it."""
+        trainer = self.trainer
+        if not obstacles.regrouping:
+            batches = self._regrouped(batches)
+        if not self._patch.settings.caches_prefixes:
+            return batches
+        if trainer.args.world_size > 1 and trainer.get_tp_size() == 1:
+            batches = ranks.balanced(batches, trainer.args.device, may_move=not obstacles.exchanging)
+        return batches if obstacles.reordering else sharing.in_order(batches)
+
+    def _why_kept_in_place(self, batches: list[Any], obstacles: Obstacles) -> str | None:
+        """The obstacle to a move that would have paid."""
+        reason = obstacles.regrouping if self.generates else obstacles.reordering
+        if not reason or not self._patch.settings.caches_prefixes or _IN_PLACE in self._patch.history.warnings:
+            return None
+        best = sharing.in_order(self._regrouped(batches))
+        return reason if sharing.rows_to_compute(best) < (1 - LEAST_GAIN) * sharing.rows_to_compute(batches) else None
+
+    @property
+    def _must_watch(self) -> bool:
+        return self._code.may_touch_gradients is not None and self._watched is None
+
+    def _plan(self, batches: list[Any], obstacles: Obstacles) -> Accumulation | None:
+        if len(batches) < 2 or not (patches := self._caching()):
+            return None
+        obstacle = obstacles.holding
+        if self._watched is not None and self._watched.used_them:
+            obstacle = obstacle or f"{self._code.may_touch_gradients} uses the gradient between micro-batches"
+        accumulation = sharing.plan(batches, patches, obstacle)
+        if self._must_watch and accumulation.holds_gradient:
+            accumulation.holds_gradient, accumulation.only_watches = False, True
+        return accumulation
+
+    def _learn_from(self, accumulation: Accumulation | None) -> None:
+        """After a step's last micro-batch."""
+        if accumulation is not None and accumulation.only_watches and accumulation.plans:
+            self._watched = _Watched(accumulation.saw_use)
+
+    def _begin_step(self, given: list[Any]) -> None:
+        """Callbacks have begun the step by now, and may have added hooks."""
+        obstacles = Obstacles(None, None, None, None)
+        if self.generates or len(given) > 1:
+            obstacles = safety.obstacles(self.trainer, self._code, given, self._items)
+        arranged = self._arranged(given, obstacles) if len(given) > 1 else given
+        self._old_policy.begin_step(is_safe=not obstacles.holding)
+        if self._patch.verifies:
+            self._verify(given, arranged, obstacles)
+        self._queue = deque(arranged)
+        self._has_moved = arranged is not given
+        self._accumulation = self._plan(arranged, obstacles)
+        self._kept_in_place = self._why_kept_in_place(arranged, obstacles)
+
+    def _end_step(self) -> None:
+        """Says why less was saved, unless a warning has given the cause already."""
+        accumulation, history = self._accumulation, self._patch.history
+        self._learn_from(accumulation)
+        if accumulation is not None and accumulation.only_watches and accumulation.plans:
+            history.note(
+                "Centrifuge shared nothing across the micro-batches of one step, to see whether "
+                f"{self._code.may_touch_gradients} uses the gradient between them."
+            )
+        elif self._kept_in_place and not (history.has_warned_of(sharing.AGAIN) or self._patch.is_refused):
+            history.warn_of_work(_IN_PLACE, self._kept_in_place, _IN_PLACE)
+        self._accumulation = None
+
+    # Verifying.
+
+    def _rehearse(self, batches: list[Any], accumulation: Accumulation | None) -> None:
+        """Runs micro-batches as the trainer's loop does, up to the optimizer."""
+        trainer = self.trainer
+        for turn, batch in enumerate(batches):
+            if turn:
+                trainer.callback_handler.on_substep_end(trainer.args, trainer.state, trainer.control)
+            with nullcontext() if accumulation is None else sharing.turn(accumulation):
+                self._train_on(copy.copy(batch))
+        self._learn_from(accumulation)
+
+    def _verify(self, given: list[Any], arranged: list[Any], obstacles: Obstacles) -> None:
+        """Our side runs as the steps after a watched one will."""
+
+        def warm_up() -> None:
+            batches = arranged if self._must_watch else arranged[:1]
+            self._rehearse(batches, self._plan(batches, obstacles))
+
+        runs = verifying.Runs(
+            stock=lambda: self._rehearse(given, None),
+            warm_up=warm_up,
+            ours=lambda: self._rehearse(arranged, self._plan(arranged, obstacles)),
+        )
+        with swapped(vars(self), "_is_verifying", True), swapped(vars(self), "_watched", self._watched):
+            self._patch.verifies = not verifying.verify(self.trainer, self._patches(), runs)
+
+    # The trainer's methods.
+
+    def _next_turn(self, inputs: Any) -> Any:
+        """Begins the next micro-batch's turn, and returns that micro-batch."""
+        if not self._queue:
+            return inputs
+        planned = self._queue.popleft()
+        if not self._queue:
+            self._turn.callback(self._end_step)
         if self._accumulation is not None:
             self._turn.enter_context(sharing.turn(self._accumulation))
+        return planned if self._has_moved else inputs
 
     def _train(self, stock: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         self._train_on = lambda batch: stock(model, batch, *args, **kwargs)
-        if self._accumulation is not None and self._accumulation.is_over:
-            self._accumulation = None
+        if self._fetched:
+            given, self._fetched = self._fetched, []
+            self._begin_step(given)
         with self._turn:
-            if not self.generates:
-                self._begin_turn()
-            loss = self._train_on(inputs)
+            loss = self._train_on(inputs if self.generates else self._next_turn(inputs))
         self._left -= 1
         return loss
 
     def _prepare(self, stock: Callable[..., Any], batch: Any) -> Any:
         if self._is_verifying:
-            return batch
+            return self._old_policy.trains_on(batch)
         trainer, before = self.trainer, private.generation(self.trainer)[0]
-        with all_swapped((vars(patch), "reads_prompts_once", True) for patch in self._patches(trainer.model)):
+        with all_swapped((vars(patch), "reads_prompts_once", True) for patch in self._caching(trainer.model)):
             inputs = stock(batch)
         batches, done = private.generation(trainer)
-        if not batches or inputs is not batches[place := done % len(batches)]:  # as in evaluation
+        if not batches or inputs is not batches[done % len(batches)]:  # as in evaluation
             return inputs
-        compacts = (patch := patch_of(trainer.model, TRAINING)) is not None and patch.settings.compact is not False
-        for part in groups.with_the_same_steps(trainer, len(batches), done - place) if batches is not before else ():
-            if order.rows_may_move(trainer) and compacts:
-                batches[part] = groups.regrouped(batches[part], getattr(trainer, "pad_to_multiple_of", None) or 1)
-            batches[part] = self._balanced(batches[part])
-            if order.batches_may_move(trainer) and self._patches(trainer.model):
-                batches[part] = sharing.in_order(batches[part])
-        if self._accumulation is None:
+        if batches is not before:
+            self._old_policy.has_generated()
+        if not self._queue:
             passes = len(batches) * trainer.num_iterations
-            self._plan(
-                [batches[(done + i) % len(batches)] for i in range(min(self._left, passes - done % passes))], False
-            )
-        self._begin_turn()
-        return batches[place]
+            count = max(min(self._left, passes - done % passes), 1)  # in this step, from this generation
+            self._begin_step([batches[(done + i) % len(batches)] for i in range(count)])
+        return self._old_policy.trains_on(self._next_turn(inputs))
 
     def _score(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """The reference's and the old policy's passes over a whole generation."""
+        """The policy's pass over a micro-batch; or the reference's or the old policy's over a whole generation."""
+        if torch.is_grad_enabled():
+            result = stock(*args, **kwargs)
+            self._old_policy.has_scored(result[0])
+            return result
         given = inspect.signature(stock).bind(*args, **kwargs).arguments
-        if torch.is_grad_enabled() or not given.get("batch_size") or not (patches := self._patches(given.get("model"))):
+        if not given.get("batch_size") or not (patches := self._caching(given.get("model"))):
             return stock(*args, **kwargs)
         parts = zip(*(given[name].split(given["batch_size"]) for name in ("input_ids", "attention_mask")), strict=True)
-        accumulation = sharing.plan([{"input_ids": ids, "attention_mask": mask} for ids, mask in parts], patches, False)
+        batches = [{"input_ids": ids, "attention_mask": mask} for ids, mask in parts]
+        accumulation = sharing.plan(batches, patches, trains=False)
         accumulation.advances_itself = True
         with swapped(vars(patches[0].sharing), "accumulation", accumulation if accumulation.plans else None):
             try:

@@ -1,187 +1,226 @@
-"""Computes a step's gradient the stock way and ours, ahead of the step itself, and leaves no trace of either.
+"""Runs a step the stock way and ours, ahead of the step itself, and compares the gradients. Neither leaves a trace.
 
-Each parameter's gradient is read by a hook, which passes zeros on. So whatever accumulates or reduces gradients sees a
-few more micro-batches that add nothing. The hook keeps a random projection, and no copy.
+What rounding explains is measured too: the stock step runs once more, with the last bits of its embeddings changed.
 """
 
-import copy
 import math
 import random
-import re
 import sys
 import time
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from centrifuge._runtime import private
-from centrifuge._runtime.inputs import without_autocast
-from centrifuge._runtime.sharding import has_other_ranks, local
-from centrifuge._runtime.swapping import all_swapped
-from centrifuge._training.model import sharing
-from centrifuge._training.packing.probe import random_state
+from centrifuge._hf.wrapper import Hook
+from centrifuge._runtime.sharding import has_other_ranks
+from centrifuge._runtime.snapshot import Snapshot
+from centrifuge._runtime.swapping import all_swapped, swapped
+from centrifuge._training.model.noise import noise_settings
+from centrifuge._training.packing.arguments import mapped, tensors_in
+from centrifuge._training.packing.trials import random_state
+from centrifuge._training.trainers.sketches import Sketch, sketching, summed_over_ranks
 
-_PROJECTIONS = 16
-_NOISE = re.compile("drop|jitter|neftune_noise")  # in the name of a module's attribute
-# The relative difference that rounding may make. A GPU may compute fp32 as TF32, and in 16 bits experts change places.
-_ROUNDING = {"fp32": 1e-3, "fp32 on a GPU": 2e-2, "16 bits": 0.2}
+_TIMES_THE_NOISE = 4
+# In fp32 the noise is so small that a sum in another order may exceed it. So these shares are always allowed: of the
+# gradient of that kind of parameter, and of the whole gradient.
+_OF_THE_KIND, _OF_THE_WHOLE = 1e-3, 1e-5
+_SECOND_OPINIONS = 2  # more draws of the noise before a run is stopped, as a token that changes its expert is rare
 
 
-class _Projections:
-    """Random projections of each gradient, summed over the backward passes.
+class Runs(NamedTuple):
+    """Each takes a step's micro-batches through the trainer's own step and callbacks."""
 
-    Their norms are the gradients', in expectation.
-    """
+    stock: Callable[[], None]  # as the loader gave them
+    warm_up: Callable[[], None]  # enough of ours for what happens once, such as probing and compiling
+    ours: Callable[[], None]
 
-    def __init__(self, model: nn.Module, stack: ExitStack) -> None:
-        self.sums: dict[str, Tensor] = {}
-        self._hooked: dict[int, Tensor] = {}
-        self._stack = stack
-        self._hook(model, "")
-        for name, module in model.named_modules():  # FSDP computes with other parameters than it holds at rest
-            if isinstance(module, private.loaded("torch.distributed.fsdp", "FSDPModule")):
-                stack.enter_context(module.register_forward_pre_hook(lambda x, _, name=name: self._hook(x, name)))
 
-    def _hook(self, module: nn.Module, prefix: str) -> None:
-        for name, p in module.named_parameters(prefix):
-            if p.requires_grad and id(p) not in self._hooked:
-                self._hooked[id(p)] = p
-                self._stack.enter_context(p.register_hook(lambda gradient, name=name: self._add(name, gradient)))
+class _Result(NamedTuple):
+    sketch: Sketch
+    seconds: float
+    has_drawn: bool  # random numbers, on any rank
+    has_filtered: bool
 
-    def _add(self, name: str, gradient: Tensor) -> Tensor:
-        x = local(gradient).to_dense().float()
-        if x.dim() > 1 and len(x := x.flatten(0, -2)) > _PROJECTIONS:
-            generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
-            signs = torch.randint(2, (_PROJECTIONS, len(x)), generator=generator) * 2 - 1
-            with without_autocast(x.device):
-                x = signs.to(x) @ x / _PROJECTIONS**0.5
-        self.sums[name] = self.sums.get(name, 0) + x
-        return torch.zeros_like(gradient)
 
-    def take(self) -> dict[str, Tensor]:
-        found, self.sums = self.sums, {}
-        return found
+@contextmanager
+def _idle_optimizers() -> Iterator[None]:
+    """Any optimizer that steps meanwhile finds no parameters."""
+    hidden: dict[torch.optim.Optimizer, list[Any]] = {}
+
+    def hide(optimizer: torch.optim.Optimizer, *_: object) -> None:
+        hidden.setdefault(optimizer, optimizer.param_groups)
+        optimizer.param_groups = [group | {"params": []} for group in optimizer.param_groups]
+
+    def show(optimizer: torch.optim.Optimizer, *_: object) -> None:
+        optimizer.param_groups = hidden[optimizer]
+
+    try:
+        with register_optimizer_step_pre_hook(hide), register_optimizer_step_post_hook(show):
+            yield
+    finally:
+        for optimizer in hidden:
+            show(optimizer)
+
+
+def _stateful(trainer: Any) -> list[object]:
+    """The trainer and its callbacks, with the objects of their authors' own classes that they hold."""
+    owners = [trainer, *trainer.callback_handler.callbacks]
+    held = [x for owner in owners for x in vars(owner).values() if type(x).__module__ == type(owner).__module__]
+    found = [*owners, *held, trainer.state, trainer.control, trainer.lr_scheduler]
+    return [x for x in found if hasattr(x, "__dict__")]
 
 
 @contextmanager
 def _without_trace(trainer: Any, patches: list[Any]) -> Iterator[None]:
-    """Leaves the run's state as it was, and turns noise off, as a packed pass draws other numbers than the
-    stock one.
-    """
+    """Leaves the run's state as it was. Noise is off, as a packed pass draws other numbers than the stock one."""
     modules = [module for patch in patches for module in patch.model.modules()]
     with ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng({p.device for p in trainer.model.parameters() if p.is_cuda}))
         stack.callback(random.setstate, random.getstate())
         stack.callback(numpy.random.set_state, numpy.random.get_state())
-        for buffer in (x for module in modules for x in module.buffers(False) if x.dim() < 2 and not x.is_meta):
-            stack.callback(buffer.data.copy_, buffer.clone())  # running statistics
-        noise = (
-            (vars(module), name, 0.0)
-            for module in modules
-            for name, x in list(vars(module).items())
-            if type(x) in (int, float)
-            and x
-            and (_NOISE.search(name) or (name == "p" and "Dropout" in type(module).__name__))
-        )
-        stack.enter_context(all_swapped(noise))
-        counters = {name: x for name, x in vars(trainer).items() if type(x) in (int, float)}
-        logs = {
-            name: x
-            for name, x in vars(trainer).items()
-            if name == "state" or (isinstance(x, dict) and "metric" in name)
-        }
-        stack.enter_context(all_swapped((vars(trainer), *each) for each in (counters | copy.deepcopy(logs)).items()))
+        stack.enter_context(Snapshot([*_stateful(trainer), *modules]))
+        stack.enter_context(all_swapped((*setting, 0.0) for setting in noise_settings(modules)))
+        stack.enter_context(_idle_optimizers())
         for patch in patches:
-            for owner in (patch.history, patch.settings.drop):
+            for owner in (patch.history, patch.settings.drop):  # the warnings stay, so that each comes once
                 stack.enter_context(
                     all_swapped((vars(owner), *x) for x in dict(getattr(owner, "__dict__", {})).items())
                 )
-        gradients = trainer.accelerator  # DeepSpeed would step in the backward
-        stack.callback(setattr, gradients, "sync_gradients", gradients.sync_gradients)
-        gradients.sync_gradients = False
+        accelerator = trainer.accelerator  # DeepSpeed would step in the backward
+        stack.callback(setattr, accelerator, "sync_gradients", accelerator.sync_gradients)
+        accelerator.sync_gradients = False
         yield
 
 
-def _precision(trainer: Any) -> str:
-    dtypes = {p.dtype for p in trainer.model.parameters()}
-    if trainer.args.bf16 or trainer.args.fp16 or not dtypes.isdisjoint((torch.bfloat16, torch.float16)):
-        return "16 bits"
-    return "fp32" if trainer.args.device.type == "cpu" else "fp32 on a GPU"
+def _rounding_unit(x: Tensor) -> float:
+    """Of the products that x goes into."""
+    kind = x.device.type
+    if torch.is_autocast_enabled(kind):
+        return torch.finfo(torch.get_autocast_dtype(kind)).eps
+    uses_tf32 = x.is_cuda and x.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return torch.finfo(torch.float16 if uses_tf32 else x.dtype).eps
 
 
-def _verdict(trainer: Any, difference: float, seconds: list[float], is_exact: bool, has_drawn: bool) -> None:
-    bound = _ROUNDING[_precision(trainer)]
-    meaning = "within rounding" if difference <= bound else "beyond rounding"
-    if difference > bound and (has_drawn or not is_exact):
-        meaning = "as it is filtered" if not is_exact else "as the model draws noise that could not be turned off"
-    line = (
-        f"centrifuge: the gradient of step {trainer.state.global_step + 1} differs from the stock model's by "
-        f"{difference:.1e} of its norm, {meaning}. It took {seconds[1]:.3g} s, against {seconds[0]:.3g} s."
-    )
-    if trainer.is_world_process_zero():
-        print(line, file=sys.stderr, flush=True)
-    if not difference <= bound and is_exact and not has_drawn:
-        raise RuntimeError(
-            f"Centrifuge's gradient should be the stock model's, and differs by {difference:.1e} of its norm, where "
-            f"rounding explains {bound:.0e}. No weight has changed. Train without Centrifuge, and please report this."
-        )
+def _change_last_bits(seed: int, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Changes a layer's input as one more rounding would. Every later rounding then falls otherwise."""
+    hidden = tensors_in((args, kwargs))[0]
+    generator = torch.Generator(hidden.device).manual_seed(seed)
+    change = (torch.rand(hidden.shape, generator=generator, device=hidden.device) - 0.5) * _rounding_unit(hidden)
+    changed = hidden + (hidden.detach() * change).to(hidden.dtype)
+    return mapped((args, kwargs), lambda x: changed if x is hidden else x)
 
 
-def verify(trainer: Any, patches: list[Any], batches: list[Any], train_on: Callable[[Any], object]) -> bool:
-    """False if stock's gradient is zero or has overflowed, so that a later step must tell. All ranks must call it."""
-    device, seconds, sums = trainer.args.device, [], []
-    if any(
-        isinstance(x, private.loaded("torch.distributed.fsdp", "FullyShardedDataParallel"))
-        for x in trainer.model.modules()
-    ):
-        raise NotImplementedError(
-            "Centrifuge cannot verify under FSDP1, which hides the parameters; use fsdp_version 2."
-        )
+def _on_any_rank(flag: bool, device: torch.device) -> bool:
+    total = torch.tensor(float(flag), device=device)
+    if has_other_ranks():
+        torch.distributed.all_reduce(total)
+    return bool(total)
+
+
+def _run(trainer: Any, patches: list[Any], step: Callable[[], None]) -> _Result:
+    device, history = trainer.args.device, patches[0].history
 
     def now() -> float:
         if device.type == "cuda":
             torch.cuda.synchronize(device)
         return time.perf_counter()
 
-    def ours(batches: list[Any]) -> None:
-        caching = [patch for patch in patches if patch.settings.caches_prefixes]
-        accumulation = sharing.plan(batches, caching, False) if caching else None
-        for batch in batches:
-            with ExitStack() if accumulation is None else sharing.turn(accumulation):
-                train_on(copy.copy(batch))
+    with _without_trace(trainer, patches), swapped(vars(history), "has_filtered", False):
+        with sketching(trainer.model) as sketch:
+            before, start = random_state(device), now()
+            step()
+            seconds = now() - start
+        has_drawn = _on_any_rank(not all(map(torch.equal, before, random_state(device))), device)
+        return _Result(summed_over_ranks(sketch), seconds, has_drawn, _on_any_rank(history.has_filtered, device))
 
-    def stock(batches: list[Any]) -> None:
-        with ExitStack() as stack:
-            for patch in patches:
-                stack.enter_context(patch.bypassed())
-            for batch in batches:
-                train_on(copy.copy(batch))
 
-    with _without_trace(trainer, patches), ExitStack() as hooks:
-        projections, before = _Projections(trainer.model, hooks), random_state(device)
-        patches[0].history.has_filtered = False
-        for way in (stock, ours):
-            way(batches[:1])  # what runs once, such as compiling, is not timed
-            projections.take()
-            start = now()
-            way(batches)
-            seconds.append(now() - start)
-            sums.append(projections.take())
-            if way is stock:
-                has_drawn = not all(map(torch.equal, before, random_state(device)))
-        is_exact = not patches[0].history.has_filtered
+def _run_stock(trainer: Any, patches: list[Any], runs: Runs, noise_seed: int | None = None) -> _Result:
+    def hook(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        assert noise_seed is not None
+        return _change_last_bits(noise_seed, args, kwargs)
+
+    with ExitStack() as stack:
+        for patch in patches:
+            stack.enter_context(patch.bypassed())
+            if noise_seed is not None:
+                stack.enter_context(next(iter(patch.layers)).register_forward_pre_hook(Hook(hook), with_kwargs=True))
+        return _run(trainer, patches, runs.stock)
+
+
+def _distances(a: Sketch, b: Sketch) -> dict[str, float]:
     zero = torch.zeros(())
-    gaps = [sums[1].get(name, zero) - sums[0].get(name, zero) for name in sums[0] | sums[1]]
-    squares = [sum(float(x.square().sum()) for x in each) for each in (gaps, list(sums[0].values()))]
-    totals = torch.tensor([*squares, float(has_drawn)], device=device)
-    if has_other_ranks():
-        torch.distributed.all_reduce(totals)
-    gap, norm, draws = totals.tolist()
-    if 0 < norm < math.inf:
-        _verdict(trainer, math.sqrt(gap / norm), seconds, is_exact, bool(draws))
-    return 0 < norm < math.inf
+    return {kind: float(torch.dist(a.get(kind, zero).double(), b.get(kind, zero).double())) for kind in a | b}
+
+
+class Comparison(NamedTuple):
+    """Norms, for each kind of parameter."""
+
+    stock: dict[str, float]  # of its gradient
+    difference: dict[str, float]  # of ours from that
+    noise: dict[str, float]  # of the difference that rounding makes in the stock model
+
+    def share(self, norms: dict[str, float]) -> float:
+        """Of the whole stock gradient."""
+        return math.hypot(*norms.values()) / math.hypot(*self.stock.values())
+
+    def limit(self, kind: str) -> float:
+        always = _OF_THE_KIND * self.stock.get(kind, 0) + _OF_THE_WHOLE * math.hypot(*self.stock.values())
+        return _TIMES_THE_NOISE * self.noise.get(kind, 0) + always
+
+    def furthest_beyond_its_limit(self) -> str | None:
+        beyond = [kind for kind, x in self.difference.items() if not x <= self.limit(kind)]
+        return max(beyond, key=lambda kind: self.difference[kind] / self.limit(kind), default=None)
+
+
+def _excuse(patch: Any, stock: _Result, ours: _Result) -> str | None:
+    """Why the gradients may differ beyond rounding."""
+    if ours.has_filtered:
+        return "as it is filtered"
+    if patch.history.uses_fp8:
+        return "as fp8 rounds packed rows otherwise"
+    return "as the step draws noise that could not be turned off" if stock.has_drawn else None
+
+
+def _report(trainer: Any, comparison: Comparison, stock: _Result, ours: _Result, excuse: str | None) -> None:
+    kind, step = comparison.furthest_beyond_its_limit(), trainer.state.global_step + 1
+    meaning = "within rounding" if kind is None else excuse or "beyond rounding"
+    if trainer.is_world_process_zero():
+        print(
+            f"centrifuge: the gradient of step {step} differs from the stock model's by "
+            f"{comparison.share(comparison.difference):.1e} of its norm, {meaning}. "
+            f"The stock model's own rounding noise is {comparison.share(comparison.noise):.1e}. "
+            f"Step {step} took {ours.seconds:.3g} s with Centrifuge, and {stock.seconds:.3g} s without.",
+            file=sys.stderr,
+            flush=True,
+        )
+    if kind is not None and excuse is None:
+        times = comparison.difference[kind] / comparison.limit(kind)
+        raise RuntimeError(
+            f"Centrifuge's gradient should be the stock model's. For {kind}, it differs by {times:.3g} times what "
+            "rounding explains. No weight has changed. Train without Centrifuge, and please report this."
+        )
+
+
+def verify(trainer: Any, patches: list[Any], runs: Runs) -> bool:
+    """False if stock's gradient is zero or has overflowed, so that a later step must tell. All ranks must call it."""
+    noisy = _run_stock(trainer, patches, runs, noise_seed=0)  # first, so that the timed run is warm
+    stock = _run_stock(trainer, patches, runs)
+    norms, noise = _distances(stock.sketch, {}), _distances(noisy.sketch, stock.sketch)
+    if not (0 < sum(norms.values()) < math.inf and math.isfinite(sum(noise.values()))):
+        return False
+    _run(trainer, patches, runs.warm_up)
+    ours = _run(trainer, patches, runs.ours)
+    comparison = Comparison(norms, _distances(ours.sketch, stock.sketch), noise)
+    excuse = _excuse(patches[0], stock, ours)
+    for seed in range(1, 1 + _SECOND_OPINIONS):
+        if excuse or comparison.furthest_beyond_its_limit() is None:
+            break
+        for kind, x in _distances(_run_stock(trainer, patches, runs, seed).sketch, stock.sketch).items():
+            noise[kind] = max(noise.get(kind, 0), x)
+    _report(trainer, comparison, stock, ours, excuse)
+    return True

@@ -39,6 +39,7 @@ class RunCallback(TrainerCallback):
             return
         from centrifuge import patch
         from centrifuge._hf.wrapper import TRAINING, patch_of
+        from centrifuge._training.trainers.record import exactness
 
         self.is_due = False
         if (found := patch_of(model, TRAINING)) is None:
@@ -48,8 +49,8 @@ class RunCallback(TrainerCallback):
             if _settings["check_recomputation"]:
                 found.configure(dataclasses.replace(found.settings, check_recomputation=True))
         found.reports, found.verifies = True, found.verifies or _verifies
-        drop, is_masked = found.settings.drop, callable(found.settings.select)
-        said += f". With drop={drop}, the gradient is approximate" if drop or is_masked else ". The gradient is exact"
+        subject = f"With drop={found.settings.drop}, the gradient" if found.settings.may_drop_rows else "The gradient"
+        said += f". {subject} is {exactness(found)}"
         with contextlib.suppress(FileNotFoundError):  # this process has outlived the command, or is on another machine
             _trained.touch()
         if state.is_world_process_zero:

@@ -14,6 +14,7 @@ from centrifuge._training.filtering.replay.tape import Func, Gemm, Record, Repla
 from centrifuge._training.ops.rows import Rows
 from centrifuge._training.packing import probe
 from centrifuge._training.packing.arguments import output_rows
+from centrifuge._training.packing.trials import random_state
 
 _PROBE_ROWS = 32
 
@@ -84,14 +85,14 @@ def check(
         torch.random.fork_rng([device] if device.type == "cuda" else []),
         torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x),  # hides it from outer hooks
     ):
-        before = probe.random_state(device)
+        before = random_state(device)
         try:
             replayed, _ = call.replay(probes, records, rows, functools.partial(_Checker, pairs))
         except torch.OutOfMemoryError:
             raise
         except probe.FAULTS as error:
             raise ReplayError(f"it fails when given only some of its rows ({error})") from error
-        if not all(map(torch.equal, before, probe.random_state(device))):
+        if not all(map(torch.equal, before, random_state(device))):
             raise ReplayError("it draws random numbers in a way that cannot be recorded; use F.dropout")
         pairs.extend(zip(replayed, (rows.gather(output_rows(y.detach(), call.shape)) for y in outputs), strict=True))
         if _differs(pairs, probe.tolerance([x for _, x in pairs], device, 1e-4)):

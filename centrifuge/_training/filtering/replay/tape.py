@@ -22,7 +22,7 @@ from centrifuge._training.filtering.replay.plan.script import Script
 from centrifuge._training.filtering.replay.routing import INDEXING, Routing
 from centrifuge._training.ops.passes import Attention
 from centrifuge._training.packing.arguments import NotRowWise
-from centrifuge._training.packing.probe import DRAWS
+from centrifuge._training.packing.trials import DRAWS
 
 Func = Callable[..., Any]
 BOF4 = TapeHook
