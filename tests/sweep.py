@@ -41,15 +41,26 @@ def _losses(*models, **inputs):
         yield loss.detach()
 
 
+def assert_no_memory(stock):
+    """A trainer's micro-batches may change places only as the models of transformers carry nothing between passes."""
+    fresh, batch = copy.deepcopy(stock), {"input_ids": tokens(2), "labels": tokens(2)}
+    (first,) = _losses(fresh, **batch)
+    list(_losses(fresh, **{name: tokens(2, 40, 2) for name in batch}))
+    torch.testing.assert_close(*_losses(fresh, **batch), first, rtol=1e-6, atol=0)
+
+
 def training(stock):
     """Exact against the stock model, and filtered against the oracle."""
+    assert_no_memory(stock)
     model = centrifuge.patch(copy.deepcopy(stock), 0)
     for inputs in (left_padded(), grouped()):
         torch.testing.assert_close(*_losses(model, stock, **inputs), rtol=1e-5, atol=0)
         assert gradient_error(model, stock) < 1e-3
     saves = centrifuge.last_step(model).rows["padding"] or centrifuge.last_step(model).rows["shared"]
     try:
-        assert mixer_oracle(centrifuge.patch(model, 0.5), stock, **grouped()) < 1e-3
+        for size in (1, 2, 3, 4):  # the probe's own shapes must not matter, so each size meets a new patch
+            model = centrifuge.patch(centrifuge.unpatch(model), 0.5)
+            assert mixer_oracle(model, stock, **{name: x[:size] for name, x in grouped().items()}) < 1e-3
     except NotImplementedError:
         if not saves:
             raise
@@ -97,7 +108,6 @@ CAUSES = {
     "attention mask itself": "it reads its mask",
     "computed its loss without": "with `labels`, it has its own loss",
     "found no decoder layers": "needs `layers=`",
-    "fails when given only some of its rows": "a layer needs all rows",
 }
 
 

@@ -17,6 +17,7 @@ _DATA = bool, int, float, str, type(None), tuple, Tensor, *_CONTAINERS
 _DEPTH = 3  # of containers within each other
 _LONGEST = 4096  # the items of a longer container, such as a data set, are not looked into
 _LARGEST = 2**20  # elements. A larger tensor is a weight or a table, and no running statistic
+_LARGEST_FROZEN = 2**14  # likewise for a parameter
 
 
 class Assignment(NamedTuple):
@@ -62,7 +63,7 @@ class Snapshot:
         if isinstance(owner, nn.Module):
             structure = private.parameters_of(owner), private.children_of(owner)
             for p in private.parameters_of(owner).values():
-                if p is not None and not p.requires_grad and p.is_floating_point():
+                if p is not None and not p.requires_grad and p.is_floating_point() and p.numel() <= _LARGEST_FROZEN:
                     self._add_tensor(p)
         for x in table.values():
             if not any(x is each for each in structure):
@@ -103,7 +104,11 @@ class Snapshot:
 
     def has_written(self) -> bool:
         """Whether a tensor has been written to in place, even with the values that it had."""
-        has_new_version = any(private.version_of(x) != version for x, version, _ in self._tensors.values())
+        has_new_version = any(
+            private.version_of(x) != version
+            for x, version, _ in self._tensors.values()
+            if not isinstance(x, nn.Parameter)  # a parametrization that comes and goes gives it a new one
+        )
         return has_new_version or any(True for _ in self._overwritten())
 
     def assignments(self) -> list[Assignment]:

@@ -4,7 +4,7 @@ import pytest
 import sweep
 import transformers
 
-SAMPLE = "qwen3_next", "gemma4_text", "falcon", "doge", "bart", "ctrl", "zaya", "recurrent_gemma"
+SAMPLE = "qwen3_next", "gemma4_text", "falcon", "doge", "bart", "ctrl", "zaya", "recurrent_gemma", "deepseek_v32"
 LINES = [line.strip("| ").split(" | ") for line in sweep.PAGE.read_text().partition(sweep.START)[2].splitlines()]
 TABLE = {kind.strip("`"): row for kinds, *row in LINES if row and kinds[0] == "`" for kind in kinds.split(", ")}
 

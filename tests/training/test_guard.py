@@ -1,9 +1,11 @@
 """What cannot be replayed is refused, by name."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
-from models import CACHE, build, gradients, tokens
+from models import CACHE, build, gradients, mixer_oracle, tokens
 from torch import nn
 from transformers import DynamicCache
 
@@ -38,7 +40,6 @@ def with_activation(function):
         (lambda x: x - x.mean(0), "mixes tokens"),
         (lambda x: x + x.detach().cumsum(1), "depends on the other tokens"),
         (lambda x: x * torch.arange(x.shape[1]).to(x)[:, None], "positions from its input's length"),
-        (lambda x: x.view(3, 24, 96), "fails when given only some of its rows"),
         (lambda x: x * torch.rand(len(x), 1, 1).to(x), "random numbers of shape"),
         (lambda x: F.alpha_dropout(x, 1e-9, True), "random numbers in a way"),
         (lambda x: x * OUTSIDE.to(x), "neither its argument nor its own parameter"),
@@ -52,6 +53,12 @@ def test_a_layer_that_is_not_token_wise(function, reason, dtype):
             model(tokens(), labels=tokens())
     assert model.config._attn_implementation == "sdpa"
     centrifuge.unpatch(model)(tokens(), labels=tokens()).loss.backward()
+
+
+def test_a_layer_that_takes_only_the_batchs_shape_runs_in_parts():
+    model = with_activation(lambda x: x.view(3, 24, 96))
+    assert mixer_oracle(model, centrifuge.unpatch(copy.deepcopy(model)), tokens(), input_ids=tokens()) < 1e-4
+    assert centrifuge.last_step(model).rows["dropped"] > 30
 
 
 def test_one_token_is_enough_to_probe_with():

@@ -14,6 +14,7 @@ import torch
 from meddling import ACTS, BetweenMicroBatches, ClampingByHooks, acting_after_each_backward
 from micro_batches import cached_rows, completions, own_loss
 from models import build, gradient_error, pair, tokens
+from torch.nn.utils import parameters_to_vector
 from trainers import assert_same_update, base_of, logged, trainer_of, update_of
 from transformers import Trainer, TrainerCallback
 
@@ -82,6 +83,29 @@ def test_a_subclass_that_starts_to_use_it_later_is_stopped(act, tmp_path):
         trainer.train()
 
 
+@pytest.mark.parametrize("way", ["autograd.grad", "one backward for all", "noise on the weights"])
+def test_a_subclass_with_a_step_of_its_own(way, tmp_path):
+    class Own(Trainer):
+        total = 0
+
+        def training_step(self, model, inputs, items):
+            loss, parameters = self.compute_loss(model, inputs, num_items_in_batch=items), [*model.parameters()]
+            if way == "autograd.grad":
+                self.total += parameters_to_vector(torch.autograd.grad(loss, parameters))
+            elif way == "one backward for all":
+                self.total += loss
+            else:
+                loss.backward()
+                model.model.layers[0].mlp.up_proj.weight.data += 0.01
+            if self.accelerator.sync_gradients and way != "noise on the weights":
+                total, self.total = self.total, 0
+                (total if total.dim() == 0 else parameters_to_vector(parameters) @ total).backward()
+            return loss.detach()
+
+    _, messages = compared("Trainer", tmp_path, parts=lambda: {"kind": Own})
+    assert_one_warning(messages, r"Own\.training_step uses the gradient or the weights")
+
+
 def test_a_subclass_that_clears_the_gradient_later(tmp_path):
     kind = acting_after_each_backward(Trainer, torch.nn.Module.zero_grad, first_step=1)
     compared("Trainer", tmp_path, parts=lambda: {"kind": kind}, data=samples(*completions(8)))
@@ -109,9 +133,8 @@ def test_a_subclass_that_changes_nothing_in_the_step_keeps_every_saving(tmp_path
         def log(self, *args, **kwargs):
             super().log(*args, **kwargs)
 
-    ours, messages = compared("Trainer", tmp_path, parts=lambda: {"kind": Logging})
-    assert (logged(ours, "rows/computed"), messages) == ([1, 1], [])  # a pair's prefix is computed for both
-    assert ours.state.log_history[0]["rows/cached"] == 0
+    ours, messages = compared("Trainer", tmp_path, parts=lambda: {"kind": Logging}, gradient_accumulation_steps=8)
+    assert (logged(ours, "rows/cached"), messages) == ([pytest.approx(4 / 9)] * 2, [])
 
 
 PAIRS = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4}

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 import pickle
 import random
 
@@ -11,6 +12,7 @@ from backends import Ops
 from faults import Flip
 from micro_batches import accumulate, completions
 from models import build, checkpointed, gradient_error, grouped, tokens
+from plain_model import Block, Net
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.utils.checkpoint import create_selective_checkpoint_contexts
 from trainers import assert_same_update, trainer_of, update_of
@@ -40,6 +42,24 @@ KINDS = {
 
 def checked(model):
     return centrifuge.patch(model, check_recomputation=True), torch.optim.SGD(model.parameters(), 0.0)
+
+
+@pytest.mark.parametrize("order", ["at once", "later"])
+def test_a_model_of_ones_own(order):
+    model = Net()
+    flip = Flip(model.blocks[1].out)
+    for i, block in enumerate(model.blocks):
+        model.blocks[i] = checkpoint_wrapper(block)
+    if order == "later":
+        centrifuge.patch(model, layers=Block)
+    centrifuge.patch(model, layers=Block, check_recomputation=True)
+    optimizer = torch.optim.SGD(model.parameters(), 0.0)
+    model(tokens(), tokens()).backward()
+    optimizer.step()
+    loss, flip.countdown = model(tokens(), tokens()), 1
+    loss.backward()
+    with pytest.raises(RuntimeError, match=r"blocks\.1.*gave another output"):
+        optimizer.step()
 
 
 def step(model, optimizer, between=lambda: None):
@@ -156,8 +176,8 @@ def test_the_only_wait_is_before_the_optimizer():
 def test_a_kernel_that_is_not_deterministic_is_refused_at_the_start():
     model = checkpointed(build())
     norm = model.model.layers[0].input_layernorm
-    stock, noise = norm.forward, random.Random(0)
-    norm.forward = lambda x: stock(x) * (1 + 1e-6 * noise.random())
+    stock, noise = norm.forward, itertools.cycle((0, 1e-6))
+    norm.forward = lambda x: stock(x) * (1 + next(noise))
     with pytest.raises(NotImplementedError, match=r"layers\.0 .*first step.*not deterministic"):
         step(*checked(model))
 

@@ -68,7 +68,7 @@ def lose_a_quarter(monkeypatch):
     def backward(ctx, gradient):
         return (gradient + 0.75 * ctx.owed.index_select(0, ctx.slots)).to(gradient.dtype), None, None
 
-    monkeypatch.setattr(cache._AddOwedGradient, "backward", staticmethod(backward))
+    monkeypatch.setattr(cache.AddOwedGradient, "backward", staticmethod(backward))
 
 
 def in_16_bits(way, folder, seed=1):

@@ -1,7 +1,7 @@
 """Tries a unit on other rows than a call's, before it is trusted with packed ones."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from centrifuge._hf.masks import MaskRead
 from centrifuge._runtime import private
 from centrifuge._runtime.sharding import map_rows
-from centrifuge._runtime.snapshot import Snapshot
 from centrifuge._runtime.swapping import swapped
 from centrifuge._training.model import stacks
 from centrifuge._training.model.attention import OwnAttention, ProbeMask
@@ -18,7 +17,6 @@ from centrifuge._training.model.units import Code, Restart, Unit
 from centrifuge._training.packing import probe
 from centrifuge._training.packing.arguments import NeedsParts, NotRowWise, Unsupported, tensors_in, writes_to
 from centrifuge._training.packing.packer import Packed
-from centrifuge._training.packing.trials import isolated
 
 if TYPE_CHECKING:
     from centrifuge._training.model.running import Running
@@ -119,10 +117,7 @@ def check(now: "Running", unit: Unit, modules: list[nn.Module], forward: Code, p
             unit.findings = probe.check(trial, modules, hidden.device, tried, crowd, not in_step)
     except probe.NeedsEveryRow as reason:
         _give_every_row(now, unit, reason)
-    except NotRowWise as reason:
-        if isinstance(reason, probe.Fails) and unit.kind == "layer" and not in_step:
-            with alone(now, unit.chain, modules):
-                _try_the_batch(trial, modules, packed.packing.source)
+    except NotRowWise:
         if is_new or tried == probe.SHORT or now.step.filters:
             raise
         unit.too_long = length
@@ -131,13 +126,6 @@ def check(now: "Running", unit: Unit, modules: list[nn.Module], forward: Code, p
     unit.largest_crowd = max(unit.largest_crowd, crowd)
     if unit.findings.uses_fp8:
         now.step.history.note_fp8()
-
-
-@torch.no_grad()
-def _try_the_batch(trial: probe.Trial, modules: list[nn.Module], rows: Tensor) -> None:
-    """Lets a layer that fails in the probe's shapes reach its attention, which may show that it cannot be ours."""
-    with suppress(*probe.FAULTS), isolated(rows.device), Snapshot(modules):
-        trial(torch.stack((rows, rows)))
 
 
 def check_causal(now: "Running", unit: Unit, modules: list[nn.Module], forward: Code, given: Any, axis: int) -> None:

@@ -27,6 +27,7 @@ from centrifuge._training.packing.arguments import NeedsParts, NotRowWise, Unsup
 from centrifuge._training.packing.hooks import hooked_among
 from centrifuge._training.packing.lazy import LazyBatch, whole
 from centrifuge._training.packing.packer import Packed, Packer
+from centrifuge._training.packing.probe import Fails
 from centrifuge._training.packing.rows import Packing, Subset
 from centrifuge._training.packing.trials import random_rewinder
 
@@ -278,7 +279,8 @@ class Running:
                     if self.gathers:
                         raise Restart from None
                 except NotRowWise as reason:
-                    if self.step.filters and str(reason) != OWN_MASK:
+                    needs_the_batch = isinstance(reason, Fails) or str(reason) == OWN_MASK
+                    if self.step.filters and not needs_the_batch:
                         raise
                     unit.mixes, unit.in_parts, unit.why = True, True, str(reason)
                     if not layout.mixes:

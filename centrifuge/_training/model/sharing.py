@@ -64,6 +64,9 @@ class Sharing:
         if self.accumulation is None or self.accumulation.is_over:
             return None
         self.accumulation.before_pass(self)
+        if self.accumulation.only_watches:
+            found = switches.weights(self.accumulation.parameters[self], self.is_sharded)
+            self.accumulation.saw_use |= found != self.accumulation.first_weights.setdefault(self, found)
         return self.accumulation.call(self, torch.is_grad_enabled())
 
     def _check_debt(self, cache: PrefixCache) -> bool:

@@ -38,7 +38,8 @@ class Accumulation:
         self.caches: dict[tuple[Call, Plan], PrefixCache] = {}
         self.holds_gradient = True  # or else only passes with no gradient use a cache
         self.only_watches = False  # nothing is held, to see whether the gradients are left alone
-        self.saw_use = False  # of a gradient, while it only watched
+        self.saw_use = False  # of the gradients or the weights, or another backward than a plain one in its turn
+        self.first_weights: dict[Hashable, object] = {}  # a sample of each model's, while it only watches
         self.is_over = self.advances_itself = False  # after each pass, where those have no backward
         self._passes = Counter[tuple[Hashable, bool]]()
         self._hook: Any = None
@@ -117,13 +118,18 @@ class Accumulation:
             self._watches[model].cover()
         for x in outputs:
             if x.requires_grad:
-                x.register_hook(functools.partial(self._before_backward, model))
+                x.register_hook(functools.partial(self._before_backward, model, self.turn))
 
-    def _before_backward(self, model: Hashable, _: Tensor) -> None:
-        if self.is_over or self._backwards.get(model) == private.backward_pass():
+    def _before_backward(self, model: Hashable, turn: int, _: Tensor) -> None:
+        if self._backwards.get(model) == private.backward_pass():
             return
         watch = self._watches[model]
-        if not watch.is_fsdp1 and self._change(model) is not Change.NONE:  # FSDP1 has moved them by now
+        if turn != self.turn or not private.accumulates_into_leaves():
+            self.saw_use = True
+        if self.is_over:
+            return
+        # The head's backward has run by now, and would show on gradients that are not covered.
+        if watch.is_covered and self._change(model) is not Change.NONE:
             if self._owes(model):
                 raise RuntimeError(f"The model's gradients were changed {_WHILE_OWED}. {TURN_OFF}")
             self.saw_use = True
@@ -133,7 +139,7 @@ class Accumulation:
         private.after_backward(lambda: private.after_backward(finish))  # after those of DDP and FSDP
 
     def _after_backward(self, model: Hashable) -> None:
-        del self._backwards[model]
+        self._backwards.pop(model, None)
         if self._owes(model) or (self.only_watches and self.turn < self.turns - 1):
             self._watches[model].start()
 

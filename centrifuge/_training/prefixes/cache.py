@@ -35,7 +35,7 @@ def read(table: Table, learns: bool) -> Tensor:
     return _Read.apply(table.values.new_empty(0).requires_grad_(learns and table.owed is not None), table)
 
 
-class _AddOwedGradient(torch.autograd.Function):
+class AddOwedGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, owed: Tensor, slots: Tensor) -> Tensor:
         ctx.owed, ctx.slots = owed, slots  # not saved, as offloading would copy it
@@ -56,7 +56,7 @@ class Merge(NamedTuple):
     paid: Tensor  # for each of the rows, the slot whose gradient it pays, or 0
 
     def __call__(self, x: Tensor) -> Tensor:
-        x = x if self.owed is None else _AddOwedGradient.apply(x, self.owed, self.paid)
+        x = x if self.owed is None else AddOwedGradient.apply(x, self.owed, self.paid)
         return self.values.index_select(0, self.slots).to(x.dtype).index_put_((self.rows,), x)  # which saves no x
 
 

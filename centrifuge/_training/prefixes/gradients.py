@@ -89,6 +89,9 @@ class _Cover(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if hasattr(func, "overloadpacket"):  # a dispatch mode, such as a FLOP counter, passes on a call from C++
+            return cls.__torch_dispatch__(func, types, args, kwargs)
+
         def used(cover: _Cover) -> Tensor:
             if func not in _METADATA:
                 cover.on_use()
@@ -129,14 +132,15 @@ class GradientWatch:
 
     def __init__(self, parameters: list[nn.Parameter], on_use: Callable[[], None]) -> None:
         self.parameters, self._on_use = parameters, on_use
-        self.is_fsdp1 = any(map(private.is_flattened, parameters))
+        self.is_covered = False
+        self._is_fsdp1 = any(map(private.is_flattened, parameters))
         self._marks: list[_Mark] = []
 
     def start(self) -> None:
         self.stop()
         for p in self.parameters:
             if (gradient := p.grad) is not None and not isinstance(gradient, _Incomplete):
-                cover = None if self.is_fsdp1 else self._cover_for(gradient)
+                cover = None if self._is_fsdp1 else self._cover_for(gradient)
                 self._marks.append(_Mark(p, gradient, private.version_of(gradient), cover))
         self.cover()
 
@@ -146,11 +150,13 @@ class GradientWatch:
         return cover
 
     def cover(self) -> None:
+        self.is_covered = not self._is_fsdp1
         for p, gradient, _, cover in self._marks:
             if cover is not None and p.grad is gradient:
                 p.grad = cover
 
     def uncover(self) -> None:
+        self.is_covered = False
         for p, gradient, _, cover in self._marks:
             if cover is not None and p.grad is cover:
                 p.grad = gradient
@@ -173,5 +179,6 @@ class GradientWatch:
         self._marks = []
 
     def are_all_zero(self) -> bool:
-        """This waits for the device."""
-        return not any(p.grad is not None and local(p.grad).any() for p in self.parameters)
+        """False if there are none to look at. This waits for the device."""
+        found = [p.grad for p in self.parameters if p.grad is not None]
+        return bool(self.parameters) and not any(isinstance(x, _Incomplete) or local(x).any() for x in found)

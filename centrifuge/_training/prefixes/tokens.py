@@ -51,7 +51,7 @@ def _read(ids: object, mask: object = None, positions: object = None, *others: o
     counted = (torch.as_tensor(positions).cpu().long() if is_given else column).expand(ids.shape)
     jumps = (counted.roll(1, 1) + 1 != counted) & (mask is None)
     real = torch.ones_like(jumps) if mask is None else mask.cpu() != 0
-    digest: Any = 0
+    digest: Any = ((mask is not None) + 2 * is_given) << 60  # a cache holds the inputs that it was computed from
     for x in others:
         if isinstance(x, Tensor) and x.shape == ids.shape and not x.is_floating_point():
             digest = (digest + x.cpu().long().numpy()) * _MIXER

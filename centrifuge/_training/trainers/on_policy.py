@@ -13,15 +13,17 @@ from centrifuge._runtime import private
 from centrifuge._runtime.private import modules_of
 from centrifuge._training import provenance
 from centrifuge._training.model.noise import noise_settings
+from centrifuge._training.model.order import rotary_limits
 
 
 class OldPolicy:
-    """`is_safe` says that the trainer's loss is TRL's own."""
+    """It acts only where the stock model's two passes would give the same values."""
 
-    def __init__(self, trainer: Any, is_safe: bool) -> None:
+    def __init__(self, trainer: Any, config: Any) -> None:
         scoring = getattr(trainer, private.TRL_GENERATE, None)
         self.trainer = trainer
-        self._is_trls = is_safe and all(home.startswith("trl.") for home in provenance.homes(scoring))
+        is_trls = all(home.startswith("trl.") for home in provenance.homes(scoring))
+        self._is_possible = is_trls and not any(rotary_limits(config))  # the two passes are padded to other lengths
         self._generated_at: int | None = None  # the optimizer step
         self._is_current = False
         self._batch: dict[str, Any] = {}
@@ -30,9 +32,9 @@ class OldPolicy:
         self._generated_at = self.trainer.state.global_step
 
     def begin_step(self, is_safe: bool) -> None:
-        """`is_safe` says that nothing runs between the micro-batches. With dropout, stock's two passes differ too."""
+        """`is_safe` says that nothing depends on the order of the passes. With dropout, stock's two differ too."""
         is_same_step = self._generated_at == self.trainer.state.global_step
-        is_same_policy = self._is_trls and is_safe and is_same_step
+        is_same_policy = self._is_possible and is_safe and is_same_step
         self._is_current = is_same_policy and not noise_settings(modules_of(self.trainer.model))
 
     def trains_on(self, batch: dict[str, Any]) -> dict[str, Any]:

@@ -41,7 +41,9 @@ def exactness(patch: Patch) -> str:
         return "approximate"
     if _uses_fp8(patch):
         return "the stock model's but for fp8's rounding, which differs on packed rows"
-    return "exact, for another draw of the model's noise" if noise_settings(patch.model.modules()) else "exact"
+    if patch.settings.compact is not False and noise_settings(patch.model.modules()):
+        return "exact, for another draw of the model's dropout"
+    return "exact"
 
 
 def write(folder: Path, settings: Settings, is_exact: bool) -> None:

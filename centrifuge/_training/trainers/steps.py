@@ -48,7 +48,7 @@ class Steps:
         self._turn = ExitStack()  # ends the one that runs
         self._train_on: Callable[[Any], Any] = lambda _: None
         self._is_verifying = False
-        self._old_policy = on_policy.OldPolicy(trainer, is_safe=self._code.may_depend_on_order is None)
+        self._old_policy = on_policy.OldPolicy(trainer, self._patch.config)
         wrappers: dict[str, Callable[..., Any]] = {"training_step": self._train}
         if self.generates:
             wrappers |= {private.TRL_PREPARE: self._prepare, private.TRL_SCORE: self._score}
@@ -117,7 +117,7 @@ class Steps:
             return None
         obstacle = obstacles.holding
         if self._watched is not None and self._watched.used_them:
-            obstacle = obstacle or f"{self._code.may_touch_gradients} uses the gradient between micro-batches"
+            obstacle = obstacle or f"{self._code.may_touch_gradients} uses the gradient or the weights in mid-step"
         accumulation = sharing.plan(batches, patches, obstacle)
         if self._must_watch and accumulation.holds_gradient:
             accumulation.holds_gradient, accumulation.only_watches = False, True
@@ -134,7 +134,7 @@ class Steps:
         if self.generates or len(given) > 1:
             obstacles = safety.obstacles(self.trainer, self._code, given, self._items)
         arranged = self._arranged(given, obstacles) if len(given) > 1 else given
-        self._old_policy.begin_step(is_safe=not obstacles.holding)
+        self._old_policy.begin_step(is_safe=not obstacles.reordering)
         if self._patch.verifies:
             self._verify(given, arranged, obstacles)
         self._queue = deque(arranged)
@@ -149,7 +149,7 @@ class Steps:
         if accumulation is not None and accumulation.only_watches and accumulation.plans:
             history.note(
                 "Centrifuge shared nothing across the micro-batches of one step, to see whether "
-                f"{self._code.may_touch_gradients} uses the gradient between them."
+                f"{self._code.may_touch_gradients} uses the gradient or the weights in mid-step."
             )
         elif self._kept_in_place and not (history.has_warned_of(sharing.AGAIN) or self._patch.is_refused):
             history.warn_of_work(_IN_PLACE, self._kept_in_place, _IN_PLACE)
