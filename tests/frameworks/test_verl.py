@@ -1,16 +1,20 @@
-"""verl's real FSDP2 engine, batching and PPO loss, on two ranks over gloo with no Ray. The ranks run this file."""
+"""verl's real FSDP engines, batching and PPO loss, on two ranks over gloo with no Ray. The ranks run this file."""
 
 import functools
 import json
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 import torch
 import torch.distributed as dist
 from stacks import TORCHRUN, needs, prepare, run
+from torch.distributed.fsdp import _init_utils
+from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 needs("verl")
+PLUGIN = "centrifuge.plugins.verl"
 GROUPS, SIZE, PROMPT, RESPONSE = 4, 8, 96, 16
 
 
@@ -28,19 +32,23 @@ def use_the_cpu():
             pass
 
     set_platform(CPU())
+    torch.cpu.empty_cache = lambda: None
+    _init_utils._check_module_states_for_sync_module_states = lambda *_: None  # FSDP1 expects a GPU for its broadcast
 
 
-def engine_of(plugin):
+def engine_of(plugin, strategy, lora_rank):
     from verl.trainer.config import CheckpointConfig
     from verl.workers.config import FSDPEngineConfig, FSDPOptimizerConfig, HFModelConfig
     from verl.workers.engine import EngineRegistry
     from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead
 
-    model = HFModelConfig(path="model", external_lib=plugin, override_config={"attn_implementation": "sdpa"})
+    torch.manual_seed(0)
+    attention = {"attn_implementation": "sdpa"}
+    model = HFModelConfig(path="model", external_lib=plugin, override_config=attention, lora_rank=lora_rank)
     precision = {"param_dtype": "fp32", "reduce_dtype": "fp32"}
-    fsdp = FSDPEngineConfig(strategy="fsdp2", use_torch_compile=False, mixed_precision=precision, dtype="float32")
+    fsdp = FSDPEngineConfig(strategy=strategy, use_torch_compile=False, mixed_precision=precision, dtype="float32")
     optimizer = FSDPOptimizerConfig(lr=0.1, optimizer="SGD", total_training_steps=10)
-    kind = EngineRegistry.get_engine_cls("language_model", "fsdp2") if plugin else FSDPEngineWithLMHead
+    kind = EngineRegistry.get_engine_cls("language_model", strategy) if plugin else FSDPEngineWithLMHead
     engine = kind(model, fsdp, optimizer, CheckpointConfig(save_contents=["model"]))
     engine.initialize()
     return engine
@@ -81,15 +89,18 @@ class Gemms(TorchDispatchMode):
         return out
 
 
-def results_of(engine, settings, loss_mode):
+def results_of(engine, settings, loss):
     from verl.workers.config import ActorConfig, PolicyLossConfig
     from verl.workers.utils.losses import ppo_loss
 
     def weights():
-        return torch.cat([p.full_tensor().detach().flatten() for p in engine.module.parameters()])
+        """This rank's shards."""
+        shards = [p.to_local() if isinstance(p, DTensor) else p for p in engine.module.parameters()]
+        return torch.cat([x.detach().flatten() for x in shards])
 
+    policy_loss = PolicyLossConfig(loss_mode=loss.mode)
     config = ActorConfig(
-        strategy="fsdp2", rollout_n=SIZE, use_dynamic_bsz=True, policy_loss=PolicyLossConfig(loss_mode=loss_mode)
+        strategy="fsdp2", rollout_n=SIZE, use_dynamic_bsz=True, policy_loss=policy_loss, loss_agg_mode=loss.aggregation
     )
     start = weights()
     for step in range(2):
@@ -103,27 +114,50 @@ def results_of(engine, settings, loss_mode):
     return weights() - start, [x[:-1] for x in scores.unbind()], work.item(), metrics
 
 
+class Loss(NamedTuple):
+    mode: str = "vanilla"
+    aggregation: str = "token-mean"
+
+
+class Case(NamedTuple):
+    settings: dict
+    loss: Loss = Loss()
+    strategy: str = "fsdp2"
+    lora_rank: int = 0
+    moves_samples: bool = True
+
+
+def fixed(size):
+    return {"use_dynamic_bsz": False, "micro_batch_size_per_gpu": size}
+
+
+def dynamic(tokens):
+    return {"use_dynamic_bsz": True, "max_token_len_per_gpu": tokens}
+
+
 CASES = {
-    "one sample a micro-batch": {"use_dynamic_bsz": False, "micro_batch_size_per_gpu": 1},
-    "four samples": {"use_dynamic_bsz": False, "micro_batch_size_per_gpu": 4},
-    "dynamic": {"use_dynamic_bsz": True, "max_token_len_per_gpu": 16384},
-    "dynamic and small": {"use_dynamic_bsz": True, "max_token_len_per_gpu": 400},
-    "padded": {"use_dynamic_bsz": False, "micro_batch_size_per_gpu": 2, "use_remove_padding": False},
-    "a loss by micro-batch": {"use_dynamic_bsz": False, "micro_batch_size_per_gpu": 4},
+    "one sample a micro-batch": Case(fixed(1)),
+    "four samples": Case(fixed(4)),
+    "dynamic": Case(dynamic(16384)),
+    "dynamic and small": Case(dynamic(400)),
+    "padded": Case(fixed(2) | {"use_remove_padding": False}),
+    "a loss by micro-batch": Case(fixed(4), Loss(mode="kl_cov"), moves_samples=False),
+    "a loss over the longest": Case(fixed(4), Loss(aggregation="seq-mean-token-sum-norm"), moves_samples=False),
+    "FSDP1": Case(fixed(1), strategy="fsdp"),
+    "FSDP1 with LoRA": Case(dynamic(16384), strategy="fsdp", lora_rank=4),
 }
 
 
 def compare():
-    found, (stock, ours) = {}, (engine_of(plugin) for plugin in (None, "centrifuge.plugins.verl"))
-    for case, settings in CASES.items():
-        loss_mode = "kl_cov" if case == "a loss by micro-batch" else "vanilla"
-        (want, wanted, theirs, _), (got, scores, work, metrics) = (
-            results_of(x, settings, loss_mode) for x in (stock, ours)
-        )
+    found, engines = {}, functools.cache(engine_of)
+    for name, case in CASES.items():
+        stock, ours = (engines(plugin, case.strategy, case.lora_rank) for plugin in (None, PLUGIN))
+        want, wanted, theirs, _ = results_of(stock, case.settings, case.loss)
+        got, scores, work, metrics = results_of(ours, case.settings, case.loss)
         torch.testing.assert_close(scores, wanted, rtol=1e-4, atol=1e-4)
-        found[case] = {"error": float((got - want).norm() / want.norm()), "work": work / theirs}
-        found[case]["computed"] = metrics["rows/computed"][0]
-    ours.save_checkpoint("checkpoint")
+        found[name] = {"error": float((got - want).norm() / want.norm()), "work": work / theirs}
+        found[name]["computed"] = metrics["rows/computed"][0]
+    engines(PLUGIN, "fsdp2", 0).save_checkpoint("checkpoint")
     Path(f"results-{dist.get_rank()}.json").write_text(json.dumps(found))
 
 
@@ -136,9 +170,10 @@ def folder(tmp_path_factory):
 
 @pytest.mark.parametrize("case", CASES)
 def test_the_update_and_the_log_probabilities_are_stocks(case, folder):
-    result = json.loads((folder / "results-0.json").read_text())[case]
-    assert result["error"] < 1e-4
-    assert (max(result["work"], result["computed"]) <= 0.36) == (case != "a loss by micro-batch")
+    for rank in range(2):
+        result = json.loads((folder / f"results-{rank}.json").read_text())[case]
+        assert result["error"] < 1e-4
+        assert (max(result["work"], result["computed"]) <= 0.36) == CASES[case].moves_samples
 
 
 def test_a_checkpoint_has_the_record(folder):

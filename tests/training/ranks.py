@@ -274,18 +274,44 @@ def torch_tp():
     assert_oracle(model, stock, centrifuge.last_step(model), tokens(), average=False)
 
 
+def split_by_hooks(model, stock):
+    """Each rank has plain tensors for its part of the weights, and hooks inside the layers exchange the results."""
+    for each in (stock, centrifuge.patch(model)):
+        each(**grouped()).loss.backward()
+    torch.testing.assert_close(gradients(model), gradients(stock), rtol=1e-4, atol=1e-5)
+    assert centrifuge.last_step(model).rows["shared"] == 106
+    with pytest.raises(NotImplementedError, match=r"exchanges rows with other ranks|upgrade transformers"):
+        centrifuge.patch(model, 0.5)(tokens(), labels=tokens())
+
+
 def transformers_tp():
     for family in ("llama", "qwen3", "mixtral"):  # Qwen3 hooks the gradients of its norms
         stock = build(family, vocab_size=98, **({"router_jitter_noise": 0.0} if family == "mixtral" else {}))
         stock.save_pretrained(FOLDER / family)
         dist.barrier()
         model = in_parallel(FOLDER / family)
-        assert isinstance(model.model.layers[0].self_attn.q_proj.weight, DTensor)
-        if any(module._backward_hooks for module in model.modules()):  # as transformers 5.17 does it
+        if not isinstance(model.model.layers[0].self_attn.q_proj.weight, DTensor):  # as transformers 5.10 does it
+            split_by_hooks(model.train(), in_parallel(FOLDER / family).train())
+        elif any(module._backward_hooks for module in model.modules()):  # as transformers 5.17 does it
             with pytest.raises(NotImplementedError, match=r"q_norm has a module backward hook.*upgrade transformers"):
                 centrifuge.patch(model.train(), 0.5)(tokens())
         else:
             tensor_parallel(model.train(), stock)
+
+
+def own_collectives():
+    """As tensor parallelism without DTensor has them. Ranks with other seeds would add up rows of other tokens."""
+
+    class RowParallel(torch.nn.Linear):
+        def forward(self, x):
+            dist.all_reduce((output := super().forward(x)).detach())
+            return output
+
+    model = build()
+    model.model.layers[1].mlp.down_proj.__class__ = RowParallel
+    centrifuge.patch(model, 0.5)
+    with pytest.raises(NotImplementedError, match=r"layers\.1 .*exchanges rows with other ranks"):
+        model(tokens(), labels=tokens())
 
 
 def sequence_parallel():

@@ -39,6 +39,7 @@ def verdicts(tmp_path_factory, request):
         "hybrid_fsdp2",
         "torch_tp",
         "transformers_tp",
+        "own_collectives",
         "sequence_parallel",
         "accelerate_ddp",
         "accelerate_fsdp2",

@@ -56,6 +56,14 @@ class _WithReadme(Wrapper):
 _WRAPPERS = _Counted, _WithReadme
 
 
+def _refuse_tensor_parallelism(model: Any) -> None:
+    if getattr(model.config, "distributed_config", None) is not None or (model.tp_size or 1) > 1:
+        raise NotImplementedError(
+            "BOF4 layers cannot be split by distributed_config or tp_plan. Spread the model with device_map, "
+            "or load it on each rank and apply FSDP2's fully_shard."
+        )
+
+
 @register_quantizer(METHOD)
 class BOF4Quantizer(HfQuantizer):
     quantization_config: BOF4Config
@@ -79,11 +87,7 @@ class BOF4Quantizer(HfQuantizer):
     def _process_model_before_weight_loading(
         self, model: Any, checkpoint_files: list[str] | None = None, **_: Any
     ) -> None:
-        if getattr(model.config, "distributed_config", None) is not None:
-            raise NotImplementedError(
-                "BOF4 layers cannot be split by distributed_config or tp_plan. Spread the model with device_map, "
-                "or load it on each rank and apply FSDP2's fully_shard."
-            )
+        _refuse_tensor_parallelism(model)
         if self.pre_quantized:
             headers = expecting.expect_stored(model, checkpoint_files, self.quantization_config)
             private.expect_keys(model, (f"^{re.escape(name)}$" for name in headers))
@@ -149,6 +153,7 @@ class BOF4Quantizer(HfQuantizer):
         return {f"{name}.{replacing.prefix_of(own)}{field}": x for field, x in packed.named().items()}
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
+        _refuse_tensor_parallelism(model)  # a `tp_plan` with no `distributed_config` shows only now
         if self.failure is not None:
             raise self.failure
         config, names = self.quantization_config, dict.fromkeys(key.rpartition(".")[0] for key in self.waiting)

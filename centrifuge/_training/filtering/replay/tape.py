@@ -21,7 +21,7 @@ from centrifuge._runtime.private import ALL_GATHER, ALL_REDUCE
 from centrifuge._training.filtering.replay.plan.script import Script
 from centrifuge._training.filtering.replay.routing import INDEXING, Routing
 from centrifuge._training.ops.passes import Attention
-from centrifuge._training.packing.arguments import NotRowWise
+from centrifuge._training.packing.arguments import NotRowWise, tensors_in
 from centrifuge._training.packing.trials import DRAWS
 
 Func = Callable[..., Any]
@@ -119,9 +119,14 @@ def as_gemm(func: Func, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Gemm |
     return gemm if gemm.weight.dim() == 2 and gemm.x.is_floating_point() and plain_bias else None
 
 
+def _is_plain_collective(func: Func) -> bool:
+    """Such as `torch.distributed.all_reduce`. DTensor has collectives of its own."""
+    return getattr(func, "__module__", None) == "torch.distributed.distributed_c10d"
+
+
 @functools.lru_cache(maxsize=4096)
 def _kind_of(func: Func) -> str:
-    collective = private.op_name(func) in (ALL_REDUCE, ALL_GATHER)
+    collective = private.op_name(func) in (ALL_REDUCE, ALL_GATHER) or _is_plain_collective(func)
     listed = func in (attend, BOF4.product, BOF4.grouped, F.dropout) or func in _GEMMS or func in DRAWS or func in _TOPK
     if listed or collective:
         return _SPECIAL
@@ -169,9 +174,17 @@ class Pass(TorchFunctionMode):
             out = self.topk(self.key("topk"), args[0], dim, lambda: func(*args, **kwargs))
         elif (name := private.op_name(func)) in (ALL_REDUCE, ALL_GATHER):
             out = self.collective(self.key(name), name, args, lambda: func(*args, **kwargs))
+        elif _is_plain_collective(func) and any(map(self._has_rows, tensors_in((args, kwargs)))):
+            raise ReplayError(
+                "it exchanges rows with other ranks, which may keep other rows. Use tensor parallelism through "
+                "DTensor, as transformers 5.17 and later do"
+            )
         else:
             out = func(*args, **kwargs)
         return out
+
+    def _has_rows(self, x: Tensor) -> bool:
+        return self.is_routed(x) or self.by_token(x) is not None
 
     def key(self, kind: Hashable) -> Hashable:
         count = self.calls[kind] = self.calls.get(kind, 0) + 1
