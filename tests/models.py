@@ -5,7 +5,9 @@ import copy
 import inspect
 import re
 import sys
+import warnings
 
+import pytest
 import torch
 import torch.nn.functional as F
 import transformers
@@ -73,6 +75,17 @@ def build(family="llama", **overrides):
     loading = {key: overrides.pop(key) for key in list(overrides) if key.endswith("_implementation")}
     config = AutoConfig.for_model(family, **{**SHAPE, **FAMILIES.get(family, {}), **overrides})
     return AutoModelForCausalLM.from_config(config, **loading).train()
+
+
+def skip_unless_causal(stock):
+    """In transformers 5.10, the tokens of a few stock models see later ones. Filtering must refuse such a model."""
+    ids = tokens(1, 48)
+    rows = stock.get_input_embeddings()(ids).detach().requires_grad_()
+    (gradient,) = torch.autograd.grad(stock(inputs_embeds=rows, use_cache=False).logits[:, :24].square().sum(), rows)
+    if gradient[:, 24:].any():
+        with warnings.catch_warnings(action="ignore"), pytest.raises(NotImplementedError, match="see later ones"):
+            centrifuge.patch(copy.deepcopy(stock), 0.5)(input_ids=ids, labels=ids)
+        pytest.skip("the stock model is not causal")
 
 
 def replaying_all():

@@ -49,13 +49,29 @@ def assert_no_memory(stock):
     torch.testing.assert_close(*_losses(fresh, **batch), first, rtol=1e-6, atol=0)
 
 
+def loss_reads_padding(stock):
+    """As that of Moshi does in transformers 5.10, which shifts the labels twice."""
+    inputs = grouped()
+    output = stock(**inputs, use_cache=False)
+    (gradient,) = torch.autograd.grad(output.loss, output.logits, allow_unused=True)
+    return gradient is not None and bool(gradient[inputs["attention_mask"] == 0].any())
+
+
 def training(stock):
     """Exact against the stock model, and filtered against the oracle."""
     assert_no_memory(stock)
     model = centrifuge.patch(copy.deepcopy(stock), 0)
-    for inputs in (left_padded(), grouped()):
-        torch.testing.assert_close(*_losses(model, stock, **inputs), rtol=1e-5, atol=0)
+    try:
+        for inputs in (left_padded(), grouped()):
+            torch.testing.assert_close(*_losses(model, stock, **inputs), rtol=1e-5, atol=0)
+            assert gradient_error(model, stock) < 1e-3
+    except RuntimeError as error:
+        if not (re.search("rows of padding.*compact=False", str(error)) and loss_reads_padding(stock)):
+            raise
+        centrifuge.patch(model, 0, compact=False)
+        torch.testing.assert_close(*_losses(model, stock, **grouped()), rtol=1e-5, atol=0)
         assert gradient_error(model, stock) < 1e-3
+        return "only with compact=False"
     saves = centrifuge.last_step(model).rows["padding"] or centrifuge.last_step(model).rows["shared"]
     try:
         for size in (1, 2, 3, 4):  # the probe's own shapes must not matter, so each size meets a new patch
@@ -107,6 +123,7 @@ CAUSES = {
     "attention takes": "attention takes more tensors",
     "attention mask itself": "it reads its mask",
     "computed its loss without": "with `labels`, it has its own loss",
+    "a KV cache of its own": "it keeps a cache in training",
     "found no decoder layers": "needs `layers=`",
 }
 

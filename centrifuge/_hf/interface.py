@@ -108,6 +108,8 @@ def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_ma
     if isinstance(attention_mask, Attending):
         return attention_mask.attend(module, query, key, value, **options)
     if attention := _attention.get():
+        if isinstance(attention_mask, Deferred):
+            attention_mask.check_keys(key)
         return attention(module, query, key, value, attention_mask, **options)
     return stock_attention(module, query, key, value, stock_mask_for(attention_mask), **options)
 

@@ -40,6 +40,11 @@ class Deferred(_Opaque):
     def __init__(self, arguments: dict[str, Any]) -> None:
         self.arguments, self.stock = arguments, list[Any]()
 
+    def check_keys(self, key: Tensor) -> None:
+        """A layer that adds keys would have extended a real mask to them."""
+        if key.shape[2] > self.arguments["kv_length"]:
+            raise MaskRead(_READ)
+
     def __getitem__(self, index: Any) -> "Deferred":
         """A model may leave out its first queries, in layers whose output only the last ones need."""
         match index:

@@ -3,6 +3,8 @@
 import pytest
 import sweep
 import transformers
+from models import skip_unless_causal, without_noise
+from tiny import tiny
 
 SAMPLE = "qwen3_next", "gemma4_text", "falcon", "doge", "bart", "ctrl", "zaya", "recurrent_gemma", "deepseek_v32"
 LINES = [line.strip("| ").split(" | ") for line in sweep.PAGE.read_text().partition(sweep.START)[2].splitlines()]
@@ -18,6 +20,8 @@ def test_a_type(kind):
     elif found is None:
         pytest.skip("the stock model does not build at this size")
     else:
+        if "lets a token see later ones" in found[0]:
+            skip_unless_causal(without_noise(tiny(kind)))
         assert {x.removeprefix("refused: ") for x in found if x.startswith("refused")} <= set(sweep.CAUSES.values())
 
 

@@ -11,7 +11,7 @@ import transformers
 from backends import relative_error
 from meddling import CAPACITIES, ODD_LAYERS, RECORDS, Experts, first_come, with_odd_layer
 from micro_batches import cached_rows, completions, own_loss
-from models import build, gradient_error, grouped, mixer_oracle, tokens, without_noise
+from models import build, gradient_error, grouped, mixer_oracle, skip_unless_causal, tokens, without_noise
 from tiny import tiny
 from torch import nn
 from trainers import logged, trainer_of
@@ -173,6 +173,29 @@ def test_fp8_keeps_its_savings_and_is_not_called_exact(name, tmp_path, capsys):
     assert logged(trainer, "rows/cached") == [pytest.approx(0.3)] * 2
 
 
+def gives_its_layers_a_cache(stock):
+    """As DeepSeek-V4 does in transformers 5.10."""
+    given = {}
+    with stock.model.layers[0].register_forward_pre_hook(lambda _, __, kwargs: given.update(kwargs), with_kwargs=True):
+        stock(input_ids=tokens(1), use_cache=False)
+    return given.get("past_key_values") is not None
+
+
+def test_a_model_that_gives_its_layers_a_cache_of_its_own():
+    """A trial of a layer would leave its keys there, for the real call to attend to."""
+
+    def with_cache(model):
+        forward = model.model.forward
+        model.model.forward = lambda **kwargs: forward(**kwargs | {"past_key_values": transformers.DynamicCache()})
+        return model
+
+    stock, model = with_cache(build()), centrifuge.patch(with_cache(build()))
+    with pytest.warns(UserWarning, match="a KV cache of its own"):
+        model(**grouped()).loss.backward()
+    stock(**grouped()).loss.backward()
+    assert gradient_error(model, stock) < 1e-5
+
+
 @pytest.mark.parametrize("size", [1, 2, 4])
 @pytest.mark.parametrize("kind", ["deepseek_v32", "deepseek_v4", "glm_moe_dsa", "qwen4_text", "hy_v4", "axk2"])
 @pytest.mark.rare(when=lambda kind: kind not in ("deepseek_v32", "deepseek_v4"))
@@ -180,6 +203,12 @@ def test_filtering_beside_an_indexer_at_any_batch_size(kind, size):
     if kind not in transformers.CONFIG_MAPPING:
         pytest.skip("this release of transformers lacks the model")
     model, stock = twins(without_noise(tiny(kind)), 0.5)
+    if kind == "deepseek_v4" and gives_its_layers_a_cache(stock):
+        with pytest.raises(NotImplementedError, match="a KV cache of its own"):
+            model(input_ids=tokens(size))
+        return
+    if kind == "glm_moe_dsa":
+        skip_unless_causal(stock)
     with warnings.catch_warnings(action="ignore"):
         assert mixer_oracle(model, stock, tokens(size), input_ids=tokens(size)) < 1e-3
     assert centrifuge.last_step(model).rows["dropped"] > 8 * size

@@ -6,7 +6,17 @@ import pickle
 import pytest
 import torch
 from flops import backward_flops
-from models import build, checkpointed, gradient_error, grouped, mixer_oracle, sparse_oracle, tokens, without_noise
+from models import (
+    build,
+    checkpointed,
+    gradient_error,
+    grouped,
+    mixer_oracle,
+    skip_unless_causal,
+    sparse_oracle,
+    tokens,
+    without_noise,
+)
 from tiny import tiny
 from torch import nn
 
@@ -27,6 +37,8 @@ def pair(kind, drop=0.5, **options):
 @pytest.mark.parametrize("kind", HYBRIDS + SHARING)
 def test_filtered_against_the_oracle(kind):
     model, stock = pair(kind)
+    if kind == "nemotron_h":
+        skip_unless_causal(stock)
     for _ in range(2):  # the second step follows a plan
         assert mixer_oracle(model, stock, **grouped()) < 1e-3
     assert centrifuge.last_step(model).rows["dropped"] > 20

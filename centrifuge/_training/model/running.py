@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, NoReturn, cast
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers import Cache
 
 from centrifuge._hf.interface import naming_ours, stock_attention, stock_mask_for, stock_name
 from centrifuge._hf.masks import Deferred
@@ -194,6 +195,11 @@ class Running:
     def _begin(self, args: Any, kwargs: dict[str, Any]) -> None:
         if not self.step.layout.shape:
             leaves = pytree.tree_leaves((args, kwargs))
+            if any(isinstance(x, Cache) for x in leaves):
+                raise Unsupported(
+                    "Centrifuge cannot pack layers to which the model gives a KV cache of its own, even in training. "
+                    "A later release of transformers may not do that."
+                )
             hidden = leaves.pop(next(i for i, x in enumerate(leaves) if isinstance(x, Tensor)))
             self.step.enter(rows := rows_first(hidden, self._batch_axis(hidden.shape)))
             batch = self.step.choice.batch

@@ -148,14 +148,21 @@ class Sharing:
         cache.release(cached.split.paying)
 
 
-def _with_rotary_table(batch: tokens.Tokens, config: Any) -> tokens.Tokens | None:
-    """Some rotary embeddings change with the batch's length, and a prefix's keys with them. None shares nothing."""
+def _with_rotary_tables(read: list[dict[str, tokens.Tokens]], config: Any) -> list[dict[str, tokens.Tokens]]:
+    """Some rotary embeddings change with the batch's length, and a prefix's keys with them.
+
+    A long batch then shares only with long ones. Where it may leave its table to later ones, none shares.
+    """
     for limit in order.rotary_limits(config):
-        if limit.is_remembered and batch.positions.max() + 1 >= limit.length:
-            return None
-        if batch.positions.max() >= limit.length:
-            return batch._replace(positions=batch.positions + 2**30)
-    return batch
+        longest = max((x.positions.max() + 1 for batch in read for x in batch.values()), default=0)
+        if limit.is_remembered and longest >= limit.length:
+            return [{} for _ in read]
+        read = [{name: _set_apart_if_long(x, limit.length) for name, x in batch.items()} for batch in read]
+    return read
+
+
+def _set_apart_if_long(batch: tokens.Tokens, limit: int) -> tokens.Tokens:
+    return batch._replace(positions=batch.positions + 2**30) if limit <= batch.positions.max() < 2**30 else batch
 
 
 def _plans(read: list[dict[str, tokens.Tokens]]) -> list[Plan]:
@@ -186,10 +193,8 @@ def plan(
     batches: list[Any], patches: Sequence["Patch"], obstacle: str | None = None, trains: bool = True
 ) -> Accumulation:
     """Plans a step's micro-batches. With an `obstacle`, or a hook on a parameter, no gradient is held back."""
-    given, read = [tokens.read(batch) for batch in batches], []
-    for batch in given:
-        marked = {name: _with_rotary_table(x, patches[0].config) for name, x in batch.items()}
-        read.append({name: x for name, x in marked.items() if x is not None})
+    given = [tokens.read(batch) for batch in batches]
+    read = _with_rotary_tables(given, patches[0].config)
     accumulation = Accumulation(_plans(read), len(batches))
     has_lost_some = sum(map(len, read)) < sum(map(len, given))
     if has_lost_some and _saved(_plans(given)) > _saved(accumulation.plans):

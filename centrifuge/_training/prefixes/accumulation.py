@@ -121,13 +121,11 @@ class Accumulation:
                 x.register_hook(functools.partial(self._before_backward, model, self.turn))
 
     def _before_backward(self, model: Hashable, turn: int, _: Tensor) -> None:
-        if self._backwards.get(model) == private.backward_pass():
-            return
-        watch = self._watches[model]
         if turn != self.turn or not private.accumulates_into_leaves():
             self.saw_use = True
-        if self.is_over:
+        if self.is_over or self._backwards.get(model) == private.backward_pass():
             return
+        watch = self._watches[model]
         # The head's backward has run by now, and would show on gradients that are not covered.
         if watch.is_covered and self._change(model) is not Change.NONE:
             if self._owes(model):
