@@ -3,9 +3,22 @@
 import importlib
 import importlib.util
 import sys
+from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
+
+# If it is set, it gets the error of a registration that fails, and the library's own import goes on.
+on_failure: Callable[[str, Exception], None] | None = None
+
+
+def _register(theirs: str, ours: str) -> None:
+    try:
+        importlib.import_module(ours)
+    except Exception as error:
+        if on_failure is None:
+            raise
+        on_failure(theirs, error)
 
 
 class _AfterImport:
@@ -28,7 +41,7 @@ class _AfterImport:
             def execute_and_register(module: ModuleType) -> None:
                 execute(module)
                 if module.__name__ == name:
-                    importlib.import_module(self.ours)
+                    _register(self.theirs, self.ours)
 
             spec.loader.exec_module = execute_and_register
         return spec
@@ -36,6 +49,6 @@ class _AfterImport:
 
 def import_after(theirs: str, ours: str) -> None:
     if sys.modules.get(theirs) is not None:  # None hides a package
-        importlib.import_module(ours)
+        _register(theirs, ours)
     else:
         sys.meta_path.insert(0, _AfterImport(theirs, ours))

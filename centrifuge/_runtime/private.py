@@ -386,6 +386,11 @@ def generation(trainer: Any) -> tuple[list[Any] | None, int]:
     return trainer._buffered_inputs, trainer._step
 
 
+def generation_state(trainer: Any) -> dict[str, Any]:
+    """The attributes that say where a GRPO or RLOO trainer is in its generation. Other trainers have none."""
+    return {name: getattr(trainer, name) for name in ("_buffered_inputs", "_step") if has_generations(trainer)}
+
+
 def resumed_from() -> Any:
     """The checkpoint that the `Trainer.train` on the call stack was given, or found. It tells no callback."""
     frame = inspect.currentframe()

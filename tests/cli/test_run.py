@@ -116,6 +116,66 @@ def test_failures(tmp_path, arguments, code, status, said):
     assert (done.returncode, said in done.stderr, "nothing was patched" in done.stderr) == (status, True, False)
 
 
+@pytest.mark.parametrize(
+    ("name", "content", "mode"),
+    [
+        ("./job.slurm", "#!/bin/sh\n#SBATCH -N 1\necho ran $1", 0o755),
+        ("job.slurm", "#!/usr/bin/env sh\necho ran $1", 0o644),
+        ("job.sh", "echo ran $1", 0o644),
+        ("./job", "echo ran $1", 0o755),
+        ("./job", "#!/usr/bin/env python3\nimport sys; print('ran', sys.argv[1])", 0o644),
+        ("job", "import sys; print('ran', sys.argv[1])", 0o644),
+    ],
+)
+def test_it_starts_what_a_shell_would(tmp_path, name, content, mode):
+    (tmp_path / name).write_text(content)
+    (tmp_path / name).chmod(mode)
+    done = python(tmp_path, *RUN, name, "a")
+    assert (done.returncode, done.stdout) == (0, "ran a\n"), done.stderr
+
+
+def test_another_python_with_variables_and_open_files(tmp_path):
+    """A virtual environment's Python is a link, and loses its packages if that is followed."""
+    (tmp_path / "a.py").write_text("import os, sys; print(sys.prefix, os.environ['A'], open(sys.argv[1]).read())")
+    line = f"{sys.executable} -m centrifuge run A=1 {sys.executable} a.py <(printf b)"
+    done = python(tmp_path, "-c", f"import os; os.execlp('bash', 'bash', '-c', {line!r})")
+    assert done.stdout == f"{sys.prefix} 1 b\n", done.stderr
+
+
+@pytest.mark.parametrize(
+    ("content", "mode", "cause"),
+    [
+        (b"#!/bin/sh\r\necho\r\n", 0o755, "has Windows' line ends"),
+        (b"#!/no/shell\n", 0o755, "names /no/shell to run it"),
+        (b"\x7fELF\0\0", 0o755, "Exec format error"),
+        (b"\x7fELF\0\0", 0o644, "chmod +x"),
+        (b"model: a b\n", 0o644, "is no Python script, and has no #! line"),
+    ],
+)
+def test_what_cannot_start_gets_one_line(tmp_path, content, mode, cause):
+    (tmp_path / "job").write_bytes(content)
+    (tmp_path / "job").chmod(mode)
+    done = python(tmp_path, *RUN, "./job")
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1), done.stderr
+    assert cause in done.stderr
+
+
+def test_a_job_that_it_cannot_help_trains_as_it_would_have(tmp_path):
+    """Each job there is compared with the same one without the launcher."""
+    done = python(tmp_path, *RUN, "--drop", "0.5", "--group-by-prefix", Path(__file__).with_name("unhelped_jobs.py"))
+    assert done.returncode == 0, done.stderr
+    said = [line for line in done.stderr.splitlines() if line.startswith("centrifuge run:")]
+    for start, cause in (
+        ("Linear trains without Centrifuge", "Expected a transformers causal language model"),
+        ("T5ForConditionalGeneration trains without", ""),
+        ("LlamaForCausalLM trains without", "Set sequence_parallel_size to 1"),
+        ("LlamaForCausalLM trains without", "has a module backward hook"),
+        ("the samples are not grouped", "samples by SequentialSampler"),
+    ):
+        assert any(line.startswith(f"centrifuge run: {start}") and cause in line for line in said), said
+    assert "nothing was patched" not in done.stderr
+
+
 def test_grouping_by_prefix(tmp_path, saved_llama):
     script = SCRIPT.replace("list(range(i, i + 24))", "[i % 4 + 3] * 40 + [i]").replace("'kept_share'", "'rows/shared'")
     (tmp_path / "train.py").write_text(

@@ -121,22 +121,43 @@ def _thin_own_loss(trainer: Any) -> ExitStack:
     return all_swapped((vars(trainer), name, _thinning(loss, is_causal)) for name, loss in losses.items() if loss)
 
 
-def joined_to(trainer: Any, patch: Patch) -> Steps:
+def _callback_of(trainer: Any, patch: Patch) -> _Joined | None:
+    return next((x for x in trainer.callback_handler.callbacks if isinstance(x, _Joined) and x.patch is patch), None)
+
+
+def joined(trainer: Any, patch: Patch) -> _Joined:
     """Joins the trainer for as long as its run lasts."""
-    callbacks = trainer.callback_handler.callbacks
-    joined = next((x for x in callbacks if isinstance(x, _Joined) and x.patch is patch), None)
-    if joined is None:
-        callbacks.insert(0, joined := _Joined(patch))  # before those that report the logs
-    if joined.steps is None:
+    if (callback := _callback_of(trainer, patch)) is None:
+        callback = _Joined(patch)
+        handler = trainer.callback_handler
+        handler.callbacks = [callback, *handler.callbacks]  # before those that report the logs
+    if callback.steps is None:
         stacks.check_trainer(trainer)
-        joined.was_exact, joined.start = _was_exact(trainer), copy.copy(patch.history)
-        joined.steps = Steps(trainer)
-        joined.undo.append(joined.steps.remove)
-        joined.undo.append(_thin_own_loss(trainer).close)
+        callback.was_exact, callback.start = _was_exact(trainer), copy.copy(patch.history)
+        callback.steps = Steps(trainer)
+        callback.undo.append(callback.steps.remove)
+        callback.undo.append(_thin_own_loss(trainer).close)
         if patch.settings.compact is not False:
-            _compact_reference(trainer, joined, patch.settings)
+            _compact_reference(trainer, callback, patch.settings)
             sampling.suggest(trainer, patch.history)
-    return joined.steps
+    return callback
+
+
+def joined_to(trainer: Any, patch: Patch) -> Steps:
+    steps = joined(trainer, patch).steps
+    assert steps is not None
+    return steps
+
+
+def leave(trainer: Any, patch: Patch, has_trained: bool) -> None:
+    """Makes the trainer and its model the stock ones. If the patch `has_trained`, checkpoints still get its record."""
+    if (callback := _callback_of(trainer, patch)) is not None:
+        while callback.undo:
+            callback.undo.pop()()
+        if not has_trained:
+            handler = trainer.callback_handler
+            handler.callbacks = [x for x in handler.callbacks if x is not callback]
+    patch.remove()
 
 
 def join(trainer: Any, patch: Patch, batch: Batch) -> tuple[int, int]:

@@ -32,6 +32,10 @@ _OF_THE_KIND, _OF_THE_WHOLE = 1e-3, 1e-5
 _SECOND_OPINIONS = 2  # more draws of the noise before a run is stopped, as a token that changes its expert is rare
 
 
+class WrongGradient(RuntimeError):
+    """Ours differs from the stock model's by more than rounding."""
+
+
 class Runs(NamedTuple):
     """Each takes a step's micro-batches through the trainer's own step and callbacks."""
 
@@ -200,7 +204,7 @@ def _report(trainer: Any, comparison: Comparison, stock: _Result, ours: _Result,
         )
     if kind is not None and excuse is None:
         times = comparison.difference[kind] / comparison.limit(kind)
-        raise RuntimeError(
+        raise WrongGradient(
             f"Centrifuge's gradient should be the stock model's. For {kind}, it differs by {times:.3g} times what "
             "rounding explains. No weight has changed. Train without Centrifuge, and please report this."
         )

@@ -1,27 +1,34 @@
 """`centrifuge run`: runs a script or a command, and patches what a `Trainer` trains, in its processes too."""
 
 import argparse
+import errno
 import importlib.util
 import json
 import os
 import runpy
-import shutil
 import signal
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-from centrifuge._runtime.imports import import_after
+from centrifuge._runtime import imports
 from centrifuge._training.options import TRIAL_DROP
+from centrifuge.cli._run import programs
 from centrifuge.cli._shared.errors import UsageError
 
 SETTINGS = "CENTRIFUGE_RUN"  # JSON: `patch`'s arguments, and the file to touch when a Trainer trains
 
 
+def _say_unfit(library: str, error: Exception) -> None:
+    message = f"centrifuge run: Centrifuge does not fit this version of {library}, and leaves it alone ({error!r})."
+    print(message, file=sys.stderr)
+
+
 def watch() -> None:
     if SETTINGS in os.environ:
-        import_after("transformers.trainer", "centrifuge.cli._run.joining")
+        imports.on_failure = _say_unfit
+        imports.import_after("transformers.trainer", "centrifuge.cli._run.joining")
 
 
 def _start(name: str, is_module: bool) -> None:
@@ -31,22 +38,18 @@ def _start(name: str, is_module: bool) -> None:
         runpy.run_path(name, run_name="__main__")
 
 
-def _command(name: str) -> str | None:
-    """The program that this names, or None for a Python script. This environment's own are found last."""
-    if Path(name).is_file() or (Path(name) / "__main__.py").is_file():
-        return str(Path(name).resolve()) if name.endswith(".sh") else None
-    folders = os.pathsep.join((*os.get_exec_path(), str(Path(sys.executable).parent)))
-    if (found := shutil.which(name, path=folders)) is None:
-        raise UsageError(f"there is no script {name}, and no such command on the PATH")
-    os.environ["PATH"] = folders  # for the programs that it starts
-    return found
-
-
 def _call(words: list[str]) -> None:
-    """Passes on the signals with which a scheduler ends a job. A terminal's reach the program by themselves."""
-    with subprocess.Popen(words) as child:
+    """Passes on open files, and the signals that a scheduler sends. A terminal's reach the program by themselves."""
+    try:
+        child = subprocess.Popen(words, close_fds=False)
+    except OSError as error:
+        if error.errno == errno.ENOEXEC and programs.is_text(Path(words[0])):  # a script with no #!
+            return _call([programs.shell(), *words])
+        way = "; give it the run bit, with chmod +x" if isinstance(error, PermissionError) else ""
+        raise UsageError(f"cannot start {words[0]}: {error.strerror}{way}") from None
+    with child:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
-        for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1):
+        for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU):
             signal.signal(number, lambda got, _: child.send_signal(got))
     sys.exit(child.returncode if child.returncode >= 0 else 128 - child.returncode)
 
@@ -62,9 +65,12 @@ def _exists(module: str) -> bool:
 
 def run(options: argparse.Namespace) -> int:
     is_module = options.module is not None
-    if not (words := [*(options.module or ()), *options.script]):
+    if not (words := programs.take_assignments([*(options.module or ()), *options.script])):
         raise UsageError("name a script, a command, or a module after -m, and then its own arguments")
-    command = None if is_module else _command(words[0])
+    try:
+        command = None if is_module else programs.command_for(words[0])
+    except OSError as error:
+        raise UsageError(f"cannot read {words[0]}: {error.strerror}") from None
     if options.select and options.drop is None:
         raise UsageError(
             f"--select chooses the tokens to keep, and by default none is dropped. Add --drop {TRIAL_DROP}, say, which "
@@ -84,14 +90,15 @@ def run(options: argparse.Namespace) -> int:
         if is_module and not _exists(words[0]):
             raise UsageError(f"there is no module {words[0]}")
         try:
-            _start(words[0], is_module) if command is None else _call([command, *words[1:]])
+            _start(words[0], is_module) if command is None else _call([*command, *words[1:]])
         except SystemExit as stop:
             if stop.code:
                 raise
         if not trained.exists() and os.getpid() == owner:
             print(
                 "centrifuge run: no transformers Trainer trained, so nothing was patched. "
-                "In a loop of your own, add centrifuge.patch(model).",
+                "In a loop of your own, add centrifuge.patch(model). "
+                "If the job has a Python environment of its own, install Centrifuge there.",
                 file=sys.stderr,
             )
     return 0

@@ -6,10 +6,12 @@ import functools
 import json
 import os
 import sys
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
 from transformers import TrainerCallback
+from transformers.trainer import Trainer
 from transformers.trainer_callback import CallbackHandler
 
 from centrifuge.cli._run.command import SETTINGS
@@ -17,47 +19,98 @@ from centrifuge.cli._run.command import SETTINGS
 _settings = json.loads(os.environ[SETTINGS])
 _trained, _groups = Path(_settings.pop("trained")), _settings.pop("group_by_prefix")
 _verifies = _settings.pop("verify")
+_training: ContextVar[Any] = ContextVar("centrifuge_trainer", default=None)
+
+
+def _say(state: Any, message: str) -> None:
+    if state.is_world_process_zero:
+        print(f"centrifuge run: {message}", file=sys.stderr)
+
+
+def _say_left_alone(state: Any, model: Any, cause: Exception) -> None:
+    reason = " ".join(str(cause).split()).removesuffix(".") or type(cause).__name__
+    _say(state, f"{type(model).__name__} trains without Centrifuge, which cannot help here. The cause: {reason}.")
+
+
+def _use_own_patch(found: Any) -> None:
+    if _settings["check_recomputation"]:
+        found.configure(dataclasses.replace(found.settings, check_recomputation=True))
+
+
+def _new_patch(model: Any, state: Any) -> Any:
+    """It gives way to the stock model wherever it would end the job."""
+    from centrifuge import patch
+    from centrifuge._hf.wrapper import TRAINING, patch_of
+    from centrifuge._training.trainers import joining
+    from centrifuge._training.trainers.giving_way import GivingWay
+
+    trainer, found = _training.get(), patch_of(patch(model, **_settings), TRAINING)
+    if trainer is not None:
+        try:
+            GivingWay(trainer, found, functools.partial(_say_left_alone, state, model))
+        except Exception:
+            joining.leave(trainer, found, has_trained=False)
+            raise
+    return found
+
+
+def _patch(model: Any, state: Any) -> None:
+    from centrifuge._hf.wrapper import TRAINING, patch_of
+    from centrifuge._training.trainers.record import exactness
+
+    if (found := patch_of(model, TRAINING)) is None:
+        found, said = _new_patch(model, state), f"patched {type(model).__name__}"
+    else:
+        _use_own_patch(found)
+        said = f"{type(model).__name__} is patched already, and keeps its own settings"
+    found.reports, found.verifies = True, found.verifies or _verifies
+    subject = f"With drop={found.settings.drop}, the gradient" if found.settings.may_drop_rows else "The gradient"
+    _say(state, f"{said}. {subject} is {exactness(found)}.")
 
 
 class RunCallback(TrainerCallback):
     """Patches as training starts, so a Trainer which only evaluates is left alone, as is the script's own patch."""
 
     is_due = False
+    grouping: Any = None
 
-    def on_train_begin(self, *args: Any, **parts: Any) -> None:
+    def on_train_begin(self, args: Any, state: Any, *others: Any, **parts: Any) -> None:
         self.is_due = True
-        if _groups:
+        with contextlib.suppress(OSError):  # this process has outlived the command, or is on another machine
+            _trained.touch()
+        if not _groups:
+            return
+        try:
             from centrifuge._training.trainers.sampling import GroupByPrefix
 
             self.grouping = GroupByPrefix()
-            self.grouping.on_train_begin(*args, **parts)
+            self.grouping.on_train_begin(args, state, *others, **parts)
+        except Exception as error:
+            self.grouping = None
+            _say(state, f"the samples are not grouped by prefix. The cause: {error}")
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
-        if _groups:
+        if self.grouping is not None:
             self.grouping.on_epoch_begin(args, state)
-        if not self.is_due:
-            return
-        from centrifuge import patch
-        from centrifuge._hf.wrapper import TRAINING, patch_of
-        from centrifuge._training.trainers.record import exactness
-
-        self.is_due = False
-        if (found := patch_of(model, TRAINING)) is None:
-            found, said = patch_of(patch(model, **_settings), TRAINING), f"patched {type(model).__name__}"
-        else:
-            said = f"{type(model).__name__} is patched already, and keeps its own settings"
-            if _settings["check_recomputation"]:
-                found.configure(dataclasses.replace(found.settings, check_recomputation=True))
-        found.reports, found.verifies = True, found.verifies or _verifies
-        subject = f"With drop={found.settings.drop}, the gradient" if found.settings.may_drop_rows else "The gradient"
-        said += f". {subject} is {exactness(found)}"
-        with contextlib.suppress(FileNotFoundError):  # this process has outlived the command, or is on another machine
-            _trained.touch()
-        if state.is_world_process_zero:
-            print(f"centrifuge run: {said}.", file=sys.stderr)
+        if self.is_due:
+            self.is_due = False
+            try:
+                _patch(model, state)
+            except Exception as error:
+                _say_left_alone(state, model, error)
 
 
-_stock = CallbackHandler.on_train_begin
+_stock, _stock_train = CallbackHandler.on_train_begin, Trainer.train
+
+
+@functools.wraps(_stock_train)
+def _train(self: Any, *args: Any, **kwargs: Any) -> Any:
+    """A callback is not told its trainer."""
+    token = _training.set(self)
+    try:
+        return _stock_train(self, *args, **kwargs)
+    finally:
+        _training.reset(token)
 
 
 @functools.wraps(_stock)
@@ -69,3 +122,4 @@ def _on_train_begin(self: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 CallbackHandler.on_train_begin = _on_train_begin
+Trainer.train = _train
