@@ -14,7 +14,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, loggi
 
 from centrifuge._bof4.hf import base, replacing
 from centrifuge._runtime import private
-from centrifuge.cli._shared import machine, writing
+from centrifuge.cli._shared import machine, saving, writing
 from centrifuge.cli._shared.errors import UsageError
 from centrifuge.cli._shared.loading import Source
 
@@ -55,9 +55,18 @@ def _save(model: Any, folder: Path, tensors: dict[str, Tensor] | None, number: i
         return dict.fromkeys(shard.keys(), name)
 
 
+def _dtype_to_load(source: Source, wanted: str | None) -> str:
+    """A dense base is merged as it loads. So it comes in the dtype that is asked for, where that is the finer one."""
+    own = source.config.dtype
+    if source.method or wanted is None or own is None:
+        return "auto"
+    return wanted if torch.finfo(getattr(torch, wanted)).eps < torch.finfo(own).eps else "auto"
+
+
 @torch.no_grad()
 def _write(source: Source, options: argparse.Namespace, folder: Path) -> tuple[int, torch.dtype]:
-    model = source.model(False, dtype="auto", device_map=machine.pick_device(options.device or "cpu"))
+    device = machine.pick_device(options.device or "cpu")
+    model = source.model(False, dtype=_dtype_to_load(source, options.dtype), device_map=device)
     own, layers = model.dtype, list(_take_layers(model))[::-1]
     wanted, count = getattr(torch, options.dtype) if options.dtype else own, len(layers) + 1
     if is_adapted := source.tuned is not None:
@@ -69,9 +78,10 @@ def _write(source: Source, options: argparse.Namespace, folder: Path) -> tuple[i
     for config in (model.config, *(getattr(model.config, name) for name in model.config.sub_configs)):
         vars(config or model.config).update(dtype=wanted)
     logging.disable_progress_bar()  # which would show for each file
-    files = _save(model, folder, None, count, count)
-    for number in tqdm(range(1, count), "Exporting", unit="layer", leave=False, disable=None):
-        files |= _save(model, folder, _plain(*layers.pop(), is_adapted, own, wanted), number, count)
+    with saving.generation_settings(model, folder):
+        files = _save(model, folder, None, count, count)
+        for number in tqdm(range(1, count), "Exporting", unit="layer", leave=False, disable=None):
+            files |= _save(model, folder, _plain(*layers.pop(), is_adapted, own, wanted), number, count)
     size = sum((folder / name).stat().st_size for name in set(files.values()))
     index = {"metadata": {"total_size": size}, "weight_map": files}
     (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
@@ -88,10 +98,10 @@ def run(options: argparse.Namespace) -> int:
     if not (source.adapter or source.method):
         raise UsageError(f"{source.name} is a plain checkpoint already; name a BOF4 checkpoint or an adapter")
     with writing.new_folder(options.out) as folder, machine.returning_freed_memory():
+        saving.save_tokenizer(source, folder)
         try:
             size, dtype = _write(source, options, folder)
         except (SafetensorError, ValueError) as error:
             raise UsageError(f"cannot export {source.name} to {options.out}: {error}") from None
-        source.copy_companions(folder)
     print(f"Wrote {options.out}: {size / 1e6:,.2f} MB in {str(dtype).removeprefix('torch.')}. It needs no Centrifuge.")
     return 0

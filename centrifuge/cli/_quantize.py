@@ -17,7 +17,7 @@ from centrifuge._bof4.hf import replacing
 from centrifuge._bof4.hf.calibrate import in_rows
 from centrifuge._bof4.reference import Packed
 from centrifuge.cli._defaults import CALIBRATION_TOKENS
-from centrifuge.cli._shared import layouts, machine, tokenizing, writing
+from centrifuge.cli._shared import layouts, machine, saving, tokenizing, writing
 from centrifuge.cli._shared.errors import UsageError
 from centrifuge.cli._shared.loading import Source
 
@@ -116,14 +116,15 @@ def run(options: argparse.Namespace) -> int:
         raise UsageError(f"--{'tokens' if options.tokens else 'fields'} applies to --calibrate alone")
     source = Source(options.model, options.base)
     with writing.new_folder(options.out) as partial, tallying() as tallies, machine.returning_freed_memory():
+        saving.save_tokenizer(source, partial)
         try:
             model = _quantized(options, source, device)
         except (ValueError, TypeError, SafetensorError) as error:
             raise UsageError(f"cannot quantize {options.model}: {error}") from None
         try:
-            model.save_pretrained(partial)
+            with saving.generation_settings(model, partial):
+                model.save_pretrained(partial)
         except SafetensorError as error:
             raise UsageError(f"cannot write {options.out}: {error}") from None
-        source.copy_companions(partial)
     print(_report(tallies, model, options.out))
     return 0

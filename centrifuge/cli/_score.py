@@ -16,7 +16,7 @@ from tqdm import tqdm
 
 from centrifuge._training.model import scoring
 from centrifuge.cli._defaults import SCORE_TOKENS
-from centrifuge.cli._shared import layouts, machine, reading, tokenizing, writing
+from centrifuge.cli._shared import layouts, machine, tokenizing, writing
 from centrifuge.cli._shared.errors import UsageError
 from centrifuge.cli._shared.loading import Source
 
@@ -50,9 +50,10 @@ class _Rows:
     def _checked(self, place: str, record: Any) -> Record:
         if not _has_ids(record):
             raise UsageError(f"{place} has no input_ids, and the first record has; use text or tokens throughout")
+        layouts.check_readable(place, record, record)
         if record.get(VERSION_KEY, VERSION) != VERSION:
             raise UsageError(f"{place} has format version {record[VERSION_KEY]}; upgrade Centrifuge")
-        for name, end in zip(_INPUTS, (self.config.vocab_size, 2, self.longest), strict=True):
+        for name, end in zip(_INPUTS, (self.source.vocab_size, 2, self.longest), strict=True):
             values = record.get(name, [0])
             if not (isinstance(values, list) and values and all(type(x) is int and 0 <= x < end for x in values)):
                 raise UsageError(f"{place}: for {self.model}, {name} must list whole numbers from 0 to {end - 1}")
@@ -65,7 +66,7 @@ class _Rows:
     def _pieces(self, end: int) -> Iterator[list[int]]:
         """A chat has the tokens of its template alone, as in TRL."""
         before, after = tokenizing.around(tokenizer := self.source.tokenizer)
-        for place, record in reading.records(self.path):
+        for place, record in layouts.records(self.path, self.fields):
             if _has_ids(record):
                 raise UsageError(f"{place} has input_ids, and the first record has none; use text or tokens throughout")
             text, is_chat = self.texts.of(place, record)
@@ -88,11 +89,11 @@ class _Rows:
             yield {"input_ids": rest + [end] * (length - len(rest)), "labels": rest + [-100] * (length - len(rest))}
 
     def __iter__(self) -> Iterator[Record]:
-        if any(_has_ids(record) for _, record in itertools.islice(reading.records(self.path), 1)):
+        if any(_has_ids(record) for _, record in itertools.islice(layouts.records(self.path, self.fields), 1)):
             if self.tokens or self.fields:
                 flag = "--tokens packs" if self.tokens else "--fields names"
                 raise UsageError(f"{flag} text, and {self.path} has input_ids; leave it out")
-            return itertools.starmap(self._checked, reading.records(self.path))
+            return itertools.starmap(self._checked, layouts.records(self.path, self.fields))
         if self.tokens and not 2 <= self.tokens <= self.longest:
             raise UsageError(f"--tokens must be from 2 to {self.longest} for {self.model}")
         return self._packed(self.tokens or min(SCORE_TOKENS, self.longest))

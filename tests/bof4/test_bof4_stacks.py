@@ -1,5 +1,6 @@
 """What other libraries ask of a quantized model: counts, gradients, offloading, dtypes."""
 
+import contextlib
 import copy
 
 import accelerate
@@ -10,6 +11,7 @@ from backends import relative_error
 from bof4_experts import mixture
 from bof4_models import load, logits
 from models import build, tokens
+from safetensors.torch import save_file
 from tiny import tiny
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
@@ -147,3 +149,25 @@ def test_accelerates_own_loader(tmp_path, family, places, start):
     assert torch.equal(logits(other), logits(model))
     other.save_pretrained(tmp_path / "again")
     assert torch.equal(logits(load(tmp_path / "again")), logits(model))
+
+
+@pytest.mark.parametrize("file", ["own.pt", "pytorch_model.bin", "own.safetensors"])
+@pytest.mark.parametrize("places", [None, {"": "cpu"}, {"0": "disk", "1": "cpu", "2": "cpu"}])
+def test_accelerates_loader_on_layers_of_your_own(tmp_path, file, places):
+    def own():
+        return torch.nn.Sequential(BOF4Linear(64, 128), torch.nn.ReLU(), BOF4Linear(128, 8, bias=False))
+
+    model, x = own(), torch.randn(3, 64)
+    (save_file if file.endswith("safetensors") else torch.save)(model.state_dict(), tmp_path / file)
+    with init_empty_weights() if places else contextlib.nullcontext():
+        other = own()
+    checkpoint = tmp_path if file.endswith("bin") else tmp_path / file
+    other = load_checkpoint_and_dispatch(other, str(checkpoint), places, offload_folder=tmp_path / "disk", strict=True)
+    assert torch.equal(other(x), model(x))
+
+
+def test_from_pretrained_on_a_file_of_torch_save(tmp_path):
+    model = centrifuge.quantize(build())
+    model.config.save_pretrained(tmp_path)
+    torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
+    assert torch.equal(logits(load(tmp_path)), logits(model))

@@ -199,8 +199,8 @@ def test_fields_name_a_prompt_and_its_answer(tmp_path):
         ("a.json", "[" * 10**5, "nested too deeply"),
         ("a.jsonl", '[\n{"text": "a"}]', "suffix .json"),
         ("a.jsonl", json.dumps(RECORDS["chats"][1]), "has tool calls, and the model has no chat template"),
-        ("a.csv", "My notes\ntext\na", "with no title"),
-        ("a.csv", "id,text\n1,a\n2,b, c", "line 3 has a cell in a column with no name"),
+        ("a.csv", "My notes\nbody\na", "name yours with --fields"),
+        ("a.csv", "id,text\n1,a\n2,b, c", "line 3 has a cell in a column that line 1 gives no name"),
         ("a.csv", 'id,text\n1,"a\n\n2,b', "line 2: unexpected end"),
         ("a.csv", "text,text\na,b", "two columns named text"),
         ("a.jsonl.gz", "a", "cannot read"),
@@ -215,7 +215,7 @@ def test_refusals(tmp_path, name, content, cause):
 
 
 def test_a_template_that_would_lose_tool_calls_is_refused(tmp_path, saved_llama):
-    with pytest.raises(UsageError, match="would leave out its tool_calls"):
+    with pytest.raises(UsageError, match="would leave out a tool call of message 2"):
         layouts.documents(
             saved(tmp_path, "a.jsonl", RECORDS["chats"]), None, AutoTokenizer.from_pretrained(saved_llama)
         )

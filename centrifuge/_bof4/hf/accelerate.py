@@ -4,6 +4,7 @@ transformers may be in the middle of its own import when this is imported, so al
 """
 
 import json
+import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -12,7 +13,6 @@ from typing import Any
 
 from accelerate import big_modeling
 from accelerate.utils import modeling
-from safetensors import safe_open
 from torch import nn
 
 from centrifuge._runtime.swapping import all_swapped, redirect
@@ -21,21 +21,24 @@ _is_loading: ContextVar[bool] = ContextVar("centrifuge_accelerate", default=Fals
 
 
 def _bof4_files(checkpoint: Any) -> list[str]:
-    """The checkpoint's files, or none if it is not BOF4. accelerate takes a file of tensors, an index, or a folder with
-    either.
+    """The checkpoint's files, or none if it is not BOF4.
+
+    accelerate takes a file of tensors, an index, or a folder with either.
     """
+    from centrifuge._bof4.hf.checkpoint import open_file
+
     path = Path(checkpoint)
-    path = (*path.glob("model.safetensors"), *path.glob("*.index.json"), path)[0]
+    path = (*path.glob("pytorch_model.bin"), *path.glob("model.safetensors"), *path.glob("*.index.json"), path)[0]
     if path.is_file() and path.suffix == ".json":
         index = json.loads(path.read_bytes())
         files = sorted({path.parent / name for name in index.get("weight_map", index).values()})
     else:
         files = [path]
-    if not all(file.suffix == ".safetensors" and file.is_file() for file in files):
+    if not all(file.is_file() and (file.suffix == ".safetensors" or zipfile.is_zipfile(file)) for file in files):
         return []
     for file in files:
-        with safe_open(file, "pt") as tensors:
-            if any(name.endswith("outlier_starts") for name in tensors.keys()):  # noqa: SIM118 - it is no dict
+        with open_file(file) as tensors:
+            if any(str(name).endswith("outlier_starts") for name in tensors.keys()):  # noqa: SIM118 - it is no dict
                 return [*map(str, files)]
     return []
 

@@ -16,7 +16,7 @@ import torch
 from accelerate.utils import align_module_device
 from safetensors.torch import save_file
 from torch import Tensor, nn
-from transformers.utils import cached_file, has_file
+from transformers.utils import GENERATION_CONFIG_NAME, cached_file, has_file
 
 from centrifuge._bof4 import storage, stored
 from centrifuge._bof4.hf import replacing
@@ -157,6 +157,9 @@ def _identity(path: str) -> tuple[str, int, int]:
 
 def record(model: Any, folder: Path) -> None:
     """Beside an adapter that has just been saved from this transformers model."""
+    if (is_bof4(model) or (folder / RECORD).exists()) and getattr(model, "generation_config", None) is not None:
+        with _replacing(folder / GENERATION_CONFIG_NAME) as partial:  # PEFT does not save it
+            model.generation_config.to_json_file(partial)
     if not is_bof4(model):
         (folder / RECORD).unlink(missing_ok=True)
         return

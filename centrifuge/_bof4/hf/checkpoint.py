@@ -3,10 +3,11 @@
 import json
 import math
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 
 from centrifuge._bof4 import storage
@@ -30,18 +31,39 @@ def _why_unreadable(path: Path, error: Exception) -> ValueError:
         return storage.damaged(str(path), f"is truncated, or is no safetensors file ({error})")
 
 
+class _TorchFile:
+    """What `torch.save` has written, behind the methods of a safetensors file. It is mapped, and not read whole."""
+
+    def __init__(self, path: Path) -> None:
+        self._tensors = torch.load(path, "cpu", weights_only=True, mmap=True)
+
+    def keys(self) -> list[str]:
+        return list(self._tensors)
+
+    def get_tensor(self, name: str) -> Any:
+        return self._tensors[name]
+
+
+def open_file(path: Path) -> AbstractContextManager[Any]:
+    return safe_open(path, "pt") if path.suffix == ".safetensors" else nullcontext(_TorchFile(path))
+
+
+def _dimensions(file: Any, name: str) -> int:
+    return file.get_tensor(name).dim() if isinstance(file, _TorchFile) else len(file.get_slice(name).get_shape())
+
+
 class Checkpoint(ExitStack):
     def __init__(self, files: Sequence[str] | None) -> None:
         super().__init__()
-        if not files or not all(str(file).endswith(".safetensors") for file in files):
+        if not files:
             raise NotImplementedError(
-                "from_pretrained reads BOF4 weights from safetensors files, as save_pretrained writes them. For a "
+                "from_pretrained reads BOF4 weights from files, as save_pretrained writes them. For a "
                 "state_dict, build the model, and call centrifuge.quantize(model) and model.load_state_dict(...)."
             )
         self.files: dict[str, Any] = {}
         for path in map(Path, files):
             try:
-                file = self.enter_context(safe_open(path, "pt"))
+                file = self.enter_context(open_file(path))
             except SafetensorError as error:
                 self.close()
                 raise _why_unreadable(path, error) from None
@@ -50,7 +72,7 @@ class Checkpoint(ExitStack):
     def holds(self, prefix: str) -> bool:
         """Whether any tensor of this weight is one of BOF4's."""
         header = storage.key_of(prefix, storage.HEADER)
-        has_header = header in self.files and len(self.files[header].get_slice(header).get_shape()) == 1
+        has_header = header in self.files and _dimensions(self.files[header], header) == 1
         return has_header or any(prefix + name in self.files for name in Packed._fields)
 
     def read(self, prefix: str, shape: Sequence[int], bias: str | None) -> Packed:

@@ -37,15 +37,41 @@ def after_layer_unmerge(wrapper: Any) -> None:
             del vars(owner)[_SET_ASIDE]
 
 
-def _untie(model: Any) -> tuple[Any, Any] | None:
-    """An adapter on one of two tied matrices must not be merged into both."""
-    ends: Any = [getattr(model, f"get_{end}_embeddings", lambda: None)() for end in ("input", "output")]
-    first, last = (x.get_base_layer() if isinstance(x, BaseTunerLayer) else x for x in ends)
-    are_plain = isinstance(first, nn.Embedding) and isinstance(last, nn.Linear)
-    if not (are_plain and first.weight is last.weight and any(isinstance(x, BaseTunerLayer) for x in ends)):
-        return None
-    last.weight = nn.Parameter(last.weight.detach().clone(), last.weight.requires_grad)
-    return first, last
+def _ends(model: Any) -> list[Any]:
+    """The embedding and the head. Either may be None."""
+    return [getattr(model, f"get_{end}_embeddings", lambda: None)() for end in ("input", "output")]
+
+
+def _plain_layer(end: Any) -> Any:
+    """The layer that PEFT will merge into, or put in the place of the wrapper."""
+    end = getattr(end, "token_adapter", end)
+    return end.get_base_layer() if isinstance(end, BaseTunerLayer) else end
+
+
+def _untie(model: Any) -> bool:
+    """Returns whether the two were tied. An adapter on one of them must not be merged into both."""
+    ends = _ends(model)
+    first, last = (_plain_layer(x) for x in ends)
+    originals = [getattr(x, "original_module", x) for x in (first, last)]  # of PEFT's modules_to_save
+    if not (isinstance(originals[0], nn.Embedding) and isinstance(originals[1], nn.Linear)):
+        return False
+    if originals[0].weight is not originals[1].weight:
+        return False
+    if first is not ends[0] or last is not ends[1]:
+        weight = originals[1].weight
+        originals[1].weight = nn.Parameter(weight.detach().clone(), weight.requires_grad)
+    return True
+
+
+def _tie_if_equal(model: Any) -> None:
+    """The config must say what holds now, or loading would put the one in the place of the other."""
+    first, last = _ends(model)
+    is_tied = torch.equal(first.weight, last.weight)
+    if is_tied:
+        last.weight = first.weight
+    for config in (model.config, model.config.get_text_config()):
+        if hasattr(config, "tie_word_embeddings"):
+            config.tie_word_embeddings = is_tied
 
 
 def merged(model: Any, merge_and_unload: Any) -> Any:
@@ -55,11 +81,8 @@ def merged(model: Any, merge_and_unload: Any) -> Any:
     replacing.dequantize(model)
     was_tied = _untie(model)
     result = merge_and_unload()
-    if was_tied and torch.equal(*(x.weight for x in was_tied)):
-        was_tied[1].weight, model.config.tie_word_embeddings = was_tied[0].weight, True
-    elif was_tied:
-        for config in (model.config, model.config.get_text_config()):
-            config.tie_word_embeddings = False
+    if was_tied:
+        _tie_if_equal(model)
     return result
 
 

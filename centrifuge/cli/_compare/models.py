@@ -5,7 +5,7 @@ import inspect
 import itertools
 import math
 import statistics
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +18,7 @@ from centrifuge._hf.wrapper import PREFILL
 from centrifuge.cli._bench import cases
 from centrifuge.cli._compare.samples import Sample
 from centrifuge.cli._shared import machine
-from centrifuge.cli._shared.errors import UsageError
+from centrifuge.cli._shared.errors import UsageError, note
 from centrifuge.cli._shared.loading import Source, is_adapter
 from centrifuge.cli._shared.methods import Methods
 
@@ -70,18 +70,18 @@ class Pair:
         texts = [config.get_text_config() for config in configs]
         self.longest = min(getattr(config, "max_position_embeddings", None) or 2**31 for config in texts)
         self.tokenizer = self.sources[0].tokenizer
-        if texts[0].vocab_size != texts[1].vocab_size or self._other_words():
+        if self.sources[0].vocab_size != self.sources[1].vocab_size or self._differs(lambda x: x.get_vocab()):
             raise UsageError(
                 f"{' and '.join(self.names)} have different vocabularies, so their tokens cannot be paired; "
                 "run both in lm-evaluation-harness with --log_samples, and compare the logs"
             )
+        if self._differs(lambda x: x.chat_template):
+            note(f"the two models have different chat templates, and both get chats in that of {self.names[0]}.")
         self.models: list[Any] = []
 
-    def _other_words(self) -> bool:
-        try:
-            return bool(self.sources[1].tokenizer.get_vocab() != self.tokenizer.get_vocab())
-        except UsageError:  # saved without one, as `save_pretrained` leaves a model
-            return False
+    def _differs(self, part_of: Callable[[Any], object]) -> bool:
+        """Of the tokenizers. The candidate may have none, as `save_pretrained` leaves a model."""
+        return self.sources[1].has_tokenizer and part_of(self.sources[1].tokenizer) != part_of(self.tokenizer)
 
     def load(self) -> None:
         options: dict[str, Any] = {"dtype": self.dtype, "device_map": self.device}

@@ -11,7 +11,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from centrifuge.cli._shared import chats, layouts, reading, tokenizing
+from centrifuge.cli._shared import chats, layouts, reading, templates, tokenizing
 from centrifuge.cli._shared.chats import Chat
 from centrifuge.cli._shared.errors import UsageError
 
@@ -77,6 +77,11 @@ def _string(place: str, name: str, value: object) -> str:
 
 
 def _of_chat(chat: Chat) -> Entry:
+    while chat.messages[-1].get("weight") == 0 and len(chat.messages) > 1:  # OpenAI's mark of a turn not to be learned
+        turns = [number for number, x in enumerate(chat.messages[:-1], 1) if x["role"] == "assistant"]
+        if not turns:
+            raise UsageError(f"{chat.place}: each answer has the weight 0, so none is right; leave the record out")
+        del chat.messages[turns[-1] :]
     *earlier, last = chat.messages
     if not earlier or last["role"] != "assistant":
         raise UsageError(f"{chat.place}: the messages must be a prompt, and then the assistant's answer")
@@ -97,6 +102,7 @@ def _entry(place: str, given: dict[str, Any], fields: list[str] | None) -> tuple
         raise UsageError(f"{place}: expected {_SHAPES}; or name its fields with --fields")
     if absent := [name for name in names if name not in record]:
         raise UsageError(f"{place}: {absent[0]} is empty; fill it, or leave the record out")
+    layouts.check_readable(place, record, names)
     first, last = record[names[0]], record[names[-1]]
     if len(names) == 2 and not chats.is_chat(last):
         answers = tuple(_string(place, names[1], x) for x in (last if isinstance(last, list) else [last]))
@@ -105,7 +111,7 @@ def _entry(place: str, given: dict[str, Any], fields: list[str] | None) -> tuple
     else:
         chat = layouts.chat_in(place, record, names)
         entry = _of_chat(chat) if chat else Entry(place, _string(place, names[0], first))
-    return entry, {*names, *(chats.OPTIONS if chat else ())}
+    return entry, {*names, *(chat.fields if chat else ())}
 
 
 def _digest(text: str) -> tuple[bytes, int]:
@@ -127,11 +133,12 @@ def read(path: Path, limit: int | None, match: str | None, note: Note, fields: l
         raise UsageError("--fields names a text, or a prompt and its answer, in a file of records")
     found: dict[object, Entry] = dict(enumerate(_prose(path) if reading.is_text(path) else ()))
     unused: set[str] = set()
-    repeats = size = 0
-    for place, given in () if reading.is_text(path) else reading.records(path):
-        record = layouts.with_known_names(given)
+    repeats = empty = size = 0
+    for place, given in () if reading.is_text(path) else layouts.records(path, fields):
+        record = layouts.standard(place, given, fields)
         if not fields and _usual(record) == ("text",) and "text" not in layouts.filled(record):
-            continue  # as a blank line
+            empty += 1
+            continue
         entry, used = _entry(place, record, fields)
         if found and entry.is_question != next(iter(found.values())).is_question:
             raise UsageError(f"{place}: this file has both texts and prompts; give each kind a file of its own")
@@ -152,6 +159,8 @@ def read(path: Path, limit: int | None, match: str | None, note: Note, fields: l
         raise UsageError(f"{path} has no text in it")
     if repeats:
         note(f"{path}: left out {repeats} that repeat an earlier text or prompt, as they are no new evidence.")
+    if empty:
+        note(f"{path}: {empty:,} of its records have no text, and are left out.")
     if unused:
         note(f"{path}: these fields are not read: {', '.join(sorted(unused))}.")
     return list(found.values())
@@ -188,16 +197,19 @@ class Encoder:
         """The prompt and its answers. That of a tool call is what the template makes of it."""
         if not isinstance(chat := entry.text, Chat):
             chat = Chat(entry.place, [{"role": "user", "content": chat}, {}])
-        prompt = layouts.checked(entry.place, "a message", chat.rendered(self.tokenizer, chat.messages[:-1], True))
+        prompt = layouts.checked(entry.place, "a message", templates.rendered(chat, self.tokenizer, is_prompt=True))
         if entry.answers:
             return prompt, entry.answers
-        if not (whole := layouts.checked(entry.place, "a message", chat.rendered(self.tokenizer))).startswith(prompt):
+        whole = layouts.checked(entry.place, "a message", templates.rendered(chat, self.tokenizer))
+        if not whole.startswith(prompt):
             raise UsageError(f"{entry.place}: in the model's chat template, this tool call does not follow its prompt")
         call = self.tokenizer.decode(self._ids(whole[len(prompt) :]), skip_special_tokens=True)
         return prompt, (_string(entry.place, "the tool call, in the chat template,", call.strip()),)
 
     def _pair(self, entry: Entry) -> Sample:
         place, prompt, answers = entry
+        if isinstance(prompt, Chat) and prompt.is_plain and not templates.has_template(self.tokenizer):
+            prompt = layouts.checked(place, "the prompt", "\n".join(map(chats.text_of, prompt.messages[:-1])) + "\n")
         if isinstance(prompt, str) and not self.chat:
             start, gap = self._start, " " * (not prompt[-1].isspace() and not answers[0][0].isspace())
         else:

@@ -1,22 +1,29 @@
-"""Chats in a data file, and their text in a model's chat template."""
+"""Chats in a data file, in the layout that transformers' chat templates take."""
 
 import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from jinja2 import TemplateError
-
 from centrifuge.cli._shared.errors import UsageError
 
-_ROLES = {"human": "user", "gpt": "assistant"}  # ShareGPT's
+_SHAREGPT_ROLES = {
+    "human": "user",
+    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model"), "assistant"),
+    **dict.fromkeys(("observation", "function_response"), "tool"),
+}
 _TEXT_PARTS = "text", "input_text", "output_text"
-OPTIONS = "tools", "chat_template_kwargs"  # the fields of a record that TRL hands to the template
+BESIDE = "tools", "functions", "chat_template_kwargs", "system"  # the fields of a record that may belong to its chat
 
 Message = dict[str, Any]
 
 
 def is_chat(value: object) -> bool:
     return isinstance(value, list) and any(isinstance(x, dict) and ("role" in x or "from" in x) for x in value)
+
+
+def text_of(message: Message) -> str:
+    content = message["content"]
+    return content if isinstance(content, str) else "\n".join(part["text"] for part in content)
 
 
 def _without_nulls(value: Any) -> Any:
@@ -26,17 +33,49 @@ def _without_nulls(value: Any) -> Any:
     return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
-def _takes_parts(tokenizer: Any) -> bool:
-    try:
-        chats = [[{"role": "user", "content": x}] for x in ("a", [{"type": "text", "text": "a"}])]
-        return len({tokenizer.apply_chat_template(chat, tokenize=False) for chat in chats}) == 1
-    except (TemplateError, TypeError):
-        return False
+def _as_function(described: Any) -> Any:
+    """A call or a tool, which ShareGPT and OpenAI's older layout give bare."""
+    is_bare = isinstance(described, dict) and "function" not in described
+    return {"type": "function", "function": described} if is_bare else described
 
 
-def text_of(message: Message) -> str:
-    content = message["content"]
-    return content if isinstance(content, str) else "\n".join(part["text"] for part in content)
+def _is_sharegpt(message: Message) -> bool:
+    return "from" in message and "role" not in message
+
+
+def _from_sharegpt(place: str, turn: Message) -> Message:
+    speaker, value = str(turn["from"]).lower(), turn.get("value")
+    others = {name: x for name, x in turn.items() if name not in ("from", "value")}
+    if speaker == "function_call":
+        try:
+            calls = json.loads(value) if isinstance(value, str) else value
+        except ValueError as error:
+            raise UsageError(f"{place}: a function_call must be JSON, with a name and arguments ({error})") from None
+        calls = calls if isinstance(calls, list) else [calls]
+        return {"role": "assistant", "content": "", "tool_calls": list(map(_as_function, calls))}
+    role = _SHAREGPT_ROLES.get(speaker, speaker)
+    if role == "tool" and isinstance(value, dict | list):
+        value = json.dumps(value, ensure_ascii=False)
+    return others | {"role": role} | ({} if value is None else {"content": value})
+
+
+def _from_openai(message: Message) -> Message:
+    """Its older layout has one function call, which a message from the function answers."""
+    if "function_call" in message:
+        message = dict(message)
+        message["tool_calls"] = [_as_function(message.pop("function_call"))]
+    return message | {"role": "tool"} if message.get("role") == "function" else message
+
+
+def function_of(described: Any) -> Any:
+    """The part of a call or a tool that has its name."""
+    return described.get("function", described) if isinstance(described, dict) else None
+
+
+def _check_named(place: str, what: str, described: object) -> None:
+    functions = map(function_of, described) if isinstance(described, list) else [None]
+    if not all(isinstance(x, dict) and isinstance(x.get("name"), str) for x in functions):
+        raise UsageError(f"{place}: {what} must be a list of functions, each with a name")
 
 
 @dataclass
@@ -45,25 +84,41 @@ class Chat:
 
     place: str = field(repr=False)
     messages: list[Message] = field(default_factory=list)
-    options: dict[str, Any] = field(default_factory=dict)
+    options: dict[str, Any] = field(default_factory=dict)  # of the chat template
     media: int = 0
+    fields: set[str] = field(default_factory=set)  # those of BESIDE that it was read from
+    is_plain: bool = False  # its turns are plain texts too, for a model that has no chat template
 
     @classmethod
     def of(cls, place: str, messages: object, record: dict[str, Any]) -> "Chat":
         if not (isinstance(messages, list) and messages and all(isinstance(x, dict) for x in messages)):
             raise UsageError(f"{place}: expected a list of messages, each with a role and content")
-        chat, (tools, options) = cls(place), (record.get(name) for name in OPTIONS)
-        chat.messages = [chat._message(_without_nulls(x)) for x in messages]
-        try:
-            tools = json.loads(tools) if isinstance(tools, str) else tools
-            chat.options = _without_nulls({"tools": tools or None, **(options or {})})
-        except (ValueError, TypeError):
-            raise UsageError(f"{place}: tools must be a list, and chat_template_kwargs an object") from None
+        chat, given = cls(place), _without_nulls(messages)
+        is_sharegpt = any(map(_is_sharegpt, given))
+        chat.messages = [chat._message(x) for x in given]
+        if is_sharegpt and "system" in record and chat.messages[0]["role"] != "system":
+            chat.messages.insert(0, chat._message({"role": "system", "content": record["system"]}))
+            chat.fields.add("system")
+        chat._read_options(record, is_sharegpt)
         return chat
 
-    def _message(self, message: Message) -> Message:
-        if "from" in message and "role" not in message:
-            message = {"role": _ROLES.get(str(message["from"]), message["from"]), "content": message.get("value")}
+    def _read_options(self, record: dict[str, Any], is_sharegpt: bool) -> None:
+        name = "functions" if "functions" in record and "tools" not in record else "tools"
+        tools = record.get(name)
+        try:
+            tools = json.loads(tools) if isinstance(tools, str) else tools
+            if isinstance(tools, list) and (is_sharegpt or name == "functions"):
+                tools = list(map(_as_function, tools))
+            self.options = _without_nulls({"tools": tools or None, **(record.get("chat_template_kwargs") or {})})
+        except (ValueError, TypeError):
+            raise UsageError(f"{self.place}: {name} must be a list, and chat_template_kwargs an object") from None
+        if not isinstance(self.options.get("tools", []), list):
+            raise UsageError(f"{self.place}: {name} must be a list")
+        self.fields |= {name, "chat_template_kwargs"}
+
+    def _message(self, given: Message) -> Message:
+        message = _from_openai(_from_sharegpt(self.place, given) if _is_sharegpt(given) else given)
+        _check_named(self.place, "tool_calls", message.get("tool_calls", []))
         content = message.get("content", "" if message.get("tool_calls") else None)
         if isinstance(content, list) and all(isinstance(part, dict) for part in content):
             texts = [part.get("text") for part in content if part.get("type") in _TEXT_PARTS]
@@ -74,23 +129,3 @@ class Chat:
         if not isinstance(message.get("role"), str) or not all(isinstance(text, str) for text in texts):
             raise UsageError(f"{self.place}: a message needs a role, and as content a string or a list of parts")
         return message | {"content": content}
-
-    def rendered(self, tokenizer: Any, messages: list[Message] | None = None, prompts: bool = False) -> str:
-        """The text of its `messages`, by default all.
-
-        If it `prompts`, the text ends where the assistant's turn begins.
-        """
-        messages = self.messages if messages is None else messages
-        if not getattr(tokenizer, "chat_template", None):
-            raise UsageError(f"{self.place}: the model has no chat template; use plain prompts, without --chat")
-        calls = ["tool_calls"] * any(message.get("tool_calls") for message in messages)
-        needed = *calls, *self.options.keys() & {"tools"}
-        for name in (name for name in needed if name not in str(tokenizer.chat_template)):
-            raise UsageError(f"{self.place}: the model's chat template would leave out its {name}; use another model")
-        if any(isinstance(message["content"], list) for message in messages) and not _takes_parts(tokenizer):
-            messages = [message | {"content": text_of(message)} for message in messages]
-        try:
-            options = self.options | {"tokenize": False, "add_generation_prompt": prompts}
-            return str(tokenizer.apply_chat_template(messages, **options))
-        except (TemplateError, TypeError, ValueError) as error:
-            raise UsageError(f"{self.place}: the model's chat template refuses these messages ({error})") from None

@@ -2,18 +2,24 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from centrifuge.cli._shared import chats, reading
+from centrifuge.cli._shared import cells, chats, reading, templates
 from centrifuge.cli._shared.chats import Chat
 from centrifuge.cli._shared.errors import UsageError, note
 
 _PROMPTS, _ANSWERS = ("prompt", "question"), ("answer", "completion")
 CHATS = "messages", "conversations"
 _SINGLE = "text", *CHATS, "content"
-_KNOWN = {*_PROMPTS, *_ANSWERS, *_SINGLE}
+_KNOWN = {*_PROMPTS, *_ANSWERS, *_SINGLE, "instruction"}
+_ALPACA_INPUTS, _ALPACA_OUTPUTS = ("input", "context"), ("output", "response")
+_IN_ANY_CASE = {*_KNOWN, *_ALPACA_INPUTS, *_ALPACA_OUTPUTS, "history", *chats.BESIDE}
+
+
+class _PlainTurns(list[chats.Message]):
+    """The messages that are made of an Alpaca record."""
 
 
 def checked(place: str, name: str, text: str) -> str:
@@ -22,11 +28,11 @@ def checked(place: str, name: str, text: str) -> str:
     return text
 
 
-def with_known_names(record: Any) -> dict[str, Any]:
+def _with_known_names(record: Any) -> dict[str, Any]:
     """A string is a text, and a list a chat. A spreadsheet's headings may have capitals."""
     if not isinstance(record, dict):
         return {"messages": record} if isinstance(record, list) else {"text": record} if isinstance(record, str) else {}
-    return {name.lower() if name.lower() in _KNOWN - record.keys() else name: x for name, x in record.items()}
+    return {name.lower() if name.lower() in _IN_ANY_CASE - record.keys() else name: x for name, x in record.items()}
 
 
 def _is_blank(value: object) -> bool:
@@ -40,7 +46,7 @@ def filled(record: dict[str, Any]) -> dict[str, Any]:
     return {name: x for name, x in record.items() if not _is_blank(x)}
 
 
-def pair_in(record: dict[str, Any]) -> tuple[str, ...]:
+def pair_in(record: Collection[str]) -> tuple[str, ...]:
     """The names of a prompt and of its answer, or none."""
     found = tuple(next((name for name in names if name in record), "") for names in (_PROMPTS, _ANSWERS))
     return found if all(found) else ()
@@ -61,6 +67,74 @@ def written(value: object) -> object:
     return str(value) if isinstance(value, int) else value
 
 
+def check_readable(place: str, record: dict[str, Any], names: Iterable[str]) -> None:
+    for name in names:
+        if isinstance(cell := record.get(name), cells.Unreadable):
+            raise UsageError(
+                f"{place}: {name} looks like a list, but {cell.cause}. Save the data as JSON Lines, as by to_json"
+            )
+
+
+def _is_alpaca(names: Collection[str]) -> bool:
+    return "instruction" in names and any(name in names for name in _ALPACA_OUTPUTS)
+
+
+def _is_a_preference(names: Collection[str]) -> bool:
+    """In OpenAI's layout."""
+    return "input" in names and "preferred_output" in names
+
+
+def _from_alpaca(place: str, given: dict[str, Any]) -> dict[str, Any]:
+    """A chat, as LLaMA-Factory makes one of it."""
+    inputs = [name for name in _ALPACA_INPUTS if name in given][:1]
+    output = next(name for name in _ALPACA_OUTPUTS if name in given)
+    names, record = ["system", "history", "instruction", *inputs, output], filled(given)
+    check_readable(place, record, names)
+    history = record.get("history", [])
+    if not (isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history)):
+        raise UsageError(f"{place}: history must be a list of pairs, each a prompt and its answer")
+    prompt = _strings([record.get(name) for name in ("instruction", *inputs)], numbers=True)
+    turns = [("system", record["system"])] if "system" in record else []
+    for asked, answered in (*history, (prompt, record.get(output, ""))):
+        turns += [("user", asked), ("assistant", answered)]
+    messages = _PlainTurns({"role": role, "content": written(text)} for role, text in turns)
+    return {name: x for name, x in given.items() if name not in names} | {"messages": messages}
+
+
+def _from_preference(place: str, given: dict[str, Any]) -> dict[str, Any]:
+    """The chat that ends with the preferred answer."""
+    check_readable(place, given, ("input", "preferred_output"))
+    others = dict(given)
+    prompt, answer = others.pop("input"), others.pop("preferred_output")
+    if not (isinstance(prompt, dict) and chats.is_chat(prompt.get("messages")) and chats.is_chat(answer)):
+        raise UsageError(f"{place}: input must hold messages, and preferred_output must be a list of messages")
+    return others | prompt | {"messages": prompt["messages"] + answer}
+
+
+def standard(place: str, given: Any, fields: Sequence[str] | None) -> dict[str, Any]:
+    """The record under the usual names. Unless `fields` are named, a layout that stands for a chat becomes one."""
+    record = _with_known_names(given)
+    names = filled(record).keys()
+    if fields or pair_in(names) or not names.isdisjoint(_SINGLE):
+        return record
+    if _is_alpaca(record):
+        return _from_alpaca(place, record)
+    return _from_preference(place, record) if _is_a_preference(record) else record
+
+
+def records(path: Path, fields: Sequence[str] | None) -> reading.Records:
+    """A table's header is the first row that has the `fields`, or without them the columns of a layout."""
+
+    def is_header(given: list[str]) -> bool:
+        names = {name.lower() for name in given}
+        if fields:
+            return all(name.lower() in names for name in fields)
+        has_single = not names.isdisjoint((*_SINGLE, "input_ids"))
+        return has_single or bool(pair_in(names)) or _is_alpaca(names) or _is_a_preference(names)
+
+    return reading.records(path, is_header)
+
+
 def chat_in(place: str, record: dict[str, Any], names: Sequence[str]) -> Chat | None:
     """The chat in these fields, if they hold one.
 
@@ -69,10 +143,13 @@ def chat_in(place: str, record: dict[str, Any], names: Sequence[str]) -> Chat | 
     values = [record[name] for name in names if name in record]
     if not (any(map(chats.is_chat, values)) or any(name in CHATS for name in names if name in record)):
         return None
+    check_readable(place, record, (*names, *chats.BESIDE))
     if len(values) == 2:
         pairs = zip(("user", "assistant"), values, strict=True)
         values = [x if isinstance(x, list) else [{"role": role, "content": written(x)}] for role, x in pairs]
-    return Chat.of(place, [x for value in values for x in (value if isinstance(value, list) else [value])], record)
+    chat = Chat.of(place, [x for value in values for x in (value if isinstance(value, list) else [value])], record)
+    chat.is_plain = isinstance(values[0], _PlainTurns)
+    return chat
 
 
 def _strings(value: object, numbers: bool = False) -> str:
@@ -80,6 +157,13 @@ def _strings(value: object, numbers: bool = False) -> str:
         return str(value)
     values = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
     return "\n".join(filter(None, (_strings(x, numbers) for x in values)))
+
+
+def _is_a_continuation(record: dict[str, Any], names: list[str]) -> bool:
+    """Whether the record has its own space between a prompt and its completion, as OpenAI's layout asks for."""
+    if names != ["prompt", "completion"] or not all(isinstance(record[name], str) for name in names):
+        return False
+    return bool(record["prompt"][-1].isspace() or record["completion"][0].isspace())
 
 
 def _holds_records(value: object) -> bool:
@@ -105,7 +189,9 @@ class Texts:
         if names := (*single, pair_in(record))[0] or pair_in(given):
             return names
         if len(given) == 1 and reading.is_table(self.path) and not _KNOWN & given.keys():
-            raise UsageError(f"{self.path} must begin with its columns' names, with no title; or pass --fields NAME")
+            raise UsageError(
+                f"{self.path} has no line with columns that we know, such as text; name yours with --fields"
+            )
         if any(name in given for name in _SINGLE):
             return ()
         names = tuple(name for name, value in record.items() if _strings(value))
@@ -114,17 +200,20 @@ class Texts:
 
     def of(self, place: str, given: object) -> tuple[str, bool]:
         """The record's text, and whether that is in the chat template, which has put in all special tokens."""
-        record = filled(given := with_known_names(given))
+        record = filled(given := standard(place, given, self.fields))
         names = [name for name in self._names(place, given, record) if name in record]
+        check_readable(place, record, names)
         if nested := [name for name in names if _holds_records(record[name]) and not chats.is_chat(record[name])]:
             raise UsageError(f"{place} has records within {nested[0]}; save them as an array, as by orient='records'")
         chat = chat_in(place, record, names) if len(names) <= 2 else None
-        self.unread |= record.keys() - {*names, *(chats.OPTIONS if chat else ())} if not self.fields else set()
-        has_template = chat is not None and bool(getattr(self.tokenizer(), "chat_template", None))
-        if chat is None:
+        self.unread |= record.keys() - {*names, *(chat.fields if chat else ())} if not self.fields else set()
+        has_template = chat is not None and templates.has_template(self.tokenizer())
+        if chat is None and _is_a_continuation(record, names):
+            text = record["prompt"] + record["completion"]
+        elif chat is None:
             text = _strings([record[name] for name in names], numbers=True)
         elif has_template:
-            text = chat.rendered(self.tokenizer())
+            text = templates.rendered(chat, self.tokenizer())
         elif any(message.get("tool_calls") for message in chat.messages):
             raise UsageError(f"{place} has tool calls, and the model has no chat template for them; use another model")
         else:
@@ -134,7 +223,7 @@ class Texts:
         return checked(place, "the text", text), has_template
 
     def __iter__(self) -> Iterator[str]:
-        return filter(None, (self.of(*each)[0] for each in reading.records(self.path)))
+        return filter(None, (self.of(*each)[0] for each in records(self.path, self.fields)))
 
     def report(self, say: Callable[[str], None] = note) -> None:
         if self.joined:

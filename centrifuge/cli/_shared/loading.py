@@ -1,9 +1,6 @@
-"""The one way in which commands load a model: a language model, a vision-language model, or an adapter of either."""
+"""The one way in which commands load a model: a whole one, or an adapter with the model that it was trained on."""
 
 import functools
-import importlib.util
-import shutil
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,19 +9,17 @@ from typing import Any
 
 import torch
 import transformers
-from huggingface_hub import snapshot_download
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
-from transformers.utils import find_adapter_config_file, has_file
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers.utils import find_adapter_config_file
 
 import centrifuge
 from centrifuge._bof4.hf.base import Base, OtherBase
+from centrifuge.cli._shared import restoring
+from centrifuge.cli._shared.adapters import Adapter, empty_model
 from centrifuge.cli._shared.errors import UsageError, note
+from centrifuge.cli._shared.homes import PROCESSOR_FILES, Home
 
-_COMPANIONS = [
-    *("*token*.json", "*.model", "*.tiktoken", "vocab.*", "merges.txt", "chat_template.*", "*processor_config.json"),
-    *("additional_chat_templates/*", "LICENSE*", "NOTICE*"),
-]
 _BAD_FILES = ValueError, LookupError, TypeError, RuntimeError, OSError, EOFError, SafetensorError, UnpicklingError
 
 
@@ -36,11 +31,6 @@ def is_adapter(name: str, revision: str | None = None) -> bool:
     return bool(find_adapter_config_file(name, revision=revision))
 
 
-def has_words(tokenizer: Any) -> bool:
-    """Whether a tokenizer has a vocabulary. From a folder without a tokenizer, transformers may build an empty one."""
-    return len(tokenizer) > len(tokenizer.all_special_ids) + 1
-
-
 class Source:
     """A hub name or a folder. `base` takes the place of the one that an adapter names.
 
@@ -49,7 +39,7 @@ class Source:
 
     def __init__(self, name: str, base: str | None = None, **options: Any) -> None:
         self.name, self.base, self.options, self.base_options = name, name, options, options
-        self.adapter: Any = None
+        self.adapter: Adapter | None = None
         self.trained_on: Base | None = None  # the adapter's 4-bit base
         self.tuned: Any = None  # the PeftModel around the model last loaded, if its adapter is not merged
         self.holds_adapter_and_model = False
@@ -61,19 +51,13 @@ class Source:
             self.config: Any = AutoConfig.from_pretrained(self.base, **self.base_options)
 
     def _find_base(self, base: str | None) -> None:
-        if importlib.util.find_spec("peft") is None:
-            raise UsageError(f"{self.name} is an adapter, which needs PEFT; run pip install peft")
-        from peft import PeftConfig
-
-        self.adapter = PeftConfig.from_pretrained(self.name, revision=self.options.get("revision"))
-        if self.adapter.is_prompt_learning or getattr(self.adapter, "alora_invocation_tokens", None):
-            raise UsageError(f"{self.name} is an adapter that depends on the prompt; only those of weights can load")
+        adapter = Adapter(Home(self.name, self.options))
         self.trained_on = Base.of(self.name, self.options.get("revision"))
         if (Path(self.name) / "config.json").exists() and any(Path(self.name).glob("model*.safetensors")):
-            self.adapter, self.holds_adapter_and_model = None, True  # transformers adds the one to the other
+            self.holds_adapter_and_model = True  # transformers adds the one to the other
             return
-        self.base = base or self.adapter.base_model_name_or_path
-        self.base_options = self.options | {"revision": None if base else self.adapter.revision}
+        self.adapter, self.base = adapter, base or adapter.config.base_model_name_or_path
+        self.base_options = self.options | {"revision": None if base else adapter.config.revision}
         if not self.base:
             raise UsageError(f"{self.name} names no base model; pass it as --base")
 
@@ -106,71 +90,113 @@ class Source:
         if self.method:
             raise UsageError(f"{self.base} is already quantized; name the original model")
 
-    def copy_companions(self, folder: Path) -> None:
-        """The files of the tokenizer, the processor and the licence. An adapter's own win."""
-        for name, options in {self.base: self.base_options, self.name: self.options}.items():
-            fetch = functools.partial(snapshot_download, allow_patterns=_COMPANIONS, revision=options.get("revision"))
-            home = Path(name if Path(name).is_dir() else fetch(name))
-            for path in {path for pattern in _COMPANIONS for path in home.glob(pattern) if path.is_file()}:
-                (folder / path.relative_to(home)).parent.mkdir(exist_ok=True)
-                shutil.copyfile(path, folder / path.relative_to(home))
+    # The tokenizer and the processor. Training may or may not have saved them beside the adapter.
 
-    def _home_of(self, file: str) -> tuple[str, dict[str, Any]]:
-        """Training may or may not have saved it beside the adapter."""
-        is_own = self.base == self.name or has_file(self.name, file, revision=self.options.get("revision"))
-        return (self.name, self.options) if is_own else (self.base, self.base_options)
+    @property
+    def homes(self) -> list[Home]:
+        """Its own, and then its base's."""
+        own = Home(self.name, self.options)
+        return [own, Home(self.base, self.base_options)] if self.adapter else [own]
 
-    def processor(self, kind: Any) -> Any:
-        with self._reading():
-            is_text = kind is AutoTokenizer or self.config.get_text_config() is self.config
-            name, options = self._home_of("tokenizer_config.json" if is_text else "processor_config.json")
-            return kind.from_pretrained(name, **options)
+    def home_of(self, *files: str) -> Home | None:
+        return next((home for home in self.homes if home.find(*files)), None)
 
     @functools.cached_property
+    def _own_tokenizer(self) -> Any:
+        return self.homes[0].tokenizer()
+
+    @functools.cached_property
+    def _tokenizer(self) -> Any:
+        with self._reading():
+            if self._own_tokenizer is None and self.adapter:
+                return self.homes[1].tokenizer()
+            return self._own_tokenizer
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return self._tokenizer is not None
+
+    @property
     def tokenizer(self) -> Any:
-        if not has_words(found := self.processor(AutoTokenizer)):
+        if self._tokenizer is None:
             raise UsageError(f"{self.name} has no tokenizer; save one into it")
-        return found
+        return self._tokenizer
+
+    def processor(self, kind: Any) -> Any:
+        """For a model that reads text alone, that is its tokenizer."""
+        if (home := self.home_of(*PROCESSOR_FILES)) is None:
+            return self.tokenizer
+        with self._reading():
+            processor = kind.from_pretrained(home.name, **home.options)
+            if home.name != self.name and self._own_tokenizer is not None and hasattr(processor, "tokenizer"):
+                has_new_template = self.tokenizer.chat_template != processor.tokenizer.chat_template
+                processor.tokenizer = self.tokenizer
+                processor.chat_template = self.tokenizer.chat_template if has_new_template else processor.chat_template
+        return processor
+
+    # The model.
 
     def _classes(self, must_generate: bool) -> list[Any]:
         """An adapter may have been trained on the whole of a vision-language model, or on its decoder alone."""
-        own = getattr(transformers, (self.config.architectures or [""])[0], None)
-        found = [own] if own and (own.can_generate() or not must_generate) else []
+        named = self.adapter.named_class() if self.adapter else None
+        if named is not None and (not must_generate or empty_model(named, self.config).can_generate()):
+            found = [named]
+        elif named is not None:
+            what = type(empty_model(named, self.config)).__name__
+            raise UsageError(f"cannot load {self.name} as a causal language model: it is an adapter of a {what}")
+        else:
+            own = getattr(transformers, (self.config.architectures or [""])[0], None)
+            found = [own] if own and (own.can_generate() or not must_generate) else []
         for auto, mapping in (
             (AutoModelForCausalLM, transformers.MODEL_FOR_CAUSAL_LM_MAPPING),
             (AutoModelForImageTextToText, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING),
         ):
-            if type(self.config) in mapping and mapping[type(self.config)] not in found:
+            if named is None and type(self.config) in mapping and mapping[type(self.config)] not in found:
                 found.append(auto)
         if must_generate and (self.config.is_encoder_decoder or not found):
             raise UsageError(f"cannot load {self.name} as a causal language model: it is a {self.config.model_type}")
         return (found or [AutoModelForCausalLM])[: None if self.adapter else 1]
 
+    def _rows_in_training(self, model: Any) -> int:
+        """The size of the vocabulary, from the base model with no adapter."""
+        assert self.adapter is not None
+        if (rows := self.adapter.rows(model)) is not None:
+            return rows
+        rows = max(getattr(self.config.get_text_config(), "vocab_size", 0), self.adapter.trained_rows)
+        if self._own_tokenizer is None or len(self._own_tokenizer) <= rows:
+            return rows
+        original = self.homes[1].tokenizer()  # which may have tokens with no row too
+        return rows if original is not None and len(original) == len(self._own_tokenizer) else len(self._own_tokenizer)
+
+    @functools.cached_property
+    def vocab_size(self) -> int:
+        """With the tokens that were added for training."""
+        if self.adapter is None:
+            return int(self.config.get_text_config().vocab_size)
+        with self._reading():
+            return self._rows_in_training(empty_model(self._classes(must_generate=False)[0], self.config))
+
     def _whole(self, kind: Any, **options: Any) -> Any:
         options |= self.base_options | {"output_loading_info": True, "ignore_mismatched_sizes": True}
+        options |= restoring.label_options(self.adapter, kind, self.config) if self.adapter else {}
         model, report = kind.from_pretrained(self.base, **options)
-        if absent := report["missing_keys"]:
-            raise UsageError(f"{self.base} has no weights for {min(absent)}, which would be random; name a whole model")
+        in_adapter = self.adapter.shapes.keys() if self.adapter else set[str]()
+        if absent := set(report["missing_keys"]) - in_adapter:
+            raise _Mismatch(f"{self.base} has no weights for {min(absent)}, which would be random; name a whole model")
         for key, stored, wanted in report["mismatched_keys"]:
-            raise UsageError(f"{self.base} has {key} as {list(stored)}, and its config makes it {list(wanted)}")
+            if key not in in_adapter:
+                raise UsageError(f"{self.base} has {key} as {list(stored)}, and its config makes it {list(wanted)}")
         return model
 
     def _adapted(self, model: Any) -> Any:
         """Merged, but for a quantized model, whose weights would be rounded again."""
-        from peft import PeftModel, load_peft_weights
-
         from centrifuge._bof4.hf.merging import merged
 
-        where = {"revision": self.options.get("revision")}
-        table = next(name for name, module in model.named_modules() if module is model.get_input_embeddings())
-        for key, x in load_peft_weights(self.name, "cpu", **where).items():
-            if f"{table}." in key and key.endswith(".weight") and len(x) != model.get_input_embeddings().num_embeddings:
-                model.resize_token_embeddings(len(x), mean_resizing=False)
+        assert self.adapter is not None
+        restoring.resize(model, self.adapter, self._rows_in_training(model))
+        restoring.set_special_tokens(model, self.adapter, self._own_tokenizer)
         try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("error", ".*missing adapter keys")
-                warnings.filterwarnings("ignore", ".*not on the base that it was trained on")  # an error, later
-                adapted = PeftModel.from_pretrained(model, self.name, strict_adapter_check="error", **where)
+            adapted = self.adapter.put_on(model)
         except (RuntimeError, ValueError, UserWarning) as error:
             cause = " ".join(str(error).split())
             raise _Mismatch(f"the adapter {self.name} does not fit {self.base}: {cause:.300}") from None

@@ -1,8 +1,6 @@
 """Data files as records. The suffix gives the format."""
 
-import ast
 import bz2
-import contextlib
 import csv
 import gzip
 import io
@@ -15,13 +13,12 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
+from centrifuge.cli._shared import tables
 from centrifuge.cli._shared.errors import UsageError
 
 LIMIT = 2**26  # bytes that are held at once: of a record, a text or a JSON file
 FORMATS = "text, JSON Lines, a JSON array, CSV, TSV or Parquet"
 _BAD_BYTE = re.compile("[\0\udc80-\udcff]")
-_NESTED = {"tools": list, "chat_template_kwargs": dict}
-_NUMBER = re.compile(r"-?(0|[1-9]\d{0,14})(\.0)?", re.ASCII)
 
 Records = Iterator[tuple[str, Any]]  # each after its place, for messages
 
@@ -69,9 +66,13 @@ def _text(path: Path, file: IO[bytes]) -> Records:
     yield str(path), _whole(path, file, "pass a part of it, or JSON Lines").strip()
 
 
+def _is_a_message(item: dict[str, Any]) -> bool:
+    return "role" in item or {"from", "value"} <= item.keys()
+
+
 def _spread(place: str, value: Any) -> Records:
     """An array's items are records, unless they are the messages of one chat."""
-    if isinstance(value, list) and not all(isinstance(x, dict) and "role" in x for x in value):
+    if isinstance(value, list) and not all(isinstance(x, dict) and _is_a_message(x) for x in value):
         yield from ((f"{place}, record {number}", x) for number, x in enumerate(value, 1))
     else:
         yield place, value
@@ -99,56 +100,9 @@ def _json(path: Path, file: IO[bytes]) -> Records:
         yield from _spread(str(path) if isinstance(value, list) else f"{path}, line {line}", value)
 
 
-def _is_nested(name: str, value: Any) -> bool:
-    """Any other cell that looks like a list may be a text about one."""
-    kinds = {*map(type, value)} if isinstance(value, list) else set()
-    is_chat = kinds == {dict} and all("role" in x or "from" in x for x in value)
-    return is_chat or type(value) is _NESTED.get(name) or (name.lower() == "answer" and kinds == {str})
-
-
-def _cell(name: str, text: str, has_tokens: bool) -> Any:
-    """What a table's writer made text of. pandas writes lists as Python does, and 4 as 4.0 beside a gap."""
-    if _NUMBER.fullmatch(text):
-        return int(float(text))
-    for parse in (json.loads, _literal) if text.startswith(("[", "{")) else ():
-        with contextlib.suppress(ValueError, SyntaxError, TypeError):
-            value = parse(text)
-            return value if has_tokens or _is_nested(name, value) else text
-    return text or None
-
-
-def _literal(text: str) -> Any:
-    """Python's parser takes hundreds of bytes for each item, so it gets no long text but a chat."""
-    return ast.literal_eval(text) if len(text) < 2**20 or text.startswith("[{'") else text
-
-
-def _table(path: Path, file: IO[bytes]) -> Records:
-    """The header tells the separator. A table of one column has none."""
-    lines, skipped = _lines(path, file), 0
-    while (header := next(lines, None)) is not None and not header.strip(" \t\n,;"):
-        skipped += 1
-    separator = max("\x1f\t,;", key=(header or "").count)
+def _table(path: Path, file: IO[bytes], is_header: tables.IsHeader) -> Records:
     csv.field_size_limit(LIMIT)
-    dialect: Any = {"delimiter": separator, "skipinitialspace": f"{separator} " in (header or ""), "strict": True}
-    rows = csv.reader(itertools.chain([header] if header else [], lines), **dialect)
-    line = skipped + 1
-    try:
-        names = [name.strip() for name in next(rows, [])]
-        if repeated := [name for name in names if name and names.count(name) > 1]:
-            raise UsageError(f"{path} has two columns named {repeated[0]}; rename one")
-        line = skipped + rows.line_num + 1
-        for row in rows:
-            if any(x and not name for name, x in itertools.zip_longest(names[1:], row[1:])):  # the first is an index
-                raise UsageError(
-                    f"{path}, line {line} has a cell in a column with no name. Line {skipped + 1} must name the "
-                    "columns, with no title above it, and a cell that holds the separator needs quotes"
-                )
-            if any(map(str.strip, row)):
-                cells = itertools.zip_longest(names, row, fillvalue="")
-                yield f"{path}, line {line}", {name: _cell(name, x, "input_ids" in names) for name, x in cells if name}
-            line = skipped + rows.line_num + 1
-    except csv.Error as error:
-        raise UsageError(f"{path}, line {line}: {error}; a cell in quotes must double those within it") from None
+    return tables.records(path, _lines(path, file), is_header, is_tsv=_suffixes(path)[0] == ".tsv")
 
 
 def _parquet(path: Path, file: IO[bytes]) -> Records:
@@ -171,7 +125,8 @@ def _parquet(path: Path, file: IO[bytes]) -> Records:
         raise UsageError(f"{path} is damaged, or is no Parquet file: {error}") from None
 
 
-_READERS = {".json": _json, ".csv": _table, ".tsv": _table, ".parquet": _parquet}
+_TABLES = ".csv", ".tsv"
+_READERS = {".json": _json, ".parquet": _parquet}
 _READERS |= dict.fromkeys((".jsonl", ".ndjson", ".jl", ".jsonlines"), _json_lines)
 _OTHERS = ".xlsx", ".xls", ".ods", ".zip", ".tar", ".arrow", ".pdf", ".docx"
 
@@ -183,21 +138,21 @@ def _suffixes(path: Path) -> tuple[str, str]:
 
 
 def is_text(path: Path) -> bool:
-    return _suffixes(path)[0] not in _READERS
+    return _suffixes(path)[0] not in (*_READERS, *_TABLES)
 
 
 def is_table(path: Path) -> bool:
-    return _READERS.get(_suffixes(path)[0]) is _table
+    return _suffixes(path)[0] in _TABLES
 
 
-def records(path: Path) -> Records:
-    """A text file is one record."""
+def records(path: Path, is_header: tables.IsHeader = bool) -> Records:
+    """A text file is one record. `is_header` tells whether a line of a table names its columns."""
     suffix, compression = _suffixes(path)
     if suffix in _OTHERS:
         raise UsageError(f"{path} is a {suffix} file; save it as {FORMATS}")
     with _OPENERS[compression](path) if compression else path.open("rb") as file:
         try:
-            yield from _READERS.get(suffix, _text)(path, file)
+            yield from _table(path, file, is_header) if is_table(path) else _READERS.get(suffix, _text)(path, file)
         except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
             raise UsageError(f"cannot read {path}: {error}") from None
         except RecursionError:
