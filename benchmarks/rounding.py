@@ -6,6 +6,7 @@ rounding.py verify DATA
 
 import argparse
 import contextlib
+import functools
 import io
 import itertools
 import re
@@ -25,7 +26,30 @@ import centrifuge
 from centrifuge.cli._bench import harness
 
 GROUP, RIGHT_RUNS, WRONG_RUNS = 8, 20, 5
+ANSWER = 60  # characters
 QUIET = {"max_steps": 1, "logging_steps": 1, "save_strategy": "no", "report_to": [], "disable_tqdm": True}
+QUIET |= {"optim": "sgd", "activation_checkpointing": False}
+
+
+def _with_fp32_products() -> torch.library.Library:
+    """Multiplies bf16 matrices in fp32 and rounds the result, as a GPU does. Many CPUs take far longer over bf16.
+
+    This lasts as long as the result lives.
+    """
+
+    def product(op: Any, *tensors: torch.Tensor, **options: Any) -> torch.Tensor:
+        dtype = tensors[0].dtype
+        wide = [x.float() if dtype == torch.bfloat16 else x for x in tensors]
+        return op.out(*wide, **options, out=wide[0].new_empty(0)).to(dtype)
+
+    library = torch.library.Library("aten", "IMPL")
+    for name in ("mm", "addmm", "bmm"):
+        library.impl(name, functools.partial(product, getattr(torch.ops.aten, name)), "CPU")
+    return library
+
+
+def _question(setup: Setup, number: int) -> list[dict[str, str]]:
+    return setup.prompt(number)[1:]
 
 
 def _train(setup: Setup, kind: str, model: Any, data: list[Any], options: dict[str, Any], **parts: Any) -> Any:
@@ -45,7 +69,7 @@ def gspo(setup: Setup) -> None:
     options = {"importance_sampling_level": "sequence", "loss_type": "grpo", "epsilon": 3e-4, "epsilon_high": 4e-4}
     options |= {"num_generations": GROUP, "max_completion_length": 32, "beta": 0.0}
     options |= {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 16, "steps_per_generation": 32}
-    data = [{"prompt": setup.prompt(number)} for number in range(16)]
+    data = [{"prompt": _question(setup, number)} for number in range(16)]
 
     def reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
         return [float(sum(ids) % 97) for ids in completion_ids]
@@ -54,7 +78,7 @@ def gspo(setup: Setup) -> None:
         model = setup.model(narrow=True)
         model = model if name == "stock" else centrifuge.patch(model)
         log = _train(setup, "GRPO", model, data, options, reward_funcs=reward)
-        print(f"{name}: GSPO clips {log['clip_ratio/region_mean']:.1%} of the first step's 32 sequences")
+        print(f"{name}: GSPO clips {log['clip_ratio/region_mean']:.1%} of the first step's 32 sequences", flush=True)
 
 
 @contextlib.contextmanager
@@ -73,7 +97,8 @@ def _losing_a_quarter() -> Iterator[None]:
 
 def _verified(setup: Setup, run: int) -> tuple[bool, float, float]:
     """Whether a step of four answers to one prompt passes; its difference; and stock's noise."""
-    data = [{"prompt": setup.prompt(run), "completion": setup.answer(run + i)} for i in range(4)]
+    answers = [[{"role": "assistant", "content": setup.problems[run + i][1][:ANSWER]}] for i in range(4)]
+    data = [{"prompt": _question(setup, run), "completion": answer} for answer in answers]
     options = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 4}
     has_passed = True
     with contextlib.redirect_stderr(io.StringIO()) as printed:
@@ -106,4 +131,5 @@ if __name__ == "__main__":
     parser.add_argument("what", choices=["gspo", "verify"])
     parser.add_argument("data", type=Path, help="a folder with gsm8k-train.jsonl")
     given = parser.parse_args()
+    products = _with_fp32_products()
     {"gspo": gspo, "verify": verify}[given.what](Setup(harness.pick_device(None), given.data))

@@ -258,6 +258,10 @@ def is_replica(module: nn.Module) -> bool:
     return getattr(module, "_is_replica", False)
 
 
+# A module's record of the other modules' weights that it reads. ZeRO-3 notes each once, and gathers it from then on.
+ZERO_GATHERS = "_external_params"
+
+
 def is_flattened(p: object) -> bool:
     """Seen from inside FSDP1's wrapper, a parameter is the flat one or a view of it."""
     return hasattr(p, "_fsdp_flattened") or hasattr(getattr(p, "_base", None), "_fsdp_flattened")

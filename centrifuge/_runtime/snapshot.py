@@ -65,8 +65,8 @@ class Snapshot:
             for p in private.parameters_of(owner).values():
                 if p is not None and not p.requires_grad and p.is_floating_point() and p.numel() <= _LARGEST_FROZEN:
                     self._add_tensor(p)
-        for x in table.values():
-            if not any(x is each for each in structure):
+        for name, x in table.items():
+            if name != private.ZERO_GATHERS and not any(x is each for each in structure):
                 self._add(x, _DEPTH)
 
     def _add(self, x: object, depth: int) -> None:
@@ -92,7 +92,7 @@ class Snapshot:
                 continue
             for name in before | table:
                 old, new = before.get(name, ABSENT), table.get(name, ABSENT)
-                if old is not new and _is_state(old) and _is_state(new):
+                if old is not new and _is_state(old) and _is_state(new) and name != private.ZERO_GATHERS:
                     yield table, name, Assignment(old, new)
 
     def _overwritten(self) -> Iterator[tuple[Tensor, Tensor]]:

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
-from transformers import TrainerCallback
 
 from centrifuge._hf.wrapper import TRAINING, patch_of
 from centrifuge._training import provenance
@@ -23,7 +22,7 @@ _ADDS_UP = {
     *(f"trl.trainer.{name}_trainer" for name in ("base", "sft", "dpo", "kto", "grpo", "rloo", "reward")),
     "centrifuge._training.trainers.fetching",
 }
-# Their trainers leave the gradients alone until the step's last backward.
+# Their trainers and callbacks leave the gradients alone until the step's last backward.
 _LEAVES_GRADIENTS = (
     "transformers",
     "accelerate",
@@ -74,6 +73,10 @@ def _methods_in_the_step(trainer: Any) -> Iterator[tuple[str, Any]]:
     yield "Accelerator.backward", trainer.accelerator.backward
 
 
+def _leaves_gradients(code: Any) -> bool:
+    return all(home.partition(".")[0] in _LEAVES_GRADIENTS for home in provenance.homes(code))
+
+
 def read_code(trainer: Any) -> TrainerCode:
     """Call it before the trainer's methods are wrapped."""
     by_order, by_gradients = list[str](), list[str]()
@@ -81,7 +84,7 @@ def read_code(trainer: Any) -> TrainerCode:
         homes = [*provenance.homes(code)]
         if not all(home in _ADDS_UP or home.startswith(("accelerate.", "torch.")) for home in homes):
             by_order.append(name)
-        if not all(home.partition(".")[0] in _LEAVES_GRADIENTS for home in homes):
+        if not _leaves_gradients(code):
             by_gradients.append(name)
     for name in ("compute_loss_func", "label_smoother"):
         if not provenance.is_known(getattr(trainer, name, None)):
@@ -93,7 +96,7 @@ def read_code(trainer: Any) -> TrainerCode:
 def _callback_obstacle(trainer: Any) -> str | None:
     for callback in trainer.callback_handler.callbacks:
         method = getattr(callback, "on_substep_end", None)
-        if getattr(method, "__func__", method) not in (None, TrainerCallback.on_substep_end):
+        if not _leaves_gradients(method):
             return f"{type(callback).__name__}.on_substep_end may read or change the gradient between micro-batches"
     return None
 
