@@ -72,11 +72,12 @@ class Adapter:
             raise ValueError(f"the model has no place for {min(left_over)}")
         return adapted
 
-    def named_class(self) -> Any:
-        """The class of its task, or else the one that PEFT has recorded. None for a causal language model."""
-        task = getattr(self.config.task_type, "value", self.config.task_type)
-        recorded = (self.config.auto_mapping or {}).get("base_model_class", "") if task is None else ""
-        return getattr(transformers, _AUTO_CLASSES.get(task, recorded), None)
+    def task_class(self) -> Any:
+        """The auto class of its task, or with no task the class that PEFT has recorded. None for a language model."""
+        if (task := getattr(self.config.task_type, "value", self.config.task_type)) is not None:
+            return getattr(transformers, _AUTO_CLASSES.get(task, ""), None)
+        recorded = getattr(transformers, (self.config.auto_mapping or {}).get("base_model_class", ""), None)
+        return None if recorded is None or recorded.can_generate() else recorded
 
     def labels(self, kind: Any, config: Any) -> int | None:
         """How many outputs the classifier's head has, if it holds one."""
@@ -90,7 +91,8 @@ class Adapter:
         for table in _tables(model):
             for name, dimension in {"weight": 0, **_FACTORS}.items():
                 if shape := self._shape_of(table, name):
-                    return shape[dimension]
+                    is_unchanged = shape[dimension] == model.get_submodule(table).weight.shape[0]
+                    return model.config.get_text_config().vocab_size if is_unchanged else shape[dimension]
         return None
 
     def _shape_of(self, module: str, name: str) -> torch.Size | None:

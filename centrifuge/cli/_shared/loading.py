@@ -138,20 +138,18 @@ class Source:
 
     def _classes(self, must_generate: bool) -> list[Any]:
         """An adapter may have been trained on the whole of a vision-language model, or on its decoder alone."""
-        named = self.adapter.named_class() if self.adapter else None
-        if named is not None and (not must_generate or empty_model(named, self.config).can_generate()):
-            found = [named]
-        elif named is not None:
-            what = type(empty_model(named, self.config)).__name__
-            raise UsageError(f"cannot load {self.name} as a causal language model: it is an adapter of a {what}")
-        else:
-            own = getattr(transformers, (self.config.architectures or [""])[0], None)
-            found = [own] if own and (own.can_generate() or not must_generate) else []
+        if self.adapter and (named := self.adapter.task_class()) is not None:
+            if must_generate:
+                what = type(empty_model(named, self.config)).__name__
+                raise UsageError(f"cannot load {self.name} as a causal language model: it is an adapter of a {what}")
+            return [named]
+        own = getattr(transformers, (self.config.architectures or [""])[0], None)
+        found = [own] if own and (own.can_generate() or not must_generate) else []
         for auto, mapping in (
             (AutoModelForCausalLM, transformers.MODEL_FOR_CAUSAL_LM_MAPPING),
             (AutoModelForImageTextToText, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING),
         ):
-            if named is None and type(self.config) in mapping and mapping[type(self.config)] not in found:
+            if type(self.config) in mapping and mapping[type(self.config)] not in found:
                 found.append(auto)
         if must_generate and (self.config.is_encoder_decoder or not found):
             raise UsageError(f"cannot load {self.name} as a causal language model: it is a {self.config.model_type}")

@@ -16,7 +16,7 @@ from centrifuge.cli._shared.errors import note
 
 def label_options(adapter: Adapter, kind: Any, config: Any) -> dict[str, Any]:
     """A classifier's options for `from_pretrained`. The labels have names if the user saved the config too."""
-    if (count := adapter.labels(kind, config)) is None:
+    if adapter.task_class() is None or (count := adapter.labels(kind, config)) is None:
         return {}
     path = adapter.home.find(CONFIG_NAME)
     saved = json.loads(Path(path).read_bytes()) if path else {}
