@@ -100,7 +100,7 @@ def test_a_damaged_model(command, tmp_path, saved_llama, capsys, name, fault, ca
 @pytest.mark.parametrize(
     ("file", "content", "cause"),
     [
-        ("a.csv", "Title,,\nid,text,more\n1,w3,w4", "no title above it"),
+        ("a.csv", "Title,,\nid,body,more\n1,w3,w4", "pass them as --fields"),
         ("a.parquet", "w3", "no Parquet file"),
         ("a.jl", r'{"text": "\ud83d"}', "surrogate"),
     ],

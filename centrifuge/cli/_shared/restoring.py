@@ -48,6 +48,8 @@ def set_special_tokens(model: Any, adapter: Adapter, tokenizer: Any) -> None:
     """As a trainer sets them in the model's configs. `tokenizer` is the one saved with the adapter, or None."""
     if tokenizer is not None:
         align_special_tokens(model, tokenizer)
+    if tokenizer is not None and tokenizer.pad_token_id is not None:  # as TRL does. A classifier finds its row by it
+        model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
     if not model.can_generate():
         return
     if path := adapter.home.find(GENERATION_CONFIG_NAME):
