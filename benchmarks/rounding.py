@@ -20,13 +20,13 @@ import torch
 import trl
 from datasets import Dataset
 from jobs import Setup
-from transformers import PrinterCallback
+from transformers import PrinterCallback, Trainer, TrainingArguments
 
 import centrifuge
 from centrifuge.cli._bench import harness
 
 GROUP, RIGHT_RUNS, WRONG_RUNS = 8, 20, 5
-ANSWER = 60  # characters
+ANSWER = 20  # tokens
 QUIET = {"max_steps": 1, "logging_steps": 1, "save_strategy": "no", "report_to": [], "disable_tqdm": True}
 QUIET |= {"optim": "sgd", "activation_checkpointing": False}
 
@@ -52,11 +52,13 @@ def _question(setup: Setup, number: int) -> list[dict[str, str]]:
     return setup.prompt(number)[1:]
 
 
-def _train(setup: Setup, kind: str, model: Any, data: list[Any], options: dict[str, Any], **parts: Any) -> Any:
+def _train(
+    setup: Setup, kind: Any, config: Any, model: Any, data: list[Any], options: dict[str, Any], **parts: Any
+) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         use_cpu = setup.device.type == "cpu"
-        arguments = getattr(trl, f"{kind}Config")(folder, use_cpu=use_cpu, bf16=False, **QUIET, **options)
-        trainer = getattr(trl, f"{kind}Trainer")(
+        arguments = config(folder, use_cpu=use_cpu, bf16=False, **QUIET, **options)
+        trainer = kind(
             model, args=arguments, train_dataset=Dataset.from_list(data), processing_class=setup.tokenizer, **parts
         )
         trainer.remove_callback(PrinterCallback)
@@ -77,7 +79,7 @@ def gspo(setup: Setup) -> None:
     for name in ("stock", "Centrifuge"):
         model = setup.model(narrow=True)
         model = model if name == "stock" else centrifuge.patch(model)
-        log = _train(setup, "GRPO", model, data, options, reward_funcs=reward)
+        log = _train(setup, trl.GRPOTrainer, trl.GRPOConfig, model, data, options, reward_funcs=reward)
         print(f"{name}: GSPO clips {log['clip_ratio/region_mean']:.1%} of the first step's 32 sequences", flush=True)
 
 
@@ -97,15 +99,14 @@ def _losing_a_quarter() -> Iterator[None]:
 
 def _verified(setup: Setup, run: int) -> tuple[bool, float, float]:
     """Whether a step of four answers to one prompt passes; its difference; and stock's noise."""
-    answers = [[{"role": "assistant", "content": setup.problems[run + i][1][:ANSWER]}] for i in range(4)]
-    data = [{"prompt": _question(setup, run), "completion": answer} for answer in answers]
+    prompt = setup.tokenizer.apply_chat_template(_question(setup, run), add_generation_prompt=True)["input_ids"]
+    answers = [setup.tokenizer.encode(setup.problems[run + i][1])[:ANSWER] for i in range(4)]
+    data = [{"input_ids": prompt + answer, "labels": [-100] * len(prompt) + answer} for answer in answers]
     options = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 4}
-    has_passed = True
+    has_passed, callback = True, centrifuge.PatchCallback(verify=True)
     with contextlib.redirect_stderr(io.StringIO()) as printed:
         try:
-            _train(
-                setup, "SFT", setup.model(narrow=True), data, options, callbacks=[centrifuge.PatchCallback(verify=True)]
-            )
+            _train(setup, Trainer, TrainingArguments, setup.model(narrow=True), data, options, callbacks=[callback])
         except RuntimeError as error:
             if "should be the stock model's" not in str(error):
                 raise

@@ -23,13 +23,10 @@ from centrifuge._runtime.swapping import all_swapped, swapped
 from centrifuge._training.model.noise import noise_settings
 from centrifuge._training.packing.arguments import mapped, tensors_in
 from centrifuge._training.packing.trials import random_state
+from centrifuge._training.trainers.limits import Comparison, Difference
 from centrifuge._training.trainers.sketches import Sketch, sketching, summed_over_ranks
 
-_TIMES_THE_NOISE = 4
-# In fp32 the noise is so small that a sum in another order may exceed it. So these shares are always allowed: of the
-# gradient of that kind of parameter, and of the whole gradient.
-_OF_THE_KIND, _OF_THE_WHOLE = 1e-3, 1e-5
-_SECOND_OPINIONS = 2  # more draws of the noise before a run is stopped, as a token that changes its expert is rare
+_MOST_DRAWS = 6  # of the noise before a run is stopped, as a token that changes its expert is rare
 
 
 class WrongGradient(RuntimeError):
@@ -156,31 +153,6 @@ def _run_stock(trainer: Any, patches: list[Any], runs: Runs, noise_seed: int | N
         return _run(trainer, patches, runs.stock)
 
 
-def _distances(a: Sketch, b: Sketch) -> dict[str, float]:
-    zero = torch.zeros(())
-    return {kind: float(torch.dist(a.get(kind, zero).double(), b.get(kind, zero).double())) for kind in a | b}
-
-
-class Comparison(NamedTuple):
-    """Norms, for each kind of parameter."""
-
-    stock: dict[str, float]  # of its gradient
-    difference: dict[str, float]  # of ours from that
-    noise: dict[str, float]  # of the difference that rounding makes in the stock model
-
-    def share(self, norms: dict[str, float]) -> float:
-        """Of the whole stock gradient."""
-        return math.hypot(*norms.values()) / math.hypot(*self.stock.values())
-
-    def limit(self, kind: str) -> float:
-        always = _OF_THE_KIND * self.stock.get(kind, 0) + _OF_THE_WHOLE * math.hypot(*self.stock.values())
-        return _TIMES_THE_NOISE * self.noise.get(kind, 0) + always
-
-    def furthest_beyond_its_limit(self) -> str | None:
-        beyond = [kind for kind, x in self.difference.items() if not x <= self.limit(kind)]
-        return max(beyond, key=lambda kind: self.difference[kind] / self.limit(kind), default=None)
-
-
 def _excuse(patch: Any, stock: _Result, ours: _Result) -> str | None:
     """Why the gradients may differ beyond rounding."""
     if ours.has_filtered:
@@ -191,22 +163,21 @@ def _excuse(patch: Any, stock: _Result, ours: _Result) -> str | None:
 
 
 def _report(trainer: Any, comparison: Comparison, stock: _Result, ours: _Result, excuse: str | None) -> None:
-    kind, step = comparison.furthest_beyond_its_limit(), trainer.state.global_step + 1
-    meaning = "within rounding" if kind is None else excuse or "beyond rounding"
+    excess, step, norm = comparison.excess(), trainer.state.global_step + 1, comparison.stock.norm
+    meaning = "within rounding" if excess is None else excuse or "beyond rounding"
     if trainer.is_world_process_zero():
         print(
             f"centrifuge: the gradient of step {step} differs from the stock model's by "
-            f"{comparison.share(comparison.difference):.1e} of its norm, {meaning}. "
-            f"The stock model's own rounding noise is {comparison.share(comparison.noise):.1e}. "
-            f"Step {step} took {ours.seconds:.3g} s with Centrifuge, and {stock.seconds:.3g} s without.",
+            f"{comparison.ours.norm / norm:.1e} of its norm, {meaning}. "
+            f"The stock model's own rounding noise is {comparison.noise / norm:.1e}. "
+            f"Step {step} took {ours.seconds:.2f} s with Centrifuge, and {stock.seconds:.2f} s without.",
             file=sys.stderr,
             flush=True,
         )
-    if kind is not None and excuse is None:
-        times = comparison.difference[kind] / comparison.limit(kind)
+    if excess is not None and excuse is None:
         raise WrongGradient(
-            f"Centrifuge's gradient should be the stock model's. For {kind}, it differs by {times:.3g} times what "
-            "rounding explains. No weight has changed. Train without Centrifuge, and please report this."
+            f"Centrifuge's gradient should be the stock model's. For {excess.where}, it differs by {excess.times:.3g} "
+            "times what rounding explains. No weight has changed. Train without Centrifuge, and please report this."
         )
 
 
@@ -214,17 +185,16 @@ def verify(trainer: Any, patches: list[Any], runs: Runs) -> bool:
     """False if stock's gradient is zero or has overflowed, so that a later step must tell. All ranks must call it."""
     noisy = _run_stock(trainer, patches, runs, noise_seed=0)  # first, so that the timed run is warm
     stock = _run_stock(trainer, patches, runs)
-    norms, noise = _distances(stock.sketch, {}), _distances(noisy.sketch, stock.sketch)
-    if not (0 < sum(norms.values()) < math.inf and math.isfinite(sum(noise.values()))):
+    own, noise = Difference.of({}, stock.sketch), Difference.of(noisy.sketch, stock.sketch)
+    if not (0 < own.norm < math.inf and math.isfinite(noise.norm)):
         return False
     _run(trainer, patches, runs.warm_up)
     ours = _run(trainer, patches, runs.ours)
-    comparison = Comparison(norms, _distances(ours.sketch, stock.sketch), noise)
+    comparison = Comparison(own, Difference.of(ours.sketch, stock.sketch), [noise])
     excuse = _excuse(patches[0], stock, ours)
-    for seed in range(1, 1 + _SECOND_OPINIONS):
-        if excuse or comparison.furthest_beyond_its_limit() is None:
+    for seed in range(1, _MOST_DRAWS):
+        if excuse or comparison.is_clearly_right:
             break
-        for kind, x in _distances(_run_stock(trainer, patches, runs, seed).sketch, stock.sketch).items():
-            noise[kind] = max(noise.get(kind, 0), x)
+        comparison.noises.append(Difference.of(_run_stock(trainer, patches, runs, seed).sketch, stock.sketch))
     _report(trainer, comparison, stock, ours, excuse)
     return True
