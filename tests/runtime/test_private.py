@@ -342,6 +342,14 @@ def _():
     assert [private.is_replica(m) for m in (plain, plain._replicate_for_data_parallel())] == [False, True]
 
 
+@checks("ZERO_GATHERS")
+def _():
+    """`make test-frameworks` trains a model that needs it."""
+    zero = pytest.importorskip("deepspeed.runtime.zero.partition_parameters")
+    zero.register_external_parameter(module := nn.Identity(), p := nn.Parameter(torch.ones(1)))
+    assert [*vars(module)[private.ZERO_GATHERS].values()] == [p]
+
+
 @checks("is_flattened")
 def _():
     from torch.distributed.fsdp._common_utils import _set_fsdp_flattened
@@ -445,7 +453,7 @@ def _():
     assert private.parallelism(AcceleratorState) is None
 
 
-@checks("has_generations generation TRL_PREPARE TRL_SCORE TRL_GENERATE")
+@checks("has_generations generation generation_state TRL_PREPARE TRL_SCORE TRL_GENERATE")
 def _():
     trl = pytest.importorskip("trl")
     for trainer in (trl.GRPOTrainer, trl.RLOOTrainer):

@@ -1,6 +1,7 @@
 """A layer is packed only if a row's result depends on no other row, and it keeps no record of them."""
 
 import copy
+import inspect
 import io
 import warnings
 
@@ -186,7 +187,8 @@ def test_a_model_that_gives_its_layers_a_cache_of_its_own():
 
     def with_cache(model):
         forward = model.model.forward
-        model.model.forward = lambda **kwargs: forward(**kwargs | {"past_key_values": transformers.DynamicCache()})
+        name = "cache" if "cache" in inspect.signature(forward).parameters else "past_key_values"
+        model.model.forward = lambda **kwargs: forward(**kwargs | {name: transformers.DynamicCache()})
         return model
 
     stock, model = with_cache(build()), centrifuge.patch(with_cache(build()))

@@ -151,12 +151,12 @@ class Sharing:
 def _with_rotary_tables(read: list[dict[str, tokens.Tokens]], config: Any) -> list[dict[str, tokens.Tokens]]:
     """Some rotary embeddings change with the batch's length, and a prefix's keys with them.
 
-    A long batch then shares only with long ones. Where it may leave its table to later ones, none shares.
+    A long batch then shares only with long ones. Where it may leave its table to later ones, none of those shares.
     """
     for limit in order.rotary_limits(config):
-        longest = max((x.positions.max() + 1 for batch in read for x in batch.values()), default=0)
-        if limit.is_remembered and longest >= limit.length:
-            return [{} for _ in read]
+        is_long = [any(x.positions.max() + 1 >= limit.length for x in batch.values()) for batch in read]
+        if limit.is_remembered and any(is_long):
+            read = [batch if turn < is_long.index(True) else {} for turn, batch in enumerate(read)]
         read = [{name: _set_apart_if_long(x, limit.length) for name, x in batch.items()} for batch in read]
     return read
 
