@@ -31,7 +31,9 @@ class GivingWay:
     """
 
     def __init__(self, trainer: Any, patch: Patch, report: Callable[[Exception], None]) -> None:
-        self._trainer, self._patch, self._report = trainer, patch, report
+        self._trainer = trainer
+        self._patch = patch
+        self._report = report
         self._first_step = self._step = trainer.state.global_step
         self._calls: list[_Call] = []  # of this optimizer step
         self._generation: dict[str, Any] = {}

@@ -134,7 +134,8 @@ def read(path: Path, limit: int | None, match: str | None, note: Note, fields: l
     found: dict[object, Entry] = dict(enumerate(_prose(path) if reading.is_text(path) else ()))
     unused: set[str] = set()
     repeats = empty = size = 0
-    for place, given in () if reading.is_text(path) else layouts.records(path, fields):
+    records = () if reading.is_text(path) else layouts.records(path, fields)
+    for place, given in records:
         record = layouts.standard(place, given, fields)
         if not fields and _usual(record) == ("text",) and "text" not in layouts.filled(record):
             empty += 1

@@ -44,7 +44,8 @@ def _tables(model: Any) -> list[str]:
 
 class Adapter:
     def __init__(self, home: Home) -> None:
-        self.home, name, revision = home, home.name, home.revision
+        self.home = home
+        name, revision = home.name, home.revision
         if importlib.util.find_spec("peft") is None:
             raise UsageError(f"{name} is an adapter, which needs PEFT; run pip install peft")
         from peft import PeftConfig, load_peft_weights
