@@ -268,7 +268,8 @@ def long_prompt(setup: Setup) -> list[Row]:
         quiz = tasks.Quiz(model, setup.tokenizer, texts[seed := next(rounds) % len(texts)], seed)
         quiz.hide([*tasks.NEEDLES, *tasks.MORE_NEEDLES, *quiz.keys()], (0, -0.05, -0.02, 0.03), 3 * tasks.TAIL)
         seconds = setup.timed(lambda: quiz.read(2 * length))
-        found[name] += [sum(quiz.ask(quiz.draw.sample(range(20), 20)))] if setup.data else []
+        if setup.data:
+            found[name].append(sum(x.is_right for x in quiz.ask(quiz.draw.sample(range(20), 20))))
         return seconds
 
     runs = {name: functools.partial(read, name, x, itertools.count()) for name, x in ((STOCK, stock), (OURS, sparse))}

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import inspect
 import re
 import sys
@@ -20,6 +21,7 @@ from transformers.pytorch_utils import Conv1D
 
 import centrifuge
 from centrifuge._hf.wrapper import TRAINING, patch_of
+from centrifuge._quoka.options import BLOCK
 from centrifuge.nn import BOF4Linear
 from centrifuge.ops import quoka_attention
 
@@ -231,15 +233,29 @@ def mixer_oracle(model, stock, labels, **inputs):
     return gradient_error(model, stock)
 
 
+def as_mask(sparse, q, k, scale):
+    """The additive mask that makes dense attention `sparse(q, k, v)`: the log of each key's weight.
+
+    With one-hot values, the output is the attention weights. A block's mean has no key of its own, so this is for
+    sequences without one.
+    """
+    assert k.shape[2] <= BLOCK
+    q, k = q.double(), k.double()
+    weights = sparse(q, k, torch.eye(k.shape[2], dtype=k.dtype).expand(*k.shape[:2], -1, -1))
+    scores = q @ k.repeat_interleave(q.shape[1] // k.shape[1], 1).mT * (scale or q.shape[3] ** -0.5)
+    mask = weights.log() - scores
+    unweighted = mask.masked_fill(weights == 0, torch.inf).amin(-1, keepdim=True)
+    return (mask - unweighted).clamp(min=-1e30).float()
+
+
 def sparse_oracle(stock, ids, **options):
     """The logits with attention masked to the keys that QuoKA's reference keeps, by default under "pooled"."""
     options = {"rule": "pooled"} | options
 
     def attention(module, q, k, v, attention_mask, **rest):
         if attention_mask[0, 0, -1, 0] == 0 and q.shape[2] == k.shape[2]:  # not a sliding window
-            one_hot = torch.eye(k.shape[2]).expand(*k.shape[:2], -1, -1)
-            kept = quoka_attention(q, k, one_hot, **options, scale=rest.get("scaling"), backend="reference") > 0
-            attention_mask = torch.where(kept, 0.0, -1e30)
+            sparse = functools.partial(quoka_attention, **options, scale=rest.get("scaling"), backend="reference")
+            attention_mask = as_mask(sparse, q, k, rest.get("scaling"))
         return eager(module, q, k, v, attention_mask, **rest)
 
     with attending(stock, attention):

@@ -1,6 +1,6 @@
 """Accuracy against speed, for dense attention, QuoKA's rules and a control that selects nothing.
 
-    study.py run FILE [--model 135M]   runs what scores.jsonl lacks; each model may have its own process
+    study.py run FILE [--model 135M]   runs what scores.jsonl lacks; each model or --tokens may have its own process
     study.py time                      times each method, in turns; run nothing beside it
     study.py report                    prints the tables and draws study.png
 
@@ -14,7 +14,7 @@ import math
 import statistics
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tasks
 import torch
@@ -28,13 +28,39 @@ FORMAT = "centrifuge-prefill-study"
 METHODS = "paper", "pooled", "heads", "window only"
 RECALL = "needle, end", "keys, end", "needle, midst", "keys, midst"
 PLOTTED = "135M", 8192
+DISTANCES = 2048  # the width of the report's columns, in tokens
 
-# (model, tokens): the budgets, and how many prompts each task gets.
-PLAN = {
-    ("135M", 4096): ((512,), {"text": 6, "recall": 2, "questions": 6}),
-    ("135M", 8192): ((512, 1024, 2048), {"text": 2, "recall": 2}),
-    ("360M", 4096): ((512,), {"text": 2, "questions": 6}),
-}
+
+class Trial(NamedTuple):
+    """One task at one length. Each method runs at each budget, and dense attention beside them."""
+
+    model: str
+    tokens: int
+    task: str
+    prompts: int
+    methods: tuple[str, ...]
+    budgets: tuple[int, ...]
+
+    def settings(self) -> list[tuple[str, int]]:
+        return [("dense", 0), *((method, budget) for budget in self.budgets for method in self.methods)]
+
+
+_ON_TEXT = *METHODS, "paper, dense tail", "all"
+_ASKED = "decoding", "heads", "all", "pooled"
+PLOT = Trial(*PLOTTED, "text", 2, METHODS, (512, 1024, 2048))
+PLAN = (
+    Trial("135M", 2048, "questions", 6, ("heads",), (512,)),
+    Trial("135M", 4096, "questions", 6, _ASKED, (512,)),
+    Trial("135M", 4096, "text", 6, _ON_TEXT, (512,)),
+    Trial("135M", 4096, "recall", 2, METHODS, (512,)),
+    Trial("135M", 6144, "questions", 6, ("heads",), (1024,)),
+    Trial("135M", 8192, "questions", 6, ("decoding", "heads", "all"), (1024,)),
+    PLOT,
+    PLOT._replace(task="recall"),
+    Trial("360M", 4096, "questions", 6, _ASKED, (512,)),
+    Trial("360M", 4096, "text", 2, _ON_TEXT, (512,)),
+    Trial("360M", 8192, "questions", 6, ("heads",), (1024,)),
+)
 
 Record = dict[str, Any]
 
@@ -43,29 +69,36 @@ def read(folder: Path) -> list[Record]:
     return harness.Log(folder / "scores.jsonl", FORMAT).read()
 
 
-def settings(size: str, tokens: int, task: str = "") -> list[tuple[str, int]]:
-    on_text = *METHODS, *["paper, dense tail", "all"] * (tokens == 4096)
-    methods = {"questions": ("decoding", "heads", "all", "pooled"), "text": on_text}.get(task, METHODS)
-    return [("dense", 0), *((method, budget) for budget in PLAN[size, tokens][0] for method in methods)]
-
-
 def run_prompt(
     model: Any, tokenizer: Any, ids: torch.Tensor, job: Record, wanted: list[tuple[str, int]]
 ) -> list[Record]:
+    with_dense = list(dict.fromkeys([("dense", 0), *wanted]))  # which a KL needs
     if job["task"] == "questions":
-        found = tasks.questions(model, tokenizer, ids[:-1], job["prompt"], wanted)
-        return [job | {"method": m, "budget": b} | x for (m, b), x in zip(wanted, found, strict=True)]
-    records, dense = [], None
-    for method, budget in dict.fromkeys([("dense", 0)] * (job["task"] == "text") + wanted):
-        tasks.use(model, method, budget)
-        if job["task"] == "text":
-            ours = tasks.log_probabilities(model, ids[:-1])
-            dense = ours if dense is None else dense
-            scores: Record = tasks.text_scores(ours, dense, ids[-tasks.SCORED :])
-        else:
-            scores = tasks.recall(model, tokenizer, ids[:-1], job["prompt"] + job["tokens"])
-        records.append(job | {"method": method, "budget": budget} | scores)
-    return [record for record in records if (record["method"], record["budget"]) in wanted]
+        found = tasks.questions(model, tokenizer, ids[:-1], job["prompt"], with_dense)
+        scores = dict(zip(with_dense, found, strict=True))
+    elif job["task"] == "text":
+        predicted = {x: tasks.log_probabilities(tasks.use(model, *x), ids[:-1]) for x in with_dense}
+        scores = {x: tasks.text_scores(predicted[x], predicted["dense", 0], ids[-tasks.SCORED :]) for x in wanted}
+    else:
+        seed = job["prompt"] + job["tokens"]
+        scores = {x: tasks.recall(tasks.use(model, *x), tokenizer, ids[:-1], seed) for x in wanted}
+    return [job | {"method": method, "budget": budget} | scores[method, budget] for method, budget in wanted]
+
+
+def run_trial(model: Any, tokenizer: Any, ids: torch.Tensor, trial: Trial, options: argparse.Namespace) -> None:
+    for number in range(trial.prompts):
+        job = {"model": trial.model, "tokens": trial.tokens, "task": trial.task, "prompt": number}
+        done = [(r["method"], r["budget"]) for r in read(options.folder) if job.items() <= r.items()]
+        wanted = [x for x in trial.settings() if x not in done]
+        if not wanted:
+            continue
+        start = number * 20000
+        prompt = ids[start : start + trial.tokens + 1]
+        if len(prompt) <= trial.tokens:
+            raise SystemExit(f"{options.file} is too short: it needs 110,000 tokens, and has {len(ids):,}")
+        found = run_prompt(model, tokenizer, prompt, job, wanted)
+        harness.Log(options.folder / "scores.jsonl", FORMAT).add(*found)
+        print(job, flush=True)
 
 
 def run(options: argparse.Namespace) -> None:
@@ -75,21 +108,9 @@ def run(options: argparse.Namespace) -> None:
         model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device)
         tokenizer = AutoTokenizer.from_pretrained(name)
         ids = torch.tensor(tokenizer.encode(options.file.read_text("utf-8-sig"), verbose=False), device=device)
-        jobs = [
-            {"model": size, "tokens": tokens, "task": task, "prompt": prompt}
-            for (each, tokens), (_, counts) in PLAN.items()
-            for task, count in counts.items()
-            for prompt in range(count if each == size else 0)
-        ]
-        for job in sorted(jobs, key=lambda job: (job["tokens"], job["prompt"])):
-            done = [(r["method"], r["budget"]) for r in read(options.folder) if job.items() <= r.items()]
-            if wanted := [x for x in settings(size, job["tokens"], job["task"]) if x not in done]:
-                prompt = ids[job["prompt"] * 20000 :][: job["tokens"] + 1]
-                if len(prompt) <= job["tokens"]:
-                    raise SystemExit(f"{options.file} is too short: it needs 105,000 tokens, and has {len(ids):,}")
-                found = run_prompt(model, tokenizer, prompt, job, wanted)
-                harness.Log(options.folder / "scores.jsonl", FORMAT).add(*found)
-                print(job, flush=True)
+        for trial in PLAN:
+            if trial.model == size and (options.tokens is None or trial.tokens in options.tokens):
+                run_trial(model, tokenizer, ids, trial, options)
 
 
 def time_methods(options: argparse.Namespace) -> None:
@@ -99,7 +120,7 @@ def time_methods(options: argparse.Namespace) -> None:
     model = harness.llama(case, harness.SMOLLM2).eval()
     ids = torch.randint(model.config.vocab_size, (1, case.tokens), device=device)
     for done in range(6):
-        for setting in settings(*PLOTTED)[:: (-1) ** done]:
+        for setting in PLOT.settings()[:: (-1) ** done]:
             tasks.use(model, *setting)
             start = harness.now(device)
             model(ids, logits_to_keep=1)
@@ -115,7 +136,9 @@ def time_methods(options: argparse.Namespace) -> None:
 def summary(records: list[Record]) -> Record:
     texts, recalls = ([r for r in records if r["task"] == task] for task in ("text", "recall"))
     found: Record = {name: [hit for r in recalls for hit in r[name]] for name in RECALL}
-    found |= {name: [hit for r in records for hit in r.get(name, ())] for name in ("needles", "keys")}
+    for name in ("needles", "keys", "distances", "log_probabilities", "kls"):
+        found[name] = [x for r in records for x in r.get(name, ())]
+    found["hits"] = [hit for r in records if "distances" in r for hit in r["needles"] + r["keys"]]
     found["kl"] = statistics.mean(r["kl"] for r in texts) if texts else math.nan
     found["perplexity"] = math.exp(statistics.mean(r["loss"] for r in texts)) if texts else math.nan
     return found
@@ -154,6 +177,30 @@ def plot(found: dict[tuple[Any, ...], Record], folder: Path) -> None:
     figure.savefig(folder / "study.png", dpi=110)
 
 
+def mean(values: list[float]) -> float:
+    return statistics.mean(values) if values else math.nan
+
+
+def print_answers(asked: dict[tuple[Any, ...], Record]) -> None:
+    """The answers to the questions: in all, and by how far back the fact lies."""
+    totals, by_distance = [], []
+    starts = range(0, max(tokens for _, tokens, *_ in asked), DISTANCES)
+    for key, x in asked.items():
+        counts = map(fraction, (x["needles"], x["keys"], x["needles"] + x["keys"]))
+        totals.append([*key, *counts, number(mean(x["log_probabilities"]), 2), number(mean(x["kls"]), 3)])
+        cells = []
+        for start in starts:
+            own = [i for i, distance in enumerate(x["distances"]) if start <= distance < start + DISTANCES]
+            hits, log_probabilities, kls = ([x[name][i] for i in own] for name in ("hits", "log_probabilities", "kls"))
+            cells.append(f"{fraction(hits)}; {mean(log_probabilities):.2f}; {mean(kls):.3f}" if own else "")
+        by_distance.append([*key, *cells])
+    names = ["model", "tokens", "budget", "method"]
+    headers = [*names, "needles", "keys", "all", "log-probability", "KL"]
+    print(tabulate(totals, headers, "github", disable_numparse=True), end="\n\n")
+    print("Right answers; their log-probability; KL. By the distance from the answer to its fact:", end="\n\n")
+    print(tabulate(by_distance, [*names, *(f"to {start + DISTANCES:,}" for start in starts)], "github"))
+
+
 def report(options: argparse.Namespace) -> None:
     groups: dict[tuple[Any, ...], list[Record]] = defaultdict(list)
     for r in read(options.folder):
@@ -162,7 +209,7 @@ def report(options: argparse.Namespace) -> None:
     lines = [
         [*key, number(x["kl"], 3), number(x["perplexity"], 2), *(fraction(x[name]) for name in RECALL)]
         for key, x in found.items()
-        if key[3] != "decoding"
+        if x[RECALL[0]] or not math.isnan(x["kl"])
     ]
     headers = ["model", "tokens", "budget", "method", "KL", "perplexity", *RECALL]
     print(tabulate(lines, headers, "github", disable_numparse=True), end="\n\n")
@@ -179,11 +226,7 @@ def report(options: argparse.Namespace) -> None:
             lines.append([where, method, *(fraction(hits[i::5]) for i in range(5))])
     print(tabulate(lines, ["asked", "method", *(f"{depth:.0%}" for depth in tasks.DEPTHS)], "github"), end="\n\n")
     if asked := {key: x for key, x in found.items() if x["keys"]}:
-        lines = [
-            [key[0], key[3], *map(fraction, (x["needles"], x["keys"], x["needles"] + x["keys"]))]
-            for key, x in asked.items()
-        ]
-        print(tabulate(lines, ["model", "method", "needles", "keys", "all"], "github"))
+        print_answers(asked)
     if (options.folder / "times.json").exists():
         plot(found, options.folder)
 
@@ -196,6 +239,7 @@ def main() -> None:
         commands.add_parser(name).set_defaults(action=action)
     commands.choices["run"].add_argument("file", type=Path, help="UTF-8 text")
     commands.choices["run"].add_argument("--model", nargs="+", choices=("135M", "360M"), default=("135M", "360M"))
+    commands.choices["run"].add_argument("--tokens", nargs="+", type=int, choices=sorted({x.tokens for x in PLAN}))
     options = parser.parse_args()
     harness.keep_freed_memory()
     with torch.no_grad():

@@ -9,7 +9,8 @@ from centrifuge._quoka.planning import Plan
 from centrifuge._quoka.reference import Softmax
 from centrifuge._runtime import native
 
-_SIZES = "chunks kv_heads group dim value_dim dtype page table_width longest chunk queries sinks window paper"
+_SIZES = "chunks kv_heads group dim value_dim dtype page table_width longest"
+_OF_THE_RULE = "chunk", "queries", "sinks", "window", "paper"
 
 
 class _Strided(ctypes.Structure):
@@ -18,9 +19,9 @@ class _Strided(ctypes.Structure):
 
 class _Prefill(ctypes.Structure):
     _fields_ = (
-        *((name, ctypes.c_int64) for name in _SIZES.split()),
+        *((name, ctypes.c_int64) for name in (*_SIZES.split(), *_OF_THE_RULE, "block", "most_weight")),
         *((name, ctypes.c_float) for name in ("scale", "softcap")),
-        *((name, _Strided) for name in ("q", "k", "v", "out", "index")),
+        *((name, _Strided) for name in ("q", "k", "v", "out", "index", "k_means", "v_means")),
         *((name, ctypes.c_void_p) for name in ("plan", "table", "sink_logits", "head_queries", "scratch")),
     )
 
@@ -52,7 +53,9 @@ def attention(q: Tensor, k: Tensor, v: Tensor, out: Tensor, plan: Plan, softmax:
         dtype=native.DTYPES.index(q.dtype),
         page=plan.page,
         longest=plan.longest,
-        **{name: getattr(rule, name) for name in ("chunk", "queries", "sinks", "window", "paper")},
+        **{name: getattr(rule, name) for name in _OF_THE_RULE},
+        block=plan.block,
+        most_weight=plan.most_weight,
         scale=softmax.scale,
         softcap=softmax.softcap or 0.0,
         **{name: _Strided(x.data_ptr(), x.stride()) for name, x in {"q": q, "k": k, "v": v, "out": out}.items()},
@@ -64,6 +67,10 @@ def attention(q: Tensor, k: Tensor, v: Tensor, out: Tensor, plan: Plan, softmax:
     if rule.head_queries:
         counts = (ctypes.c_int32 * q.shape[1])(*rule.head_queries)
         problem.head_queries = ctypes.addressof(counts)
+    library.centrifuge_quoka_blocks.restype = ctypes.c_int64
+    if blocks := library.centrifuge_quoka_blocks(ctypes.byref(problem)):
+        k_means, v_means = (x.new_empty(1, x.shape[1], blocks, x.shape[3]) for x in (k, v))
+        problem.k_means, problem.v_means = (_Strided(x.data_ptr(), x.stride()) for x in (k_means, v_means))
     library.centrifuge_quoka_scratch.restype = ctypes.c_int64
     scratch = q.new_empty(threads, library.centrifuge_quoka_scratch(ctypes.byref(problem)), dtype=torch.float32)
     problem.scratch = scratch.data_ptr()

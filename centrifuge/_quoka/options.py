@@ -14,6 +14,11 @@ ALL = "all"
 RULES, QUERIES = (ALL, "pooled", "paper"), 16  # of the ops, and the probes of the last two
 # A model's default rule: "pooled", with a probe for each query of a share of its heads, and fewer on the rest.
 HEADS, HEADS_SHARE, FEW_QUERIES = "heads", 1 / 16, 8
+# The dropped keys' share of the softmax, under every rule but "paper". `select` in reference.py explains them.
+BLOCK = 256  # the keys that one mean is taken over
+MOST_WEIGHT = 8  # the most keys that a kept key stands for in a prefill
+DRAWS, DRAW_STEP = 4096, 2531  # their ratio is near the golden one, which spreads the draws evenly
+MOST_DECODED_WEIGHT = 2 * DRAWS  # which limits no draw, as decoding has no means
 INDEXED, LEAST_DECODED = 32, 64  # the keys in a page of the index, and the smallest budget for decoding
 MAX_CHUNK, MAX_QUERIES, MAX_KEYS = 1024, 128, 2**30
 

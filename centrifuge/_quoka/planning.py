@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from centrifuge._quoka.options import MAX_KEYS, Rule
+from centrifuge._quoka.options import BLOCK, MAX_KEYS, MOST_DECODED_WEIGHT, MOST_WEIGHT, Rule
 from centrifuge._runtime import backends
 from centrifuge.kernels import _tuning
 
@@ -65,6 +65,18 @@ class Plan:
     table: Tensor | None = None  # int32
     page: int = 0
     index: Tensor | None = None  # for decoding: int32 [outer, kv_heads, pages, words], with the outer axis of k
+
+    @property
+    def block(self) -> int:
+        """The keys that one mean is taken over, or 0 for no means."""
+        return 0 if self.rule.paper or self.index is not None else BLOCK
+
+    @property
+    def most_weight(self) -> int:
+        """The most keys that a kept key stands for. At 1, nothing is sampled."""
+        if self.rule.paper:
+            return 1
+        return MOST_WEIGHT if self.index is None else MOST_DECODED_WEIGHT
 
 
 def _chunks(rule: Rule, rows: int, lengths: Tensor | tuple[int, ...], device: torch.device, backend: str) -> Tensor:

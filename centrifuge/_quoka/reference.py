@@ -2,15 +2,16 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from centrifuge._quoka.options import INDEXED, Rule
+from centrifuge._quoka.options import BLOCK, DRAW_STEP, DRAWS, INDEXED, MOST_DECODED_WEIGHT, MOST_WEIGHT, Rule
 
 SAMPLED_KEYS = 128  # of which a pooled probe's softmax denominator is taken
-TINY = 1e-12  # the least length that a vector is divided by
+TINY = 1e-12  # the least length that a vector is divided by, and the least weight of a mean
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,14 @@ class Softmax:
     scale: float
     softcap: float | None = None
     sink_logits: Tensor | None = None  # [heads]: a score that takes weight and has no value
+
+
+class Seen(NamedTuple):
+    """The keys that a chunk attends to. The last are its own."""
+
+    k: Tensor  # [kv_heads, keys, dim]
+    v: Tensor
+    log_weights: Tensor | None = None  # [kv_heads, n]: the log of how many keys each of the first n stands for
 
 
 def _wide(x: Tensor) -> Tensor:
@@ -56,8 +65,8 @@ def pooled_probes(q: Tensor, count: int) -> Tensor:
 def _pooled_scores(q: Tensor, k: Tensor, count: int, scale: float) -> Tensor:
     probes = q.flatten(1, 2) if count >= q.shape[2] else pooled_probes(q, count)  # a run of one is its query
     logits = scale * (_wide(probes) @ _wide(k).mT)
-    sample = torch.arange(SAMPLED_KEYS, device=q.device) * k.shape[1] // SAMPLED_KEYS
-    return (logits - logits[..., sample].logsumexp(-1, keepdim=True)).amax(1)
+    spaced = torch.arange(SAMPLED_KEYS, device=q.device) * k.shape[1] // SAMPLED_KEYS
+    return (logits - logits[..., spaced].logsumexp(-1, keepdim=True)).amax(1)
 
 
 def key_scores(q: Tensor, k: Tensor, rule: Rule, scale: float) -> Tensor:
@@ -83,16 +92,87 @@ def choose(scores: Tensor, keep: int, rule: Rule) -> Tensor:
     return torch.cat((every[:, : rule.sinks], best, every[:, past - rule.window :]), 1)
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, softmax: Softmax) -> Tensor:
-    """Causal attention of q [kv_heads, group, n, dim], which holds the last rows of k and v."""
-    n, keys = q.shape[2], k.shape[1]
-    scores = softmax.scale * (_wide(q) @ _wide(k)[:, None].mT)
+def draws(past: int, most_weight: int, device: torch.device) -> Tensor:
+    """-log(u) for each earlier key, up to log(most_weight).
+
+    u is spread evenly between 0 and 1. It depends on the key's distance alone, so each run has the same draws.
+    """
+    step = torch.arange(-past, 0, device=device) * DRAW_STEP % DRAWS
+    return -((step + 0.5) / DRAWS).clamp(min=1 / most_weight).log()
+
+
+def sample(scores: Tensor, keep: int, rule: Rule, most_weight: int) -> tuple[Tensor, Tensor]:
+    """The kept positions, and the log of how many keys each stands for. Both are [kv_heads, keep].
+
+    This is priority sampling. A key's priority is its score plus a draw, and the highest priorities are kept.
+    The lowest of those is the bar. A key that scores above the bar is always kept, and stands for itself.
+    One that scores d below it is kept with a chance of exp(-d), and so stands for exp(d) keys.
+    """
+    drawn = draws(scores.shape[1], most_weight, scores.device)
+    priorities = scores + drawn
+    kept = choose(priorities, keep, rule)
+    log_weights = scores.new_zeros(kept.shape)
+    if keep > rule.sinks + rule.window:
+        middle = slice(rule.sinks, keep - rule.window)
+        own = priorities.gather(1, kept[:, middle])
+        below = own.amin(1, keepdim=True) - own + drawn[kept[:, middle]]
+        log_weights[:, middle] = torch.where(below > 0, below, 0)
+    return kept, log_weights
+
+
+def _gather(k: Tensor, v: Tensor, kept: Tensor, past: int, log_weights: Tensor | None) -> Seen:
+    """The kept keys, and the chunk's own."""
+    k, v = (torch.cat((x.take_along_dim(kept[..., None], 1), x[:, past:]), 1) for x in (k, v))
+    return Seen(k, v, log_weights)
+
+
+def _block_means(x: Tensor, blocks: int) -> Tensor:
+    return _wide(x[:, : blocks * BLOCK]).unflatten(1, (blocks, BLOCK)).mean(2).to(x.dtype)
+
+
+def _log_weights_of_means(kept: Tensor, log_weights: Tensor, past: int) -> Tensor:
+    """[kv_heads, whole blocks]. The keys after the last whole block count towards it."""
+    blocks = past // BLOCK
+    covered = log_weights.new_zeros(len(kept), past).scatter(1, kept, log_weights.exp())
+    left = (1 - covered[:, : blocks * BLOCK]).unflatten(1, (blocks, BLOCK)).sum(2)
+    left[:, -1] += (1 - covered[:, blocks * BLOCK :]).sum(1)
+    return left.clamp(min=TINY).log()
+
+
+def select(q: Tensor, k: Tensor, v: Tensor, keep: int, rule: Rule, scale: float) -> Seen:
+    """What a chunk sees of k and v, whose last rows are its own.
+
+    The paper's rule keeps the best keys, which then take the dropped keys' share of the softmax too.
+    The other rules give that share back. Keys that score a little too low are sampled, and count several times.
+    Each block's mean key and value count for as many of the block's keys as are still missing.
+    """
+    past = k.shape[1] - q.shape[2]
+    scores = key_scores(q, k[:, :past], rule, scale)
+    if rule.paper:
+        return _gather(k, v, choose(scores, keep, rule), past, None)
+    kept, log_weights = sample(scores, keep, rule, MOST_WEIGHT)
+    seen = _gather(k, v, kept, past, log_weights)
+    if not (blocks := past // BLOCK):
+        return seen
+    return Seen(
+        torch.cat((_block_means(k, blocks), seen.k), 1),
+        torch.cat((_block_means(v, blocks), seen.v), 1),
+        torch.cat((_log_weights_of_means(kept, log_weights, past), log_weights), 1),
+    )
+
+
+def attend(q: Tensor, seen: Seen, softmax: Softmax) -> Tensor:
+    """Causal attention of q [kv_heads, group, n, dim]."""
+    n, keys = q.shape[2], seen.k.shape[1]
+    scores = softmax.scale * (_wide(q) @ _wide(seen.k)[:, None].mT)
     if softmax.softcap is not None:
         scores = softmax.softcap * torch.tanh(scores / softmax.softcap)
+    if seen.log_weights is not None:
+        scores = scores + F.pad(seen.log_weights, (0, keys - seen.log_weights.shape[1]))[:, None, None]
     scores = scores.masked_fill(torch.ones(n, keys, dtype=torch.bool, device=q.device).triu(keys - n + 1), -math.inf)
     if softmax.sink_logits is not None:
         scores = torch.cat((scores, softmax.sink_logits.view(*q.shape[:2], 1, 1).expand(-1, -1, n, 1)), -1)
-    return (scores.softmax(-1)[..., :keys] @ _wide(v)[:, None]).to(q.dtype)
+    return (scores.softmax(-1)[..., :keys] @ _wide(seen.v)[:, None]).to(q.dtype)
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, rule: Rule, softmax: Softmax, to_come: int = 0) -> Tensor:
@@ -103,12 +183,13 @@ def attention(q: Tensor, k: Tensor, v: Tensor, rule: Rule, softmax: Softmax, to_
     out = q.new_empty(*grouped.shape[:3], v.shape[-1])
     for first, last in ((0, sparse), (sparse, queries)):
         for start in range(first, last, rule.chunk):
-            stop, past = min(start + rule.chunk, last), keys - queries + start
-            chunk, seen = grouped[:, :, start:stop], [x[:, : past + stop - start] for x in (k, v)]
+            stop = min(start + rule.chunk, last)
+            past = keys - queries + start
+            chunk = grouped[:, :, start:stop]
+            seen = Seen(k[:, : past + stop - start], v[:, : past + stop - start])
             if start < sparse and past > rule.break_even * keep:
-                kept = choose(key_scores(chunk, k[:, :past], rule, softmax.scale), keep, rule)[..., None]
-                seen = [torch.cat((x.take_along_dim(kept, 1), x[:, past:]), 1) for x in seen]
-            out[:, :, start:stop] = attend(chunk, seen[0], seen[1], softmax)
+                seen = select(chunk, seen.k, seen.v, keep, rule, softmax.scale)
+            out[:, :, start:stop] = attend(chunk, seen, softmax)
     return out.flatten(0, 1)
 
 
@@ -129,14 +210,27 @@ def index_rows(k: Tensor) -> Tensor:
     return torch.cat((words, (step.view(torch.int32) | base.view(torch.int32) >> 16 & 0xFFFF)[:, :, 0]), 2)
 
 
+def _indexed_scores(q: Tensor, k: Tensor, scale: float) -> Tensor:
+    """The pooled rule's scores for q [kv_heads, group, dim], from two-bit keys. The last page's are 0."""
+    past = k.shape[1]
+    base, step, codes = two_bits(k)
+    probes = scale * _wide(q)
+    rough = (base + step * codes).flatten(1, 2).to(probes)
+    spaced = _wide(k[:, torch.arange(SAMPLED_KEYS, device=q.device) * past // SAMPLED_KEYS])
+    scores = (probes @ rough.mT - (probes @ spaced.mT).logsumexp(-1, keepdim=True)).amax(1)
+    return F.pad(scores, (0, past - scores.shape[1]))
+
+
 def decode(q: Tensor, k: Tensor, v: Tensor, rule: Rule, softmax: Softmax) -> Tensor:
-    """One sequence's new token, q [heads, 1, dim]: the pooled rule, on two-bit keys but for the sample."""
-    grouped, past, seen = q.unflatten(0, (len(k), -1)), k.shape[1] - 1, [k, v]
+    """One sequence's new token, q [heads, 1, dim].
+
+    A single query's scores are close to its attention, so the sample alone stands for the dropped keys.
+    """
+    grouped = q.unflatten(0, (len(k), -1))
+    past = k.shape[1] - 1
+    seen = Seen(k, v)
     if past > rule.least:
-        base, step, codes = two_bits(k[:, :past])
-        rough, probes = _wide((base + step * codes).flatten(1, 2)), softmax.scale * _wide(grouped[:, :, 0])
-        sample = _wide(k[:, torch.arange(SAMPLED_KEYS, device=q.device) * past // SAMPLED_KEYS])
-        scores = (probes @ rough.to(probes).mT - (probes @ sample.mT).logsumexp(-1, keepdim=True)).amax(1)
-        kept = choose(F.pad(scores, (0, past - scores.shape[1])), rule.least, rule)[..., None]
-        seen = [torch.cat((x.take_along_dim(kept, 1), x[:, past:]), 1) for x in seen]
-    return attend(grouped, seen[0], seen[1], softmax).flatten(0, 1)
+        scores = _indexed_scores(grouped[:, :, 0], k[:, :past], softmax.scale)
+        kept, log_weights = sample(scores, rule.least, rule, MOST_DECODED_WEIGHT)
+        seen = _gather(k, v, kept, past, log_weights)
+    return attend(grouped, seen, softmax).flatten(0, 1)

@@ -208,7 +208,8 @@ def _prefill_error(op: Op, backend: str) -> float:
 def _decode(q: Tensor, k: Tensor, v: Tensor, backend: str) -> Tensor:
     """Some keys stand out, as the tensor cores' rounding may settle near ties among the others differently."""
     k = k.clone()
-    k[0, 0, 50:450:25] += q[0, :, 0].repeat(4, 1)
+    strength = 1 if q.dtype == torch.float32 else 2  # in fp32, the sampled keys keep a share that shows their weights
+    k[0, 0, 50:450:25] += strength * q[0, :, 0].repeat(4, 1)
     return ops.quoka_decode_attention(q[:, :, :1], k, v, ops.QuokaIndex(), 64, backend=backend)
 
 

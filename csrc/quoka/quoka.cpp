@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <cstring>
 #include <functional>
+#include <numeric>
 #include <vector>
 
 #include <omp.h>
@@ -28,8 +29,10 @@ struct Strided {
 struct Prefill {
   int64_t chunks, kv_heads, group, dim, value_dim, dtype, page, table_width, longest;
   int64_t chunk, queries, sinks, window, paper;
+  int64_t block, most_weight;  // as `Plan` has them
   float scale, softcap;  // softcap 0: none
   Strided q, k, v, out, index;  // the last is null but for decoding
+  Strided k_means, v_means;     // [1, heads, centrifuge_quoka_blocks, dim]: each sequence's blocks in turn
   const Chunk* plan;
   const int32_t* table;
   const float* sink_logits;  // [heads], or null
@@ -47,6 +50,7 @@ constexpr int kTogether = 4;   // chunks that share one pass over the keys, to s
 constexpr int kProbes = 1024;  // of those chunks in all, unless one has more
 constexpr int kSampledKeys = 128;
 constexpr int kIndexed = 32;  // keys in a page of the index
+constexpr int kDraws = 4096, kDrawStep = 2531;
 constexpr float kTiny = 1e-12f;
 
 constexpr int64_t round_up(int64_t n, int64_t unit) { return (n + unit - 1) / unit * unit; }
@@ -78,7 +82,7 @@ int64_t most_together(const Prefill& p) {
 // One thread's memory.
 struct Scratch {
   int64_t floats = 0;
-  float *keys, *values, *row, *scores, *q_t, *out_t, *chunk, *probes, *probes_t, *offsets;
+  float *keys, *values, *row, *scores, *q_t, *out_t, *chunk, *probes, *probes_t, *offsets, *log_weights;
   int32_t *ranks, *chosen, *spare;
 
   Scratch(const Prefill& p, float* base) {
@@ -93,8 +97,41 @@ struct Scratch {
     probes = take(most * p.dim), probes_t = take(columns * wide), offsets = take(3 * columns);
     ranks = reinterpret_cast<int32_t*>(take(kTogether * p.longest));
     chosen = reinterpret_cast<int32_t*>(take(p.longest)), spare = reinterpret_cast<int32_t*>(take(p.longest));
+    log_weights = take(p.longest + (p.block ? p.longest / p.block : 0));
   }
 };
+
+// What a chunk attends to, in this order: means of blocks, the keys that it kept, and its own.
+struct Seen {
+  const int32_t* chosen = nullptr;     // null where all keys are kept
+  const float* log_weights = nullptr;  // of the means and the kept keys, or null if each stands for one key
+  int64_t means = 0, first_mean = 0;   // how many, and their first row in k_means and v_means
+};
+
+// The whole blocks whose means a chunk sees.
+int64_t blocks_of(const Prefill& p, const Chunk& chunk) { return p.block && chunk.keep < chunk.past ? chunk.past / p.block : 0; }
+
+// Where each sequence's rows of k_means and v_means begin, and where the last one's end.
+std::vector<int64_t> first_means(const Prefill& p) {
+  std::vector<int64_t> firsts(1);
+  for (int64_t i = 0; i < p.chunks; ++i) {
+    const size_t next = p.plan[i].sequence + 1;
+    if (next >= firsts.size()) firsts.resize(next + 1);
+    firsts[next] = std::max(firsts[next], blocks_of(p, p.plan[i]));
+  }
+  std::partial_sum(firsts.begin(), firsts.end(), firsts.begin());
+  return firsts;
+}
+
+// As `draws` in the reference, before their limit. A key's is entry (position - past) mod kDraws.
+const float* all_draws() {
+  static const auto table = [] {
+    std::array<float, kDraws> draws;
+    for (int i = 0; i < kDraws; ++i) draws[i] = -std::log((i * kDrawStep % kDraws + 0.5f) / kDraws);
+    return draws;
+  }();
+  return table.data();
+}
 
 char* address(const Prefill& p, const Strided& x, int64_t outer, int64_t head, int64_t row) {
   return x.data + (outer * x.outer + head * x.head + row * x.row) * (p.dtype == kFloat32 ? 4 : 2);
@@ -175,6 +212,8 @@ int centrifuge_has_bf16() {
 
 int64_t centrifuge_quoka_scratch(const Prefill* p) { return Scratch(*p, nullptr).floats; }
 
+int64_t centrifuge_quoka_blocks(const Prefill* p) { return first_means(*p).back(); }
+
 // Indexes pages [spans[2 i], spans[2 i + 1]) of each of p.chunks sequences.
 void centrifuge_quoka_index(const Prefill* problem, const int32_t* spans, int isa, int threads) {
   const Prefill& p = *problem;
@@ -195,12 +234,27 @@ void centrifuge_quoka_index(const Prefill* problem, const int32_t* spans, int is
 void centrifuge_quoka_attention(const Prefill* problem, int isa, int threads) {
   const Prefill& p = *problem;
   const auto run = isa == 3 ? avx512_bf16::run : isa == 2 ? avx512::run : isa == 1 ? avx2::run : portable::run;
+  const auto average = isa >= 2 ? avx512::average_block : isa == 1 ? avx2::average_block : portable::average_block;
   const std::vector<Task> tasks = tasks_of(p, threads);
-  const int64_t floats = centrifuge_quoka_scratch(problem);
-#pragma omp parallel for schedule(dynamic) num_threads(threads)
-  for (size_t i = 0; i < tasks.size(); ++i) {
+  const std::vector<int64_t> firsts = first_means(p);
+  const int64_t floats = centrifuge_quoka_scratch(problem), means = firsts.back();
+#pragma omp parallel num_threads(threads)
+  {
     [[maybe_unused]] FlushDenormals flush;
-    run(p, p.plan + tasks[i].first, tasks[i].count, tasks[i].head, Scratch(p, p.scratch + omp_get_thread_num() * floats));
+    const Scratch scratch(p, p.scratch + omp_get_thread_num() * floats);
+    if (means) {
+#pragma omp for
+      for (int64_t i = 0; i < means * p.kv_heads; ++i) {
+        const int64_t row = i / p.kv_heads;
+        const int64_t sequence = std::upper_bound(firsts.begin(), firsts.end(), row) - firsts.begin() - 1;
+        average(p, sequence, i % p.kv_heads, row - firsts[sequence], row, scratch);
+      }
+    }
+#pragma omp for schedule(dynamic) nowait
+    for (size_t i = 0; i < tasks.size(); ++i) {
+      const Chunk* chunks = p.plan + tasks[i].first;
+      run(p, chunks, tasks[i].count, tasks[i].head, firsts[chunks->sequence], scratch);
+    }
   }
 }
 

@@ -21,6 +21,12 @@ TARGET inline int32_t rank_of(float x) {
   return ((bits & 0x7fffffff) ^ sign) - sign;
 }
 
+// Inverse of `rank_of`.
+TARGET inline float float_of(int32_t rank) {
+  const int32_t sign = rank >> 31;
+  return bits_as<float>(((rank ^ sign) - sign) | (sign & INT32_MIN));
+}
+
 // Adds this head's share to `count` probes.
 TARGET void add_paper_probes(const Prefill& p, int64_t n, int64_t count, const Scratch& scratch) {
   const int64_t dim = p.dim;

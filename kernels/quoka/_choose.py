@@ -3,7 +3,10 @@
 import triton
 import triton.language as tl
 
-from centrifuge.kernels.quoka._tokens import LOWEST, load_chunk
+from centrifuge.kernels.quoka._dropped import draws
+from centrifuge.kernels.quoka._tokens import LOWEST, float_of, load_chunk, rank_of
+
+_STEP = tl.constexpr(1024)  # so that each thread has its own keys, and none reads what another has just changed
 
 
 @triton.jit
@@ -37,12 +40,43 @@ def _kth(Ranks: tl.tensor, n: tl.tensor, k: tl.tensor, SETS: tl.constexpr) -> tl
     return least
 
 
+@triton.jit
+def _add_draws(Ranks: tl.tensor, n: tl.tensor, sinks: int, past: tl.tensor, MOST_WEIGHT: tl.constexpr) -> None:
+    """Turns the ranks of n scores into those of priorities."""
+    for start in range(0, n, _STEP):
+        j = start + tl.arange(0, _STEP)
+        score = float_of(tl.load(Ranks + j, mask=j < n, other=0))
+        tl.store(Ranks + j, rank_of(score + draws(sinks + j, past, MOST_WEIGHT)), mask=j < n)
+    tl.debug_barrier()
+
+
+@triton.jit
+def _weigh_kept(
+    Ranks: tl.tensor,
+    Chosen: tl.tensor,
+    Weights: tl.tensor,
+    n: tl.tensor,
+    bar: tl.tensor,
+    sinks: int,
+    past: tl.tensor,
+    MOST_WEIGHT: tl.constexpr,
+) -> None:
+    """Weights = how far each of n chosen keys scores below the bar, which is a rank."""
+    tl.debug_barrier()
+    for start in range(0, n, _STEP):
+        i = start + tl.arange(0, _STEP)
+        key = tl.load(Chosen + i, mask=i < n, other=sinks)
+        below = float_of(bar) - float_of(tl.load(Ranks + key - sinks)) + draws(key, past, MOST_WEIGHT)
+        tl.store(Weights + i, tl.where(below > 0, below, 0.0), mask=i < n)
+
+
 @triton.jit(do_not_specialize=["first", "sinks", "window"])
 def choose_keys(
     Chunks: tl.tensor,
     Ranks: tl.tensor,
     Spare: tl.tensor,
     Chosen: tl.tensor,
+    KeptWeights: tl.tensor,
     width: int,
     most_kept: int,
     first: int,
@@ -50,6 +84,8 @@ def choose_keys(
     window: int,
     KV_HEADS: tl.constexpr,
     SETS: tl.constexpr,
+    MOST_WEIGHT: tl.constexpr,
+    ADDS_DRAWS: tl.constexpr,
 ) -> None:
     """Chosen[chunk, head] = the sinks, the best keys and the window, in order. The earlier key wins a tie.
 
@@ -57,6 +93,9 @@ def choose_keys(
     32 passes over all keys, it first takes the maxima of SETS disjoint sets of them: the k-th largest
     of those is a floor that few other keys reach. The keys that reach it go to Spare [.., 2, SETS]. If they
     do not fit, as with a large budget or many ties, the search runs over all keys.
+
+    With a MOST_WEIGHT above 1, the keys are sampled, and KeptWeights[chunk, head] = the log of how many keys each
+    chosen one stands for. Each score needs its draw for that, which ADDS_DRAWS adds if the scoring has not.
     """
     _, past, _, keep, _ = load_chunk(Chunks, first + tl.program_id(0) // KV_HEADS)
     if keep == past:
@@ -66,9 +105,14 @@ def choose_keys(
     n, wanted = past - sinks - window, keep - sinks - window
     for start in range(0, sinks + window, SETS):
         j = start + lane
-        tl.store(chosen + tl.where(j < sinks, j, j + wanted), tl.where(j < sinks, j, j + n), mask=j < sinks + window)
+        place = tl.where(j < sinks, j, j + wanted)
+        tl.store(chosen + place, tl.where(j < sinks, j, j + n), mask=j < sinks + window)
+        if MOST_WEIGHT > 1:
+            tl.store(KeptWeights + row * most_kept + place, 0.0, mask=j < sinks + window)
     if wanted == 0:
         return
+    if ADDS_DRAWS:
+        _add_draws(ranks, n, sinks, past, MOST_WEIGHT)
 
     found = n
     if (n > SETS) & (wanted <= SETS // 2):
@@ -101,3 +145,6 @@ def choose_keys(
         tl.store(chosen + taken + tl.cumsum(take, 0) - 1, sinks + key, mask=take > 0)
         ties -= tl.sum(tied, 0)
         taken += tl.sum(take, 0)
+    if MOST_WEIGHT > 1:
+        weights = KeptWeights + row * most_kept
+        _weigh_kept(Ranks + row * width, chosen + sinks, weights + sinks, wanted, least, sinks, past, MOST_WEIGHT)

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from centrifuge.kernels.quoka._dropped import draws
 from centrifuge.kernels.quoka._tokens import key_rows, load_chunk, load_rows, rank_of
 
 _KEYS = tl.constexpr(32)
@@ -89,11 +90,13 @@ def score_indexed(
     PAGE: tl.constexpr,
     PROBES: tl.constexpr,
     SPAN: tl.constexpr,
+    MOST_WEIGHT: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
     """Scores keys as `score_keys` does, for chunks of one query. A program takes SPAN keys of one chunk and head.
 
     The steps go into the probes, so the tensor cores take the codes as they are.
+    The draws are added here, as `choose_keys` has only one program for each head of a new token.
     """
     WORDS: tl.constexpr = (DIM + 15) // 16
     COLUMNS: tl.constexpr = max(PROBES, 8)
@@ -116,4 +119,5 @@ def score_indexed(
         bases = tl.sum(q * (ranges << 16).to(tl.float32, bitcast=True)[:, None], 0) - offsets
         scores = tl.dot(codes.to(tl.float32).to(weights.dtype), weights, input_precision=PRECISION) + bases[None, :]
         j = start + key - sinks
-        tl.store(Ranks + row * width + j, rank_of(tl.max(scores, 1)), mask=(j >= 0) & (j < past - window - sinks))
+        priority = tl.max(scores, 1) + draws(start + key, past, MOST_WEIGHT)
+        tl.store(Ranks + row * width + j, rank_of(priority), mask=(j >= 0) & (j < past - window - sinks))

@@ -1,10 +1,10 @@
-"""Launches the QuoKA kernels: four for each wave of chunks, with nothing read back to the host."""
+"""Launches the QuoKA kernels: up to six for each wave of chunks, with nothing read back to the host."""
 
 from __future__ import annotations
 
 import functools
 import math
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from centrifuge.kernels._launcher import Tiling, dot_precision, is_hopper, power
 from centrifuge.kernels.quoka import _index
 from centrifuge.kernels.quoka._attend import attend
 from centrifuge.kernels.quoka._choose import choose_keys
+from centrifuge.kernels.quoka._dropped import average_blocks, weigh_means
 from centrifuge.kernels.quoka._probes import all_probes, paper_probes, pooled_probes
 from centrifuge.kernels.quoka._scores import score_keys
 
@@ -25,6 +26,7 @@ WAVE_BYTES = 2**29  # of scores and choices. With 8 KV heads, 32k tokens are one
 _SPAN = 4096  # keys that one program scores
 _MOST_SETS, _MOST_SLOTS = 4096, 128
 _INDEXED_SPAN, _SHARES = 512, 16
+_SHARES_OF_BLOCKS = 32
 
 
 # The tilings of scoring and of attention for 16-bit inputs, by padded head size. wgmma needs 64 rows
@@ -78,12 +80,21 @@ def index_keys(k: Tensor, index: Tensor, spans: Tensor, plan: Plan) -> None:
         )
 
 
-class _Selection:
-    """The memory of one wave, and the three launches that fill `chosen`."""
+class _Means(NamedTuple):
+    """The blocks' means, in the order in which `attend` takes them. A rule without means has none of these."""
 
-    def __init__(self, q: Tensor, k: Tensor, plan: Plan, scale: float, tiling: Tiling) -> None:
+    slots: Tensor | None = None  # [chunks]: where each chunk's sequence has its means
+    keys: Tensor | None = None  # [slots, kv_heads, blocks, padded dim]
+    values: Tensor | None = None
+    log_weights: Tensor | None = None  # [a wave's chunks * kv_heads, blocks]
+
+
+class _Selection:
+    """The memory of one wave, and the launches that fill it for `attend`."""
+
+    def __init__(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan, scale: float, tiling: Tiling) -> None:
         rule, kv_heads, dim = plan.rule, k.shape[1], q.shape[3]
-        self.q, self.k, self.plan, self.scale, self.tiling = q, k, plan, scale, tiling
+        self.q, self.k, self.v, self.plan, self.scale, self.tiling = q, k, v, plan, scale, tiling
         self.precision = dot_precision(q.dtype)
         self.group, self.slots = q.shape[1] // kv_heads, min(power_of_2(rule.queries), _MOST_SLOTS)
         self.count = self.slots if rule.paper else self.slots * power_of_2(self.group)
@@ -99,13 +110,41 @@ class _Selection:
         self.sets = min(power_of_2(2 * plan.most_kept, 128), _MOST_SETS)
         self.shape, self.layout = _layout(k, plan)
         self.width, self.most_kept = (16 * math.ceil(n / 16) for n in (plan.longest, plan.most_kept))
-        words = self.width + self.most_kept + 2 * self.sets + self.count * (power_of_2(dim, 16) + 1)
-        self.wave = min(len(plan.chunks), max(1, WAVE_BYTES // (4 * kv_heads * words)))
+        self.value_shape = {"VALUE_DIM": v.shape[3], "VALUE_PADDED": power_of_2(v.shape[3], 16)}
+        self.most_blocks = 16 * math.ceil(plan.longest / plan.block / 16) if plan.block else 0
+        self.wave, sequences = self._wave_size()
         rows = self.wave * kv_heads
         self.probes = q.new_empty(rows, self.count, power_of_2(dim, 16))
         self.offsets = q.new_empty(rows, self.count, dtype=torch.float32)
         self.ranks, self.spare, self.chosen = (
             q.new_empty(rows, n, dtype=torch.int32) for n in (self.width, 2 * self.sets, self.most_kept)
+        )
+        self.kept_weights = None
+        if plan.most_weight > 1:
+            self.kept_weights = q.new_empty(rows, self.most_kept, dtype=torch.float32)
+        self.means = self._room_for_means(sequences) if plan.block else _Means()
+
+    def _wave_size(self) -> tuple[int, int]:
+        """How many chunks fit a wave, and how many sequences those can belong to."""
+        plan, kv_heads, padded = self.plan, self.k.shape[1], self.shape["PADDED"]
+        words = self.width + 2 * self.most_kept + self.most_blocks + 2 * self.sets + self.count * (padded + 1)
+        of_chunk = 4 * kv_heads * words
+        of_sequence = kv_heads * self.most_blocks * (padded + self.value_shape["VALUE_PADDED"]) * self.k.element_size()
+        sequences = len(self.k if plan.table is None else plan.table)
+        with_all_sequences = (WAVE_BYTES - sequences * of_sequence) // of_chunk
+        with_one_each = WAVE_BYTES // (of_chunk + of_sequence)
+        wave = min(len(plan.chunks), max(1, with_all_sequences, with_one_each))
+        return wave, min(sequences, wave)
+
+    def _room_for_means(self, sequences: int) -> _Means:
+        """Sequences take the slots in turn, so no two of one wave have the same."""
+        k, owners = self.k, self.plan.chunks[:, 0]
+        slots = (owners.diff(prepend=owners[:1]) != 0).cumsum(0) % sequences
+        return _Means(
+            slots,
+            k.new_empty(sequences, k.shape[1], self.most_blocks, self.shape["PADDED"]),
+            k.new_empty(sequences, k.shape[1], self.most_blocks, self.value_shape["VALUE_PADDED"]),
+            k.new_empty(self.wave * k.shape[1], self.most_blocks, dtype=torch.float32),
         )
 
     def _probe(self, first: int, rows: int) -> None:
@@ -148,6 +187,7 @@ class _Selection:
                 *(index, index.stride(), self.plan.chunks, self.layout, self.probes, self.offsets, self.ranks),
                 *(self.width, first, rule.sinks, rule.window, self.scale),
                 **{"PROBES": self.count, "SPAN": _INDEXED_SPAN, "PRECISION": self.precision} | self.shape,
+                MOST_WEIGHT=self.plan.most_weight,
             )
             return
         part = min(self.part, columns)
@@ -168,10 +208,29 @@ class _Selection:
             self._probe(first, chunks * kv_heads)
             self._score(first, chunks)
         choose_keys[(chunks * kv_heads,)](
-            *(self.plan.chunks, self.ranks, self.spare, self.chosen, self.width, self.most_kept),
+            *(self.plan.chunks, self.ranks, self.spare, self.chosen, self.kept_weights, self.width, self.most_kept),
             *(first, rule.sinks, rule.window),
             **{"KV_HEADS": kv_heads, "SETS": self.sets, "num_warps": 4 if self.sets < 2048 else 8},
+            MOST_WEIGHT=self.plan.most_weight,
+            ADDS_DRAWS=self.plan.most_weight > 1 and self.plan.index is None,
             maxnreg=128,  # or the assembler may spill to stay within 64
+        )
+        if self.plan.block:
+            self._fill_means(first, chunks)
+
+    def _fill_means(self, first: int, chunks: int) -> None:
+        k, v, plan, means = self.k, self.v, self.plan, self.means
+        average_blocks[(chunks * k.shape[1] * _SHARES_OF_BLOCKS,)](
+            *(k, k.stride(), v, v.stride(), plan.chunks, self.layout),
+            *(means.slots, means.keys, means.values, self.most_blocks, first),
+            **self.shape | self.value_shape,
+            BLOCK=plan.block,
+            SHARES=_SHARES_OF_BLOCKS,
+        )
+        weigh_means[(chunks * k.shape[1],)](
+            *(plan.chunks, self.chosen, self.kept_weights, means.log_weights, self.most_kept, self.most_blocks, first),
+            KV_HEADS=k.shape[1],
+            BLOCK=plan.block,
         )
 
 
@@ -179,23 +238,20 @@ def attention(q: Tensor, k: Tensor, v: Tensor, out: Tensor, plan: Plan, softmax:
     """Fills the rows of `out` that the plan names. All tensors are [outer, heads, rows, dim], with any strides."""
     with torch.cuda.device_of(q):
         scoring, tiling = tilings(q.dtype, q.device, power_of_2(max(q.shape[3], v.shape[3]), 16))
-        selection = _Selection(q, k, plan, float(softmax.scale), scoring)
+        selection = _Selection(q, k, v, plan, float(softmax.scale), scoring)
         tiling = tiling if plan.index is None else tiling._replace(ROWS=16, num_warps=4)
         tiles = math.ceil(plan.rule.chunk * selection.group / tiling.ROWS)
-        constants: dict[str, object] = {
-            "GROUP": selection.group,
-            "VALUE_DIM": v.shape[3],
-            "VALUE_PADDED": power_of_2(v.shape[3], 16),
-        }
+        constants: dict[str, object] = {"GROUP": selection.group, "BLOCK": plan.block}
         constants |= {"CAPPED": softmax.softcap is not None, "TILES": tiles, "PRECISION": selection.precision}
-        constants |= selection.shape | tiling._asdict()
+        constants |= selection.shape | selection.value_shape | tiling._asdict()
         for first in range(0, len(plan.chunks), selection.wave):
             chunks = min(selection.wave, len(plan.chunks) - first)
             if plan.longest > plan.rule.break_even * plan.rule.least:
                 selection.choose(first, chunks)
             attend[(chunks * k.shape[1] * tiles,)](
                 *(q, q.stride(), k, k.stride(), v, v.stride(), out, out.stride(), plan.chunks, selection.layout),
-                *(selection.chosen, softmax.sink_logits, selection.most_kept, first, chunks),
+                *(selection.chosen, selection.kept_weights, *selection.means, softmax.sink_logits),
+                *(selection.most_kept, selection.most_blocks, first, chunks),
                 *(float(softmax.scale), float(softmax.softcap or 0)),
                 **constants,
             )

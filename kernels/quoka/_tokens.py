@@ -67,3 +67,9 @@ def rank_of(x: tl.tensor) -> tl.tensor:
     """An int32 above LOWEST that sorts as the float does. It orders NaN too, so a choice is always whole."""
     bits = x.to(tl.int32, bitcast=True)
     return tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
+
+
+@triton.jit
+def float_of(rank: tl.tensor) -> tl.tensor:
+    """Inverse of `rank_of`."""
+    return tl.where(rank < 0, -rank | LOWEST, rank).to(tl.float32, bitcast=True)

@@ -27,6 +27,15 @@ def assert_same_logits(model, ids, want):
     torch.testing.assert_close(model(ids).logits[0, -8:], want, atol=1e-4, rtol=0)
 
 
+@pytest.fixture
+def best_keys_alone(monkeypatch):
+    """The samples' logits are of sparse attention that gives the dropped keys no share of the softmax.
+
+    That share is no setting, so a pickle does not hold it. Without it, the logits show that all else is whole.
+    """
+    monkeypatch.setattr("centrifuge._quoka.planning.MOST_WEIGHT", 1)
+
+
 @pytest.fixture(scope="module")
 def stock():
     """The same model with no patch. If it fails, transformers has broken its own pickles."""
@@ -46,7 +55,7 @@ def test_a_patched_model_goes_on_with_its_schedule(stock):
 
 
 @pytest.mark.parametrize(("name", "undo"), [("prefill", centrifuge.unpatch), ("quantized", None)])
-def test_a_model_for_inference(name, undo, stock):
+def test_a_model_for_inference(name, undo, stock, best_keys_alone):
     model, ids, want = load(name).values()
     assert (want - stock["want"]).abs().max() > 0.01
     assert_same_logits(model, ids, want)
@@ -57,7 +66,7 @@ def test_a_model_for_inference(name, undo, stock):
 
 
 @torch.no_grad()
-def test_modules_and_a_result():
+def test_modules_and_a_result(best_keys_alone):
     modules, x, want, result = load("modules").values()
     assert {type(module).__name__ for module in modules.values()} == set(centrifuge.nn.__all__)
     for name, module in modules.items():
@@ -102,7 +111,7 @@ def test_pickles_of_version_2(name, stock):
     assert_same_logits(model.eval(), ids, want)
 
 
-def test_a_pickle_of_version_3(stock):
+def test_a_pickle_of_version_3(stock, best_keys_alone):
     model, ids, want = torch.load(SAMPLES.with_name("pickles-v3") / "patched.pt", weights_only=False).values()
     model(ids, labels=ids, use_cache=False).loss.backward()
     assert centrifuge.last_step(model).keep.sum() in (24, 25)  # halfway through its schedule

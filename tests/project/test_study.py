@@ -40,6 +40,18 @@ def test_a_frozen_prefill_study(tmp_path, script):
     assert ["end", "pooled", "2/2", "2/2", "1/2", "2/2", "2/2"] in lines
 
 
+def test_the_prefill_study_reports_answers_by_distance(tmp_path, script):
+    run = {"format": "centrifuge-prefill-study", "version": 1, "model": "135M", "tokens": 4096, "task": "questions"}
+    run |= {"prompt": 0, "method": "heads", "budget": 512, "needles": [True, False], "keys": [True]}
+    measures = {"distances": [100, 3000, 2048], "log_probabilities": [-1, -4, -1], "kls": [0.01, 0.06, 0.02]}
+    without = run | {"method": "pooled"}  # as the format's first files have them
+    (tmp_path / "scores.jsonl").write_text(f"{json.dumps(run | measures)}\n{json.dumps(without)}\n")
+    lines = cells(script("prefill/study.py", "--folder", tmp_path, "report"))
+    assert ["135M", "4096", "512", "heads", "1/2", "1/1", "2/3", "-2.00", "0.030"] in lines
+    assert ["135M", "4096", "512", "heads", "1/1; -1.00; 0.010", "1/2; -2.50; 0.040"] in lines
+    assert ["135M", "4096", "512", "pooled", "1/2", "1/1", "2/3", "", ""] in lines
+
+
 def test_a_frozen_quality_study(script):
     lines = cells(script("bof4/quality.py", "--results", ROOT / "tests/samples/bof4-quality-v1.jsonl", "report"))
     assert lines[-1] == ["135M", "default", "4.35", "0.700 (<= 0.75: met)", "0.900 (<= 0.6: MISSED)", "0.180", "14.00"]

@@ -1,12 +1,13 @@
 """Sparse decoding: the kernels against the reference, and models against an oracle."""
 
 import copy
+import functools
 import pickle
 
 import pytest
 import torch
 from backends import ALL, KERNELS, ON_GPU, device_of, relative_error
-from models import attending, build, eager, tokens
+from models import as_mask, attending, build, eager, tokens
 from tiny import tiny
 from transformers import DynamicCache, StaticCache
 from transformers.cache_utils import Cache, DynamicLayer, QuantizedLayer
@@ -126,9 +127,8 @@ def oracle(stock):
 
     def attention(module, q, k, v, mask, **options):
         if q.shape[2] == 1 and not getattr(module, "sliding_window", None) and k.shape[2] > BUDGET:
-            one_hot = torch.eye(k.shape[2]).expand(*k.shape[:2], -1, -1)
-            kept = plain(q, k, one_hot, scale=options.get("scaling"), key_mask=mask[:, 0, 0] == 0) > 0
-            mask = torch.where(kept, 0.0, -1e30)
+            sparse = functools.partial(plain, scale=options.get("scaling"), key_mask=mask[:, 0, 0] == 0)
+            mask = as_mask(sparse, q, k, options.get("scaling"))
         return eager(module, q, k, v, mask, **options)
 
     return attending(stock, attention)

@@ -1,17 +1,17 @@
-"""Probes for each head, and the choice of the heads that get many."""
+"""Probes for each head, and how a model uses the heads that get many."""
 
 import copy
+import functools
 import json
 
 import pytest
 import torch
 from backends import KERNELS, device_of, relative_error
-from models import attending, build, eager, tokens
+from models import as_mask, attending, build, eager, tokens
 from prompts import qkv
 
 import centrifuge
-from centrifuge._quoka import heads, on_cpu
-from centrifuge._quoka.reference import Softmax
+from centrifuge._quoka import on_cpu
 from centrifuge.ops import quoka_attention, quoka_paged_attention
 
 OPTIONS = {"budget": 24, "chunk": 32, "dense_tail": 4}
@@ -69,17 +69,6 @@ def test_bad_probes(options, cause):
         quoka_attention(*[torch.randn(1, 2, 9, 8)] * 3, **POOLED | options)
 
 
-def test_a_head_that_copies_has_the_longest_reach():
-    ids = heads.prompt(5000, None)
-    assert len(ids) == 672
-    assert torch.equal(ids[512:], ids[:160])
-    code, near = torch.randn(5000, 64)[ids], torch.randn(672, 64)
-    q, k = torch.stack((near, code, near * 0)), torch.stack((near, code.roll(1, 0), near))
-    reach = heads.attend(q, k, k, torch.ones(672, 672).tril().bool(), Softmax(1.0))[1]
-    assert reach[1] > 0.8 > 0.01 > reach[[0, 2]].max()
-    assert heads.choose({0: reach[[0, 2]], 5: reach}) == [[5, 1]]
-
-
 def test_the_choice_is_the_same_each_time_and_can_be_saved(spy):
     stock, ids, calls = (
         build("gemma2", num_attention_heads=32, head_dim=16).eval(),
@@ -101,8 +90,8 @@ def test_a_model_follows_the_reference():
 
     def attention(module, q, k, v, mask, **options):
         each = [8, 8, 32 if module.layer_idx == 0 else 8, 8]
-        kept = quoka_attention(q, k, torch.eye(128).expand(2, 2, -1, -1), queries=each, backend="reference", **POOLED)
-        return eager(module, q, k, v, torch.where(kept > 0, 0.0, -1e30), **options)
+        sparse = functools.partial(quoka_attention, queries=each, backend="reference", **POOLED)
+        return eager(module, q, k, v, as_mask(sparse, q, k, None), **options)
 
     with torch.no_grad(), attending(stock, attention):
         want = stock(ids).logits

@@ -110,9 +110,12 @@ def test_ties_go_to_the_earlier_key_and_never_against_one_that_must_stay(backend
     q, k, _ = qkv(8, 208, heads=2, kv_heads=1, backend=backend)
     k[:] = 0
     k[..., 0], q[..., 0] = -1, 1  # all keys tie,
-    k[0, 0, 150, 0] = 1  # but for one
+    k[0, 0, 150, 0] = 12  # but for one
+    tied = range(2, 197)
+    if rule != "paper":  # where those with the largest draw tie
+        tied = [key for key in tied if (key - 200) * 2531 % 4096 < 4096 / 8]
     got = seen(q, k, budget=12, sinks=2, window=3, dense_tail=0, rule=rule, backend=backend)
-    assert got[0, 0].nonzero()[:, 0].tolist() == [*range(8), 150, 197, 198, 199, 200]
+    assert got[0, 0].nonzero()[:, 0].tolist() == [0, 1, *tied[:6], 150, 197, 198, 199, 200]
 
 
 @pytest.mark.parametrize("backend", ALL)

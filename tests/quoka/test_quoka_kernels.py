@@ -17,7 +17,8 @@ from centrifuge._runtime import native
 from centrifuge.cli._shared.machine import peak_memory
 from centrifuge.ops import quoka_attention
 
-KERNELS = "all_probes", "paper_probes", "pooled_probes", "score_keys", "choose_keys", "attend"
+PROBES = "all_probes", "paper_probes", "pooled_probes"
+AFTER_PROBES = "score_keys", "choose_keys", "average_blocks", "weigh_means", "attend"
 
 
 def check_instruction_set(isa, monkeypatch):
@@ -91,7 +92,7 @@ def launches(monkeypatch):
             names.append(self.name)
             return (lambda *_, **__: None) if names[0] == "dry" else self.kernel[grid]
 
-    for name in KERNELS:
+    for name in (*PROBES, *AFTER_PROBES):
         monkeypatch.setattr(_launch, name, Watched(name))
     return names
 
@@ -100,12 +101,13 @@ def launches(monkeypatch):
 @pytest.mark.parametrize("rule", RULES)
 @pytest.mark.rare(when=lambda rule: rule == "paper")
 def test_waves_and_spans(backend, rule, launches, monkeypatch, spy):
-    monkeypatch.setattr("centrifuge.kernels.quoka._launch.WAVE_BYTES", 9000)
+    monkeypatch.setattr("centrifuge.kernels.quoka._launch.WAVE_BYTES", 14000)
     monkeypatch.setattr("centrifuge.kernels.quoka._launch._SPAN", 64)
     inputs, selected = qkv(60, 200, heads=2, kv_heads=1, batch=2, backend=backend), spy(torch.cuda, "device_of")
     got, want = (quoka_attention(*inputs, **under(rule, SMALL), backend=name) for name in (backend, "reference"))
     assert relative_error(got, want) < 1e-5
-    assert launches == [f"{rule}_probes", *KERNELS[3:]] * (5 if rule == "all" else 4)
+    others = ("score_keys", "choose_keys", "attend") if rule == "paper" else AFTER_PROBES
+    assert launches == [f"{rule}_probes", *others] * (5 if rule == "all" else 4)
     assert {x.device for (x,) in selected} == {got.device}
 
 
@@ -124,7 +126,8 @@ def test_top_k_is_a_stable_sort(backend, wanted, levels):
         ranks[0, 500:502] = torch.tensor([2**31 - 1, -(2**31) + 1])
         chunks, spare, chosen = (torch.zeros(shape, dtype=torch.int32) for shape in ((1, 5), (2, 256), (2, keep)))
         chunks[0] = torch.tensor([0, 1005, 16, keep, 0])
-    choose_keys[(2,)](chunks, ranks, spare, chosen, 1000, keep, 0, 2, 3, KV_HEADS=2, SETS=128)
+    constants = {"KV_HEADS": 2, "SETS": 128, "MOST_WEIGHT": 1, "ADDS_DRAWS": False}
+    choose_keys[(2,)](chunks, ranks, spare, chosen, None, 1000, keep, 0, 2, 3, **constants)
     assert torch.equal(chosen.long(), reference.choose(torch.nn.functional.pad(ranks, (2, 3)), keep, rule))
 
 
@@ -134,7 +137,7 @@ def test_the_control_scores_nothing_and_a_short_prompt_chooses_nothing(backend, 
     got, want = (quoka_attention(*inputs, **SMALL, window=20, backend=name) for name in (backend, "reference"))
     assert relative_error(got, want) < 1e-5
     assert relative_error(quoka_attention(*inputs, backend=backend), dense(*inputs)) < 1e-5
-    assert launches == ["choose_keys", "attend", "attend"]
+    assert launches == ["choose_keys", "average_blocks", "weigh_means", "attend", "attend"]
 
 
 @pytest.mark.parametrize("backend", [TRITON])
@@ -152,7 +155,7 @@ def test_one_launch_makes_the_table_of_chunks(backend):
 
 @needs_triton
 @pytest.mark.parametrize("rule", RULES)
-@pytest.mark.parametrize(("tokens", "budget", "most"), [(2**15, 1024, 4), (2**17, 1024, 36), (2**17, 0.25, 48)])
+@pytest.mark.parametrize(("tokens", "budget", "most"), [(2**15, 1024, 1), (2**17, 1024, 10), (2**17, 0.25, 14)])
 def test_triton_needs_few_launches_little_memory_and_no_values_on_the_host(rule, tokens, budget, most, launches, spy):
     """Tensors on the meta device have no values to read."""
     from centrifuge.kernels.quoka import _launch
@@ -165,10 +168,12 @@ def test_triton_needs_few_launches_little_memory_and_no_values_on_the_host(rule,
     )
     waves = spy(_launch._Selection, "choose")
     _launch.attention(q, k, k, q, plan, reference.Softmax(0.1))
-    held = [x for x in vars(waves[0][0]).values() if isinstance(x, torch.Tensor) and x is not q and x is not k]
-    assert len(held) == 5
+    held = [*vars(waves[0][0]).values(), *waves[0][0].means]
+    held = [x for x in held if isinstance(x, torch.Tensor) and x is not q and x is not k]
+    assert len(held) == (5 if rule == "paper" else 10)
     assert sum(x.nbytes for x in held) <= 2**29
-    assert len(launches) - 1 <= (2 * most if rule == "all" else most)  # whose probes take more room
+    assert len(waves) <= (2 * most if rule == "all" else most)  # whose probes take more room
+    assert len(launches) - 1 <= 6 * len(waves)
 
 
 @pytest.mark.parametrize("rule", ["all", "pooled"])
@@ -176,4 +181,5 @@ def test_the_cpu_needs_little_memory_at_128k_tokens(rule):
     q, k = torch.zeros(1, 32, 4, 128).bfloat16(), torch.zeros(1, 8, 1, 128).bfloat16().expand(-1, -1, 2**17, -1)
     with peak_memory(q.device) as peak:
         quoka_attention(q, k, k, dense_tail=0, rule=rule)
-    assert 2**20 < peak.bytes / torch.get_num_threads() < 5 * 2**20
+    means = 2 * k.nbytes / 256
+    assert 2**20 < (peak.bytes - means) / torch.get_num_threads() < 5.5 * 2**20

@@ -49,21 +49,23 @@ def test_the_default_finds_a_needle_that_pooling_loses(backend, way, seed, chunk
     )
     assert dense(*inputs)[0, 1, ASKER, 0] > 0.9
     assert default > 0.9
-    assert pooled == 0
+    assert pooled < 0.01  # its block's mean alone
     ran, *_, plan, _ = launched[0]
     assert (ran, plan.rule.queries) == (backend, chunk)
     assert [0, 512, min(chunk, 384), BUDGET, 0] in plan.chunks.tolist()  # the asker's chunk kept few of its keys
 
 
 @pytest.mark.parametrize("backend", ALL)
-def test_a_long_chunk_keeps_the_keys_that_any_of_its_queries_weighs_most(backend):
+def test_a_long_chunk_samples_its_keys_by_the_most_weight_that_any_query_gives_them(backend):
     """By the definition, with none of the product's code."""
     q, k, _ = qkv(200, 328, heads=3, kv_heads=1, backend=backend)
     one_hot = torch.eye(328, device=q.device)[None, None, :, :128]
     options = {"chunk": 200, "sinks": 0, "window": 0, "dense_tail": 0, "backend": backend}
     kept = quoka_attention(q, k, one_hot, 20, **options)[0, 0, 0].nonzero()[:, 0]
-    best = (q[0].double() @ k[0, 0, :128].double().T / 4).softmax(-1).amax((0, 1)).topk(20).indices
-    assert kept.tolist() == sorted(best.tolist())
+    weights = (q[0].double() @ k[0, 0, :128].double().T / 4).softmax(-1).amax((0, 1))
+    uniform = [(-distance * 2531 % 4096 + 0.5) / 4096 for distance in range(128, 0, -1)]
+    priorities = weights / weights.new_tensor(uniform).clamp(min=1 / 8)
+    assert kept.tolist() == sorted(priorities.topk(20).indices.tolist())
 
 
 def test_a_call_is_dense_until_selecting_is_less_work(spy):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers.masking_utils import sdpa_mask
 
-from centrifuge._hf.interface import engaged, unknown_tensors
+from centrifuge._hf.interface import engaged, stock_attention, stock_mask_for, unknown_tensors
 from centrifuge._hf.masks import Deferred
 from centrifuge._quoka import heads
 from centrifuge._quoka.hf.call import Numbering, is_local, softmax_of, unsupported
@@ -20,29 +20,44 @@ def _visible(mask: object, q: Tensor, k: Tensor) -> Tensor:
         mask = sdpa_mask(**mask.arguments | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False})
     if isinstance(mask, Tensor):
         return (mask if mask.dtype == torch.bool else mask == 0)[0]
-    return torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device).tril(k.shape[2] - q.shape[2])
+    return torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device).tril()
+
+
+def _window(module: Any, mask: object, options: dict[str, Any]) -> int | None:
+    """Of a local layer. Its mask counts tokens, and the prompt's positions jump."""
+    in_mask = mask.arguments.get("local_size") if isinstance(mask, Deferred) else None
+    return options.get("sliding_window") or in_mask or getattr(module.config, "sliding_window", None)
 
 
 @torch.no_grad()
 def find(backbone: Any, forward: Callable[..., Any]) -> heads.Heads:
-    config, reach, numbering = backbone.config, {}, Numbering()
+    table = backbone.get_input_embeddings().weight
+    prompt = heads.make_prompt(len(table), heads.context_of(backbone.config))
+    numbering = Numbering()
+    reach: dict[int, Tensor] = {}
 
     def attention(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: object, **options: Any) -> Any:
         if reason := unknown_tensors(options, set()):
             raise unsupported(reason)
         layer = numbering(module)
-        out, found = heads.attend(q[0], k[0], v[0], _visible(mask, q, k), softmax_of(q, options))
-        if not is_local(module, mask, options, k.shape[2]):
+        if not q.shape[2] == k.shape[2] == len(prompt.ids):  # such a layer is never sparse
+            return stock_attention(module, q, k, v, stock_mask_for(mask), **options)
+        local = is_local(module, mask, options, k.shape[2])
+        window = _window(module, mask, options) if local else None
+        visible = _visible(mask, q, k) & prompt.visible(window).to(q.device)
+        out, found = heads.attend(prompt, q[0], k[0], v[0], visible, softmax_of(q, options))
+        if not local:
             reach[layer] = found
         return out.transpose(0, 1)[None].contiguous(), None
 
-    modules, table = list(backbone.modules()), backbone.get_input_embeddings().weight
-    longest = getattr(config, "max_position_embeddings", None) or getattr(config, "max_target_positions", None)
-    ids = heads.prompt(len(table), longest)
+    modules = list(backbone.modules())
+    device = "cpu" if table.is_meta else table.device
+    ids, positions = (x[None].to(device) for x in (prompt.ids, prompt.positions))
     with (
         Snapshot(modules, in_place=False),  # a recurrence may store its state
-        engaged(config, attention, unsupported),
+        engaged(backbone.config, attention, unsupported),
         all_swapped((vars(m), "training", False) for m in modules),
     ):
-        forward(input_ids=ids[None].to("cpu" if table.is_meta else table.device), use_cache=False)
+        # Without a mask, transformers takes each jump in the positions for the start of another document.
+        forward(input_ids=ids, position_ids=positions, attention_mask=torch.ones_like(ids), use_cache=False)
     return heads.choose(reach)

@@ -57,6 +57,14 @@ def _model_and_backbone(outer: nn.Module) -> tuple[PreTrainedModel, PreTrainedMo
     return model, readers[-1]
 
 
+def _warn_of_no_full_layer(model: nn.Module) -> None:
+    warnings.warn(
+        f"Centrifuge found no full-attention layer in {type(model).__name__}, so patch_prefill saves nothing: "
+        "sliding-window layers stay exact.",
+        stacklevel=1,
+    )
+
+
 class _Generate(Wrapper):
     """Notes where the prompt ends, as `generate` may feed it in pieces, or with guessed tokens after it."""
 
@@ -172,11 +180,7 @@ class PrefillPatch(Wrapper):
         with engaged(config, call, unsupported):
             output = self.__wrapped__(*args, **kwargs)
         if not call.full_layers:
-            warnings.warn(
-                f"Centrifuge found no full-attention layer in {type(self.model).__name__}, so patch_prefill saves "
-                "nothing: sliding-window layers stay exact.",
-                stacklevel=1,
-            )
+            _warn_of_no_full_layer(self.model)
         return output
 
     def remove(self) -> None:
@@ -207,11 +211,15 @@ def patch_again(model: nn.Module, settings: dict[str, Any]) -> None:
 def find_heads(model: nn.Module) -> Heads:
     """The model's far-looking heads, as pairs of a layer and a query head, for `patch_prefill(heads=...)`.
 
-    It takes one forward pass on 672 fixed tokens. The result is plain lists, which JSON can hold.
+    It tries distances up to the model's context, in one forward pass on one or two thousand fixed tokens.
+    The result is plain lists, which JSON can hold.
     """
     state = patch_of(model, PREFILL)
     backbone = _model_and_backbone(model)[1]
-    return finding.find(backbone, backbone.forward if state is None else state.__wrapped__)
+    found = finding.find(backbone, backbone.forward if state is None else state.__wrapped__)
+    if not found:
+        _warn_of_no_full_layer(model)
+    return found
 
 
 def patch_prefill(
@@ -235,8 +243,8 @@ def patch_prefill(
 
     Args:
         model: a transformers causal language model, bare or wrapped.
-        rule: "heads" is the rule "pooled" with a probe for every query on the sixteenth of the heads that look
-            furthest back, and with `queries` probes, by default 8, on the rest. Or one of the op's rules.
+        rule: "heads" is the rule "pooled" with a probe for every query on the few heads that look far back,
+            and with `queries` probes, by default 8, on the rest. Or one of the op's rules.
         heads: those heads, from `find_heads`. By default they are found when the first long prompt comes.
         decode_budget: the keys that each new token attends to, for each KV head. By default, decoding is exact.
 

@@ -148,7 +148,7 @@ class _Builder:
 class _Impl:
     supports_dcp = supports_pcp = can_return_lse_for_decode = False
     decodes = False  # of the model built last: vLLM sizes its blocks next, and gives the back end no config for that
-    reach: dict[int, Tensor] | None = None  # while the heads are being found
+    search: finding.Search | None = None  # while the heads are being found
     num_heads: int
     num_kv_heads: int
     head_size: int
@@ -203,7 +203,7 @@ class _Impl:
     ) -> Tensor:
         stock, runs = super().forward, getattr(attn_metadata, "quoka_runs", None)  # type: ignore[misc]
         now = getattr(attn_metadata, "quoka_step", None)
-        if self.reach is not None:
+        if self.search is not None:
             finding.attend(self, layer, query, key, value, output)
             return output
         if self.settings.heads is None and self.selects:

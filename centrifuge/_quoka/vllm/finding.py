@@ -4,7 +4,7 @@ A back end is given its layer and never the model, so a hook on all modules wait
 """
 
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -59,32 +59,42 @@ def enlist(impl: Any) -> None:
         _hooks.append(nn.modules.module.register_module_forward_pre_hook(_before))
 
 
+class Search(NamedTuple):
+    """What the layers hold during the pass."""
+
+    prompt: heads.Prompt
+    reach: dict[int, Tensor]  # by layer
+
+
 def attend(impl: Any, layer: Any, q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> None:
     """A layer's attention in that pass."""
-    visible = torch.ones(len(q), len(q), dtype=torch.bool, device=q.device).tril()
-    visible = visible if impl.sliding_window[0] < 0 else visible.triu(-impl.sliding_window[0])
+    prompt, reach = impl.search
+    window = None if impl.sliding_window[0] < 0 else impl.sliding_window[0] + 1
+    visible = prompt.visible(window).tril().to(q.device)
     softmax = Softmax(impl.scale, impl.logits_soft_cap or None)
-    found, reach = heads.attend(q.transpose(0, 1), k.transpose(0, 1), v.transpose(0, 1), visible, softmax)
+    found, own = heads.attend(prompt, q.transpose(0, 1), k.transpose(0, 1), v.transpose(0, 1), visible, softmax)
     out.copy_(found.transpose(0, 1))
     if impl.selects:
-        impl.reach[extract_layer_index(layer.layer_name)] = get_tp_group().all_gather(reach, 0)
+        reach[extract_layer_index(layer.layer_name)] = get_tp_group().all_gather(own, 0)
 
 
 def _find(model: nn.Module, layers: list[Any]) -> heads.Heads:
-    config, device, reach = layers[0].impl.config, next(model.parameters()).device, dict[int, Tensor]()
+    config = layers[0].impl.config
     if any(layer.kv_sharing_target_layer_name for layer in layers):
         raise NotImplementedError("its layers share a cache")
-    longest = getattr(config.model_config.hf_text_config, "max_position_embeddings", None)
-    ids = heads.prompt(config.model_config.get_vocab_size(), longest).to(device)
+    # The engine takes no longer prompt, and a model's table of positions may end there.
+    prompt = heads.make_prompt(config.model_config.get_vocab_size(), config.model_config.max_model_len)
+    search = Search(prompt, {})
+    device = next(model.parameters()).device
     try:
         for layer in layers:
-            layer.impl.reach = reach
+            layer.impl.search = search
         with torch.no_grad(), set_forward_context(None, config, skip_compiled=True):
-            model(input_ids=ids, positions=torch.arange(len(ids), device=device))
+            model(input_ids=prompt.ids.to(device), positions=prompt.positions.to(device))
     finally:
         for layer in layers:
-            layer.impl.reach = None
-    return heads.choose(reach)
+            layer.impl.search = None
+    return heads.choose(search.reach)
 
 
 def _before(model: nn.Module, _: object) -> None:

@@ -94,9 +94,11 @@ def first_token(case: Case, skip: Skip) -> Iterator[Candidate]:
     ids = tokens(case, stock)
     options = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "max_new_tokens": 1, "pad_token_id": 0}
     yield from (baselines := tuple(_baselines("first token", case, lambda: stock.generate(**options), skip)))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Centrifuge found no head that copies")  # the weights are random
+        heads = centrifuge.find_heads(stock)
     for rule in _ALL_RULES:
-        heads = None if rule in RULES else centrifuge.find_heads(stock)
-        model = centrifuge.patch_prefill(twin(stock), case.budget, rule=rule, heads=heads)
+        model = centrifuge.patch_prefill(twin(stock), case.budget, rule=rule, heads=None if rule in RULES else heads)
         sparse = functools.partial(model.generate, **options)
         yield Candidate(rule, functools.partial(_timed, "first token", case, sparse), None, baselines)
 
