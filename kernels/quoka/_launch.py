@@ -22,7 +22,7 @@ from centrifuge.kernels.quoka._scores import score_keys
 Plan: TypeAlias = Any
 Softmax: TypeAlias = Any
 
-WAVE_BYTES = 2**29  # of scores and choices. With 8 KV heads, 32k tokens are one wave and 128k are nine.
+WAVE_BYTES = 2**29  # of scores and choices. With 8 KV heads, 32k tokens are one wave and 128k are about ten.
 _SPAN = 4096  # keys that one program scores
 _MOST_SETS, _MOST_SLOTS = 4096, 128
 _INDEXED_SPAN, _SHARES = 512, 16
