@@ -76,7 +76,7 @@ def serving(folder, saved, *options):
 
 
 def the_kernels_run(server, reply, want, unpatched, steps):
-    ids = tokens(1, 600)[0]
+    ids = tokens(1, 600, seed=3)[0]  # whose continuation shows whether each method ran
     assert reply(ids) == want(ids) not in [continuation(model, ids) for model in unpatched]
     assert server.calls("quoka") == LAYERS * steps
     assert server.calls("bof4") >= 7 * LAYERS * (NEW - 1)
