@@ -37,7 +37,7 @@ _HOPPER = {
     256: (Tiling(64, 64, 4, 3), Tiling(128, 32, 8, 3)),
 }
 _OTHERS = {
-    64: (Tiling(128, 32, 8, 3), Tiling(128, 64, 8, 3)),
+    64: (Tiling(128, 32, 8, 3), Tiling(128, 32, 8, 3)),
     128: (Tiling(128, 32, 8, 3), Tiling(64, 32, 4, 3)),
     256: (Tiling(64, 32, 8, 3), Tiling(64, 32, 8, 2)),
 }
@@ -254,4 +254,5 @@ def attention(q: Tensor, k: Tensor, v: Tensor, out: Tensor, plan: Plan, softmax:
                 *(selection.most_kept, selection.most_blocks, first, chunks),
                 *(float(softmax.scale), float(softmax.softcap or 0)),
                 **constants,
+                maxnreg=255 if tiling.num_warps <= 8 else None,  # or the assembler may spill to use fewer
             )

@@ -139,6 +139,13 @@ def pair(family="llama"):
     return centrifuge.patch_prefill(copy.deepcopy(stock), 1.0, decode_budget=BUDGET), stock
 
 
+def pair_for_the_oracle(family="llama"):
+    """Both read the prompt with eager attention. A key's last bit can change its two-bit code, and so the weights."""
+    model, stock = pair(family)
+    model.set_attn_implementation("eager")
+    return model, stock
+
+
 def scores(model, ids, new=5, **options):
     options = {"attention_mask": torch.ones_like(ids), "do_sample": False, "max_new_tokens": new} | options
     return torch.stack(model.generate(ids, output_logits=True, return_dict_in_generate=True, **options).logits)
@@ -162,9 +169,7 @@ PADDED = {"attention_mask": (torch.arange(126) >= torch.tensor([[0], [9]])).long
     ],
 )
 def test_generate(family, options, spy):
-    (model, stock), ids, calls = pair(family), tokens(2, 126), spy(on_cpu, "index_keys")
-    if family == "gemma2":  # transformers 5.17's SDPA leaves the soft cap out of the dense layers
-        model.set_attn_implementation("eager")
+    (model, stock), ids, calls = pair_for_the_oracle(family), tokens(2, 126), spy(on_cpu, "index_keys")
     got = scores(model, ids, **options)
     assert calls
     if family != "gemma4_text":  # whose unscaled attention is too sharp to miss the other keys
@@ -190,7 +195,7 @@ def test_the_index_follows_its_cache(static):
     changes = [lambda _: None, lambda cache: cache.reorder_cache(torch.tensor([1, 0])), copy.deepcopy, lambda _: None]
     changes += [lambda cache: pickle.loads(pickle.dumps(cache)), lambda cache: cache.reset()]
     changes += [] if static else [lambda cache: cache.crop(-7)]
-    model, stock = pair()
+    model, stock = pair_for_the_oracle()
     with oracle(stock):
         want = run(stock)
     assert relative_error(run(model), want) < 1e-4

@@ -101,7 +101,7 @@ def launches(monkeypatch):
 @pytest.mark.parametrize("rule", RULES)
 @pytest.mark.rare(when=lambda rule: rule == "paper")
 def test_waves_and_spans(backend, rule, launches, monkeypatch, spy):
-    monkeypatch.setattr("centrifuge.kernels.quoka._launch.WAVE_BYTES", 14000)
+    monkeypatch.setattr("centrifuge.kernels.quoka._launch.WAVE_BYTES", 9000 if rule == "paper" else 14000)
     monkeypatch.setattr("centrifuge.kernels.quoka._launch._SPAN", 64)
     inputs, selected = qkv(60, 200, heads=2, kv_heads=1, batch=2, backend=backend), spy(torch.cuda, "device_of")
     got, want = (quoka_attention(*inputs, **under(rule, SMALL), backend=name) for name in (backend, "reference"))
