@@ -192,8 +192,13 @@ def test_the_index_follows_its_cache(static):
                 found.append(model(tokens(2, count, seed=len(found)), **cache_argument(model, cache)).logits[:, -1])
         return torch.stack(found)
 
+    def reset(cache):
+        cache.reset()
+        if length := cache.get_seq_length():  # transformers 5.10 fills a dynamic cache with zeros, and keeps its length
+            cache.crop(-length)
+
     changes = [lambda _: None, lambda cache: cache.reorder_cache(torch.tensor([1, 0])), copy.deepcopy, lambda _: None]
-    changes += [lambda cache: pickle.loads(pickle.dumps(cache)), lambda cache: cache.reset()]
+    changes += [lambda cache: pickle.loads(pickle.dumps(cache)), reset]
     changes += [] if static else [lambda cache: cache.crop(-7)]
     model, stock = pair_for_the_oracle()
     with oracle(stock):
