@@ -94,7 +94,10 @@ class _Selection:
 
     def __init__(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan, scale: float, tiling: Tiling) -> None:
         rule, kv_heads, dim = plan.rule, k.shape[1], q.shape[3]
-        self.q, self.k, self.v, self.plan, self.scale, self.tiling = q, k, v, plan, scale, tiling
+        self.q, self.k, self.v = q, k, v
+        self.plan = plan
+        self.scale = scale
+        self.tiling = tiling
         self.precision = dot_precision(q.dtype)
         self.group, self.slots = q.shape[1] // kv_heads, min(power_of_2(rule.queries), _MOST_SLOTS)
         self.count = self.slots if rule.paper else self.slots * power_of_2(self.group)
@@ -126,7 +129,9 @@ class _Selection:
 
     def _wave_size(self) -> tuple[int, int]:
         """How many chunks fit a wave, and how many sequences those can belong to."""
-        plan, kv_heads, padded = self.plan, self.k.shape[1], self.shape["PADDED"]
+        plan = self.plan
+        kv_heads = self.k.shape[1]
+        padded = self.shape["PADDED"]
         words = self.width + 2 * self.most_kept + self.most_blocks + 2 * self.sets + self.count * (padded + 1)
         of_chunk = 4 * kv_heads * words
         of_sequence = kv_heads * self.most_blocks * (padded + self.value_shape["VALUE_PADDED"]) * self.k.element_size()
@@ -138,7 +143,8 @@ class _Selection:
 
     def _room_for_means(self, sequences: int) -> _Means:
         """Sequences take the slots in turn, so no two of one wave have the same."""
-        k, owners = self.k, self.plan.chunks[:, 0]
+        k = self.k
+        owners = self.plan.chunks[:, 0]
         slots = (owners.diff(prepend=owners[:1]) != 0).cumsum(0) % sequences
         return _Means(
             slots,
@@ -219,7 +225,9 @@ class _Selection:
             self._fill_means(first, chunks)
 
     def _fill_means(self, first: int, chunks: int) -> None:
-        k, v, plan, means = self.k, self.v, self.plan, self.means
+        k, v = self.k, self.v
+        plan = self.plan
+        means = self.means
         average_blocks[(chunks * k.shape[1] * _SHARES_OF_BLOCKS,)](
             *(k, k.stride(), v, v.stride(), plan.chunks, self.layout),
             *(means.slots, means.keys, means.values, self.most_blocks, first),
