@@ -37,10 +37,16 @@ def compile_job(device: torch.device, launch: Callable[[], object], settings: di
             print(json.dumps(assembly.describe(kernel)))
 
 
+def _compiling(run: Run, case: str) -> Job:
+    return Job(f"torch.compile for {case}", partial(kernels.compile_suite, run.device, case), 200)
+
+
 def _compile(run: Run) -> None:
     launches = kernels.launches()
     names = ["train: head"] if run.is_rehearsal else launches
     jobs = [Job(name, build, 120) for name, build in kernels.builds(run.device).items()]
+    if not run.is_rehearsal:  # the layers of `exact` compile alike, however many there are
+        jobs += [_compiling(run, "exact --layers 1"), _compiling(run, "tree")]
     jobs += [Job(name, partial(compile_job, run.device, launches[name]), 60) for name in names]
     list(run.jobs(jobs, "compile", aloud=False))
 
@@ -86,7 +92,7 @@ def _tests(run: Run) -> None:
     for listing in list(run.jobs([Job("collecting", partial(_collect_job, *selection), 60)], aloud=False)):
         tests, whole = listing.value
         jobs = [] if whole else [Job("collecting all files", partial(_test_job, "--collect-only", *selection), 60)]
-        jobs += [] if run.is_rehearsal else [Job("compiling the peer", partial(kernels.compile_peer, run.device), 200)]
+        jobs += [] if run.is_rehearsal else [_compiling(run, "peers")]
         # Every file's first test, then every file's second, and so on, in case that time runs out.
         files = [test.partition("::")[0] for test in tests]
         turns = sorted(range(len(tests)), key=lambda i: i - files.index(files[i]))

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch._inductor import config as inductor_config
 
 from centrifuge._bof4 import on_cuda, products
 from centrifuge._runtime import native
@@ -20,7 +21,7 @@ from centrifuge.cli._bench.gpu import profile, variants
 from centrifuge.cli._bench.gpu.tune import knobs, trial
 from centrifuge.cli._bench.gpu.variants import of_the_benchmarks as launches
 from centrifuge.cli._bench.results import Results
-from centrifuge.cli._bench.suites import COMPILED, SUITES
+from centrifuge.cli._bench.suites import SUITES
 from centrifuge.cli._main import _parser
 from centrifuge.cli._shared import writing
 from centrifuge.kernels import _tuning
@@ -73,10 +74,15 @@ def _options(device: torch.device, arguments: str) -> Any:
     return _parser().parse_args(words)
 
 
-def compile_peer(device: torch.device) -> None:
-    """`torch.compile` takes a minute or more, and keeps what it made on disk."""
-    case = bench_command._standard("peers", device)
-    next(each for each in SUITES["peers"].build(case, print) if each.name == COMPILED).run()
+def compile_suite(device: torch.device, arguments: str) -> None:
+    """Runs a suite's candidates once. `torch.compile` takes a minute or more, and keeps what it made on disk.
+
+    Its choices of block sizes are not kept, as other workers share the GPU and would disturb their timing.
+    """
+    options = _options(device, arguments)
+    suite = options.suite[0]
+    with inductor_config.patch(autotune_local_cache=False):
+        bench_command._warmed_up(suite, next(bench_command.cases(suite, options, device)), print)
 
 
 def show(results: Results) -> Results:
