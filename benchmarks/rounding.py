@@ -88,13 +88,13 @@ def _losing_a_quarter() -> Iterator[None]:
     """Of the gradient that earlier micro-batches have left on a cached prefix."""
 
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        return (gradient + 0.75 * ctx.owed.index_select(0, ctx.slots)).to(gradient.dtype), None, None
+        return (gradient + 0.75 * ctx.pending_grad.index_select(0, ctx.slots)).to(gradient.dtype), None, None
 
-    stock, harness.AddOwedGradient.backward = harness.AddOwedGradient.backward, staticmethod(backward)
+    stock, harness.AddPendingGrad.backward = harness.AddPendingGrad.backward, staticmethod(backward)
     try:
         yield
     finally:
-        harness.AddOwedGradient.backward = staticmethod(stock)
+        harness.AddPendingGrad.backward = staticmethod(stock)
 
 
 def _verified(setup: Setup, run: int) -> tuple[bool, float, float]:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from centrifuge import _legacy
 from centrifuge._runtime.imports import import_after
+from centrifuge._version import __version__ as __version__
 
 if TYPE_CHECKING:
     from centrifuge import nn, ops
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
     from centrifuge._training.prefixes.sampler import PrefixSampler
     from centrifuge._training.settings import DropSchedule
 
-__version__ = "0.1.0"
 __all__ = [
     "BOF4Config",
     "DropSchedule",

@@ -17,10 +17,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"
 
-from centrifuge._training.filtering.replay.plan import cache as plan_cache
 from centrifuge._training.ops.passes import Attention
-
-SHARED_PLANS = plan_cache.known
 
 
 def pytest_configure():
@@ -56,9 +53,6 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
     torch.manual_seed(0)
-    # Tests share the plans that they learn, unless they watch a first step or tamper with one.
-    watching = "monkeypatch" in item.fixturenames or item.path.stem in ("test_plans", "test_guard", "test_cost")
-    plan_cache.known = {} if watching else SHARED_PLANS
 
 
 @pytest.fixture
@@ -78,28 +72,26 @@ def threads():
 
 @pytest.fixture
 def spy(monkeypatch):
-    """spy(owner, name) returns a list that gets the arguments of each call, except while a plan is being learnt
-    or a prompt's rows are being scored."""
-    learning = []
+    """spy(owner, name) returns a list that gets the arguments of each call, except while a prompt's rows are scored."""
+    scoring = []
 
     def unseen(function):
         def call(*args):
-            learning.append(args)
+            scoring.append(args)
             try:
                 return function(*args)
             finally:
-                learning.pop()
+                scoring.pop()
 
         return call
 
-    monkeypatch.setattr(plan_cache, "build", unseen(plan_cache.build))
     monkeypatch.setattr(Attention, "received", unseen(Attention.received))
 
     def watch(owner, name):
         calls, original = [], getattr(owner, name)
 
         def watched(*args, **kwargs):
-            calls.extend([] if learning else [args])
+            calls.extend([] if scoring else [args])
             return original(*args, **kwargs)
 
         monkeypatch.setattr(owner, name, watched)

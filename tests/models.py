@@ -22,6 +22,7 @@ from transformers.pytorch_utils import Conv1D
 import centrifuge
 from centrifuge._hf.wrapper import TRAINING, patch_of
 from centrifuge._quoka.options import BLOCK
+from centrifuge._training.layers.attention import Route
 from centrifuge.nn import BOF4Linear
 from centrifuge.ops import quoka_attention
 
@@ -88,6 +89,15 @@ def skip_unless_causal(stock):
         with warnings.catch_warnings(action="ignore"), pytest.raises(NotImplementedError, match="see later ones"):
             centrifuge.patch(copy.deepcopy(stock), 0.5)(input_ids=ids, labels=ids)
         pytest.skip("the stock model is not causal")
+
+
+def facts_of(model):
+    """What the probe found for the model's latest pass."""
+    return patch_of(model, TRAINING).runner.prober.latest
+
+
+def uses_our_attention(model):
+    return facts_of(model).route is not Route.NONE
 
 
 def replaying_all():
@@ -227,7 +237,7 @@ def mixer_oracle(model, stock, labels, **inputs):
     step = centrifuge.last_step(model)
     torch.manual_seed(5)
     with detaching(stock, step.keep):
-        is_ours = patch_of(model, TRAINING).attends
+        is_ours = uses_our_attention(model)
         logits = (oracle_forward(stock, step.keep, **inputs) if is_ours else stock(**inputs, use_cache=False)).logits
     (token_losses(logits, labels) * step.weight).sum().backward()
     return gradient_error(model, stock)

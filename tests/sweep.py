@@ -8,7 +8,16 @@ from pathlib import Path
 
 import torch
 import transformers
-from models import gradient_error, grouped, mixer_oracle, sparse_oracle, tokens, without_noise
+from models import (
+    facts_of,
+    gradient_error,
+    grouped,
+    mixer_oracle,
+    sparse_oracle,
+    tokens,
+    uses_our_attention,
+    without_noise,
+)
 from tiny import tiny
 from tqdm import tqdm
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
@@ -82,8 +91,9 @@ def training(stock):
             raise
         return "exact only"
     assert centrifuge.last_step(model).rows["dropped"] > 20
-    parts = [layer.in_parts for layer in model._centrifuge_patch.layers.values()]
-    return "linears" if not model._centrifuge_patch.attends else "in parts" if any(parts) else "yes"
+    if not uses_our_attention(model):
+        return "linears"
+    return "in parts" if facts_of(model).layers_in_parts else "yes"
 
 
 @torch.no_grad()
@@ -142,7 +152,6 @@ def verdicts(kind):
     """None if the stock model does not build or train at this size."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        warnings.filterwarnings("error", "Centrifuge made a plan")
         try:
             stock = without_noise(tiny(kind))
             assert next(_losses(copy.deepcopy(stock), **grouped())).isfinite()

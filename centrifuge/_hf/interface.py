@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Set
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
@@ -22,8 +22,13 @@ from centrifuge._runtime import private
 NAME = "centrifuge"
 _KNOWN = {"position_ids", "cache_position", "s_aux"}  # tensors that attention may be given
 
-_attention: ContextVar[Callable[..., Any] | None] = ContextVar("centrifuge_attention", default=None)
 
+class _Engagement(NamedTuple):
+    attention: Callable[..., Any]
+    masks: list[Deferred]
+
+
+_engagement: ContextVar[_Engagement | None] = ContextVar("centrifuge_attention", default=None)
 
 _lock = threading.RLock()  # a finalizer may take it
 _users: Counter[int] = Counter()
@@ -51,16 +56,17 @@ def naming_ours(config: PreTrainedConfig) -> Iterator[None]:
 @contextmanager
 def engaged(
     config: PreTrainedConfig, attention: Callable[..., Any], refusal: Callable[[str], Exception]
-) -> Iterator[None]:
-    """Makes `attention` the model's in this thread."""
-    token = _attention.set(attention)
+) -> Iterator[list[Deferred]]:
+    """Makes `attention` the model's in this thread. Yields a list that gets each mask which the model makes."""
+    engagement = _Engagement(attention, [])
+    token = _engagement.set(engagement)
     try:
         with naming_ours(config):
-            yield
+            yield engagement.masks
     except MaskRead as error:
         raise refusal(str(error)) from None
     finally:
-        _attention.reset(token)
+        _engagement.reset(token)
 
 
 def stock_name(config: Any) -> str:
@@ -107,19 +113,22 @@ def unknown_tensors(options: dict[str, Any], given: Set[str]) -> str | None:
 def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **options: Any) -> Any:
     if isinstance(attention_mask, Attending):
         return attention_mask.attend(module, query, key, value, **options)
-    if attention := _attention.get():
+    if engagement := _engagement.get():
         if isinstance(attention_mask, Deferred):
             attention_mask.check_keys(key)
-        return attention(module, query, key, value, attention_mask, **options)
+        return engagement.attention(module, query, key, value, attention_mask, **options)
     return stock_attention(module, query, key, value, stock_mask_for(attention_mask), **options)
 
 
 def _mask(**arguments: Any) -> Any:
-    if _attention.get() is None:
+    engagement = _engagement.get()
+    if engagement is None:
         return stock_mask(**arguments)
     if isinstance(offset := arguments.get("q_offset"), Tensor):  # a static cache's counter, which its layers advance
         arguments["q_offset"] = offset.clone() if arguments["q_length"] == 1 else int(offset)
-    return Deferred(arguments)
+    mask = Deferred(arguments)
+    engagement.masks.append(mask)
+    return mask
 
 
 AttentionInterface.register(NAME, _attend)

@@ -5,10 +5,10 @@ tests/runtime/test_private.py has a test for each name here, and fails if the pa
 
 import functools
 import importlib
-import inspect
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from operator import attrgetter
 from typing import Any, Self
 
@@ -18,7 +18,7 @@ from torch.autograd import forward_ad
 from torch.nn.modules import module as _every
 from torch.utils import _python_dispatch, _pytree, checkpoint
 
-from centrifuge._runtime.swapping import swapped
+from centrifuge._runtime.swapping import all_swapped, swapped
 
 # PyTorch: dispatch and autograd.
 
@@ -26,13 +26,13 @@ pytree = _pytree
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
 outside_dispatch_modes = _python_dispatch._disable_current_modes
 any_autocast = torch._C._is_any_autocast_enabled
-set_grad_enabled = torch._C._set_grad_enabled  # what a function mode sees of `no_grad`
 backward_pass = torch._C._current_graph_task_id  # tells the running one from earlier ones; -1 outside any
 next_node_number = torch.autograd._get_sequence_nr
 version_of, base_of, schema_of = attrgetter("_version"), attrgetter("_base"), attrgetter("_schema")
 gradient_hooks = attrgetter("_backward_hooks")
 without_subclasses, without_memory = torch._C.DisableTorchFunctionSubclass, Tensor._make_wrapper_subclass
 no_torch_function = torch._C._disabled_torch_function_impl
+without_torch_function = torch._C.DisableTorchFunction  # neither modes nor subclasses see a call
 set_compiler = torch._C._dynamo.eval_frame.set_eval_frame  # of this thread's new frames; returns the one before
 after_backward = torch.autograd.Variable._execution_engine.queue_callback
 will_run = torch._C._will_engine_execute_node  # in the backward pass that is running
@@ -98,14 +98,10 @@ def with_mode(mode: Any, is_on: bool) -> Iterator[None]:
         off() if is_on else on()
 
 
-def is_checkpointed_since(function: Callable[..., Any]) -> bool:
-    """Whether `torch.utils.checkpoint` lies between here and the innermost call of `function`."""
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_code is not function.__code__:
-        if frame.f_globals is vars(checkpoint):
-            return True
-        frame = frame.f_back
-    return False
+def saving_hook() -> Any:
+    """The innermost of the hooks that pack what autograd saves, or None. A checkpoint puts its own there."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return hooks and hooks[0]
 
 
 def mark_static(x: Tensor) -> None:
@@ -182,12 +178,18 @@ def has_own_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
-def have_hooks(modules: list[nn.Module]) -> bool:
-    """Whether any of the modules has a hook of any kind."""
+def with_hooks(modules: list[nn.Module]) -> list[nn.Module]:
+    """Those of the modules that have a hook of any kind, their own or one registered for all modules."""
     forward = _every._global_forward_hooks or _every._global_forward_pre_hooks
-    return bool(forward or _every._global_backward_hooks or _every._global_backward_pre_hooks) or any(
-        [m._forward_hooks or m._forward_pre_hooks or m._backward_hooks or m._backward_pre_hooks for m in modules]
-    )
+    if forward or _every._global_backward_hooks or _every._global_backward_pre_hooks:
+        return modules
+    return [
+        m for m in modules if m._forward_hooks or m._forward_pre_hooks or m._backward_hooks or m._backward_pre_hooks
+    ]
+
+
+def have_hooks(modules: list[nn.Module]) -> bool:
+    return bool(with_hooks(modules))
 
 
 _HOOKS = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
@@ -206,6 +208,18 @@ def drop_hooks(module: nn.Module, which: Callable[[Any], bool]) -> Callable[[], 
     for name, table in tables.items() if dropped else ():
         vars(module)[name] = type(table)((key, x) for key, x in table.items() if key not in dropped)
     return functools.partial(vars(module).update, tables)
+
+
+def without_hooks(modules: list[nn.Module], which: Callable[[Any], bool]) -> ExitStack:
+    """Takes off the hooks of any kind that `which` picks, global ones too, until the result is closed."""
+    places = [(vars(module), name) for module in with_hooks(modules) for name in _HOOKS]
+    places += [(vars(_every), f"_global{name}") for name in _HOOKS]
+    changes = []
+    for owner, name in places:
+        others = OrderedDict((key, hook) for key, hook in owner[name].items() if not which(hook))
+        if len(others) < len(owner[name]):
+            changes.append((owner, name, others))
+    return all_swapped(changes)
 
 
 CALL = "_compiled_call_impl"  # what a module's call goes to, if it is set. Copies and pickles leave it out
@@ -297,13 +311,6 @@ def takes_our_attention(model: Any) -> bool:
     return bool(takes_kernels and model._can_set_attn_implementation())
 
 
-@functools.lru_cache(maxsize=1024)
-def calls_attention(kind: type) -> bool:
-    """Whether a class of modules looks its attention up in transformers' interface. transformers reads source too."""
-    methods = (inspect.unwrap(x) for base in kind.__mro__ for x in vars(base).values() if inspect.isfunction(x))
-    return any("ALL_ATTENTION_FUNCTIONS" in getattr(getattr(x, "__code__", None), "co_names", ()) for x in methods)
-
-
 @functools.cache
 def output_collector() -> Any:
     """The context variable in which a model gathers its layers' side outputs, such as router logits."""
@@ -311,33 +318,6 @@ def output_collector() -> Any:
 
 
 CHECKPOINT = "_gradient_checkpointing_func"  # of a transformers layer
-
-
-def checkpoint_function(layer: nn.Module, default: Any) -> tuple[Any, bool]:
-    """A layer's checkpoint function, and whether it offloads, of which transformers keeps no other record."""
-    function = getattr(layer, CHECKPOINT, default)
-    code = getattr(getattr(function, "func", function), "__code__", None)
-    return function, "save_on_cpu" in getattr(code, "co_names", ())
-
-
-def inside_checkpoint(layer: nn.Module, around: Callable[..., Any]) -> AbstractContextManager[Any] | None:
-    """If the layer's `forward` is about to start a checkpoint, has `around(code, *args)` call its code both times.
-
-    In transformers 5.10 to 5.17, the checkpoint is around the layer's whole call.
-    """
-    name, code = CHECKPOINT, getattr(type(layer).forward, "__code__", None)
-    if not (
-        getattr(layer, "gradient_checkpointing", False) and layer.training and name in getattr(code, "co_names", ())
-    ):
-        return None
-    stock = getattr(layer, name)
-    return swapped(
-        vars(layer), name, lambda code, *args, **kwargs: stock(functools.partial(around, code), *args, **kwargs)
-    )
-
-
-def calls_forward_directly(method: Callable[..., Any]) -> bool:
-    return "forward" in method.__code__.co_names
 
 
 def kept_in_fp32(model: Any) -> list[str]:
@@ -377,12 +357,9 @@ def after_projection(experts: Any, x: Tensor, chosen: Tensor | None) -> Tensor:
 
 
 def parallelism(accelerator_state: Any) -> Any:
-    return accelerator_state._shared_state.get("parallelism_config")
-
-
-def has_generations(trainer: Any) -> bool:
-    """Whether it trains on what it generates, as TRL's GRPO and RLOO do."""
-    return all(hasattr(trainer, name) for name in ("_buffered_inputs", "_step", "num_iterations", TRL_SCORE))
+    """The parallelism that an `Accelerator` was given, or None. Making a state before there is one would raise."""
+    shared = accelerator_state._shared_state
+    return shared["parallelism_config"] if shared else None
 
 
 def generation(trainer: Any) -> tuple[list[Any] | None, int]:
@@ -391,29 +368,5 @@ def generation(trainer: Any) -> tuple[list[Any] | None, int]:
 
 
 def generation_state(trainer: Any) -> dict[str, Any]:
-    """The attributes that say where a GRPO or RLOO trainer is in its generation. Other trainers have none."""
-    return {name: getattr(trainer, name) for name in ("_buffered_inputs", "_step") if has_generations(trainer)}
-
-
-def resumed_from() -> Any:
-    """The checkpoint that the `Trainer.train` on the call stack was given, or found. It tells no callback."""
-    frame = inspect.currentframe()
-    while frame is not None and (frame.f_code.co_name, frame.f_globals.get("__name__")) != (
-        "train",
-        "transformers.trainer",
-    ):
-        frame = frame.f_back
-    return frame and frame.f_locals.get("resume_from_checkpoint")
-
-
-def callers() -> Iterator[Any]:
-    """The trainers and PEFT models on the call stack, innermost first, among other objects.
-
-    Either may be built before or after `patch`. Neither tells its model, and neither has a hook that is set from there.
-    """
-    frame = inspect.currentframe()
-    while frame is not None:
-        name, home = frame.f_code.co_name, frame.f_globals.get("__name__")
-        if name == "training_step" or (home == "peft.peft_model" and "forward" in name):
-            yield frame.f_locals.get("self")
-        frame = frame.f_back
+    """The attributes that say where a GRPO or RLOO trainer is in its generation."""
+    return {"_buffered_inputs": trainer._buffered_inputs, "_step": trainer._step}

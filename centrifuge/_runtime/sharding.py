@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from centrifuge._runtime import private
+
 
 def is_sharded(x: object) -> bool:
     module = sys.modules.get("torch.distributed.tensor")  # slow to import, and needed to make one
@@ -46,3 +48,12 @@ def agree(mesh: Any, *tensors: Tensor) -> list[Tensor]:
     for group in mesh.get_all_groups():
         torch.distributed.broadcast(packed, group=group, group_src=0)
     return [new.to(old.dtype) for new, old in zip(packed, tensors, strict=True)]
+
+
+def is_plain_collective(func: object) -> bool:
+    """Whether it is one such as `torch.distributed.all_reduce`. DTensor has collectives of its own."""
+    return getattr(func, "__module__", None) == "torch.distributed.distributed_c10d"
+
+
+def is_collective(func: object) -> bool:
+    return is_plain_collective(func) or private.op_name(func) in (private.ALL_REDUCE, private.ALL_GATHER)

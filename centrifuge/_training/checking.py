@@ -15,13 +15,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 from centrifuge._hf.wrapper import TRAINING, patch_of
 from centrifuge._runtime.sharding import is_sharded
-from centrifuge._runtime.snapshot import Snapshot
 from centrifuge._runtime.swapping import all_swapped
+from centrifuge._training.dry_run import dry_run
 from centrifuge._training.options import TRIAL_DROP
 from centrifuge._training.patch import patch
 from centrifuge._training.settings import DropSchedule, Select
 
-_ROUNDS = 2  # after one in which the layers are checked and planned
+_ROUNDS = 2  # after one in which the layers are probed
 _MARGIN = 1.1  # the rule of thumb is not finer than this
 
 
@@ -54,16 +54,14 @@ def _borrowed(model: nn.Module) -> Iterator[Any]:
     """The model's patch, in training mode and without gradients. All is put back, and a new patch is removed."""
     with ExitStack() as stack:
         if (state := patch_of(model, TRAINING)) is None:
-            stack.callback((state := patch_of(patch(model), TRAINING)).remove)
-        stack.callback(setattr, state.latest, "step", state.latest.newest())
-        stack.callback(setattr, state, "settings", state.settings)
-        stack.callback(vars(state.history).update, copy.deepcopy(vars(state.history)))
+            state = patch_of(patch(model), TRAINING)
+            stack.callback(state.remove)
+        stack.enter_context(dry_run([state], others=[state.history, *model.modules()]))
         stack.enter_context(all_swapped((vars(module), "training", True) for module in model.modules()))
         for p in (p for p in model.parameters() if p.grad is not None):
             stack.callback(setattr, p, "grad", p.grad)
             p.grad = None
         stack.callback(model.zero_grad)
-        stack.enter_context(Snapshot(model.modules()))
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", "Centrifuge expects no gain")  # this is about to be measured
         yield state
@@ -76,7 +74,7 @@ def _own_loss(model: nn.Module, batch: Any) -> Tensor:
 
 
 def _products(filtered: list[Tensor | None], exact: list[Tensor | None]) -> list[float]:
-    """Each one's with itself, and with the other."""
+    """Both squared norms, and the dot product."""
 
     def dot(xs: list[Tensor | None], ys: list[Tensor | None]) -> float:
         pairs = ((x, y) for x, y in zip(xs, ys, strict=True) if x is not None and y is not None)
@@ -115,7 +113,7 @@ def check_gradient(
             torch.cuda.synchronize(gpu)
         return time.perf_counter()
 
-    with torch.random.fork_rng(gpus), _borrowed(model) as state, torch.enable_grad():
+    with _borrowed(model) as state, torch.enable_grad():
         drop = state.settings.drop or TRIAL_DROP if drop is None else drop
         if isinstance(drop, DropSchedule):
             raise TypeError("check_gradient tests one share, and not a DropSchedule; pass drop=0.5, say.")

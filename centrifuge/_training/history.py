@@ -3,9 +3,38 @@
 import operator
 import warnings
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 FATES = "padding", "shared", "cached", "no_gradient", "dropped", "computed"
-FP8 = "fp8"  # the topic of a warning
+_WITHOUT_DIGITS = str.maketrans("", "", "0123456789")
+
+# What is computed where a saving is lost.
+EVERY_ROW = "every row"
+PREFIX_AGAIN = "a shared prefix again in each micro-batch"
+
+
+class Reason(NamedTuple):
+    """Why something is not saved. A model warns once for each topic, and its closing summary lists them."""
+
+    message: str
+    topic: str
+
+    @classmethod
+    def saying(cls, message: str) -> "Reason":
+        return cls(message, message)
+
+    @classmethod
+    def for_computing(cls, what: str, cause: object) -> "Reason":
+        message = f"Centrifuge computes {what}, as {cause}. The result is right, but takes longer."
+        for_all_layers = str(cause).translate(_WITHOUT_DIGITS)
+        return cls(message, f"{what}: {for_all_layers}")
+
+
+FP8 = Reason(
+    "Centrifuge's rounding differs from the stock model's in fp8, whose scales depend on which rows are "
+    "computed together. The gradients differ by about as much as fp8 differs from bf16.",
+    "fp8",
+)
 
 
 @dataclass
@@ -16,41 +45,39 @@ class History:
     rows: tuple[int, ...] = (0,) * len(FATES)
     has_filtered: bool = False
 
-    def warn_once(self, message: str, topic: str | None = None) -> None:
-        if (topic or message) not in self.warnings:
-            self.warnings[topic or message] = message
-            warnings.warn(message, stacklevel=1)
+    def warn(self, reason: Reason) -> None:
+        if reason.topic not in self.warnings:
+            self.warnings[reason.topic] = reason.message
+            warnings.warn(reason.message, stacklevel=1)
 
-    def warn_of_work(self, what: str, reason: object, topic: str | None = None) -> None:
-        self.warn_once(
-            f"Centrifuge computes {what}, as {reason}. The result is right, but takes longer.",
-            topic or f"{what}: {str(reason).translate(str.maketrans('', '', '0123456789'))}",  # once for all layers
-        )
+    def warn_once(self, message: str, topic: str | None = None) -> None:
+        self.warn(Reason(message, topic or message))
+
+    def warn_of_work(self, what: str, cause: object, topic: str | None = None) -> None:
+        reason = Reason.for_computing(what, cause)
+        self.warn_once(reason.message, topic or reason.topic)
 
     def has_warned_of(self, work: str) -> bool:
         return any(topic.startswith(work) for topic in self.warnings)
 
     def note(self, message: str) -> None:
-        """For the closing summary alone."""
+        """Adds a line to the closing summary, with no warning."""
         self.warnings[message] = message
 
     @property
     def uses_fp8(self) -> bool:
-        return FP8 in self.warnings
-
-    def note_fp8(self) -> None:
-        self.warn_once(
-            "Centrifuge's rounding differs from the stock model's in fp8, whose scales depend on which rows are "
-            "computed together. The gradients differ by about as much as fp8 differs from bf16.",
-            FP8,
-        )
+        return FP8.topic in self.warnings
 
     def shares_since(self, before: tuple[int, ...]) -> dict[str, float]:
         """The share of each kind of row, under its name in the logs."""
         rows = list(map(operator.sub, self.rows, before))
-        return {f"rows/{name}": count / sum(rows) for name, count in zip(FATES, rows, strict=True)} if any(rows) else {}
+        if not any(rows):
+            return {}
+        return {f"rows/{name}": count / sum(rows) for name, count in zip(FATES, rows, strict=True)}
 
     def count(self, kept: int, real: int, fates: tuple[int, ...]) -> dict[str, int]:
-        self.kept, self.real, self.rows = self.kept + kept, self.real + real, tuple(map(operator.add, self.rows, fates))
+        self.kept += kept
+        self.real += real
+        self.rows = tuple(map(operator.add, self.rows, fates))
         self.has_filtered |= kept < real
         return dict(zip(FATES, fates, strict=True))

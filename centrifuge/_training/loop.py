@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 from torch import nn
 
 from centrifuge._hf.wrapper import TRAINING, patch_of
-from centrifuge._training.model import order, sharing
-from centrifuge._training.prefixes import tokens
+from centrifuge._training.model import order
+from centrifuge._training.prefixes import planning, tokens
 from centrifuge._training.prefixes.gradients import hook_obstacle
 
 Batch = TypeVar("Batch")
@@ -15,7 +15,7 @@ Batch = TypeVar("Batch")
 
 def _reordered(batches: list[Batch], patches: list[Any]) -> list[Batch]:
     """The caller vouches for their own code. What the model is known to remember still counts."""
-    better = sharing.in_order(batches)
+    better = planning.in_order(batches)
     if better is batches:
         return batches
     for patch in patches:
@@ -33,9 +33,9 @@ def _turns(batches: list[Batch], patches: list[Any], reorder: bool) -> Iterator[
             patch.sharing.accumulation.close()
     if reorder:
         batches = _reordered(batches, patches)
-    accumulation = sharing.plan(batches, patches)
+    accumulation = planning.plan(batches, [patch.sharing for patch in patches])
     for batch in batches:
-        with sharing.turn(accumulation):
+        with planning.turn(accumulation):
             yield batch
 
 

@@ -5,13 +5,14 @@ from typing import Any
 from torch import nn
 
 from centrifuge._hf.wrapper import TRAINING, Model, patch_of
-from centrifuge._training.filtering.step import StepView
-from centrifuge._training.model import stacks
+from centrifuge._runtime.imports import import_after
+from centrifuge._training.layers import parallelism
+from centrifuge._training.layers.survey import LayerClasses
 from centrifuge._training.model.choosing import new_patch
-from centrifuge._training.model.state import Layers
 from centrifuge._training.options import DROP
 from centrifuge._training.settings import DropSchedule, Select, Settings
-from centrifuge._training.trainers.joining import join
+from centrifuge._training.step import StepView
+from centrifuge._training.trainers.joining import join_trainer
 
 
 def patch(
@@ -20,7 +21,7 @@ def patch(
     select: Select | None = None,
     reference: nn.Module | None = None,
     *,
-    layers: Layers | None = None,
+    layers: LayerClasses | None = None,
     fused_head: bool | None = None,
     compact: bool | None = None,
     whole_step: bool = True,
@@ -59,25 +60,26 @@ def patch(
         raise TypeError(f"layers must be the class of the model's decoder layers; got {type(layers).__name__}")
     if reference is not None and not set(reference.modules()).isdisjoint(model.modules()):
         raise ValueError("reference must be another model than the one that trains; load or copy it separately.")
-    stacks.check_parameters(model, settings.filters)
+    parallelism.check_parameters(model, settings.filters)
     if state is None:
         state = new_patch(model, settings, layers)
     elif layers not in (None, state.layer_classes):
         raise ValueError("This model is patched with other layers; call centrifuge.unpatch(model) first.")
     state.configure(settings)
     state.backbone.restore()
-    state.join, state.virtual_tokens = join, stacks.virtual_tokens(model)
+    state.join_trainer = join_trainer
     return model
 
 
 def patch_again(model: nn.Module, stored: dict[str, Any]) -> None:
     """Patches a model that is being unpickled."""
-    layers, virtual_tokens = stored.pop("layers"), stored.pop("virtual_tokens", 0)
+    layers = stored.pop("layers")
+    stored.pop("virtual_tokens", None)  # in pickles of version 3. PEFT now tells each pass
     if isinstance(drop := stored["drop"], dict):
         stored["drop"] = DropSchedule(*drop["shares"], steps=drop["steps"], done=drop["done"])
     state = new_patch(model, Settings(**stored), layers)
     state.configure(state.settings)
-    state.join, state.virtual_tokens = join, virtual_tokens
+    state.join_trainer = join_trainer
 
 
 def last_step(model: nn.Module) -> StepView:
@@ -90,3 +92,7 @@ def last_step(model: nn.Module) -> StepView:
             "This model has run no training step: call model.train(), then run it with gradients enabled."
         )
     return StepView(step)
+
+
+import_after("peft", "centrifuge._training.model.peft")
+import_after("transformers.trainer", "centrifuge._training.trainers.wrapping")

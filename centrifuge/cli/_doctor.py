@@ -164,10 +164,8 @@ def _step_error(device: torch.device, dtype: torch.dtype, backend: str, replays:
         warnings.filterwarnings("error", "Centrifuge")
         for each in (stock, centrifuge.patch(model, drop, backend=backend)):
             each(input_ids=ids, labels=ids, use_cache=False).loss.backward()
-    if (step := centrifuge.last_step(model))._step.layout.packing.copies != 32:
+    if (centrifuge.last_step(model).rows or {})["shared"] != 32:
         raise RuntimeError("the prompt was not shared")
-    if replays and (reason := step._step.audit.layers[0][1]):
-        raise RuntimeError(f"a layer has no plan, as {reason}")
     return _gradient_error(model, stock)
 
 
@@ -195,7 +193,7 @@ def _step_checks(device: torch.device) -> Iterator[Check]:
         )
         cached = functools.partial(_whole_step_error, device, dtype, backend)
         yield Check("whole_step", dtype, backend, why or f"attention to cached keys in {ours}", cached)
-        why = why or f"each layer by a plan, with its small ops fused in {ours}"
+        why = why or f"each layer replayed on the kept rows, with its attention in {ours}"
         yield Check("patch, filtered", dtype, backend, why, functools.partial(error, True))
 
 

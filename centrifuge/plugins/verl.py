@@ -25,9 +25,9 @@ from verl.workers.utils.losses import ppo_loss, sft_loss
 
 from centrifuge._hf.wrapper import TRAINING, patch_of
 from centrifuge._runtime.swapping import swapped
-from centrifuge._training.model import order, sharing
+from centrifuge._training.model import order
 from centrifuge._training.patch import patch
-from centrifuge._training.prefixes import gradients, ranks, tokens
+from centrifuge._training.prefixes import gradients, planning, ranks, tokens
 from centrifuge._training.prefixes.grouping import Summary, depth_first
 from centrifuge._training.provenance import is_known
 from centrifuge._training.trainers import record
@@ -79,11 +79,11 @@ class _Turns(list[Any]):
 
     def __init__(self, batches: list[Any], inputs: list[Any], state: Any, trains: bool) -> None:
         super().__init__(batches)
-        self.accumulation = sharing.plan(inputs, [state], trains=trains)
+        self.accumulation = planning.plan(inputs, [state.sharing], trains=trains)
 
     def __iter__(self) -> Iterator[Any]:
         for batch in super().__iter__():
-            with sharing.turn(self.accumulation):
+            with planning.turn(self.accumulation):
                 yield batch
 
 

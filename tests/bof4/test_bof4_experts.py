@@ -103,13 +103,12 @@ def test_qlora_with_adapters_on_the_experts(family, checkpointing):
         assert step_error(centrifuge.patch(model, 0.5), twin, tokens(), input_ids=tokens()) < 1e-4
 
 
-@pytest.mark.parametrize("obstacle", [None, "a module in it has a forward hook"])
-def test_the_filtered_backward_repeats_no_product(obstacle):
+@pytest.mark.parametrize("is_hooked", [False, True])
+def test_the_filtered_backward_repeats_no_product(is_hooked):
     model = centrifuge.patch(adapted(centrifuge.quantize(mixture("qwen3_moe"))), 0.5)
-    for layer in model.get_decoder().layers if obstacle else ():
+    for layer in model.get_decoder().layers if is_hooked else ():
         layer.mlp.register_forward_hook(Hook(lambda *_: None))  # as a library's, which leaves the layer whole
     loss = model(input_ids=tokens(), labels=tokens()).loss
-    assert {reason for _, reason in centrifuge.last_step(model)._step.audit.layers} == {obstacle}
     with Ops() as ops:
         loss.backward()
     kept = centrifuge.last_step(model).rows["computed"]

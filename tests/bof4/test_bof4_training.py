@@ -34,13 +34,12 @@ def test_gradients_are_those_on_the_dequantized_weights(family, options, checkpo
     assert step_error(centrifuge.patch(model, 0.5), twin, tokens(), input_ids=tokens()) < 1e-4
 
 
-@pytest.mark.parametrize("obstacle", [None, "a module in it has a forward hook"])
-def test_the_filtered_backward_runs_on_kept_rows_and_repeats_no_product(obstacle):
+@pytest.mark.parametrize("is_hooked", [False, True])
+def test_the_filtered_backward_runs_on_kept_rows_and_repeats_no_product(is_hooked):
     model = centrifuge.patch(qlora_pair()[0], 0.5)
-    for layer in model.get_decoder().layers if obstacle else ():
+    for layer in model.get_decoder().layers if is_hooked else ():
         layer.mlp.register_forward_hook(Hook(lambda *_: None))  # as a library's, which leaves the layer whole
     loss = model(input_ids=tokens(), labels=tokens()).loss
-    assert {reason for _, reason in centrifuge.last_step(model)._step.audit.layers} == {obstacle}
     with Ops() as ops:
         loss.backward()
     assert not ops.calls[products._LINEAR]

@@ -119,12 +119,6 @@ def test_doctor_prints_as_it_goes(capsys, monkeypatch):
     assert capsys.readouterr().out.count("ok, error") == 3
 
 
-def test_doctor_finds_a_wrong_fused_kernel(capsys, monkeypatch):
-    monkeypatch.setattr("centrifuge._training.filtering.replay.plan.on_cpu.OnCPU.__call__", lambda *_: None)
-    assert main(["doctor", "--device", "cpu"]) == 1
-    assert len(re.findall("patch.*FAILED.*threw it away", capsys.readouterr().out)) == 3
-
-
 def test_doctor_finds_a_wrong_prefill_kernel(capsys, monkeypatch):
     right = quoka_on_cpu.attention
     monkeypatch.setattr(quoka_on_cpu, "attention", lambda q, *rest: right(q.flip(1), *rest))

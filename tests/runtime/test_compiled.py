@@ -79,7 +79,7 @@ def exhaustive(*values):
 @pytest.mark.parametrize(
     ("triton", "arch", "names"),
     [
-        ("oldest", 90, ("train: attention", "train: head", "host: fused ops", *HEADLINE[1:])),
+        ("oldest", 90, ("train: attention", "train: head", *HEADLINE[1:])),
         ("installed", 80, ("train: attention",)),
         *(exhaustive(triton, arch, THE_REST) for triton in ("installed", "oldest") for arch in (80, 90)),
         *(exhaustive(triton, arch, HEADLINE) for triton in ("installed", "oldest") for arch in (80, 90)),

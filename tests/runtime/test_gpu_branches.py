@@ -11,7 +11,6 @@ from prompts import OPTIONS, batch, dense, qkv
 from torch.nn.attention import SDPBackend
 from torch.utils._python_dispatch import _disable_current_modes
 
-import centrifuge
 from centrifuge._quoka import op
 from centrifuge._training.ops import libraries, reference
 from centrifuge._training.ops.head import CrossEntropy
@@ -117,7 +116,6 @@ def test_a_step_with_dropout_and_an_odd_vocabulary(gpu, monkeypatch):
     with Ops() as ops:
         assert step_error(model, stock, tokens(1), input_ids=tokens(1)) < 1e-4
     assert len(ops.calls[torch.ops.aten.native_dropout.default]) == 2 * 2
-    assert [reason for _, reason in centrifuge.last_step(model)._step.audit.layers] == [None]
     tiles = CrossEntropy("triton")._tiles(torch.zeros(1, 64), model.lm_head.weight, None)
     assert [(part.start, part.stop) for part, *_ in tiles] == [(0, 96), (96, 97)]
 

@@ -57,7 +57,7 @@ class Binary:
         return functools.partial(self.launch, grid)
 
     def launch(self, grid, *args, stream):
-        """A wrong pointer ends the process, as the product would catch an exception and do without its plan."""
+        """A wrong pointer ends the process, so that nothing can catch it."""
         (tensors,), own = given, list(self.compiled.src.signature.values())
         if (dtypes := list(map(mangle_type, tensors))) != own[: len(tensors)]:
             sys.exit(f"{self.kernel.__name__} was compiled for {own[: len(tensors)]}, and is launched on {dtypes}")

@@ -97,7 +97,6 @@ def test_steps_of_new_lengths_compile_nothing(monkeypatch):
         model(ids, attention_mask=real, labels=ids.masked_fill(~real, -100)).loss.backward()
         monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **what: compiled.append(what["repr"]))
     assert compiled == []
-    assert {reason for _, reason in centrifuge.last_step(model)._step.audit.layers} == {None}
 
 
 def test_a_side_stream():

@@ -11,7 +11,7 @@ from centrifuge._hf.interface import engaged, stock_attention, stock_mask_for, u
 from centrifuge._hf.masks import Deferred
 from centrifuge._quoka import heads
 from centrifuge._quoka.hf.call import Numbering, is_local, softmax_of, unsupported
-from centrifuge._runtime.snapshot import Snapshot
+from centrifuge._runtime.rollback import Rollback
 from centrifuge._runtime.swapping import all_swapped
 
 
@@ -54,7 +54,7 @@ def find(backbone: Any, forward: Callable[..., Any]) -> heads.Heads:
     device = "cpu" if table.is_meta else table.device
     ids, positions = (x[None].to(device) for x in (prompt.ids, prompt.positions))
     with (
-        Snapshot(modules, in_place=False),  # a recurrence may store its state
+        Rollback(modules, in_place=False),  # a recurrence may store its state
         engaged(backbone.config, attention, unsupported),
         all_swapped((vars(m), "training", False) for m in modules),
     ):

@@ -10,7 +10,7 @@ from centrifuge._runtime import sharding
 from centrifuge._runtime.private import backward_pass
 from centrifuge._training.filtering.choice import Choice
 from centrifuge._training.filtering.kept import Kept, read
-from centrifuge._training.filtering.size import too_small
+from centrifuge._training.filtering.size import TOO_SMALL, too_small
 from centrifuge._training.history import History
 from centrifuge._training.ops.rows import Rows
 from centrifuge._training.packing.arguments import fingerprint
@@ -26,8 +26,10 @@ def row_peaks(gradient: Any) -> Tensor:
 
 class Audit:
     def __init__(self, choice: Choice, history: History) -> None:
-        self.choice, self.layout, self.history = choice, choice.layout, history
-        self.layers: list[tuple[int, str | None]] = []  # each one's weights for a token, and why it has no plan
+        self.choice = choice
+        self.layout = choice.layout
+        self.history = history
+        self.weights: list[int] = []  # of each replayed call, those that a token is multiplied by
         self._bound_in: int | None = None  # the backward pass for which `keep` is final
         self.counts: dict[str, int] | None = None
         self._settled_in: int | None = None
@@ -82,7 +84,8 @@ class Audit:
         mark, rows = self._marked
         if rows and mark == _contents(gradient) and rows.keep.shape == gradient.shape[:2]:
             return rows
-        peaks, packing = row_peaks(gradient), self.layout.packing
+        peaks = row_peaks(gradient)
+        packing = self.layout.packing
         stray = self._stray_rows(packing.expand(peaks) if peaks.shape == (1, packing.count) else peaks)
         count, strays = torch.stack(((peaks != 0).sum(), stray)).tolist()
         self._refuse_stray(strays, where)
@@ -113,44 +116,60 @@ class Audit:
             )
         return self._kept[0]
 
+    def _candidates(self, keep: Tensor, peaks: Tensor, everywhere: bool) -> list[Kept]:
+        """The kept rows; and before those, if it is safe to leave the others out, the ones that gradient can reach."""
+        layout = self.layout
+        self._reached = None
+        if not layout.compact or everywhere or self.choice.ahead is not None:
+            return [Kept(layout, keep)]
+        reached = layout.reached((peaks != 0) | self.choice.flushed_rows(peaks.device))
+        packing = layout.shared(peaks.device)
+        self._reached = packing.any(reached) if packing else reached
+        return [Kept(layout, keep & self._reached), Kept(layout, keep)]
+
     def _settle(self, peaks: Tensor, where: str, everywhere: bool) -> None:
-        choice, layout, device = self.choice, self.layout, peaks.device
+        """Makes the kept rows final for this backward pass. It waits for the device once."""
+        choice = self.choice
+        layout = self.layout
+        device = peaks.device
         saving = peaks.new_ones((), dtype=torch.int64) if self._is_final else choice.follow(peaks != 0)
         self.bind()
         assert choice.keep is not None
-        keep, ahead, packing = choice.keep.to(device), choice.ahead, layout.packing.on(device)
-        kept, self._reached = [Kept(layout, keep)], None
+        keep = choice.keep.to(device)
+        candidates = self._candidates(keep, peaks, everywhere)
         live = keep | layout.real(device)
-        if layout.compact and not everywhere and ahead is None:
-            self._reached = layout.reached((peaks != 0) | choice.paying(device))
-            self._reached = packing.any(self._reached) if packing.copies else self._reached
-            kept.insert(0, Kept(layout, keep & self._reached))
-        reached = packing.any(live if self._reached is None else live & self._reached)
-        idle = (layout.own.on(device).computed & ~reached).sum()
-        moved = (kept[-1].mask != ahead.mask.to(device) if ahead else keep).sum()
-        counts = (
+        reached = layout.packing.on(device).any(live if self._reached is None else live & self._reached)
+        ahead = choice.ahead
+        kept, real, stray, saved, has_moved, unreached = read(
+            candidates,
             layout.not_cached(keep).sum(),
             layout.not_cached(live).sum(),
             self._stray_rows(peaks),
             saving,
-            moved,
-            idle,
+            (candidates[-1].mask != ahead.mask.to(device) if ahead else keep).sum(),
+            (layout.own.on(device).computed & ~reached).sum(),
         )
-        count, real, stray, saved, has_moved, unreached = read(kept, *counts)
         self._refuse_stray(stray, where)
-        self._kept, self._settled_in = [ahead] if ahead and not has_moved else kept, backward_pass()
+        self._kept = [ahead] if ahead and not has_moved else candidates
+        self._settled_in = backward_pass()
+        self._warn_of_no_gain(device, kept, saved)
+
+        computed = candidates[0].counts[1] + layout.filled_rows
+        left_out = layout.packing.skipped, layout.packing.copies, layout.reused_rows, unreached
+        dropped = math.prod(layout.shape) - sum(left_out) - computed
+        self.counts = self.history.count(kept, real, (*left_out, dropped, computed))
+
+    def _warn_of_no_gain(self, device: torch.device, kept: int, saved: int) -> None:
+        choice = self.choice
         if not saved and choice.share < 1:
             self.history.warn_once(
                 "Centrifuge drops nothing: without labels it follows your loss, which has gradient on every token. "
                 "Pass labels and use the model's loss, or mask yours."
             )
-        elif (choice.share < 1 or choice.is_given) and (message := too_small(device, keep.numel(), count, self.layers)):
-            self.history.warn_once(message, "size")
-        cached, filled = layout.from_cache
-        before, computed = (packing.skipped, packing.copies, cached, unreached), kept[0].counts[1] + filled
-        self.counts = self.history.count(
-            count, real, (*before, math.prod(layout.shape) - sum(before) - computed, computed)
-        )
+        elif choice.share < 1 or choice.is_given:
+            message = too_small(device, math.prod(self.layout.shape), kept, self.weights)
+            if message is not None:
+                self.history.warn_once(message, TOO_SMALL)
 
 
 def _contents(x: Tensor) -> tuple[Any, ...]:

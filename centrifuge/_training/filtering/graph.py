@@ -2,12 +2,12 @@
 
 from torch import Tensor
 
-from centrifuge._training.filtering.step import Step
+from centrifuge._training.filtering.step import FilteredStep
 from centrifuge._training.packing.arguments import walk
 from centrifuge._training.packing.lazy import LazyBatch
 
 
-def steps_behind(x: Tensor) -> set[Step]:
+def steps_behind(x: Tensor) -> set[FilteredStep]:
     nodes = walk([(x.rows if type(x) is LazyBatch else x).grad_fn], lambda node: hasattr(node, "centrifuge_step"))
     return {node.centrifuge_step for node in nodes if hasattr(node, "centrifuge_step")}
 
@@ -33,8 +33,10 @@ def backward_filter(loss: Tensor, keep: Tensor) -> Tensor:
             f"This loss comes from {len(steps)} forward passes, and `keep` describes one. "
             "Call backward_filter on each pass's own loss or logits before you combine them."
         )
-    (step := steps.pop()).choice.override(keep)
-    if step.layout.packing.copies and (step.layout.packing.any(mask := keep.to(step.layout.device)) != mask).any():
+    (step,) = steps
+    step.choice.override(keep)
+    mask = keep.to(step.layout.device)
+    if step.layout.packing.copies and (step.layout.packing.any(mask) != mask).any():
         step.history.warn_once(
             "Centrifuge keeps all copies of a shared row if backward_filter keeps one, as last_step(model).keep shows. "
             "To keep them apart, pass keep= to the model, or patch with compact=False."

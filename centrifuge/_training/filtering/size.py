@@ -10,7 +10,7 @@ from centrifuge.kernels import _tuning
 # thread's is measured, in fp32. A GPU's is estimated, until it has a tuning table: on an H100, a stock layer does this
 # much work in the 2 ms that the host needs for a patched one.
 _WORK_PER_THREAD, _WORK_PER_MULTIPROCESSOR = 8e7, 1e9
-_REPLAY_COST = 3  # to the host, over a plan's
+TOO_SMALL = "size"  # the topic of the warning
 
 
 def least_work(device: torch.device) -> float:
@@ -21,21 +21,18 @@ def least_work(device: torch.device) -> float:
     return _tuning.setting(device, "training.least_work", estimate)
 
 
-def too_small(device: torch.device, tokens: int, kept: int, layers: list[tuple[int, str | None]]) -> str | None:
-    """`layers` has each one's weights for a token, and why it has no plan."""
-    if kept == tokens or not any(weights for weights, _ in layers):
+def too_small(device: torch.device, tokens: int, kept: int, weights: list[int]) -> str | None:
+    """The warning for a step that is so. `weights` has each layer's, for one token."""
+    if kept == tokens or not any(weights):
         return None
-    reasons = [reason for _, reason in layers if reason]
-    cost = 1 + (_REPLAY_COST - 1) * len(reasons) / len(layers)
-    least = least_work(device) * cost / statistics.fmean(weights for weights, _ in layers)
+    least = least_work(device) / statistics.fmean(weights)
     if device.type == "cpu":  # there the host's time adds to the kernels', and does not hide behind it
         least *= 0.5 / (1 - kept / tokens)
     if tokens >= least:
         return None
     least = max(int(float(f"{least:.2g}")), tokens + 1)
-    message = (
+    return (
         f"Centrifuge expects no gain from a step this small: at {tokens:,} tokens, the host spends more time than "
         f"dropping rows saves. This model should gain from about {least:,} tokens "
         "in a forward pass, so use a larger batch, or train it unpatched."
     )
-    return f"{message} A layer costs more than usual, as {reasons[0]}." if reasons else message

@@ -1,7 +1,8 @@
 """What `patch` puts on a model, from transformers or plain.
 
-In reading order: the `state` that it leaves, on a `backbone` with a `causal_lm` or `classifier` around it, or on a
-`plain` model; the `units` that it packs, and the pass that is `running` them, with its `attention`; `replaying`, which
-only filtering needs; the `head`, and its `deferred` logits. `stacks` knows adapters and parallelism,
-`noise` the dropout, and `order` what a model carries from one pass to the next.
+- `state`: the patch itself, which makes a `Step` for each pass. `runner` takes the pass through its stages.
+- `backbone`: for a transformers model, with a `causal_lm` or a `classifier` around it. `plain` is for any other.
+- `head`, `deferred`, `trl_head`: the head on the packed rows, and logits that wait for the loss.
+- `recomputation`, `prefill`, `scoring`: the check for faulty hardware, generation, and a reference's losses.
+- `order`: what a model carries from one pass to the next. `peft`: what it must be told under PEFT.
 """

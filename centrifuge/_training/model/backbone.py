@@ -1,40 +1,45 @@
 """The patch of a transformers model's backbone, whatever its head."""
 
-import functools
 import inspect
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers import Cache, PreTrainedConfig, PreTrainedModel
+from transformers import Cache, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from centrifuge._hf.interface import engaged
 from centrifuge._hf.wrapper import PREFILL, Hook
-from centrifuge._runtime.private import calls_attention, modules_of
-from centrifuge._training.filtering.choice import Batch
+from centrifuge._runtime.private import modules_of
+from centrifuge._training.layers.survey import LayerClasses, find_layers
+from centrifuge._training.layers.unit import has_convolution
 from centrifuge._training.model import prefill
-from centrifuge._training.model.attention import OwnAttention
-from centrifuge._training.model.running import Running
-from centrifuge._training.model.state import Layers, Patch, find_layers, take_batch
-from centrifuge._training.model.units import Restart
-from centrifuge._training.packing.arguments import Unsupported, tensors_in
+from centrifuge._training.model.state import Patch, take_batch
+from centrifuge._training.packing import masks
+from centrifuge._training.packing.arguments import Unsupported
 from centrifuge._training.packing.documents import settle_documents
 from centrifuge._training.packing.lazy import whole
-from centrifuge._training.packing.packer import Request
+from centrifuge._training.packing.request import Request, shape_of_tokens
+from centrifuge._training.probe.schedule import may_use_interface
 from centrifuge._training.provenance import first_unknown, first_with_unknown_hook
 from centrifuge._training.settings import Settings
+from centrifuge._training.step import Batch
 
-# From the model's pre-hook to its backbone, and whether the loss may take the place of the logits.
-arriving: ContextVar[tuple[Batch, bool] | None] = ContextVar("centrifuge_batch", default=None)
+
+class Arriving(NamedTuple):
+    """What the model's pre-hook hands to its backbone."""
+
+    batch: Batch
+    defers_logits: bool = False  # the loss may take the place of the logits
+
+
+arriving: ContextVar[Arriving | None] = ContextVar("centrifuge_batch", default=None)
 _NOT_WITH_PACKING = "use_cache", "output_attentions"
 
 
-def _decoder(model: PreTrainedModel, layers: Layers) -> nn.Module:
+def _decoder(model: PreTrainedModel, layers: LayerClasses) -> nn.Module:
     """`get_decoder` goes by attribute names, and some models give it themselves or their head."""
     for module in (model.get_decoder(), *model.children()):
         if module is not model and any(find_layers(module, layers)):
@@ -44,26 +49,19 @@ def _decoder(model: PreTrainedModel, layers: Layers) -> nn.Module:
     )
 
 
-def _attends(layer: nn.Module) -> bool:
-    return any(map(calls_attention, map(type, modules_of(layer))))
-
-
 def warn_of_eval_mode(_: Tensor) -> None:
     warnings.warn("Centrifuge saves nothing in eval mode; call model.train() before training.", stacklevel=1)
 
 
 class BackbonePatch(Patch):
-    why_not = "it mixes tokens by other means than transformers' AttentionInterface"
-
-    def __init__(self, model: PreTrainedModel, settings: Settings, layers: Layers | None) -> None:
+    def __init__(self, model: PreTrainedModel, settings: Settings, layers: LayerClasses | None) -> None:
         layers = layers or GradientCheckpointingLayer
-        backbone = decoder = _decoder(model, layers)
+        decoder = _decoder(model, layers)
+        config = getattr(decoder, "config", model.config)
         # With images, the model around the decoder sees the token ids, and may build the masks.
-        has_own_config = getattr(decoder, "config", model.config) is not model.config
-        if has_own_config and model.base_model is not model and decoder in modules_of(model.base_model)[1:]:
-            backbone, self.inner = model.base_model, decoder
-        self.attends = any(_attends(chain[-1]) for _, chain in find_layers(decoder, layers))
-        super().__init__(model, backbone, settings, layers)
+        has_encoders = model.base_model is not model and decoder in modules_of(model.base_model)[1:]
+        backbone = model.base_model if has_encoders and config is not model.config else decoder
+        super().__init__(model, backbone, decoder, config, settings, layers)
         # Hooks, as TRL and accelerate replace the model's `forward`.
         self.hooks.append(model.register_forward_pre_hook(Hook(self._before), with_kwargs=True))
         self.hooks.append(
@@ -77,7 +75,8 @@ class BackbonePatch(Patch):
         raise NotImplementedError
 
     def with_own_hooks(self, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        (args, kwargs), output = self._before(self.model, args, kwargs) or (args, kwargs), None
+        args, kwargs = self._before(self.model, args, kwargs) or (args, kwargs)
+        output = None
         try:
             output = forward(*args, **kwargs)
         finally:
@@ -85,11 +84,8 @@ class BackbonePatch(Patch):
         return output if changed is None else changed
 
     @property
-    def config(self) -> PreTrainedConfig:
-        return getattr(self.decoder, "config", self.model.config)
-
-    def mixes(self, layer: nn.Module) -> bool:
-        return super().mixes(layer) or not (self.attends and _attends(layer))
+    def _has_encoders(self) -> bool:
+        return self.decoder is not self.backbone.module
 
     def for_head(self, hidden: Tensor) -> Tensor:
         return hidden
@@ -111,16 +107,22 @@ class BackbonePatch(Patch):
         has_more = any(
             self._wants(kwargs, f"output_{name}") for name in ("hidden_states", "attentions", "router_logits")
         )
-        keeps_state = PREFILL in vars(self.model) or (self.inner is not None and kwargs.get("position_ids") is None)
+        keeps_state = PREFILL in vars(self.model) or (self._has_encoders and kwargs.get("position_ids") is None)
         if has_more or keeps_state or torch.is_grad_enabled():
             return None
         forward = self.backbone.__wrapped__
         kwargs = dict(zip(inspect.signature(forward).parameters, args, strict=False)) | kwargs if args else kwargs
-        return prefill.read_once(forward, kwargs, lambda: any(map(self.mixes, self.layers)), self._treats_rows_alone)
+        return prefill.read_once(forward, kwargs, self._may_mix_tokens, self._treats_rows_alone)
+
+    def _may_mix_tokens(self) -> bool:
+        """Whether tokens may meet by other means than attention. Generation can start before any probe."""
+        if any(facts.mixes for facts in self.runner.prober.all_facts()):
+            return True
+        return any(has_convolution(unit.modules) or not may_use_interface(unit.modules) for unit in self.layers)
 
     def _treats_rows_alone(self) -> bool:
         """Generation starts before any probe, so only code that we know may be given fewer sequences."""
-        in_layers = [module for layer in self.layers for module in modules_of(layer)]
+        in_layers = [module for unit in self.layers for module in unit.modules]
         module = first_unknown(modules_of(self.backbone.module)) or first_with_unknown_hook(in_layers)
         if module is not None:
             self.history.note(
@@ -130,62 +132,70 @@ class BackbonePatch(Patch):
         return module is None
 
     def _has_frozen_encoder(self) -> bool:
-        own = set() if self.inner is None else set(self.inner.parameters())
-        return bool(own) and not any(p.requires_grad for p in self.backbone.module.parameters() if p not in own)
+        if not self._has_encoders:
+            return False
+        of_decoder = set(self.decoder.parameters())
+        return not any(p.requires_grad for p in self.backbone.module.parameters() if p not in of_decoder)
 
-    def _request(self, args: tuple[Any, ...], kwargs: dict[str, Any], batch: Batch) -> Request:
+    def _unsupported(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Unsupported | None:
         if any(isinstance(x, Cache) for x in (*args, *kwargs.values())):
-            raise Unsupported(
+            return Unsupported(
                 "Centrifuge cannot pack rows on top of a KV cache, as in prefix tuning. Pass the whole sequence; "
                 "to generate, call model.eval() or use torch.no_grad()."
             )
         if self._wants(kwargs, "output_attentions"):
-            raise Unsupported("Centrifuge never forms attention weights; ask for them in eval mode.")
+            return Unsupported("Centrifuge never forms attention weights; ask for them in eval mode.")
         if kwargs.get("encoder_hidden_states") is not None:
-            raise Unsupported("Centrifuge does not support cross-attention; train this model unpatched.")
-        if kwargs.get("use_cache"):
+            return Unsupported("Centrifuge does not support cross-attention; train this model unpatched.")
+        return None
+
+    def _request(self, args: tuple[Any, ...], given: dict[str, Any], batch: Batch) -> Request:
+        if unsupported := self._unsupported(args, given):
+            return Request(args, given, given, unsupported=unsupported)
+        if given.get("use_cache"):
             warnings.warn("Centrifuge keeps no KV cache in training; pass use_cache=False.", stacklevel=1)
-        would_cache = self._wants(kwargs, "use_cache") and not getattr(self.decoder, "gradient_checkpointing", False)
-        kwargs = kwargs | {"use_cache": False}
+        would_cache = self._wants(given, "use_cache") and not getattr(self.decoder, "gradient_checkpointing", False)
+        kwargs = given | {"use_cache": False}
         if isinstance(kwargs.get("logits_to_keep"), int):  # or the last layers would get the last rows alone
             kwargs["logits_to_keep"] = 0
         kwargs, boundaries = settle_documents(kwargs, args, self.config, bool(would_cache))
-        tokens = tensors_in((args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds")))
-        request = Request(args, kwargs, tuple(tokens[0].shape[:2]) if tokens else None, boundaries)
-        request.is_observed = bool(self._wants(kwargs, "output_hidden_states"))
-        request.reads_padding = bool(self._wants(kwargs, "output_router_logits")) and not batch.masks_side_losses
-        request.has_frozen_encoder = self._has_frozen_encoder()
-        return request
-
-    @contextmanager
-    def around(self, now: Running) -> Iterator[None]:
-        if not self.attends and torch.is_grad_enabled():
-            self.history.warn_once(
-                f"Centrifuge shrinks the linear layers and MLPs of {type(self.model).__name__}, and no more: "
-                f"{self.why_not}, and that stays on all rows."
-            )
-        try:
-            with engaged(self.config, now.attention, OwnAttention) if self.attends else nullcontext():
-                yield
-        except OwnAttention as reason:
-            assert self.attends
-            self.attends, self.why_not = False, str(reason)
-            for unit in self.layers.values():
-                unit.forget(mixes=True)
-            raise Restart from None
+        returns_router_logits = bool(self._wants(kwargs, "output_router_logits"))
+        request = Request(
+            args,
+            kwargs,
+            stock_kwargs=given,
+            shape=shape_of_tokens(args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds")),
+            boundaries=boundaries,
+            returns_hidden_states=bool(self._wants(kwargs, "output_hidden_states")),
+            returns_unmasked_side_outputs=returns_router_logits and not batch.masks_side_losses,
+            has_frozen_encoder=self._has_frozen_encoder(),
+        )
+        return _with_callers_mask(request)
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], compiler: Any) -> Any:
-        """Runs the backbone. Its output stays packed only on its way to the model's own head."""
+        """The output stays packed only on its way to the model's own head."""
         from_model = arriving.get()
-        batch, defer = from_model or (take_batch(kwargs), False)
+        batch, defers_logits = from_model or Arriving(take_batch(kwargs))
         arriving.set(None)
         self.latest.is_scoring = False
-        stock = functools.partial(self.backbone.__wrapped__, *args, **kwargs)
-        out = self.stepping(batch, lambda: self._request(args, kwargs, batch), stock, compiler)
-        self.latest.defer_logits, hidden = defer, self.for_head(out[0])
-        hidden = hidden if from_model and compiler is None else whole(hidden)
-        if isinstance(out, tuple):
-            return hidden, *whole(out[1:])
-        for i, (name, x) in enumerate(list(out.items())):
-            out[name] = whole(x) if i else hidden
-        return out
+        output = self.run_step(batch, self._request(args, kwargs, batch), compiler)
+        self.latest.defer_logits = defers_logits
+        hidden = self.for_head(output[0])
+        if from_model is None or compiler is not None:
+            hidden = whole(hidden)
+        if isinstance(output, tuple):
+            return hidden, *whole(output[1:])
+        for i, (name, x) in enumerate(list(output.items())):
+            output[name] = whole(x) if i else hidden
+        return output
+
+
+def _with_callers_mask(request: Request) -> Request:
+    """Reads a mask that the caller has built. What it shows decides whether this batch can be packed."""
+    mask = request.kwargs.get("attention_mask")
+    if not isinstance(mask, Tensor) or mask.dim() != 4 or request.shape is None:
+        return request
+    try:
+        return replace(request, read_masks={id(mask): masks.read(mask, *request.shape)})
+    except Unsupported as reason:
+        return replace(request, unsupported=reason)

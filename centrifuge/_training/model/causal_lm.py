@@ -13,20 +13,19 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 from centrifuge._hf.wrapper import reduced_to
 from centrifuge._runtime import private
 from centrifuge._runtime.sharding import is_sharded
-from centrifuge._training.filtering.choice import Batch
 from centrifuge._training.filtering.graph import steps_behind
-from centrifuge._training.filtering.loss import mean_loss
-from centrifuge._training.filtering.step import Step
+from centrifuge._training.layers.survey import LayerClasses
 from centrifuge._training.model import scoring, trl_head
-from centrifuge._training.model.backbone import BackbonePatch, arriving, warn_of_eval_mode
+from centrifuge._training.model.backbone import Arriving, BackbonePatch, arriving, warn_of_eval_mode
 from centrifuge._training.model.deferred import DeferredLogits, resolved, resolving_output
 from centrifuge._training.model.head import HeadWrapper, Latest
-from centrifuge._training.model.state import Layers, take_batch
+from centrifuge._training.model.state import take_batch
 from centrifuge._training.packing.arguments import tensors_in
 from centrifuge._training.packing.lazy import LazyBatch
 from centrifuge._training.packing.loss import Logits
 from centrifuge._training.packing.rows import Packing
 from centrifuge._training.settings import Settings
+from centrifuge._training.step import Batch, Step
 
 _head_rows: ContextVar[trl_head.HeadRows | None] = ContextVar("centrifuge_head_rows", default=None)
 
@@ -37,13 +36,12 @@ def _targets(labels: Tensor, shift_labels: Tensor | None = None, ignore_index: i
 
 def _columns(args: tuple[Any, ...], kwargs: dict[str, Any], targets: Tensor) -> tuple[Tensor, int] | None:
     """The positions that `logits_to_keep` leaves, if the labels are cut to match; and the batch's length."""
-    keep, given = (
-        kwargs.get("logits_to_keep"),
-        tensors_in((args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds"))),
-    )
+    keep = kwargs.get("logits_to_keep")
+    given = tensors_in((args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds")))
     if not given or targets.dim() != 2 or not (isinstance(keep, Tensor) or keep):
         return None
-    columns = torch.arange(length := given[0].shape[1], device=targets.device)
+    length = given[0].shape[1]
+    columns = torch.arange(length, device=targets.device)
     columns = columns[keep.to(targets.device)].flatten() if isinstance(keep, Tensor) else columns[-keep:]
     return (columns, length) if len(columns) == targets.shape[1] and (columns.diff() > 0).all() else None
 
@@ -56,7 +54,9 @@ class _LossWrapper:
     """Stands in for `model.loss_function`."""
 
     def __init__(self, model: PreTrainedModel, latest: Latest) -> None:
-        self.model, self.latest, self.stock = model, latest, model.loss_function
+        self.model = model
+        self.latest = latest
+        self.stock = model.loss_function
         self.had_own = private.OWN_LOSS in vars(model)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -70,9 +70,10 @@ class _LossWrapper:
     @torch.compiler.disable
     def _loss(self, logits: Any, *args: Any, **kwargs: Any) -> Tensor | None:
         """Our loss, or None where an exact step's is left to the stock function."""
-        step, deferred = self.latest.step, isinstance(logits, DeferredLogits)
-        if step and step.filters and not deferred:
-            step = steps.pop() if len(steps := steps_behind(logits)) == 1 else None
+        step = self.latest.step
+        if step and step.filters and not isinstance(logits, DeferredLogits):
+            steps = steps_behind(logits)
+            step = steps.pop() if len(steps) == 1 else None
         if step is None or (self.stock is not ForCausalLMLoss and not step.filters):
             return None
         if self.stock is not ForCausalLMLoss:
@@ -94,21 +95,22 @@ def _causal_lm_loss(
     shift_labels: Tensor | None = None,
     **_: Any,
 ) -> Tensor | None:
-    targets, shape = _targets(labels, shift_labels, ignore_index), step.layout.shape
+    targets = _targets(labels, shift_labels, ignore_index)
+    shape = step.layout.shape
     source = logits.for_loss() if isinstance(logits, DeferredLogits) else Logits(logits)
     if step.settings.fused_head and source.weight is None:
         raise NotImplementedError(
             "fused_head=True needs a dict output from a plain nn.Linear head, with no adapter, hook or sharding of its "
             "own, whose logits the model only scales or soft-caps. fused_head=None computes them whole in other cases."
         )
-    columns = step.choice.batch.columns
+    columns = step.batch.columns
     if step.filters and columns is not None and logits.shape == (shape[0], len(columns), vocab_size):
         device = source.x.device
         places = (torch.arange(shape[0], device=device)[:, None] * shape[1] + columns.to(device)).flatten()
         if source.packing is None or not source.packing.saves:  # or all are kept
             source = source._replace(x=source.x.flatten(0, 1)[None], packing=Packing(shape, device, places))
-        return mean_loss(
-            source, _widened(targets, columns, shape[1], ignore_index), step, num_items_in_batch, ignore_index
+        return step.mean_loss(
+            source, _widened(targets, columns, shape[1], ignore_index), num_items_in_batch, ignore_index
         )
     if logits.shape != (*shape, vocab_size) or is_sharded(source.x):
         if not step.filters:
@@ -120,26 +122,31 @@ def _causal_lm_loss(
         )
     if targets.shape not in (shape, (shape[0] * shape[1],)):
         raise ValueError(f"labels must have shape {list(shape)}, as the input; got {list(targets.shape)}")
-    return mean_loss(source, targets.reshape(shape), step, num_items_in_batch, ignore_index)
+    return step.mean_loss(source, targets.reshape(shape), num_items_in_batch, ignore_index)
 
 
 class CausalLMPatch(BackbonePatch):
     head: HeadWrapper | None = None
 
-    def __init__(self, model: PreTrainedModel, settings: Settings, layers: Layers | None) -> None:
+    def __init__(self, model: PreTrainedModel, settings: Settings, layers: LayerClasses | None) -> None:
         if model.config.is_encoder_decoder or model.get_output_embeddings() is None or not model.can_generate():
             raise TypeError(
                 f"{type(model).__name__} is not a causal language model or a classifier; load one with "
                 "AutoModelForCausalLM."
             )
         super().__init__(model, settings, layers)
+        self._wrap_head()
         model.loss_function = _LossWrapper(model, self.latest)
 
     def for_head(self, hidden: Tensor) -> Tensor:
         return rows.gathered(hidden, self.latest.packer) if (rows := _head_rows.get()) else hidden
 
-    def attach(self) -> None:
-        super().attach()
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], compiler: Any) -> Any:
+        self._wrap_head()
+        return super().run(args, kwargs, compiler)
+
+    def _wrap_head(self) -> None:
+        """PEFT and others may have replaced the head since the last pass."""
         head = self.model.get_output_embeddings()
         if self.head is None or self.head.module is not head:
             if self.head is not None:
@@ -160,7 +167,7 @@ class CausalLMPatch(BackbonePatch):
         if self.settings.compact is not False and isinstance(kwargs.get("labels"), Tensor):
             self.latest.is_scoring = True
             if self.can_compact((), kwargs | {"use_cache": False} if kwargs.get("fused_lm_head") else kwargs):
-                arriving.set((Batch(scored=_targets(**kwargs) != kwargs.get("ignore_index", -100)), False))
+                arriving.set(Arriving(Batch(scored=_targets(**kwargs) != kwargs.get("ignore_index", -100))))
                 self._narrow_trls_head(kwargs)
             else:
                 self.latest.is_scoring = False
@@ -176,11 +183,14 @@ class CausalLMPatch(BackbonePatch):
 
     @torch.compiler.disable
     def _read_batch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        batch, defer = take_batch(kwargs), False
+        batch = take_batch(kwargs)
+        defers_logits = False
         if isinstance(kwargs.get("labels"), Tensor):
-            targets, reference = _targets(**kwargs), self.settings.reference
+            targets = _targets(**kwargs)
+            reference = self.settings.reference
             if cut := _columns(args, kwargs, targets):
-                batch.columns, targets = cut[0], _widened(targets, *cut, kwargs.get("ignore_index", -100))
+                batch.columns = cut[0]
+                targets = _widened(targets, *cut, kwargs.get("ignore_index", -100))
             if reference is not None and self.settings.filters and batch.reference_loss is None and batch.keep is None:
                 ids = args[0] if args else kwargs.get("input_ids")
                 batch.reference_loss = scoring.losses(reference, ids, targets, kwargs, self.settings.backend)
@@ -190,8 +200,8 @@ class CausalLMPatch(BackbonePatch):
             if not kwargs.get("fused_lm_head"):  # TRL's loss is not known before the backward
                 batch.labelled = batch.scored
                 as_tuple = kwargs.get("return_dict", self.model.config.return_dict) is False
-                defer = self.settings.fused_head is not False and not as_tuple
-        arriving.set((batch, defer))
+                defers_logits = self.settings.fused_head is not False and not as_tuple
+        arriving.set(Arriving(batch, defers_logits))
         return kwargs
 
     def _after(self, _: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> Any:
@@ -202,18 +212,16 @@ class CausalLMPatch(BackbonePatch):
             rows.restore(output, kwargs.get("num_items_in_batch"))
         if self.latest.packer is not None:
             self.latest.packer = None  # a later pass may be compiled whole, and could not let go of it
-            for name in (
-                [name for name, x in output.items() if type(x) is LazyBatch] if isinstance(output, dict) else ()
-            ):
-                output[name] = output[name].whole()
+            if isinstance(output, dict):
+                for name in [name for name, x in output.items() if type(x) is LazyBatch]:
+                    output[name] = output[name].whole()
         return self._finish(kwargs, output) if torch.is_grad_enabled() and output is not None else None
 
     @torch.compiler.disable
     def _finish(self, kwargs: dict[str, Any], output: Any) -> Any:
-        """Prepares the output, and catches the two ways in which a patched model would silently train on
-        every token.
-        """
-        loss, step = output[0] if isinstance(output, tuple) else getattr(output, "loss", None), self.latest.step
+        """Prepares the output. It also catches the two ways in which a patched model would silently save nothing."""
+        step = self.latest.step
+        loss = output[0] if isinstance(output, tuple) else getattr(output, "loss", None)
         loss = loss if isinstance(loss, Tensor) and loss.requires_grad and loss.dim() == 0 else None
         if not self.trains or step is None:
             if loss is not None and not self.is_bypassed:
@@ -221,9 +229,9 @@ class CausalLMPatch(BackbonePatch):
             return None
         self.latest.defer_logits = False
         if trl_head.has_log_probs(output):
-            trl_head.thin(output, step, kwargs.get("num_items_in_batch"))
+            trl_head.hand_to_step(output, step, kwargs.get("num_items_in_batch"))
             return output
-        if step.filters and loss is not None and step.choice.token_loss is None and kwargs.get("labels") is not None:
+        if step.filters and loss is not None and step.report().token_loss is None and kwargs.get("labels") is not None:
             is_ligers = getattr(inspect.unwrap(self.model.forward), "__module__", "").startswith("liger_kernel")
             way = "Leave out labels, and compute a masked loss from the logits."
             raise NotImplementedError(

@@ -7,14 +7,15 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from centrifuge._runtime import private
 from centrifuge._runtime.private import takes_our_attention
+from centrifuge._training.layers.survey import LayerClasses
 from centrifuge._training.model.causal_lm import CausalLMPatch
 from centrifuge._training.model.classifier import ClassifierPatch, is_classifier
 from centrifuge._training.model.plain import PlainPatch
-from centrifuge._training.model.state import Layers, Patch
+from centrifuge._training.model.state import Patch
 from centrifuge._training.settings import Settings
 
 
-def new_patch(model: nn.Module, settings: Settings, layers: Layers | None) -> Patch:
+def new_patch(model: nn.Module, settings: Settings, layers: LayerClasses | None) -> Patch:
     """Makes a patch on the model itself, inside any wrapper such as PEFT's, DDP or `torch.compile`."""
     inner = next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
     if inner is not None and (layers in (None, GradientCheckpointingLayer) or takes_our_attention(inner)):

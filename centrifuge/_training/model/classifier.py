@@ -6,9 +6,10 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from centrifuge._training.filtering.loss import thin_at_logits
-from centrifuge._training.model.backbone import BackbonePatch, arriving, warn_of_eval_mode
-from centrifuge._training.model.state import Layers, take_batch
+from centrifuge._training.filtering.step import FilteredStep
+from centrifuge._training.layers.survey import LayerClasses
+from centrifuge._training.model.backbone import Arriving, BackbonePatch, arriving, warn_of_eval_mode
+from centrifuge._training.model.state import take_batch
 from centrifuge._training.settings import Settings
 
 _SEQUENCES, _TOKENS = "ForSequenceClassification", "ForTokenClassification"
@@ -30,7 +31,7 @@ def _check(settings: Settings) -> None:
 class ClassifierPatch(BackbonePatch):
     """The patch of a classifier, whose head is small, and stays as it is."""
 
-    def __init__(self, model: PreTrainedModel, settings: Settings, layers: Layers | None) -> None:
+    def __init__(self, model: PreTrainedModel, settings: Settings, layers: LayerClasses | None) -> None:
         _check(settings)
         super().__init__(model, settings, layers)
 
@@ -43,12 +44,14 @@ class ClassifierPatch(BackbonePatch):
 
     @torch.compiler.disable
     def _read_batch(self, kwargs: dict[str, Any]) -> dict[str, Any]:
-        batch, labels, mask = take_batch(kwargs), kwargs.get("labels"), kwargs.get("attention_mask")
+        batch = take_batch(kwargs)
+        labels = kwargs.get("labels")
+        mask = kwargs.get("attention_mask")
         if _is_for(self.model, _TOKENS):
             batch.scored = labels != -100 if isinstance(labels, Tensor) else None
         elif isinstance(mask, Tensor):
             batch.scored = torch.zeros_like(mask, dtype=torch.bool)
-        arriving.set((batch, False))
+        arriving.set(Arriving(batch))
         return kwargs
 
     def _after(self, _: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> None:
@@ -59,5 +62,5 @@ class ClassifierPatch(BackbonePatch):
     def _finish(self, loss: Tensor, logits: Tensor, labels: Tensor) -> None:
         if loss.requires_grad and not (self.trains or self.is_bypassed):
             loss.register_hook(warn_of_eval_mode)
-        elif loss.requires_grad and self.latest.step is not None and _is_for(self.model, _TOKENS):
-            thin_at_logits(self.latest.step, logits, labels)
+        elif loss.requires_grad and isinstance(self.latest.step, FilteredStep) and _is_for(self.model, _TOKENS):
+            self.latest.step.thin_at_logits(logits, labels)

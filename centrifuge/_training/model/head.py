@@ -10,17 +10,15 @@ from centrifuge._hf.wrapper import Wrapper
 from centrifuge._runtime import private
 from centrifuge._runtime.private import modules_of
 from centrifuge._training.filtering.graph import steps_behind
-from centrifuge._training.filtering.replay.call import Arguments
-from centrifuge._training.filtering.replay.segment import Segment
-from centrifuge._training.filtering.replay.tape import refusals
-from centrifuge._training.filtering.step import Step
-from centrifuge._training.model import stacks
+from centrifuge._training.filtering.head import run_head
+from centrifuge._training.filtering.step import FilteredStep
 from centrifuge._training.model.deferred import DeferredLogits
 from centrifuge._training.packing.arguments import tensors_in
 from centrifuge._training.packing.hooks import hooked_among
 from centrifuge._training.packing.lazy import whole
 from centrifuge._training.packing.packer import Packer
 from centrifuge._training.packing.rows import Packing, Subset
+from centrifuge._training.step import Step
 
 
 def _per_thread(name: str, default: object) -> Any:
@@ -46,10 +44,19 @@ class Latest:
     read_rows: Tensor | None = _per_thread("read_rows", None)  # [batch, seq], if the caller reads no other logits
 
     def __init__(self) -> None:
-        self.own, self.shared = threading.local(), dict[str, Any]()
+        self.own = threading.local()
+        self.shared: dict[str, Any] = {}
 
     def newest(self) -> Step | None:
         return self.step or self.shared.get("step")
+
+
+def _those_that_are_read(rows: Tensor, packing: Packing, read: Tensor) -> tuple[Tensor, Packing]:
+    packing = packing.on(rows.device)
+    index = packing.take(packing.any(read.to(rows.device)))[0].nonzero()[:, 0]
+    if not packing.saves:
+        rows = packing.take(rows)
+    return rows[:, index], Subset(packing, index)
 
 
 class HeadWrapper(Wrapper):
@@ -57,7 +64,7 @@ class HeadWrapper(Wrapper):
 
     def __init__(self, module: nn.Module, latest: Latest) -> None:
         super().__init__(module)
-        self.segment, self.latest = Segment(f"the LM head ({type(module).__name__})", is_head=True), latest
+        self.latest = latest
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         trains = torch.is_grad_enabled() and self.module.training and self.latest.newest() is not None
@@ -67,40 +74,41 @@ class HeadWrapper(Wrapper):
 
     @torch.compiler.disable
     def _run(self, trains: bool, args: Any, kwargs: dict[str, Any]) -> Any:
-        tensors, packer, modules = tensors_in((args, kwargs)), self.latest.packer, modules_of(self.module)
-        defer, self.latest.defer_logits = self.latest.defer_logits, False
-        if len(tensors) != 1 or len(args) != 1 or (hidden := tensors[0]).dim() != 3:
+        defers = self.latest.defer_logits
+        self.latest.defer_logits = False
+        tensors = tensors_in((args, kwargs))
+        if len(tensors) != 1 or len(args) != 1 or tensors[0].dim() != 3:
             return self.__wrapped__(*whole(args), **whole(kwargs))
-        step, packing = self.latest.newest() if trains else None, Packing(tuple(hidden.shape[:2]), hidden.device)
+        hidden = tensors[0]
+        step = self.latest.newest() if trains else None
         if step and step.filters and hidden.requires_grad:  # a frozen backbone leaves no graph to find the step in
             steps = steps_behind(hidden)
-            step, defer = next(iter(steps)) if len(steps) == 1 else None, defer and steps == {step}
-        if (
-            packer
-            and packer.knows(hidden)
-            and hidden.shape[:2] == packer.packing.shape
-            and hooked_among(modules[1:]) is None
-        ):
-            packing, hidden = packer.packing, packer.rows_of(hidden, packer.packing)
-        rows = whole(hidden)
-        if (read := self.latest.read_rows) is not None and step and not step.filters and read.shape == packing.shape:
-            on_device = packing.on(rows.device)
-            index = on_device.take(on_device.any(read.to(rows.device)))[0].nonzero()[:, 0]
-            rows, packing = (rows if packing.saves else packing.take(rows))[:, index], Subset(on_device, index)
+            defers = defers and steps == {step}
+            step = steps.pop() if len(steps) == 1 else None
+        rows, packing = self._packed(hidden)
+        read = self.latest.read_rows
+        if read is not None and step and not step.filters and read.shape == packing.shape:
+            rows, packing = _those_that_are_read(rows, packing, read)
 
         def project(x: Tensor) -> Tensor:
-            if step and step.filters:
-                arguments = Arguments.of(*stacks.on_device_of(self.module, ((x,), kwargs)))
-                with refusals(self.segment.name):
-                    y = self.segment.run(modules, lambda *a, **k: (self.__wrapped__(*a, **k), ()), arguments, step)[0]
+            if isinstance(step, FilteredStep):
+                y = run_head(step, self.module, self.__wrapped__, x, kwargs)
             else:
                 y = self.__wrapped__(x, **kwargs)
             return packing.expand(y, checked=True) if packing.saves else y
 
         learns = any(x.requires_grad for x in (rows, *self.module.parameters()))
-        if step and defer and learns and not kwargs and isinstance(self.module, nn.Linear) and self._is_plain(rows):
+        if step and defers and learns and not kwargs and isinstance(self.module, nn.Linear) and self._is_plain(rows):
             return DeferredLogits.of(self.module, rows, packing, project)
         return project(rows)
+
+    def _packed(self, hidden: Tensor) -> tuple[Tensor, Packing]:
+        """The backbone's packed rows, if this is its output. Else the batch as it is."""
+        packer = self.latest.packer
+        is_ours = packer is not None and packer.knows(hidden) and hidden.shape[:2] == packer.packing.shape
+        if packer is not None and is_ours and hooked_among(modules_of(self.module)[1:]) is None:
+            return whole(packer.rows_of(hidden, packer.packing)), packer.packing
+        return whole(hidden), Packing(tuple(hidden.shape[:2]), hidden.device)
 
     def _is_plain(self, hidden: Tensor) -> bool:
         """Whether a call is `F.linear` and nothing else, so that the weight may be read directly."""

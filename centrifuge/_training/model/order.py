@@ -1,33 +1,14 @@
 """Whether a model's results depend on the order of its passes, or on which sequences are in one."""
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 from torch import nn
 
 from centrifuge._runtime.private import modules_of
 from centrifuge._training import provenance
+from centrifuge._training.model.state import Patch
 from centrifuge._training.prefixes import tokens
-
-if TYPE_CHECKING:
-    from centrifuge._training.model.state import Patch
-
-
-class RotaryLimit(NamedTuple):
-    """The length at which a model's rotary table changes."""
-
-    length: int
-    is_remembered: bool  # the table stays as the longest batch so far has made it
-
-
-def rotary_limits(config: Any) -> Iterator[RotaryLimit]:
-    rope = getattr(config, "rope_parameters", None) or {}
-    for kind in (rope, *rope.values()):
-        name = kind.get("rope_type", "") if isinstance(kind, dict) else ""
-        if "dynamic" in name:
-            yield RotaryLimit(config.max_position_embeddings, True)
-        elif name == "longrope":
-            yield RotaryLimit(kind.get("original_max_position_embeddings", config.max_position_embeddings), False)
+from centrifuge._training.prefixes.rotary import rotary_limits
 
 
 def longest(batches: list[Any]) -> float:
@@ -38,20 +19,20 @@ def longest(batches: list[Any]) -> float:
     return max((int(x.positions.max()) + 1 for each in read for x in each.values()), default=0)
 
 
-def state_between_passes(patch: "Patch", batches: list[Any]) -> str | None:
+def state_between_passes(patch: Patch, batches: list[Any]) -> str | None:
     """What the model is known to carry from one of these micro-batches to the next."""
     if any(limit.is_remembered and longest(batches) >= limit.length for limit in rotary_limits(patch.config)):
         return "dynamic RoPE keeps the table of one micro-batch for the next"
-    for unit in patch.layers.values():
-        if unit.keeps_statistics or unit.findings.counts_calls:
-            return f"{unit.name} keeps a record of its calls"
+    for facts in patch.runner.prober.all_facts():
+        if facts.keeper_of_records is not None:
+            return f"{facts.keeper_of_records} keeps a record of its calls"
     for module in modules_of(patch.model):
         if vars(module).get("track_running_stats") and module.training:
             return f"a {type(module).__name__} keeps running statistics"
     return None
 
 
-def unknown_code(patch: "Patch", outer: nn.Module) -> str | None:
+def unknown_code(patch: Patch, outer: nn.Module) -> str | None:
     """Code in the model, or in the wrappers from `outer` inwards, that may carry anything to the next pass."""
     modules = modules_of(outer)
     if (module := provenance.first_unknown(modules)) is not None:
@@ -64,11 +45,13 @@ def unknown_code(patch: "Patch", outer: nn.Module) -> str | None:
     return None
 
 
-def dependence_on_the_batch(patch: "Patch", batches: list[Any]) -> str | None:
+def is_left_to_stock(patch: Patch) -> bool:
+    """Whether the probe has found that only the stock model can run some passes."""
+    return any(facts.refusal is not None for facts in patch.runner.prober.all_facts())
+
+
+def dependence_on_the_batch(patch: Patch, batches: list[Any]) -> str | None:
     """Why a sequence may give other results beside other sequences."""
     if any(longest(batches) > limit.length for limit in rotary_limits(patch.config)):
         return "the rotary table depends on a micro-batch's longest sequence"
-    for unit in patch.layers.values():
-        if unit.refusal:
-            return f"{unit.name} depends on the whole micro-batch"
-    return None
+    return "a layer may depend on the whole micro-batch" if is_left_to_stock(patch) else None

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
+from centrifuge._runtime.generators import RandomState
 from centrifuge._training.packing.arguments import tensors_in
-from centrifuge._training.packing.trials import random_rewinder, random_state
 
 _BY_ROW = "input_ids", "attention_mask", "position_ids", "token_type_ids", "mm_token_type_ids"
 
@@ -29,7 +29,8 @@ def read_once(
     name = next((name for name, x in kwargs.items() if type(x) is DynamicCache), None)
     if name is None or not isinstance(ids := kwargs.get("input_ids"), Tensor) or min(ids.shape) < 2:
         return None
-    cache, rows = kwargs[name], {key: kwargs[key] for key in _BY_ROW if kwargs.get(key) is not None}
+    cache = kwargs[name]
+    rows = {key: kwargs[key] for key in _BY_ROW if kwargs.get(key) is not None}
     others = tensors_in([x for key, x in kwargs.items() if key not in (*rows, "cache_position")])
     if others or cache.get_seq_length() or (mixes() and not any(hasattr(x, "conv_states") for x in cache.layers)):
         return None
@@ -42,10 +43,10 @@ def read_once(
         return None
     first = source.new_zeros(len(distinct)).scatter_(0, source, torch.arange(len(ids), device=source.device))
     fewer = {key: x.index_select(_batch_axis(x), first) for key, x in rows.items()} | {name: copy.deepcopy(cache)}
-    before, rewind = random_state(ids.device), random_rewinder(ids.device)
+    random_state = RandomState.of(ids.device)
     output = forward(**kwargs | fewer)
-    if not all(map(torch.equal, before, random_state(ids.device))):  # with dropout, the samples would not be stock's
-        rewind()
+    if random_state.has_moved():  # with dropout, the samples would not be stock's
+        random_state.restore()
         return None
     vars(cache).update(vars(fewer[name]))
     cache.reorder_cache(source)

@@ -5,13 +5,12 @@ Checksums are compared on the device, and the verdicts are read once, before the
 
 import functools
 import weakref
-from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.checkpoint import set_checkpoint_early_stop
 
@@ -19,8 +18,9 @@ from centrifuge._runtime import private
 from centrifuge._runtime.sharding import has_other_ranks, local
 from centrifuge._runtime.swapping import all_swapped, swapped
 from centrifuge._training.history import History
-from centrifuge._training.model import stacks
-from centrifuge._training.model.units import Code, Unit
+from centrifuge._training.layers import checkpoints
+from centrifuge._training.layers.survey import Structure
+from centrifuge._training.layers.unit import Code, Unit
 from centrifuge._training.packing.arguments import tensors_in
 from centrifuge._training.packing.lazy import LazyBatch
 
@@ -47,7 +47,9 @@ class RecomputationCheck:
     """The checksums and verdicts of one model."""
 
     def __init__(self, history: History) -> None:
-        self.history, self.has_passed, self.is_pending = history, False, False
+        self.history = history
+        self.has_passed = False
+        self.is_pending = False
         self.names: list[str] = []
         self.differences: dict[str, Tensor] = {}  # by layer, since the last optimizer step
         self.device = torch.device("cpu")
@@ -93,16 +95,17 @@ class RecomputationCheck:
 
         return call
 
-    def during_pass(self, decoder: nn.Module, units: Iterable[Unit], compiles_all: bool) -> ExitStack:
+    def during_pass(self, structure: Structure, compiles_all: bool) -> ExitStack:
         """Makes the layers' checkpoints compare, until the result is closed."""
-        wrappers = {m: x for x in stacks.checkpoints_among(private.modules_of(decoder)) for m in stacks.unwrapped(x)}
+        wrappers = {inner: wrapper for wrapper in structure.checkpoints for inner in checkpoints.unwrapped(wrapper)}
         changes: list[tuple[dict[str, Any], str, Any]] = []
-        self.names, unchecked = [], []
-        for unit in units:
+        self.names = []
+        unchecked = []
+        for unit in structure.layers:
             self.names.append(unit.name)
             if wrapper := wrappers.get(unit.module):
                 table, key, is_compiled = vars(wrapper), "checkpoint_fn", wrapper in unit.chain
-                off: Any = table, key, stacks.call
+                off: Any = table, key, checkpoints.just_call
             elif getattr(unit.module, "gradient_checkpointing", False):
                 table, key, is_compiled = vars(unit.module), private.CHECKPOINT, unit.is_compiled or compiles_all
                 off = table, "gradient_checkpointing", False
@@ -124,7 +127,8 @@ class RecomputationCheck:
             )
         if unchecked:
             self.history.warn_once(f"check_recomputation leaves out the layers with no checkpoint, as {unchecked[0]}.")
-        self.is_pending, self.device = True, next(decoder.parameters()).device
+        self.is_pending = True
+        self.device = next(structure.modules[0].parameters()).device
         return all_swapped(changes)
 
     def _verdicts(self) -> Tensor:
@@ -144,7 +148,8 @@ class RecomputationCheck:
         """All ranks raise together, as the faulty one's gradient has reached them all."""
         if not self.is_pending:
             return
-        self.is_pending, has_compared = False, bool(self.differences)
+        self.is_pending = False
+        has_compared = bool(self.differences)
         for rank, verdicts in enumerate(self._verdicts().tolist()):
             for name, verdict in ((name, x) for name, x in zip(self.names, verdicts, strict=True) if x):
                 device = "cpu" if verdict == 1 else f"{torch.accelerator.current_accelerator()}:{verdict - 2}"

@@ -4,9 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from centrifuge._training.filtering.loss import thinned
-from centrifuge._training.filtering.step import Step
 from centrifuge._training.packing.packer import Packer
+from centrifuge._training.step import Step
 
 _DIFFERENTIABLE = ("log_probs", "entropy", "score_log_probs")
 
@@ -60,12 +59,12 @@ def has_log_probs(output: Any) -> bool:
     return all(isinstance(getattr(output, name, None), Tensor) for name in ("log_probs", "label_mask"))
 
 
-def thin(output: Any, step: Step, items: Tensor | int | None) -> None:
-    """Rewires the output, in place, so that any loss on it has gradient on the chosen rows alone."""
+def hand_to_step(output: Any, step: Step, items: Tensor | int | None) -> None:
+    """Rewires the output in place. Under filtering, any loss on it then has gradient on the chosen rows alone."""
     before = {name: x for name in _DIFFERENTIABLE if (x := getattr(output, name, None)) is not None and x.requires_grad}
     if "log_probs" not in before:
         return
-    after = thinned(step, output.label_mask, getattr(output, "entropy", None), *before.values())
+    after = step.for_own_loss(output.label_mask, getattr(output, "entropy", None), list(before.values()))
     for name, x in zip(before, after, strict=True):
         setattr(output, name, x)
     if output.loss is not None and step.filters:

@@ -48,10 +48,6 @@ class Rows:
             x = x.expand(self.keep.shape[0], *x.shape[1:])
         return map_rows(x, 2, lambda part: gather(part, self.index, self.backend))
 
-    def whole(self, func: Callable[..., Any], *args: Any) -> Any:
-        """`func(self, *args)`, which a plan calls as one op. So it alone may see how large the batch is."""
-        return func(self, *args)
-
     def scatter(self, x: Tensor) -> Tensor:
         """[kept, ...] to [batch, seq, ...], with zeros in the dropped rows."""
         return map_rows(x, 1, self._scatter)

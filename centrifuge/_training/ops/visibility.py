@@ -51,6 +51,11 @@ class Visibility:
     key_mask: Tensor | None = None
     last: Tensor | None = None
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is the causal mask and no more."""
+        return self.first is None and self.key_mask is None and self.last is None
+
     def to(self, device: torch.device) -> "Visibility":
         first, key_mask, last = (None if x is None else x.to(device) for x in (self.first, self.key_mask, self.last))
         return Visibility(first, key_mask, last)
@@ -62,5 +67,4 @@ class Visibility:
         bounds = offset + first, offset + (position if self.last is None else self.last) + 1
         ends = offset + (seq if self.first is None else document_ends(self.first == position))
         ends = ends.expand(batch, seq) if self.key_mask is None else ends * self.key_mask
-        is_plain = self.first is None and self.key_mask is None and self.last is None
-        return Spans(torch.stack(bounds).flatten(1).int(), ends.flatten().int(), batch * is_plain)
+        return Spans(torch.stack(bounds).flatten(1).int(), ends.flatten().int(), batch * self.is_plain)

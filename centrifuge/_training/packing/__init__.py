@@ -1,7 +1,10 @@
 """Packs a batch into one sequence of its distinct rows, with no padding and no copies. Nothing here is approximate.
 
-In reading order: the `rows`, and the `copies` among them; the `layout` that `masks` and `documents` give a batch; the
-`packer` of a layer's `arguments`, whose results are `lazy`; the `probe` with its `trials`, and the `hooks`, which say
-whether a layer may be packed; the `sources` of an input and the `merged` hidden states, which say whose copies may add
-up their gradients; and the `loss` on packed rows.
+- `rows`: a `Packing` says which rows are computed, and moves tensors between them and the batch.
+- `copies`: finds the rows that are copies of others. `inputs` says what must be equal in them.
+- `request`: a call of the backbone. `documents`, `masks` and `mask_reader` read who may see whom in it.
+- `layout`: where one pass's rows lie.
+- `packer`: packs each layer's `arguments`, and makes its result `lazy`.
+- `hooks`, `sources` and `merged`: whether copies may add up their gradients.
+- `loss`: cross-entropy on packed rows.
 """

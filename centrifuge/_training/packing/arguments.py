@@ -10,35 +10,54 @@ from torch import Tensor
 
 from centrifuge._runtime.private import pytree, version_of
 
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]  # of a call: `(args, kwargs)`
+
 
 class NotRowWise(Exception):
     """Why a module gives other results on other rows than the batch's."""
 
 
 class NeedsParts(Exception):
-    """A module that mixes no tokens must see the batch all the same. The modules in it need not."""
+    """Why a module that mixes no tokens must see the batch all the same. The modules in it need not."""
 
 
 class Unsupported(NotImplementedError):
     """Why a pass can only be the stock model's."""
 
 
+def cannot_replay(name: str, cause: object) -> NotImplementedError:
+    """What a filtered pass raises for a module."""
+    return NotImplementedError(
+        f"Centrifuge cannot replay {name} on the kept rows: {cause}. "
+        "Patch with drop=0, or centrifuge.unpatch(model) restores the stock backward."
+    )
+
+
 def tensors_in(tree: Any) -> list[Tensor]:
-    leaves = list[Any]()
+    leaves: list[Any] = []
     flatten(tree, leaves)
     return [x for x in leaves if isinstance(x, Tensor)]
 
 
+def first_tensor(arguments: Arguments) -> Tensor:
+    """Of a layer's arguments, that is its hidden states."""
+    args = arguments[0]
+    return args[0] if args and isinstance(args[0], Tensor) else tensors_in(arguments)[0]
+
+
 def flatten(tree: Any, leaves: list[Any]) -> Callable[[Iterator[Any]], Any]:
-    """Adds to `leaves`, and returns what builds the tree from others. A step does this at every layer, where
-    PyTorch's own way would take five times as long."""
-    if (kind := type(tree)) is dict:
+    """Adds the tree's leaves to `leaves`, and returns what builds such a tree from others.
+
+    A step does this at every layer, where PyTorch's own way would take five times as long.
+    """
+    kind = type(tree)
+    if kind is dict:
         values = flatten([*tree.values()], leaves)
         return functools.partial(_as_dict, [*tree], values)
     if kind is tuple or kind is list:
         parts = [flatten(x, leaves) for x in tree]
         return lambda others: kind([part(others) for part in parts])
-    if isinstance(tree, tuple | dict):  # a named tuple, say
+    if isinstance(tree, (tuple, dict)):  # a named tuple, say
         found, structure = pytree.tree_flatten(tree)
         leaves += found
         return lambda others: structure.unflatten([next(others) for _ in range(structure.num_leaves)])
@@ -52,19 +71,23 @@ def _as_dict(names: list[Any], values: Callable[[Iterator[Any]], Any], others: I
 
 def mapped(tree: Any, function: Callable[[Any], Any]) -> Any:
     """A container in which nothing changes stays the same object, as a layer may write to it."""
-    if (kind := type(tree)) not in (tuple, list, dict):
+    kind = type(tree)
+    if kind not in (tuple, list, dict):
         is_other = isinstance(tree, tuple | dict) and any(function(x) is not x for x in pytree.tree_leaves(tree))
         return pytree.tree_map(function, tree) if is_other else function(tree)
-    before = [*(tree.values() if kind is dict else tree)]
-    if all(map(operator.is_, before, after := [mapped(x, function) for x in before])):
+    before = list(tree.values() if kind is dict else tree)
+    after = [mapped(x, function) for x in before]
+    if all(map(operator.is_, before, after)):
         return tree
     return dict(zip(tree, after, strict=True)) if kind is dict else kind(after)
 
 
 def writes_to(code: Callable[..., Any], args: Any, kwargs: Any) -> tuple[bool, Any]:
     """Makes the call. Returns whether it changed a container among its arguments, and its result."""
-    before, result = pytree.tree_leaves((args, kwargs)), code(*args, **kwargs)
-    return [*map(id, before)] != [*map(id, pytree.tree_leaves((args, kwargs)))], result
+    before = pytree.tree_leaves((args, kwargs))
+    result = code(*args, **kwargs)
+    after = pytree.tree_leaves((args, kwargs))
+    return [*map(id, before)] != [*map(id, after)], result
 
 
 def token_axis(x: Tensor, batch: int, seq: int) -> int | None:
@@ -81,12 +104,16 @@ def token_axis(x: Tensor, batch: int, seq: int) -> int | None:
 
 def by_token(x: Tensor, axis: int | None) -> Tensor:
     """The tensor as [batch or 1, seq, ...]."""
-    return x[None] if axis == 0 else x.transpose(1, 2) if axis == 2 else x
+    if axis == 0:
+        return x[None]
+    return x.transpose(1, 2) if axis == 2 else x
 
 
 def as_given(x: Tensor, axis: int | None) -> Tensor:
-    """The reverse."""
-    return x[0] if axis == 0 else by_token(x, axis)
+    """Inverse of `by_token`."""
+    if axis == 0:
+        return x[0]
+    return x.transpose(1, 2) if axis == 2 else x
 
 
 def rows_first(x: Tensor, axis: int) -> Tensor:

@@ -19,15 +19,23 @@ def makes_a_leaf(hook: Any) -> bool:
     return getattr(_function(hook), "__name__", "").startswith("make_inputs_require_grad")
 
 
+def is_foreign(hook: Any) -> bool:
+    """Whether it is a user's."""
+    return not (str(_function(hook).__module__).startswith(_PLUMBING) or makes_a_leaf(hook))
+
+
 def any_foreign(hooks: Iterable[Any]) -> bool:
-    return any(not (str(_function(x).__module__).startswith(_PLUMBING) or makes_a_leaf(x)) for x in hooks)
+    return any(map(is_foreign, hooks))
+
+
+def all_hooked(modules: list[nn.Module]) -> list[nn.Module]:
+    """Those with a user's hook, their own or a global one."""
+    return [module for module in private.with_hooks(modules) if any_foreign(private.hooks_of(module))]
 
 
 def hooked_among(modules: list[nn.Module]) -> nn.Module | None:
-    """The first with a user's hook, its own or a global one."""
-    if not private.have_hooks(modules):
-        return None
-    return next((module for module in modules if any_foreign(private.hooks_of(module))), None)
+    """The first with a user's hook."""
+    return next(iter(all_hooked(modules)), None)
 
 
 def is_watched(x: Tensor) -> bool:

@@ -1,6 +1,6 @@
 """Where a forward pass's rows lie."""
 
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -16,19 +16,38 @@ def _up_to_the_last(mask: Tensor) -> Tensor:
     return mask.flip(1).cummax(1).values.flip(1)
 
 
+class CachedRows(Protocol):
+    """What the rest of a step must know of a pass that takes some rows from a prefix cache."""
+
+    @property
+    def own(self) -> Packing:
+        """The packed rows that the layers run on."""
+
+    reused: int  # rows that were in the cache
+    filled: int  # rows that this pass has put there
+
+    def flushed_rows(self) -> Tensor | None:
+        """[batch, seq]: the rows whose pending gradient this pass's backward carries. None if there are none."""
+
+    def rows_kept_earlier(self) -> Tensor | None:
+        """[batch, seq]: those of them that an earlier micro-batch has given a loss, or has named."""
+
+
 class Layout:
     """The first layer gives it its shape."""
 
-    def __init__(self, backend: str, virtual_tokens: int, compact: bool) -> None:
-        self.virtual_tokens, self.compact = virtual_tokens, compact
+    def __init__(self, backend: str, virtual_tokens: int = 0) -> None:
+        self.virtual_tokens = virtual_tokens
         self.shape: tuple[int, ...] = ()
         self.device = torch.device("cpu")
+        self.compact = False  # rows that change nothing may be left out
+        self.mixes = False  # some layer mixes tokens with no mask, and so reads all earlier rows of the sequence
         self.visibility = Visibility()  # the first layer's
         self.visibilities: list[Visibility] = []
         self.packing = Packing((0, 0), self.device)  # the first layer's. Later ones may take every row
-        self.split: Any = None  # if some of those rows come from a prefix cache
-        self.mixes = False  # some layer mixes tokens with no mask, and so reads all earlier rows of the sequence
-        self._wanted, self._backends = backend, dict[torch.device, str]()
+        self.cached: CachedRows | None = None
+        self._wanted_backend = backend
+        self._backends: dict[torch.device, str] = {}
 
     def padded(self, x: Any) -> Any:
         """The caller's rows, after the virtual tokens that it does not know of."""
@@ -87,15 +106,18 @@ class Layout:
     @property
     def own(self) -> Packing:
         """The rows that the layers' backward may run on."""
-        return self.packing if self.split is None else self.split.own
+        return self.packing if self.cached is None else self.cached.own
 
     @property
-    def from_cache(self) -> tuple[int, int]:
-        """How many of the other packed rows were in the cache, and how many this pass has put there."""
-        return (0, 0) if self.split is None else (self.split.cached, self.split.filled)
+    def reused_rows(self) -> int:
+        return 0 if self.cached is None else self.cached.reused
+
+    @property
+    def filled_rows(self) -> int:
+        return 0 if self.cached is None else self.cached.filled
 
     def not_cached(self, rows: Tensor) -> Tensor:
-        if self.split is None:
+        if self.cached is None:
             return rows
         return rows & (self.own.present | ~self.packing.present).to(rows.device)
 
@@ -106,7 +128,7 @@ class Layout:
     def backend(self, device: torch.device) -> str:
         """The back end for gather and scatter."""
         if device not in self._backends:
-            self._backends[device] = backends.choose(self._wanted, device, torch.float32)
+            self._backends[device] = backends.choose(self._wanted_backend, device, torch.float32)
         return self._backends[device]
 
     def rows(self, keep: Tensor, count: int) -> Rows:

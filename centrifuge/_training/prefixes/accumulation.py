@@ -1,4 +1,4 @@
-"""Goes through the micro-batches of one optimizer step, and lets no gradient be used while some is still owed."""
+"""Goes through the micro-batches of one optimizer step, and lets no gradient be used while some is still pending."""
 
 import functools
 from collections import Counter
@@ -17,10 +17,10 @@ from centrifuge._training.prefixes.cache import PrefixCache
 from centrifuge._training.prefixes.gradients import TURN_OFF, Change, GradientWatch
 from centrifuge._training.prefixes.plan import Plan
 
-_WHILE_OWED = "between the micro-batches of one step, while the gradient of a shared prefix was still owed"
+_WHILE_PENDING = "between the micro-batches of one step, while the gradient of a shared prefix was still pending"
 
 
-class Call(NamedTuple):
+class PassKey(NamedTuple):
     """A model's n-th pass of a turn, with or without gradient. Passes may differ in ways that we cannot see."""
 
     model: Hashable
@@ -33,14 +33,17 @@ class Accumulation:
 
     def __init__(self, plans: list[Plan], turns: int) -> None:
         self.plans = plans
-        self.turn, self.turns, self.has_matched = 0, turns, False
+        self.turn = 0  # the number of the micro-batch that is running
+        self.turns = turns
+        self.has_matched = False  # a pass has had the tokens that were planned
         self.parameters: dict[Hashable, list[nn.Parameter]] = {}
-        self.caches: dict[tuple[Call, Plan], PrefixCache] = {}
+        self.caches: dict[tuple[PassKey, Plan], PrefixCache] = {}
         self.holds_gradient = True  # or else only passes with no gradient use a cache
         self.only_watches = False  # nothing is held, to see whether the gradients are left alone
         self.saw_use = False  # of the gradients or the weights, or another backward than a plain one in its turn
         self.first_weights: dict[Hashable, object] = {}  # a sample of each model's, while it only watches
-        self.is_over = self.advances_itself = False  # after each pass, where those have no backward
+        self.advances_itself = False  # after each pass, where those have no backward
+        self.is_over = False
         self._passes = Counter[tuple[Hashable, bool]]()
         self._hook: Any = None
         self._watches: dict[Hashable, GradientWatch] = {}
@@ -52,33 +55,33 @@ class Accumulation:
         watched = [] if gradients.is_under_deepspeed() else [p for p in watched if p.requires_grad]
         self._watches[model] = GradientWatch(watched, functools.partial(self._on_use, model))
 
-    def call(self, model: Hashable, trains: bool) -> Call:
+    def count_pass(self, model: Hashable, trains: bool) -> PassKey:
         self._passes[model, trains] += 1
-        return Call(model, trains, self._passes[model, trains])
+        return PassKey(model, trains, self._passes[model, trains])
 
-    def cache(self, call: Call, ids: Tensor, seed: Callable[[], int]) -> PrefixCache | None:
-        """The call's cache, if these are the tokens that were planned for this turn, and they have a shared prefix."""
+    def cache(self, key: PassKey, ids: Tensor, seed: Callable[[], int]) -> PrefixCache | None:
+        """The pass's cache, if these are the tokens that were planned for this turn, and they have a shared prefix."""
         if self.is_over or self.turn >= self.turns:
             return None
         given = ids.cpu().numpy()
         for plan in self.plans:
             if (tokens := plan.batches[self.turn]) is not None and numpy.array_equal(tokens.ids, given):
                 self.has_matched = True
-                if not plan.nodes[self.turn] or (call.trains and not self.holds_gradient):
+                if not plan.nodes[self.turn] or (key.trains and not self.holds_gradient):
                     return None
-                if (call, plan) not in self.caches:
-                    self.caches[call, plan] = PrefixCache(plan, call.trains, seed())
+                if (key, plan) not in self.caches:
+                    self.caches[key, plan] = PrefixCache(plan, key.trains, seed())
                     self._hook = self._hook or register_optimizer_step_pre_hook(self._before_optimizer)
-                return self.caches[call, plan]
+                return self.caches[key, plan]
         return None
 
     # The gradients, from one backward to the next.
 
-    def _owes(self, model: Hashable) -> bool:
-        return any(cache.owing for (call, _), cache in self.caches.items() if call.model is model)
+    def _has_pending_grad(self, model: Hashable) -> bool:
+        return any(cache.pending for (key, _), cache in self.caches.items() if key.model is model)
 
     def _on_use(self, model: Hashable) -> None:
-        if self._owes(model):
+        if self._has_pending_grad(model):
             raise RuntimeError(gradients.INCOMPLETE)
         self.saw_use = True
         self._watches[model].stop()
@@ -91,22 +94,22 @@ class Accumulation:
         return Change.CLEARED if watch.are_all_zero() else Change.OTHER
 
     def _check_gradients(self) -> None:
-        """Raises if they have changed while some is owed. Once they are cleared, what is owed goes with them."""
+        """Raises if they have changed while some is pending. Once they are cleared, what is pending goes with them."""
         for model in self._watches:
-            if self.is_over or not (self._owes(model) or self.only_watches):
+            if self.is_over or not (self._has_pending_grad(model) or self.only_watches):
                 self._backwards.pop(model, None)
                 continue
             change = self._change(model)
             if change is Change.NONE:
                 continue
-            if not self._owes(model):
+            if not self._has_pending_grad(model):
                 self.saw_use = True
             elif change is Change.CLEARED:
                 self.close()
             elif model in self._backwards:
-                raise RuntimeError(f"A backward failed {_WHILE_OWED}. Call zero_grad() before you go on.")
+                raise RuntimeError(f"A backward failed {_WHILE_PENDING}. Call zero_grad() before you go on.")
             else:
-                raise RuntimeError(f"The model's gradients were changed {_WHILE_OWED}. {TURN_OFF}")
+                raise RuntimeError(f"The model's gradients were changed {_WHILE_PENDING}. {TURN_OFF}")
 
     def before_pass(self, model: Hashable) -> None:
         self._check_gradients()
@@ -128,8 +131,8 @@ class Accumulation:
         watch = self._watches[model]
         # The head's backward has run by now, and would show on gradients that are not covered.
         if watch.is_covered and self._change(model) is not Change.NONE:
-            if self._owes(model):
-                raise RuntimeError(f"The model's gradients were changed {_WHILE_OWED}. {TURN_OFF}")
+            if self._has_pending_grad(model):
+                raise RuntimeError(f"The model's gradients were changed {_WHILE_PENDING}. {TURN_OFF}")
             self.saw_use = True
         watch.stop()
         self._backwards[model] = private.backward_pass()
@@ -138,7 +141,7 @@ class Accumulation:
 
     def _after_backward(self, model: Hashable) -> None:
         self._backwards.pop(model, None)
-        if self._owes(model) or (self.only_watches and self.turn < self.turns - 1):
+        if self._has_pending_grad(model) or (self.only_watches and self.turn < self.turns - 1):
             self._watches[model].start()
 
     def _before_optimizer(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
@@ -146,31 +149,31 @@ class Accumulation:
         stepped = {id(p) for group in optimizer.param_groups for p in group["params"]}
         for key, cache in list(self.caches.items()):
             if not stepped.isdisjoint(map(id, self.parameters[key[0].model])):
-                if cache.owing:
+                if cache.pending:
                     raise RuntimeError(
                         "The optimizer was called before the last micro-batch's backward, while the gradient of a "
-                        f"shared prefix is still owed. Give whole_step the micro-batches of one step. {TURN_OFF}"
+                        f"shared prefix is still pending. Give whole_step the micro-batches of one step. {TURN_OFF}"
                     )
                 cache.turn = None
                 del self.caches[key]
 
     # The turns.
 
-    def overdue(self, calls: Callable[[Call], bool]) -> list[PrefixCache]:
-        """The caches of these calls that owe gradient which no later turn would pay."""
-        found = (cache for (call, _), cache in self.caches.items() if calls(call))
-        return [cache for cache in found if any(node.last <= self.turn for node in cache.owing)]
+    def overdue(self, only: PassKey | None = None) -> list[PrefixCache]:
+        """The caches with a pending gradient that no later turn would flush."""
+        found = (cache for (key, _), cache in self.caches.items() if only in (None, key))
+        return [cache for cache in found if any(node.last <= self.turn for node in cache.pending)]
 
     def advance(self) -> None:
         """Moves on to the next micro-batch, after a backward."""
         self._check_gradients()
-        for cache in self.overdue(lambda _: True):
+        for cache in self.overdue():
             if has_other_ranks():
                 raise RuntimeError(
                     "The last micro-batch with a shared prefix ran no backward through the model, and this rank "
                     f"cannot make up for it alone. {TURN_OFF}"
                 )
-            cache.settle()
+            cache.flush()
         for cache in self.caches.values():
             cache.turn = None
             cache.release([node for node in cache.held if node.last <= self.turn])
@@ -179,7 +182,7 @@ class Accumulation:
 
     def close(self) -> None:
         """Ends the step. Gradients that still lack a part raise from now on, unless they have been cleared."""
-        incomplete = [x for x in self._watches if self._owes(x) and self._change(x) is not Change.CLEARED]
+        incomplete = [x for x in self._watches if self._has_pending_grad(x) and self._change(x) is not Change.CLEARED]
         for watch in self._watches.values():
             watch.stop()
         for model in incomplete:
@@ -187,5 +190,8 @@ class Accumulation:
         if self._hook is not None:
             self._hook.remove()
         for cache in self.caches.values():
-            cache.turn, cache.tables, cache.held = None, {}, {}
-        self.caches, self.is_over = {}, True
+            cache.turn = None
+            cache.tables = {}
+            cache.held = {}
+        self.caches = {}
+        self.is_over = True

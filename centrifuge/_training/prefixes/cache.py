@@ -1,4 +1,4 @@
-"""What a model has computed of the shared prefixes, and the gradient that it owes them."""
+"""What a model has computed of the shared prefixes, and the gradient that is pending on them."""
 
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
@@ -7,6 +7,7 @@ import numpy
 import torch
 from torch import Tensor
 
+from centrifuge._training.layers.snapshot import ModelSnapshot
 from centrifuge._training.prefixes.plan import Node, Plan
 from centrifuge._training.prefixes.tokens import Array
 
@@ -15,35 +16,44 @@ class Table(NamedTuple):
     """One tensor's cached rows, [capacity, ...], and the sums of their gradients, in at least fp32."""
 
     values: Tensor
-    owed: Tensor | None
+    pending_grad: Tensor | None
+
+
+class ModelState(NamedTuple):
+    """What the cached rows were computed with."""
+
+    snapshot: ModelSnapshot
+    keywords: dict[str, Any]  # the call's plain arguments
+    weights: list[Any]  # a sample
 
 
 class _Read(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, _: Tensor, table: Table) -> Tensor:
-        ctx.owed = table.owed
+        ctx.pending_grad = table.pending_grad
         return table.values.data
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, ...]:
-        ctx.owed += gradient
+        ctx.pending_grad += gradient
         return None, None
 
 
 def read(table: Table, learns: bool) -> Tensor:
-    """The table's values. If it `learns`, their gradient is added to what is owed."""
-    return _Read.apply(table.values.new_empty(0).requires_grad_(learns and table.owed is not None), table)
+    """The table's values. If it `learns`, their gradient is added to the pending one."""
+    return _Read.apply(table.values.new_empty(0).requires_grad_(learns and table.pending_grad is not None), table)
 
 
-class AddOwedGradient(torch.autograd.Function):
+class AddPendingGrad(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, owed: Tensor, slots: Tensor) -> Tensor:
-        ctx.owed, ctx.slots = owed, slots  # not saved, as offloading would copy it
+    def forward(ctx: Any, x: Tensor, pending_grad: Tensor, slots: Tensor) -> Tensor:
+        ctx.pending_grad = pending_grad  # not saved, as offloading would copy it
+        ctx.slots = slots
         return x.view_as(x)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return (gradient + ctx.owed.index_select(0, ctx.slots)).to(gradient.dtype), None, None
+        return (gradient + ctx.pending_grad.index_select(0, ctx.slots)).to(gradient.dtype), None, None
 
 
 class Merge(NamedTuple):
@@ -52,11 +62,12 @@ class Merge(NamedTuple):
     values: Tensor
     slots: Tensor  # of each packed row, or 0 for one of the `rows`
     rows: Tensor
-    owed: Tensor | None
-    paid: Tensor  # for each of the rows, the slot whose gradient it pays, or 0
+    pending_grad: Tensor | None
+    flushed_slots: Tensor  # for each of the rows, the slot whose pending gradient it takes on, or 0
 
     def __call__(self, x: Tensor) -> Tensor:
-        x = x if self.owed is None else AddOwedGradient.apply(x, self.owed, self.paid)
+        if self.pending_grad is not None:
+            x = AddPendingGrad.apply(x, self.pending_grad, self.flushed_slots)
         return self.values.index_select(0, self.slots).to(x.dtype).index_put_((self.rows,), x)  # which saves no x
 
 
@@ -67,48 +78,54 @@ def joined(arrays: Iterable[Array]) -> Array:
 class PrefixCache:
     """The cached prefixes of one model in one state, such as the reference's, with or without gradient."""
 
+    state: ModelState  # set before the first rows are cached
+
     def __init__(self, plan: Plan, trains: bool, seed: int) -> None:
-        self.plan, self.trains, self.seed = plan, trains, seed
+        self.plan = plan
+        self.trains = trains
+        self.seed = seed  # of the prefixes' dropout
         self.tables: dict[Hashable, Table] = {}
-        self.held: dict[Node, Callable[[], None]] = {}  # what runs its micro-batch again, to pay for it out of turn
-        self.owing: set[Node] = set()
-        self.layers_with_dropout: set[int] = set()
+        self.held: dict[Node, Callable[[], None]] = {}  # what runs its micro-batch again, to flush it out of turn
+        self.pending: set[Node] = set()  # that have a pending gradient
         self.returns_tensors = True  # each layer, bare
         self.turn: int | None = None  # while one of its passes may run a backward
-        self.state: Any = None  # of the model
 
     def table(self, name: Hashable, like: Tensor, has_gradient: bool = True) -> Table:
         """The table of this name, for rows such as those of `like`."""
         if name not in self.tables:
-            values, wide = like.new_zeros(self.plan.capacity, *like.shape[1:]), torch.float32
-            owed = torch.zeros_like(values, dtype=torch.promote_types(like.dtype, wide)) if has_gradient else None
-            self.tables[name] = Table(values, owed if self.trains else None)
+            values = like.new_zeros(self.plan.capacity, *like.shape[1:])
+            pending_grad = None
+            if has_gradient and self.trains:
+                pending_grad = torch.zeros_like(values, dtype=torch.promote_types(like.dtype, torch.float32))
+            self.tables[name] = Table(values, pending_grad)
         return self.tables[name]
 
-    def clear_owed(self, nodes: list[Node]) -> None:
-        """Clears the gradient that is owed to these nodes, once a backward has carried it."""
+    def clear_pending_grad(self, nodes: list[Node]) -> None:
+        """Clears the pending gradient of these nodes, once a backward has carried it."""
+        if not nodes:
+            return
         slots = torch.from_numpy(joined(node.slots for node in nodes))
-        on_device = {x.values.device: slots for x in self.tables.values()}
-        on_device = {device: x.to(device) for device, x in on_device.items()}
-        for owed in (x.owed for x in self.tables.values() if nodes and x.owed is not None):
-            owed.index_fill_(0, on_device[owed.device], 0)
+        gradients = [table.pending_grad for table in self.tables.values() if table.pending_grad is not None]
+        on_device = {device: slots.to(device) for device in {x.device for x in gradients}}
+        for gradient in gradients:
+            gradient.index_fill_(0, on_device[gradient.device], 0)
 
     def drop_values(self, names: Iterable[Hashable]) -> None:
         """Frees the values of these tables, once no pass will read them. They read as zeros."""
         for name in names:
-            values, owed = self.tables[name]
-            self.tables[name] = Table(values.new_zeros(()).expand_as(values), owed)
+            values, pending_grad = self.tables[name]
+            self.tables[name] = Table(values.new_zeros(()).expand_as(values), pending_grad)
 
     def release(self, nodes: list[Node]) -> None:
         for node in nodes:
             del self.held[node]
         if self.held:
-            self.clear_owed(nodes)
+            self.clear_pending_grad(nodes)
         else:
             self.tables = {}
 
-    def settle(self) -> None:
-        """Pays all that is owed by passes of their own, and empties the cache."""
-        while self.owing:
-            self.held[next(iter(self.owing))]()
+    def flush(self) -> None:
+        """Flushes all pending gradient by passes of their own, and empties the cache."""
+        while self.pending:
+            self.held[next(iter(self.pending))]()
         self.release(list(self.held))

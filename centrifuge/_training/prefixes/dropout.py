@@ -1,6 +1,5 @@
 """A prefix is computed twice, and must draw the same dropout both times."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,31 +8,46 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from centrifuge._runtime import private
+from centrifuge._training.layers.unit import Code
 from centrifuge._training.packing.rows import Subset
 from centrifuge._training.prefixes.plan import Node
 from centrifuge._training.prefixes.split import CannotShare, Split
 
 
+def _saving() -> tuple[bool, object]:
+    """A checkpoint changes one of these: whether there is a graph, or the hook that saves for it."""
+    return torch.is_grad_enabled(), private.saving_hook()
+
+
 class SeededDropout(TorchFunctionMode):
     """Dropout for a layer on a `subset`. The rows of each of the `nodes` draw from a generator of their own."""
 
-    def __init__(self, split: Split, subset: Subset, nodes: list[Node], layer: int) -> None:
+    def __init__(self, split: Split, subset: Subset, nodes: list[Node], layer: int, sees_checkpoints: bool) -> None:
         super().__init__()
-        self.split, self.subset, self.nodes, self.layer, self.calls = split, subset, nodes, layer, 0
+        self.split = split
+        self.subset = subset
+        self.nodes = nodes
+        self.layer = layer
+        self._sees_checkpoints = sees_checkpoints  # and refuses one that starts inside its `run`
+        self._saving = _saving()
+        self._calls = 0
 
-    def run(self, code: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        self.calls = 0
+    def run(self, code: Code, /, *args: Any, **kwargs: Any) -> Any:
+        self._calls = 0
+        self._saving = _saving()
         with self:
             return code(*args, **kwargs)
 
     def _noise(self, x: Tensor, p: float) -> Tensor:
-        if private.is_checkpointed_since(SeededDropout.run):
+        if self._sees_checkpoints and _saving() != self._saving:
             raise CannotShare("a checkpoint inside a layer would draw its dropout anew")
-        self.calls += 1
-        noise, among = torch.ones_like(x), self.subset.rows.to(x.device)
-        noise = noise if self.subset is self.split.new else F.dropout(noise, p)
+        self._calls += 1
+        noise = torch.ones_like(x)
+        if self.subset is not self.split.new:  # it has rows of no prefix too
+            noise = F.dropout(noise, p)
+        among = self.subset.rows.to(x.device)
         for node in self.nodes:
-            seed = hash((self.split.cache.seed, node.number, self.layer, self.calls))
+            seed = hash((self.split.cache.seed, node.number, self.layer, self._calls))
             generator = torch.Generator(x.device).manual_seed(seed)
             kept = torch.rand(node.length, *x.shape[2:], generator=generator, device=x.device) >= p
             rows = torch.searchsorted(among, torch.from_numpy(self.split.rows[node]).to(x.device))
@@ -48,6 +62,6 @@ class SeededDropout(TorchFunctionMode):
         if not (trains and 0 < p < 1):
             return func(*args, **kwargs)
         noise = self._noise(x, p)
-        if func is torch.native_dropout:  # which the replay calls on a GPU
+        if func is torch.native_dropout:  # which returns its mask too
             return x * noise, noise != 0
         return x.mul_(noise) if kwargs["inplace"] else x * noise

@@ -1,35 +1,16 @@
-"""Finds groups of sequences with like prefixes, and deals micro-batches out to ranks by their distinct rows.
+"""Finds groups of sequences with like prefixes, and deals micro-batches out to ranks by their distinct rows."""
 
-It goes by digests of whole blocks of tokens. Two blocks with one digest would cost time, and change no result.
-"""
-
-import itertools
 from collections import Counter, deque
 from collections.abc import Iterable, Sequence, Set
 from typing import NamedTuple
 
 import numpy
 
-from centrifuge._training.packing.copies import LEAST_RUN as BLOCK
+from centrifuge._training.prefixes.finder import BLOCK, common_length, key_by_block, key_by_token, sort_by_prefix
 from centrifuge._training.prefixes.tokens import Array, Tokens
 
-_FACTORS = numpy.random.default_rng(0).integers(2**63, size=BLOCK, dtype=numpy.uint64) * 2 + 1
-_BYTES = 8  # of a digest
 _SWAPS = 4  # at most, for each rank
 _PARTNERS = 8  # the least loaded ranks, with which the most loaded one tries to swap
-
-
-def digests(words: Array) -> bytes:
-    """One for each whole block, of all words up to its end."""
-    blocks = words[: len(words) // BLOCK * BLOCK].astype(numpy.uint64).reshape(-1, BLOCK).dot(_FACTORS)
-    return ((blocks >> 29) ^ blocks).cumsum().tobytes()
-
-
-def agreement(a: bytes, b: bytes) -> int:
-    """How many blocks two sequences start with in common."""
-    length = min(len(a), len(b))
-    unlike = int.from_bytes(a[:length]) ^ int.from_bytes(b[:length])
-    return (8 * length - unlike.bit_length()) // (8 * _BYTES)
 
 
 def groups(keys: Sequence[bytes], size: int, common: int) -> list[list[int]]:
@@ -37,9 +18,11 @@ def groups(keys: Sequence[bytes], size: int, common: int) -> list[list[int]]:
 
     The first `common` blocks do not count, as any neighbour would share them.
     """
-    order = sorted(range(len(keys)), key=keys.__getitem__)
-    losses = [0, *(max(agreement(keys[a], keys[b]) - common, 0) for a, b in itertools.pairwise(order)), 0]
-    totals, before, best = [0], [0], deque([0])  # of the best cuts up to each place; and the candidates within reach
+    order, with_next = sort_by_prefix(keys)
+    losses = [0, *(max(length - common, 0) for length in with_next), 0]  # by a cut at each place
+    totals = [0]  # lost by the best cuts up to each place
+    before = [0]  # the cut before, among those
+    best = deque([0])  # the candidates for that, within reach
     for place in range(1, len(keys) + 1):
         if best[0] < place - size:
             best.popleft()
@@ -65,7 +48,7 @@ class Summary(NamedTuple):
     @classmethod
     def of(cls, tokens: Tokens) -> "Summary":
         documents = tokens.words()
-        keys = list(map(digests, documents))
+        keys = list(map(key_by_block, documents))
         blocks = frozenset(numpy.frombuffer(b"".join(keys), numpy.uint64).tolist())
         return cls(min(keys, default=b""), blocks, sum(len(x) % BLOCK for x in documents))
 
@@ -132,7 +115,7 @@ def deal(batches: Sequence[Summary], ranks: int) -> list[list[int]]:
     Single swaps then relieve the most loaded rank.
     """
     size, keys, hands = len(batches) // ranks, [x.key for x in batches], [_RankLoad(batches) for _ in range(ranks)]
-    found = groups(keys, size, agreement(min(keys), max(keys)))
+    found = groups(keys, size, common_length(min(keys), max(keys)))
     costs = [distinct_rows(batches[i] for i in group) for group in found]
     rows, count = sum(costs), len(batches)
     for cost, group in sorted(zip(costs, found, strict=True), key=lambda each: -each[0]):
@@ -153,8 +136,8 @@ def deal(batches: Sequence[Summary], ranks: int) -> list[list[int]]:
 def depth_first(batches: Sequence[dict[str, Tokens]]) -> list[int]:
     """An order of micro-batches in which those with one prefix follow each other."""
 
-    def key(i: int) -> bytes:
-        tokens = next(iter(batches[i].values()), None)
-        return b"" if tokens is None else min((x.tobytes() for x in tokens.words()), default=b"")
+    def first_key(batch: dict[str, Tokens]) -> bytes:
+        tokens = next(iter(batch.values()), None)
+        return b"" if tokens is None else min(map(key_by_token, tokens.words()), default=b"")
 
-    return sorted(range(len(batches)), key=key)
+    return sort_by_prefix([*map(first_key, batches)]).order

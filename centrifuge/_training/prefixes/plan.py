@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy
 
 from centrifuge._training.packing.copies import LEAST_RUN
+from centrifuge._training.prefixes.finder import key_by_token, sort_by_prefix
 from centrifuge._training.prefixes.tokens import Array, Tokens
 
 LEAST_GAIN = 0.05  # of a step's rows. Below this, the cache costs about what it saves
@@ -34,12 +35,6 @@ class _Document(NamedTuple):
     places: Array
 
 
-def _agreement(a: Array, b: Array) -> int:
-    length = min(len(a), len(b))
-    unlike = numpy.flatnonzero(a[:length] != b[:length])
-    return int(unlike[0]) if len(unlike) else length
-
-
 def _documents(batches: Sequence[Tokens | None]) -> Iterator[_Document]:
     for turn, tokens in enumerate(batches):
         if tokens is not None:
@@ -48,9 +43,13 @@ def _documents(batches: Sequence[Tokens | None]) -> Iterator[_Document]:
 
 def _nodes(documents: list[_Document], turns: int) -> Iterator[Node]:
     """Parents first. Between two turns, the cache holds no more rows than the longest document has."""
-    documents = sorted(documents, key=lambda x: x.words.tobytes())
-    shared = numpy.array([_agreement(a.words, b.words) for a, b in itertools.pairwise(documents)], dtype=int)
-    room, numbers = numpy.full(turns, max(len(x.words) for x in documents)), itertools.count()
+    if not documents:
+        return
+    order, common = sort_by_prefix([key_by_token(each.words) for each in documents])
+    documents = [documents[i] for i in order]
+    shared = numpy.array(common, dtype=int)
+    room = numpy.full(turns, max(len(x.words) for x in documents))
+    numbers = itertools.count()
 
     def branches(start: int, stop: int, least: int) -> list[tuple[int, int]]:
         forks = start + 1 + numpy.flatnonzero(shared[start : stop - 1] < least)
@@ -59,7 +58,8 @@ def _nodes(documents: list[_Document], turns: int) -> Iterator[Node]:
     pending = [(*branch, 0) for branch in branches(0, len(documents), LEAST_RUN)]
     while pending:
         start, stop, above = pending.pop()
-        depth, places = int(shared[start : stop - 1].min()), defaultdict(list)
+        depth = int(shared[start : stop - 1].min())
+        places = defaultdict(list)
         for each in documents[start:stop]:
             places[each.turn].append(each.places[above:depth])
         alive = room[min(places) : max(places)]
@@ -73,19 +73,28 @@ class Plan:
     """Slot 0 of the cache is no row's, and stays zero."""
 
     def __init__(self, batches: Sequence[Tokens | None]) -> None:
-        self.batches, self.capacity, documents = batches, 1, list(_documents(batches))
+        self.batches = batches
+        documents = list(_documents(batches))
         self.nodes: list[list[Node]] = [[] for _ in batches]  # of each turn
         saved = 0
-        for node in _nodes(documents, len(batches)) if documents else ():
+        for node in _nodes(documents, len(batches)):
             saved += node.length * (len(node.places) - 1)
             for turn in node.places:
                 self.nodes[turn].append(node)
         self.pays = saved > 0 and saved >= LEAST_GAIN * sum(len(x.words) for x in documents)
         self.saved = saved if self.pays else 0  # rows
+        self.capacity = self._assign_slots()
+
+    def _assign_slots(self) -> int:
+        """A node has its slots from its first turn to its last. Returns how many slots that takes."""
+        capacity = 1
         free = numpy.arange(0)
         for turn, nodes in enumerate(self.nodes):
-            for node in (node for node in nodes if turn == min(node.places)):
-                missing = max(node.length - len(free), 0)
-                free, self.capacity = numpy.append(free, self.capacity + numpy.arange(missing)), self.capacity + missing
-                node.slots, free = free[: node.length], free[node.length :]
+            for node in nodes:
+                if turn == min(node.places):
+                    missing = max(node.length - len(free), 0)
+                    free = numpy.append(free, capacity + numpy.arange(missing))
+                    capacity += missing
+                    node.slots, free = numpy.split(free, [node.length])
             free = numpy.concatenate([free, *(node.slots for node in nodes if node.last == turn)])
+        return capacity

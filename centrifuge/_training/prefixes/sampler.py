@@ -9,7 +9,8 @@ import torch
 from torch.utils.data import IterableDataset, Sampler
 
 from centrifuge._runtime.private import loaded
-from centrifuge._training.prefixes.grouping import BLOCK, agreement, digests, groups
+from centrifuge._training.prefixes.finder import BLOCK, common_length, distinct_length, key_by_block
+from centrifuge._training.prefixes.grouping import groups
 from centrifuge._training.prefixes.tokens import Array
 
 _COLUMNS = "input_ids", "prompt_ids"
@@ -50,7 +51,7 @@ def _sequences(data: Any) -> Iterable[Array]:
 
 def _grouped(keys: Sequence[bytes], size: int) -> list[list[int]]:
     pairs = numpy.random.default_rng(0).integers(len(keys), size=(_PAIRS, 2)).tolist() if keys else []
-    shared = sorted(agreement(keys[a], keys[b]) for a, b in pairs if a != b)
+    shared = sorted(common_length(keys[a], keys[b]) for a, b in pairs if a != b)
     return groups(keys, size, shared[len(shared) // 2] if shared else 0)
 
 
@@ -68,7 +69,7 @@ class PrefixSampler(Sampler[int]):
     def __init__(self, data: Any, group_size: int, seed: int = 0) -> None:
         if type(group_size) is not int or group_size < 1:
             raise ValueError(f"group_size must be a whole number from 1 up; got {group_size!r}")
-        self._groups = _grouped(list(map(digests, _sequences(data))), group_size)
+        self._groups = _grouped(list(map(key_by_block, _sequences(data))), group_size)
         self.seed, self.epoch, self._count = seed, 0, len(data)
 
     def set_epoch(self, epoch: int) -> None:
@@ -91,14 +92,14 @@ def saving(data: Any, size: int) -> float:
         room, stop = _MOST_TOKENS // _SLICES, start + min(stride, _MOST_SAMPLES // _SLICES)
         parts = (_from_arrow(column[i : min(i + 64, stop)][name]) for i in range(start, stop, 64))
         for tokens in itertools.chain.from_iterable(parts):
-            keys.append(digests(tokens))
+            keys.append(key_by_block(tokens))
             rest, room = rest + len(tokens) % BLOCK, room - len(tokens)
             if room < 0:
                 break
 
     def distinct_rows(order: list[int]) -> int:
-        steps = (b"".join(keys[i] for i in order[start : start + size]) for start in range(0, len(order), size))
-        return rest + BLOCK * sum(len(set(numpy.frombuffer(step, numpy.uint64).tolist())) for step in steps)
+        steps = ([keys[i] for i in order[start : start + size]] for start in range(0, len(order), size))
+        return rest + BLOCK * sum(map(distinct_length, steps))
 
     generator, found = numpy.random.default_rng(0), _grouped(keys, size)
     grouped = [i for group in generator.permutation(len(found)) for i in found[group]]

@@ -11,7 +11,7 @@ from centrifuge._runtime import private
 from centrifuge._runtime.sharding import has_other_ranks
 from centrifuge._runtime.swapping import all_swapped
 from centrifuge._training.model.state import Patch
-from centrifuge._training.trainers import joining
+from centrifuge._training.trainers import joining, on_policy
 from centrifuge._training.trainers.verifying import WrongGradient
 
 
@@ -44,7 +44,8 @@ class GivingWay:
     def _train(self, *args: Any, **kwargs: Any) -> Any:
         if self._step != self._trainer.state.global_step or not self._calls:
             self._step, self._calls = self._trainer.state.global_step, []
-            self._generation = private.generation_state(self._trainer)
+            if on_policy.trains_on_generations(self._trainer):
+                self._generation = private.generation_state(self._trainer)
         self._calls.append(call := _Call(args, kwargs))
         try:
             call.loss = self._patched(*args, **kwargs)

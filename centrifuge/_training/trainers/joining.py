@@ -14,25 +14,26 @@ from transformers import TrainerCallback
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from centrifuge._hf.wrapper import TRAINING, patch_of
-from centrifuge._runtime import private
-from centrifuge._runtime.imports import import_after
+from centrifuge._runtime import active_trainer, private
 from centrifuge._runtime.swapping import all_swapped
-from centrifuge._training.filtering.choice import Batch
 from centrifuge._training.filtering.graph import steps_behind
-from centrifuge._training.filtering.loss import thin_at_logits
-from centrifuge._training.model import stacks
+from centrifuge._training.filtering.step import FilteredStep
+from centrifuge._training.layers import parallelism
 from centrifuge._training.model.choosing import new_patch
 from centrifuge._training.model.state import Patch
 from centrifuge._training.settings import Settings
+from centrifuge._training.step import Batch
 from centrifuge._training.trainers import record, sampling
 from centrifuge._training.trainers.steps import Steps
 
 
 class _Joined(TrainerCallback):
-    """Logs where this process's rows went, records the run's settings, and undoes what `join` did to the trainer."""
+    """Logs where this process's rows went, records the run's settings, and undoes what `joined` did to the trainer."""
 
     def __init__(self, patch: Patch) -> None:
-        self.patch, self.history, self.undo = patch, patch.history, list[Callable[[], object]]()
+        self.patch = patch
+        self.history = patch.history
+        self.undo: list[Callable[[], object]] = []
         self.logged = self.start = copy.copy(patch.history)
         self.steps: Steps | None = None  # while it trains
         self.was_exact = True  # up to the checkpoint that it resumed from
@@ -76,8 +77,9 @@ def _checkpoint(args: Any, state: Any) -> Path:
 def _was_exact(trainer: Any) -> bool:
     if not trainer.state.global_step:
         return True
-    given = private.resumed_from()
-    earlier = record.read(_checkpoint(trainer.args, trainer.state) if given is None else Path(given))
+    active = active_trainer.current()
+    given = None if active is None else active.resumed_from
+    earlier = record.read(Path(given) if isinstance(given, str | Path) else _checkpoint(trainer.args, trainer.state))
     return earlier is None or earlier["exact"]
 
 
@@ -87,25 +89,32 @@ def _compact_reference(trainer: Any, joined: _Joined, settings: Settings) -> Non
     if isinstance(reference, nn.Module) and patch_of(reference, TRAINING) is None:
         options = {"backend": settings.backend, "whole_step": settings.whole_step}
         try:
-            stacks.check_parameters(reference, filters=False)
+            parallelism.check_parameters(reference, filters=False)
             state = new_patch(reference, Settings.of(0, None, None, **options), None)
-            state.join, state.history.warnings = join, joined.history.warnings
+            state.join_trainer = join_trainer
+            state.history.warnings = joined.history.warnings
             joined.undo.append(state.remove)
         except (NotImplementedError, TypeError) as error:
             joined.history.warn_once(f"Centrifuge computes every row of the reference model: {error}")
 
 
-def _thinning(loss: Callable[..., Tensor], is_causal: bool) -> Callable[..., Tensor]:
+def _thin(output: Any, labels: Any, is_causal: bool) -> None:
+    logits = output.get("logits") if isinstance(output, dict) else output[0]
+    if isinstance(logits, Tensor) and isinstance(labels, Tensor) and logits.requires_grad and logits.dim() == 3:
+        targets = F.pad(labels[:, 1:], (0, 1), value=-100) if is_causal else labels
+        for step in steps_behind(logits):
+            step.thin_at_logits(logits, targets)
+
+
+def _thinning(loss: Callable[..., Tensor], model: nn.Module) -> Callable[..., Tensor]:
     if getattr(loss, "__module__", None) == __name__:  # by an earlier patch, outside a run
         return loss
 
     @functools.wraps(loss, assigned=(), updated=())
     def thinned(output: Any, labels: Any, *args: Any, **kwargs: Any) -> Tensor:
-        logits = output.get("logits") if isinstance(output, dict) else output[0]
-        if isinstance(logits, Tensor) and isinstance(labels, Tensor) and logits.requires_grad and logits.dim() == 3:
-            for step in steps_behind(logits):
-                targets = F.pad(labels[:, 1:], (0, 1), value=-100) if is_causal else labels
-                thin_at_logits(step, logits, targets)
+        patch = patch_of(model, TRAINING)
+        if patch is not None and isinstance(patch.latest.newest(), FilteredStep):
+            _thin(output, labels, is_causal=patch.model.can_generate())
         return loss(output, labels, *args, **kwargs)
 
     return thinned
@@ -117,8 +126,7 @@ def _thin_own_loss(trainer: Any) -> ExitStack:
     With either, it keeps the labels from the model, and looks them up after the forward pass.
     """
     losses = {name: getattr(trainer, name, None) for name in ("label_smoother", "compute_loss_func")}
-    is_causal = patch_of(trainer.model, TRAINING).model.can_generate()
-    return all_swapped((vars(trainer), name, _thinning(loss, is_causal)) for name, loss in losses.items() if loss)
+    return all_swapped((vars(trainer), name, _thinning(loss, trainer.model)) for name, loss in losses.items() if loss)
 
 
 def _callback_of(trainer: Any, patch: Patch) -> _Joined | None:
@@ -132,8 +140,9 @@ def joined(trainer: Any, patch: Patch) -> _Joined:
         handler = trainer.callback_handler
         handler.callbacks = [callback, *handler.callbacks]  # before those that report the logs
     if callback.steps is None:
-        stacks.check_trainer(trainer)
-        callback.was_exact, callback.start = _was_exact(trainer), copy.copy(patch.history)
+        parallelism.check_trainer(trainer)
+        callback.was_exact = _was_exact(trainer)
+        callback.start = copy.copy(patch.history)
         callback.steps = Steps(trainer)
         callback.undo.append(callback.steps.remove)
         callback.undo.append(_thin_own_loss(trainer).close)
@@ -160,8 +169,14 @@ def leave(trainer: Any, patch: Patch, has_trained: bool) -> None:
     patch.remove()
 
 
-def join(trainer: Any, patch: Patch, batch: Batch) -> tuple[int, int]:
-    """Joins the trainer before each training pass. Returns the optimizer steps done, and the run's number of them."""
+def join_trainer(patch: Patch, batch: Batch) -> tuple[int, int] | None:
+    """Before each training pass, joins the trainer that runs it. Returns the optimizer steps done, and all of them."""
+    active = active_trainer.current()
+    if active is None or not isinstance(active.trainer.model, nn.Module):
+        return None
+    trainer = active.trainer
+    if not any(module is patch.model for module in private.modules_of(trainer.model)):
+        return None
     joined_to(trainer, patch)
     if batch.keep is None and "keep" in (getattr(trainer.train_dataset, "column_names", None) or ()):
         patch.history.warn_once(
@@ -169,7 +184,3 @@ def join(trainer: Any, patch: Patch, batch: Batch) -> tuple[int, int]:
             "remove_unused_columns=False, with a collator that passes it on."
         )
     return trainer.state.global_step, trainer.state.max_steps
-
-
-import_after("peft", "centrifuge._training.model.older_peft")
-import_after("transformers.trainer", "centrifuge._training.trainers.fetching")

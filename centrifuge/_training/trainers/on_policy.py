@@ -12,15 +12,21 @@ from torch import Tensor
 from centrifuge._runtime import private
 from centrifuge._runtime.private import modules_of
 from centrifuge._training import provenance
-from centrifuge._training.model.noise import noise_settings
-from centrifuge._training.model.order import rotary_limits
+from centrifuge._training.layers.noise import noise_settings
+from centrifuge._training.prefixes.rotary import rotary_limits
+
+
+def trains_on_generations(trainer: Any) -> bool:
+    """Whether it is TRL's GRPO or RLOO trainer, or a subclass. Their private names are then taken for granted."""
+    homes = "trl.trainer.grpo_trainer", "trl.trainer.rloo_trainer"
+    return any(kind.__module__ in homes for kind in type(trainer).__mro__)
 
 
 class OldPolicy:
     """It acts only where the stock model's two passes would give the same values."""
 
     def __init__(self, trainer: Any, config: Any) -> None:
-        scoring = getattr(trainer, private.TRL_GENERATE, None)
+        scoring = getattr(trainer, private.TRL_GENERATE) if trains_on_generations(trainer) else None
         self.trainer = trainer
         is_trls = all(home.startswith("trl.") for home in provenance.homes(scoring))
         self._is_possible = is_trls and not any(rotary_limits(config))  # the two passes are padded to other lengths

@@ -5,13 +5,13 @@ import os
 from pathlib import Path
 from typing import Any
 
-import centrifuge
 from centrifuge._training.history import FP8
-from centrifuge._training.model.noise import noise_settings
+from centrifuge._training.layers.noise import noise_settings
 from centrifuge._training.model.state import Patch
 from centrifuge._training.packing.copies import LEAST_RUN
-from centrifuge._training.packing.trials import has_fp8_classes
+from centrifuge._training.probe.conditions import has_fp8_classes
 from centrifuge._training.settings import DropSchedule, Settings
+from centrifuge._version import __version__
 
 NAME, FORMAT, VERSION = "centrifuge.json", "centrifuge-run", 1
 _SKIPPED = {
@@ -52,7 +52,7 @@ def write(folder: Path, settings: Settings, is_exact: bool) -> None:
     described = {"drop": list(drop.shares) if isinstance(drop, DropSchedule) else drop} | chosen
     described |= {name: getattr(settings, name) for name in ("fused_head", "compact", "whole_step", "backend")}
     described |= {"check_recomputation": True} if settings.check_recomputation else {}
-    record = {"format": FORMAT, "version": VERSION, "centrifuge": centrifuge.__version__, "exact": is_exact}
+    record = {"format": FORMAT, "version": VERSION, "centrifuge": __version__, "exact": is_exact}
     partial = folder / f".{NAME}.{os.getpid()}"
     try:
         partial.write_text(json.dumps(record | {"settings": described}, indent=1) + "\n", encoding="utf-8")
@@ -87,7 +87,7 @@ def summary(patch: Patch, since: tuple[int, ...], was_exact: bool, ranks: int) -
     obstacles = [
         message.removesuffix(" The result is right, but takes longer.")
         for topic, message in history.warnings.items()
-        if topic != FP8
+        if topic != FP8.topic
     ]
     if not (obstacles or shares["shared"] or shares["cached"]):
         obstacles = [f"Too few samples of a step start with the same {LEAST_RUN} tokens, so none were shared."]

@@ -20,7 +20,7 @@ _ADDS_UP = {
     *("transformers.trainer", "transformers.trainer_seq2seq", "transformers.trainer_pt_utils"),
     *("trl.extras.profiling", "contextlib", "builtins"),
     *(f"trl.trainer.{name}_trainer" for name in ("base", "sft", "dpo", "kto", "grpo", "rloo", "reward")),
-    "centrifuge._training.trainers.fetching",
+    "centrifuge._training.trainers.wrapping",
 }
 # Their trainers and callbacks leave the gradients alone until the step's last backward.
 _LEAVES_GRADIENTS = (

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from centrifuge._runtime import private
 from centrifuge._runtime.inputs import without_autocast
 from centrifuge._runtime.sharding import has_other_ranks, is_sharded, local
-from centrifuge._training.model import stacks
+from centrifuge._training.layers import parallelism
 from centrifuge._training.prefixes import gradients
 
 Sketch = dict[str, Tensor]  # for each kind of parameter
@@ -124,7 +124,7 @@ def sketching(model: nn.Module) -> Iterator[Sketch]:
     """
     sketch: Sketch = {}
     parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
-    is_hidden = gradients.is_under_deepspeed() or stacks.shards(model)
+    is_hidden = gradients.is_under_deepspeed() or parallelism.is_sharded_model(model)
     with ExitStack() as stack:
         for p in parameters.values():
             if not gradients.is_under_deepspeed():

@@ -12,10 +12,11 @@ from typing import Any
 import torch
 
 from centrifuge._hf.wrapper import TRAINING, patch_of
-from centrifuge._runtime import private
+from centrifuge._runtime import active_trainer, private
 from centrifuge._runtime.swapping import all_swapped, swapped
-from centrifuge._training.model import sharing
-from centrifuge._training.prefixes import ranks
+from centrifuge._training.history import PREFIX_AGAIN
+from centrifuge._training.model import order
+from centrifuge._training.prefixes import planning, ranks
 from centrifuge._training.prefixes.accumulation import Accumulation
 from centrifuge._training.prefixes.plan import LEAST_GAIN
 from centrifuge._training.trainers import groups, on_policy, safety, verifying
@@ -35,8 +36,10 @@ class Steps:
     """Wraps the trainer's methods until `remove`. GRPO and RLOO have no micro-batches before they generate."""
 
     def __init__(self, trainer: Any) -> None:
-        self.trainer, self.generates = trainer, private.has_generations(trainer)
-        self._patch, self._code = patch_of(trainer.model, TRAINING), safety.read_code(trainer)
+        self.trainer = trainer
+        self.generates = on_policy.trains_on_generations(trainer)
+        self._patch = patch_of(trainer.model, TRAINING)
+        self._code = safety.read_code(trainer)
         self._watched: _Watched | None = None
         self._accumulation: Accumulation | None = None
         self._fetched: list[Any] = []  # this step's micro-batches as the loader gave them, until its first turn
@@ -98,15 +101,15 @@ class Steps:
             return batches
         if trainer.args.world_size > 1 and trainer.get_tp_size() == 1:
             batches = ranks.balanced(batches, trainer.args.device, may_move=not obstacles.exchanging)
-        return batches if obstacles.reordering else sharing.in_order(batches)
+        return batches if obstacles.reordering else planning.in_order(batches)
 
     def _why_kept_in_place(self, batches: list[Any], obstacles: Obstacles) -> str | None:
         """The obstacle to a move that would have paid."""
         reason = obstacles.regrouping if self.generates else obstacles.reordering
         if not reason or not self._patch.settings.caches_prefixes or _IN_PLACE in self._patch.history.warnings:
             return None
-        best = sharing.in_order(self._regrouped(batches))
-        return reason if sharing.rows_to_compute(best) < (1 - LEAST_GAIN) * sharing.rows_to_compute(batches) else None
+        best = planning.in_order(self._regrouped(batches))
+        return reason if planning.rows_to_compute(best) < (1 - LEAST_GAIN) * planning.rows_to_compute(batches) else None
 
     @property
     def _must_watch(self) -> bool:
@@ -118,7 +121,7 @@ class Steps:
         obstacle = obstacles.holding
         if self._watched is not None and self._watched.used_them:
             obstacle = obstacle or f"{self._code.may_touch_gradients} uses the gradient or the weights in mid-step"
-        accumulation = sharing.plan(batches, patches, obstacle)
+        accumulation = planning.plan(batches, [patch.sharing for patch in patches], obstacle)
         if self._must_watch and accumulation.holds_gradient:
             accumulation.holds_gradient, accumulation.only_watches = False, True
         return accumulation
@@ -151,7 +154,7 @@ class Steps:
                 "Centrifuge shared nothing across the micro-batches of one step, to see whether "
                 f"{self._code.may_touch_gradients} uses the gradient or the weights in mid-step."
             )
-        elif self._kept_in_place and not (history.has_warned_of(sharing.AGAIN) or self._patch.is_refused):
+        elif self._kept_in_place and not (history.has_warned_of(PREFIX_AGAIN) or order.is_left_to_stock(self._patch)):
             history.warn_of_work(_IN_PLACE, self._kept_in_place, _IN_PLACE)
         self._accumulation = None
 
@@ -163,7 +166,7 @@ class Steps:
         for turn, batch in enumerate(batches):
             if turn:
                 trainer.callback_handler.on_substep_end(trainer.args, trainer.state, trainer.control)
-            with nullcontext() if accumulation is None else sharing.turn(accumulation):
+            with nullcontext() if accumulation is None else planning.turn(accumulation):
                 self._train_on(copy.copy(batch))
         self._learn_from(accumulation)
 
@@ -192,11 +195,15 @@ class Steps:
         if not self._queue:
             self._turn.callback(self._end_step)
         if self._accumulation is not None:
-            self._turn.enter_context(sharing.turn(self._accumulation))
+            self._turn.enter_context(planning.turn(self._accumulation))
         return planned if self._has_moved else inputs
 
     def _train(self, stock: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        self._train_on = lambda batch: stock(model, batch, *args, **kwargs)
+        def train_on(batch: Any) -> Any:
+            with active_trainer.running(self.trainer):  # a subclass may call neither of the methods that note it
+                return stock(model, batch, *args, **kwargs)
+
+        self._train_on = train_on
         if self._fetched:
             given, self._fetched = self._fetched, []
             self._begin_step(given)
@@ -233,7 +240,7 @@ class Steps:
             return stock(*args, **kwargs)
         parts = zip(*(given[name].split(given["batch_size"]) for name in ("input_ids", "attention_mask")), strict=True)
         batches = [{"input_ids": ids, "attention_mask": mask} for ids, mask in parts]
-        accumulation = sharing.plan(batches, patches, trains=False)
+        accumulation = planning.plan(batches, [patch.sharing for patch in patches], trains=False)
         accumulation.advances_itself = True
         with swapped(vars(patches[0].sharing), "accumulation", accumulation if accumulation.plans else None):
             try:

@@ -4,25 +4,23 @@ What rounding explains is measured too: the stock step runs once more, with the 
 """
 
 import math
-import random
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
-import numpy
 import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from centrifuge._hf.wrapper import Hook
+from centrifuge._runtime.generators import RandomState
 from centrifuge._runtime.sharding import has_other_ranks
-from centrifuge._runtime.snapshot import Snapshot
 from centrifuge._runtime.swapping import all_swapped, swapped
-from centrifuge._training.model.noise import noise_settings
+from centrifuge._training.dry_run import dry_run
+from centrifuge._training.layers.noise import noise_settings
 from centrifuge._training.packing.arguments import mapped, tensors_in
-from centrifuge._training.packing.trials import random_state
 from centrifuge._training.trainers.limits import Comparison, Difference
 from centrifuge._training.trainers.sketches import Sketch, sketching, summed_over_ranks
 
@@ -81,17 +79,9 @@ def _without_trace(trainer: Any, patches: list[Any]) -> Iterator[None]:
     """Leaves the run's state as it was. Noise is off, as a packed pass draws other numbers than the stock one."""
     modules = [module for patch in patches for module in patch.model.modules()]
     with ExitStack() as stack:
-        stack.enter_context(torch.random.fork_rng({p.device for p in trainer.model.parameters() if p.is_cuda}))
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(numpy.random.set_state, numpy.random.get_state())
-        stack.enter_context(Snapshot([*_stateful(trainer), *modules]))
+        stack.enter_context(dry_run(patches, _stateful(trainer)))
         stack.enter_context(all_swapped((*setting, 0.0) for setting in noise_settings(modules)))
         stack.enter_context(_idle_optimizers())
-        for patch in patches:
-            for owner in (patch.history, patch.settings.drop):  # the warnings stay, so that each comes once
-                stack.enter_context(
-                    all_swapped((vars(owner), *x) for x in dict(getattr(owner, "__dict__", {})).items())
-                )
         accelerator = trainer.accelerator  # DeepSpeed would step in the backward
         stack.callback(setattr, accelerator, "sync_gradients", accelerator.sync_gradients)
         accelerator.sync_gradients = False
@@ -133,10 +123,11 @@ def _run(trainer: Any, patches: list[Any], step: Callable[[], None]) -> _Result:
 
     with _without_trace(trainer, patches), swapped(vars(history), "has_filtered", False):
         with sketching(trainer.model) as sketch:
-            before, start = random_state(device), now()
+            random_state = RandomState.of(device)
+            start = now()
             step()
             seconds = now() - start
-        has_drawn = _on_any_rank(not all(map(torch.equal, before, random_state(device))), device)
+        has_drawn = _on_any_rank(random_state.has_moved(), device)
         return _Result(summed_over_ranks(sketch), seconds, has_drawn, _on_any_rank(history.has_filtered, device))
 
 
@@ -149,7 +140,7 @@ def _run_stock(trainer: Any, patches: list[Any], runs: Runs, noise_seed: int | N
         for patch in patches:
             stack.enter_context(patch.bypassed())
             if noise_seed is not None:
-                stack.enter_context(next(iter(patch.layers)).register_forward_pre_hook(Hook(hook), with_kwargs=True))
+                stack.enter_context(patch.layers[0].module.register_forward_pre_hook(Hook(hook), with_kwargs=True))
         return _run(trainer, patches, runs.stock)
 
 

@@ -6,7 +6,6 @@ import functools
 import json
 import os
 import sys
-from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +13,12 @@ from transformers import TrainerCallback
 from transformers.trainer import Trainer
 from transformers.trainer_callback import CallbackHandler
 
+from centrifuge._runtime import active_trainer
 from centrifuge.cli._run.command import SETTINGS
 
 _settings = json.loads(os.environ[SETTINGS])
 _trained, _groups = Path(_settings.pop("trained")), _settings.pop("group_by_prefix")
 _verifies = _settings.pop("verify")
-_training: ContextVar[Any] = ContextVar("centrifuge_trainer", default=None)
 
 
 def _say(state: Any, message: str) -> None:
@@ -44,8 +43,9 @@ def _new_patch(model: Any, state: Any) -> Any:
     from centrifuge._training.trainers import joining
     from centrifuge._training.trainers.giving_way import GivingWay
 
-    trainer, found = _training.get(), patch_of(patch(model, **_settings), TRAINING)
-    if trainer is not None:
+    found = patch_of(patch(model, **_settings), TRAINING)
+    if (active := active_trainer.current()) is not None:
+        trainer = active.trainer
         try:
             GivingWay(trainer, found, functools.partial(_say_left_alone, state, model))
         except Exception:
@@ -104,13 +104,10 @@ _stock, _stock_train = CallbackHandler.on_train_begin, Trainer.train
 
 
 @functools.wraps(_stock_train)
-def _train(self: Any, *args: Any, **kwargs: Any) -> Any:
+def _train(self: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
     """A callback is not told its trainer."""
-    token = _training.set(self)
-    try:
-        return _stock_train(self, *args, **kwargs)
-    finally:
-        _training.reset(token)
+    with active_trainer.running(self, resume_from_checkpoint):
+        return _stock_train(self, resume_from_checkpoint, *args, **kwargs)
 
 
 @functools.wraps(_stock)

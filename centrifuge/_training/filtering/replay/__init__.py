@@ -1,5 +1,9 @@
-"""Makes each layer one autograd node, whose backward runs on the kept rows.
+"""Makes a module's call one autograd node, whose backward runs on the kept rows.
 
-In reading order: the `tape`, which the `recorder` writes and the `player` reads; a layer's `call`; the `guard`; the
-`segment` that runs them all, and its `node`. `plan` makes a replay cheap.
+In the forward, the linear modules and attention keep their results on a tape. In the backward, the module's code runs
+again on the kept rows, and those hand their kept rows back. Autograd on that small graph is the filtered backward.
+
+- `segment` is the forward, `node` the backward, and `replay` the second run of the code.
+- `tape` says which ops are kept. The `recorder` writes it and the `player` reads it, by the ops in `recorded`.
+- `routing` follows tokens to their experts.
 """

@@ -40,14 +40,10 @@ class RecordedGroupedMM(TorchDispatchMode):
         return self.known if func is private.GROUPED_MM.default else func(*args, **(kwargs or {}))
 
 
-def _attention_gradients(rows: Rows, attention: Attention, dout: Tensor, *saved: Tensor) -> tuple[Tensor, ...]:
-    return attention.backward(Saved(*saved), rows, dout)
-
-
 class RecordedAttention(torch.autograd.Function):
     """q, k and v are the kept rows, [1, heads, kept, dim]; their values are taken from `saved`.
 
-    With `rows` None they are all rows, in the dense pass, whose graph is searched but never run.
+    With `rows` None they are all rows, in the forward, whose graph is searched but never run.
     """
 
     @staticmethod
@@ -70,7 +66,8 @@ class RecordedAttention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-        (sinks,), (attention, saved, rows) = ctx.saved_tensors, ctx.call
-        gradients = rows.whole(_attention_gradients, attention, dout[0].contiguous(), *saved)
+        (sinks,) = ctx.saved_tensors
+        attention, saved, rows = ctx.call
+        gradients = attention.backward(saved, rows, dout[0])
         dsinks = sink_gradient(sinks, saved.out, saved.lse, dout[0]) if ctx.needs_input_grad[3] else None
         return *(x.transpose(0, 1)[None] for x in gradients), dsinks, None, None, None

@@ -1,8 +1,8 @@
-"""A layer's dense pass, which records its costly and random results."""
+"""The tape of a module's forward on all rows, which records its costly and its random results."""
 
 import functools
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,11 +11,19 @@ from torch import Tensor
 from centrifuge._runtime import private
 from centrifuge._runtime.private import ALL_REDUCE, version_of
 from centrifuge._runtime.sharding import is_sharded, local, map_rows, splits_rows
-from centrifuge._training.filtering.replay.plan.script import Script
 from centrifuge._training.filtering.replay.recorded import RecordedAttention
-from centrifuge._training.filtering.replay.tape import Func, Gemm, Pass, Record, ReplayError
-from centrifuge._training.ops.passes import Saved
+from centrifuge._training.filtering.replay.tape import Gemm, Record, Records, ReplayError, Scope, Tape
+from centrifuge._training.layers.unit import Code
+from centrifuge._training.ops.passes import Attention, Saved
 from centrifuge._training.ops.rows import Rows
+
+
+class _Moment(NamedTuple):
+    """How things stood when a record was made."""
+
+    versions: list[int]  # of its tensors
+    saves: int  # that autograd had asked for
+    next_node: int
 
 
 def _size_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int, ...]:
@@ -23,26 +31,19 @@ def _size_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int, ...]:
     return tuple(size[0] if size and isinstance(size[0], tuple | list) else size)
 
 
-class Recorder(Pass):
-    """`overwritten` lists the results that the layer is known to change later, and gains new ones.
+class Recorder(Tape):
+    """`overwritten` lists the results that the module is known to change later, and gains new ones.
 
-    Triton kernels write without touching a tensor's version. With `watch`, values are compared too.
+    Triton kernels write without touching a tensor's version. If the tape `compares`, it looks at the values too.
     """
 
-    def __init__(
-        self,
-        shape: tuple[int, ...],
-        parameters: dict[int, int],
-        script: Script,
-        overwritten: set[Hashable],
-        watch: bool,
-    ) -> None:
-        super().__init__(shape, parameters, {}, script)
+    def __init__(self, shape: tuple[int, ...], scope: Scope, overwritten: set[Hashable], compares: bool) -> None:
+        super().__init__(shape, scope, {})
         self.weights = 0  # that each token is multiplied by
-        self._overwritten, self._watch = overwritten, watch
-        # How things stood when each record was made: its versions, the count of saves, and the next node's number.
-        self._moments: dict[Hashable, tuple[list[int], int, int]] = {}
-        self._originals: dict[Hashable, Tensor] = {}
+        self._overwritten = overwritten
+        self._compares = compares
+        self._moments: dict[Hashable, _Moment] = {}
+        self._originals: dict[Hashable, Tensor] = {}  # of which the records hold copies
         self._saves = 0
 
     def count_save(self, _: Tensor) -> None:
@@ -51,25 +52,28 @@ class Recorder(Pass):
 
     def _add(self, key: Hashable, record: Record) -> None:
         self.records[key] = record
-        versions = [*map(version_of, record.tensors)]
-        self._moments[key] = versions, self._saves, private.next_node_number()
+        self._moments[key] = _Moment([*map(version_of, record.tensors)], self._saves, private.next_node_number())
 
     def _add_result(self, key: Hashable, value: Tensor | None, *routes: Tensor, routed: bool = False) -> None:
-        if value is not None and (self._watch or key in self._overwritten):
-            self._originals[key], value = value, value.clone()
+        if value is not None and (self._compares or key in self._overwritten):
+            self._originals[key] = value
+            value = value.clone()
         self._add(key, Record(() if value is None else (value, *routes), computable=True, routed=routed))
 
-    def attention(self, key: Hashable, qkv: list[Tensor], sinks: Tensor | None, describe: Func) -> Tensor:
-        if any((x.shape[0], x.shape[2]) != self.shape for x in qkv):
-            raise ReplayError("its attention runs over other rows than its input's")
-        if any(map(is_sharded, qkv)):
-            raise ReplayError("its attention takes DTensors; shard its projections with use_local_output=True")
-        attention = describe()
-        saved = attention.forward(*qkv, sinks=sinks)
-        self._add(key, Record(tuple(saved), attention=attention))
-        return RecordedAttention.apply(*qkv, sinks, attention, saved, None)
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, kernels: Callable[[], Attention]
+    ) -> Tensor:
+        for x in (q, k, v):
+            if (x.shape[0], x.shape[2]) != self.shape:
+                raise ReplayError("its attention runs over other rows than its input's")
+            if type(x) is not Tensor and is_sharded(x):
+                raise ReplayError("its attention takes DTensors; shard its projections with use_local_output=True")
+        attention = kernels()
+        saved = attention.forward(q, k, v, sinks)
+        self._add(self.key("attention"), Record(tuple(saved), attention=attention))
+        return RecordedAttention.apply(q, k, v, sinks, attention, saved, None)
 
-    def gemm(self, key: Hashable, gemm: Gemm, compute: Func) -> Tensor:
+    def gemm(self, key: Hashable, gemm: Gemm, compute: Code) -> Tensor:
         out = compute()
         self.weights += gemm.x.numel() * out.shape[-1] // (self.shape[0] * self.shape[1])
         if not self.is_routed(gemm.x):
@@ -81,7 +85,7 @@ class Recorder(Pass):
             self._add_result(key, out.detach(), self.routes(gemm, tokens).clone(), tokens.clone(), routed=True)
         return out
 
-    def collective(self, key: Hashable, name: str, args: tuple[Any, ...], compute: Func) -> Tensor:
+    def collective(self, key: Hashable, name: str, args: tuple[Any, ...], compute: Code) -> Tensor:
         out = private.wait_for(compute())
         self._add_result(key, self.by_token(out.detach()) if name == ALL_REDUCE else None)
         return out
@@ -101,7 +105,7 @@ class Recorder(Pass):
         self._record_random(key, x, mask)
         return out
 
-    def draw(self, key: Hashable, func: Func, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    def draw(self, key: Hashable, func: Code, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
         out = func(*args, **kwargs)
         if func in (torch.rand, torch.randn) and _size_of(args, kwargs) in ((), (1,)):
             self._add(key, Record((out.clone(),), whole=True))
@@ -109,7 +113,7 @@ class Recorder(Pass):
             self._record_random(key, args[0] if args and isinstance(args[0], Tensor) else out, out.detach().clone())
         return out
 
-    def topk(self, key: Hashable, x: Tensor, dim: int, compute: Func) -> Any:
+    def topk(self, key: Hashable, x: Tensor, dim: int, compute: Code) -> Any:
         """A router that is computed again may round otherwise, and must not choose other experts."""
         out = compute()
         rows = self.by_token(out.indices.clone()) if dim in (-1, x.dim() - 1) else None
@@ -117,39 +121,51 @@ class Recorder(Pass):
         return out
 
     def settle_overwrites(self) -> None:
+        """After the forward, finds the results that it has changed since they were recorded."""
         for key, record in self.records.items():
             if (original := self._originals.pop(key, None)) is not None:
                 if key in self._overwritten or not torch.equal(local(original), local(record.tensors[0])):
                     self._overwritten.add(key)
                 else:
                     self.records[key] = record._replace(tensors=(original, *record.tensors[1:]))
-            elif self._moments[key][0] != [*map(version_of, record.tensors)]:
+            elif self._moments[key].versions != [*map(version_of, record.tensors)]:
                 if not record.computable:
                     raise ReplayError("it changes the inputs or the output of its attention in place")
                 self.records[key] = record._replace(tensors=())  # computed again this once, and copied from now on
                 self._overwritten.add(key)
 
-    def trimmed(self, last_foreign: int, recompute: bool, ahead: Rows | None) -> dict[Hashable, Record]:
+    def forget_results(self) -> None:
+        """Leaves all that can be computed again to the replay."""
+        for key, record in self.records.items():
+            if record.computable:
+                self.records[key] = record._replace(tensors=())
+
+    def _is_unread(self, key: Hashable, last_foreign: int) -> bool:
+        """Whether nothing after this result was saved for the backward, as with the MLP's last product."""
+        record = self.records[key]
+        moment = self._moments[key]
+        is_at_the_end = moment.saves == self._saves and moment.next_node > last_foreign
+        return is_at_the_end and record.computable and not record.routed and key not in self._overwritten
+
+    def trimmed(self, last_foreign: int, recomputes: bool, ahead: Rows | None) -> Records:
         """What to save. `ahead` is the kept rows, if they are known.
 
         `last_foreign` numbers the last node of another library, which may hold on to values without saving them.
         """
         records = {}
         for key, record in self.records.items():
-            _, saves, next_node = self._moments[key]
-            at_the_end = saves == self._saves and next_node > last_foreign and key not in self._overwritten
-            if record.computable and not record.routed and at_the_end:
-                zeros = tuple(
-                    map_rows(x, 2, lambda part: _zero_row(part.shape[2:], part.dtype, part.device))
-                    for x in record.tensors
-                )
-                records[key] = record._replace(tensors=zeros, unread=True)
-            elif (recompute or ahead) and (record.attention or record.computable):
-                kept = _kept_part(record, ahead) if ahead and record.tensors and not recompute else ()
-                records[key] = record._replace(tensors=record.tensors[1:3] if record.attention else (), kept=kept)
-            else:
-                records[key] = record
+            if self._is_unread(key, last_foreign):
+                record = record._replace(tensors=tuple(map(_zero_row_like, record.tensors)), unread=True)
+            elif (recomputes or ahead) and (record.attention or record.computable):
+                kept = _kept_part(record, ahead) if ahead and record.tensors and not recomputes else ()
+                keys_and_values = record.tensors[1:3] if record.attention else ()
+                record = record._replace(tensors=keys_and_values, kept=kept)
+            records[key] = record
         return records
+
+
+def _zero_row_like(x: Tensor) -> Tensor:
+    return map_rows(x, 2, lambda part: _zero_row(part.shape[2:], part.dtype, part.device))
 
 
 @functools.lru_cache(maxsize=64)
@@ -158,9 +174,7 @@ def _zero_row(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Te
 
 
 def _is_low_rank(gemm: Gemm) -> bool:
-    """Whether a GEMM is like LoRA's second, whose result is as large as the base layer's and costs little to compute
-    again.
-    """
+    """Whether a GEMM is like LoRA's second: its result is large, and costs little to compute again."""
     width, rank = gemm.weight.shape[:2]
     return not gemm.quantized and rank <= min(128, width // 8)
 

@@ -1,15 +1,12 @@
 """The kernels' variants that the benchmarks launch: the real launchers at the real sizes, on the meta device."""
 
-import dataclasses
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-import centrifuge
 from centrifuge._bof4 import products, storage
 from centrifuge._bof4.options import Recipe
 from centrifuge._bof4.quantizer import method_of
@@ -19,17 +16,13 @@ from centrifuge._quoka import op as quoka_op
 from centrifuge._quoka.heads import queries_of
 from centrifuge._quoka.options import BUDGET, HEADS, RULES, decode_rule, model_rule
 from centrifuge._quoka.reference import Softmax
-from centrifuge._runtime.private import TorchDispatchMode
-from centrifuge._training.filtering.replay.plan import cache as plan_cache
-from centrifuge._training.filtering.replay.plan.fuse import fuse
-from centrifuge._training.filtering.replay.plan.kernel import Kernel
 from centrifuge._training.ops.head import CrossEntropy
 from centrifuge._training.ops.passes import Attention, Saved
 from centrifuge._training.ops.rows import Rows
 from centrifuge._training.ops.visibility import Visibility
 from centrifuge.cli._bench import bof4_suites, prefill_suites
 from centrifuge.cli._bench import command as bench_command
-from centrifuge.cli._bench.cases import SMOLLM2, SMOLLM2_360M, TINYLLAMA, llama, tokens
+from centrifuge.cli._bench.cases import SMOLLM2, SMOLLM2_360M, TINYLLAMA
 from centrifuge.cli._bench.host_suite import NARROW
 
 META, BF16 = torch.device("meta"), torch.bfloat16
@@ -74,37 +67,6 @@ def head(shape: dict[str, Any], dtype: torch.dtype = BF16, softcap: float | None
     lse = op.of_head(x, weight, None, rows.index).lse
     dx: Any = op.head_gradients(x, weight, None, rows.index, lse, lse, (True, True, False))[0]
     rows.scatter(dx)
-
-
-class _WideProducts(TorchDispatchMode):
-    """Computes products in fp32. Without AVX-512, a CPU would take minutes for a wide layer's products in bf16."""
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.ops.aten.mm.default and args[0].is_cpu:
-            return func(*(x.float() for x in args)).to(args[0].dtype)
-        return func(*args, **(kwargs or {}))
-
-
-def fused(shape: dict[str, Any]) -> None:
-    """A plan is built from values, so one layer first runs on a few tokens."""
-    from centrifuge._training.filtering.replay.plan.on_triton import OnTriton
-
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    case = dataclasses.replace(bench_command._standard("train", META), device=device, batch=1, tokens=24, layers=1)
-    model, rows = llama(case, shape | {"vocab_size": 64 * shape["num_hidden_layers"]}), _half_of_the_rows()
-    plan_cache.known.clear()
-    with _WideProducts(), warnings.catch_warnings():
-        warnings.filterwarnings("error", "Centrifuge")
-        centrifuge.patch(model, 0.5, backend="reference")(tokens(case, model), use_cache=False)
-    ((checked,),) = (entry.plans.values() for entry in plan_cache.known.values())
-    assert not isinstance(checked, str), checked
-    for kernel in fuse(checked.plan.program):
-        if isinstance(kernel, Kernel):
-            accesses = [node.detail for node in kernel.nodes.values() if node.op in ("load", "store")]
-            dtypes = {(x.kind, x.number): x.dtype for x in accesses}
-            counts: dict[str, Any] = {"result": kernel.results, "stored": kernel.loads, "gathered": kernel.gathers}
-            tensors = [_empty(1, dtype=dtypes[kind, i]) for kind, each in counts.items() for i in range(len(each))]
-            OnTriton(kernel)(rows.count, rows.index, tensors, *[rows.keep.numel()] * len(kernel.gathers))
 
 
 def prefill(heads: Heads, rule: str, length: int = 32768, paged: bool = False) -> None:
@@ -160,7 +122,6 @@ def of_the_benchmarks() -> dict[str, Callable[[], None]]:
     part, found = functools.partial, dict[str, Callable[[], None]]()
     for suite, shape in {"train": TINYLLAMA, "memory": SMOLLM2, "host": NARROW}.items():
         found[f"{suite}: attention"] = part(attention, heads_of(shape))
-        found[f"{suite}: fused ops"] = part(fused, shape)
         found[f"{suite}: head"] = part(head, shape)
     found["checkpointing: attention"] = part(attention, heads_of(TINYLLAMA), forward=True)
     for rule in (HEADS, *RULES):

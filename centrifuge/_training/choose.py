@@ -1,0 +1,173 @@
+"""Decides how a pass runs, before it starts. This reads its arguments and changes nothing."""
+
+import enum
+from typing import NamedTuple
+
+from centrifuge._training.history import EVERY_ROW, FP8, PREFIX_AGAIN, Reason
+from centrifuge._training.layers.attention import Route
+from centrifuge._training.layers.survey import Survey
+from centrifuge._training.layers.unit import Unit
+from centrifuge._training.packing.copies import LEAST_RUN
+from centrifuge._training.packing.inputs import first_not_by_token
+from centrifuge._training.packing.packer import PackingRules
+from centrifuge._training.packing.request import Request
+from centrifuge._training.probe.facts import Facts
+from centrifuge._training.provenance import first_unknown
+from centrifuge._training.settings import Settings
+
+BETWEEN_LAYERS = "the model's code reads or changes the hidden states between its layers"
+
+
+class StrategyName(enum.Enum):
+    PACKED = enum.auto()  # every layer runs whole on the packed rows
+    IN_PARTS = enum.auto()  # some layers run on the batch, and their parts on the packed rows
+    STOCK = enum.auto()  # the model runs as it is
+
+
+class Wishes(NamedTuple):
+    """What the pass is for."""
+
+    trains: bool
+    filters: bool = False
+    has_keep: bool = False  # the batch names the rows that carry gradient
+    has_prefix_to_share: bool = False  # with other micro-batches of its step
+
+
+class Decision(NamedTuple):
+    strategy: StrategyName
+    rules: PackingRules = PackingRules(saves_rows=False)
+    uses_cache: bool = False
+    reasons: tuple[Reason, ...] = ()  # for whatever is not saved
+    error: Exception | None = None  # to raise, in the place of the pass
+
+
+def choose(facts: Facts, survey: Survey, request: Request, settings: Settings, wishes: Wishes) -> Decision:
+    if wishes.filters and facts.filter_error is not None:
+        return Decision(StrategyName.STOCK, error=facts.filter_error)
+    if facts.refusal is not None and not wishes.filters:
+        reason = Reason.saying(f"{facts.refusal} This pass is the stock model's, and computes every row.")
+        return Decision(StrategyName.STOCK, reasons=(reason,))
+
+    reasons = _reasons_in_the_model(facts, survey, wishes)
+    obstacle = _obstacle_to_packing(facts, survey, wishes)
+    if obstacle is not None and settings.compact is not False and _may_have_rows_to_save(request):
+        reasons.append(Reason.for_computing(EVERY_ROW, obstacle))
+    rules = _packing_rules(facts, survey, request, settings, saves_rows=obstacle is None)
+
+    cache_obstacle = None
+    if wishes.has_prefix_to_share:
+        cache_obstacle = _obstacle_to_caching(facts, survey, request, rules, wishes)
+    if cache_obstacle is not None:
+        reasons.append(Reason.for_computing(PREFIX_AGAIN, cache_obstacle))
+
+    strategy = StrategyName.IN_PARTS if facts.layers_in_parts else StrategyName.PACKED
+    return Decision(strategy, rules, wishes.has_prefix_to_share and cache_obstacle is None, tuple(reasons))
+
+
+def _reasons_in_the_model(facts: Facts, survey: Survey, wishes: Wishes) -> list[Reason]:
+    reasons = [Reason.for_computing("every row of a module", cause) for cause in facts.unpackable_matrices]
+    if facts.route is Route.NONE and wishes.trains:
+        message = (
+            f"Centrifuge shrinks the linear layers and MLPs of {survey.structure.name}, and no more: "
+            f"{facts.why_own_attention}, and that stays on all rows."
+        )
+        reasons.append(Reason.saying(message))
+    if facts.uses_fp8:
+        reasons.append(FP8)
+    return reasons
+
+
+def _may_have_rows_to_save(request: Request) -> bool:
+    batch, seq = request.shape or (1, 1)
+    may_have_several_documents = batch > 1 or request.kwargs.get("position_ids") is not None
+    return request.kwargs.get("attention_mask") is not None or (may_have_several_documents and seq >= LEAST_RUN)
+
+
+def _obstacle_to_packing(facts: Facts, survey: Survey, wishes: Wishes) -> str | None:
+    """Why every row of the batch must be computed."""
+    if survey.gathers_at_each_call and facts.layers_in_parts:
+        return "ZeRO-3 or FSDP1 gathers weights inside layers that run in parts"
+    if not survey.hooked:
+        return None
+    for unit in survey.structure.layers:
+        if (module := survey.hooked_inside(unit)) is not None:
+            return f"a hook on a {type(module).__name__} in {unit.name} must see the batch"
+        if unit.is_compiled and survey.is_hooked(unit) and not wishes.filters:
+            return f"{unit.name} is compiled together with its hooks"
+    return None
+
+
+def _packing_rules(
+    facts: Facts, survey: Survey, request: Request, settings: Settings, saves_rows: bool
+) -> PackingRules:
+    may_read_padding = request.returns_hidden_states or request.returns_unmasked_side_outputs
+    reads_padding = bool(survey.hooked or facts.keeper_of_statistics or (may_read_padding and not settings.compact))
+    on_batch = [module for unit in facts.layers_in_parts for module in unit.modules]
+    return PackingRules(
+        saves_rows=saves_rows and settings.compact is not False,
+        skips_padding=not reads_padding,
+        mixes=facts.mixes,
+        is_observed=request.returns_hidden_states or not survey.hooked.issubset(survey.structure.outside),
+        makes_leaves=survey.makes_leaves,
+        has_unknown_code=survey.has_unknown_code_outside or first_unknown(on_batch) is not None,
+        obstacle_to_copies=_hook_outside_the_layers(survey),
+    )
+
+
+def _hook_outside_the_layers(survey: Survey) -> str | None:
+    """One after the layers, as on a transformers model's final norm, gets the batch and does no harm."""
+    if not survey.hooked:
+        return None
+    structure = survey.structure
+    harmless = set() if structure.config is None else {unit.module for unit in structure.tails}
+    for module in structure.outside:
+        if module in survey.hooked and module not in harmless:
+            return f"a hook on a {type(module).__name__} may give each copy a gradient of its own"
+    return None
+
+
+def _obstacle_to_caching(
+    facts: Facts, survey: Survey, request: Request, rules: PackingRules, wishes: Wishes
+) -> str | None:
+    """Why the rows of another micro-batch cannot stand for this one's."""
+    if facts.mixes:
+        return "a layer mixes tokens by other means than attention, and its state is not cached"
+    if facts.layers_in_parts or not rules.saves_rows:
+        return "a layer must see the whole batch"
+    if rules.is_observed:
+        return "the layers' outputs are read, by a hook or for output_hidden_states"
+    if facts.reads_between_layers or len(set(facts.layers)) < len(facts.layers):
+        return BETWEEN_LAYERS
+    if facts.later_masks is None:
+        return "the layers get several masks, which transformers has not made"
+    if wishes.has_keep:
+        return "the batch has a keep of its own"
+    if survey.gathers_in_layers:
+        return "ZeRO-3 or FSDP1 gathers weights inside the layers"
+    if request.shape is not None and (name := first_not_by_token(request, request.shape[1])) is not None:
+        return f"{name} has no entry for each token"
+    for unit in facts.layers:
+        if cause := _obstacle_in_a_layer(unit, facts, survey, wishes):
+            return f"{unit.name} {cause}"
+    return rules.obstacle_to_copies
+
+
+def _obstacle_in_a_layer(unit: Unit, facts: Facts, survey: Survey, wishes: Wishes) -> str | None:
+    """A cached prefix is computed twice, and must come out the same both times."""
+    behaviour = facts.packable[unit].behaviour
+    if behaviour.counts_calls:
+        return "counts its calls, and may give other results in each"
+    if behaviour.attentions != 1 or behaviour.results != 1:
+        return "does not attend exactly once, or returns more than its hidden states"
+    hides_dropout = (
+        behaviour.has_dropout
+        and wishes.trains
+        and (
+            unit in survey.compiled
+            or behaviour.has_checkpointed_dropout
+            or not set(unit.modules).isdisjoint(survey.structure.checkpoints)
+        )
+    )
+    if hides_dropout or behaviour.has_other_noise or behaviour.has_unknown_noise:
+        return "draws random numbers that cannot be drawn again, as compiled or checkpointed dropout does"
+    return None

@@ -1,0 +1,8 @@
+"""A model's layers, as the probe and the strategies see them.
+
+- `unit`: intercepts a module's calls.
+- `survey`: finds the layers, and notes before each pass how they are hooked, compiled and sharded.
+- `attention`: our attention, which reaches a layer in the place of its mask.
+- `checkpoints`, `parallelism`, `noise`: what other libraries put around and into a layer.
+- `snapshot`: the settings that a layer's result depends on, beside its inputs and weights.
+"""

@@ -1,0 +1,127 @@
+"""Takes each pass through a model's backbone through its three stages: probe, choose, run."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from centrifuge._hf.masks import MaskRead
+from centrifuge._hf.wrapper import Wrapper
+from centrifuge._training.choose import Decision, StrategyName, Wishes, choose
+from centrifuge._training.filtering.step import FilteredStep
+from centrifuge._training.filtering.strategy import Filtered
+from centrifuge._training.history import History
+from centrifuge._training.layers.attention import OwnAttention
+from centrifuge._training.layers.survey import Surveyor
+from centrifuge._training.model.recomputation import RecomputationCheck
+from centrifuge._training.packing.arguments import NeedsParts, NotRowWise, tensors_in
+from centrifuge._training.packing.packer import Packer
+from centrifuge._training.packing.request import Request
+from centrifuge._training.prefixes.sharing import CacheTurn, Sharing
+from centrifuge._training.prefixes.strategy import Cached
+from centrifuge._training.probe.schedule import Prober
+from centrifuge._training.settings import NO_SECOND_OUTPUT, Settings
+from centrifuge._training.step import Batch, Step
+from centrifuge._training.strategies.context import Context
+from centrifuge._training.strategies.driver import Driver
+from centrifuge._training.strategies.in_parts import InParts
+from centrifuge._training.strategies.packed import Packed
+from centrifuge._training.strategies.stock import Stock
+from centrifuge._training.strategies.strategy import Strategy
+
+STRATEGIES: dict[StrategyName, type[Strategy]] = {
+    StrategyName.PACKED: Packed,
+    StrategyName.IN_PARTS: InParts,
+    StrategyName.STOCK: Stock,
+}
+
+
+class Result(NamedTuple):
+    output: Any  # the backbone's. Its hidden states may still be packed
+    packer: Packer | None  # if they are
+
+
+class Runner:
+    """One for each patched model. `backbone` is the wrapper that stands in for the backbone's `forward`."""
+
+    def __init__(self, model: nn.Module, backbone: Wrapper, surveyor: Surveyor, history: History) -> None:
+        self.model = model
+        self.backbone = backbone
+        self.surveyor = surveyor
+        self.history = history
+        self.prober = Prober()
+        self.sharing = Sharing(model, backbone.module, surveyor.structure.config, history, self._rerun)
+        self.recomputation: RecomputationCheck | None = None
+        self._settings: Settings | None = None  # of the latest pass
+
+    def run(self, step: Step, request: Request, trains: bool, compiler: Any) -> Result:
+        """`compiler` is `torch.compile`'s, if the whole model is compiled."""
+        self._settings = step.settings
+        key = self.sharing.count_pass()
+        turn = self.sharing.turn_for(key, request, trains)
+        result = self._run(step, request, turn, trains, compiler)
+        self.sharing.end_pass(key, result.output, is_compiled=compiler is not None)
+        return result
+
+    def _rerun(self, request: Request, turn: CacheTurn) -> Any:
+        """An exact pass that counts as no step. The prefix cache asks for one to flush a gradient out of turn."""
+        assert self._settings is not None
+        step = Step(self._settings, History(warnings=self.history.warnings), Batch())
+        return self._run(step, request, turn, trains=True, compiler=None).output
+
+    def _run(self, step: Step, request: Request, turn: CacheTurn | None, trains: bool, compiler: Any) -> Result:
+        device = self._device(request)
+        survey = self.surveyor.survey(compiles_all=compiler is not None)
+        facts = self.prober.facts(survey, request, self.backbone.__wrapped__, device)
+
+        wishes = Wishes(trains, step.filters, step.batch.keep is not None, has_prefix_to_share=turn is not None)
+        decision = choose(facts, survey, request, step.settings, wishes)
+        if decision.error is not None:
+            self.prober.forget()
+            raise decision.error
+
+        context = Context(step, survey, facts, request, decision.rules, compiler)
+        strategy = STRATEGIES[decision.strategy](context)
+        if isinstance(step, FilteredStep):
+            strategy = Filtered(strategy, step)
+        if decision.uses_cache and turn is not None:
+            comparing = None if self.recomputation is None else self.recomputation.comparing
+            strategy = Cached(strategy, turn, self.sharing, device, comparing)
+        with self._checking_recomputation(step, decision, trains, compiler):
+            output = self._drive(strategy, request)
+
+        for reason in decision.reasons:
+            step.history.warn(reason)
+        step.saving_layers = 0 if step.settings.fused_head else survey.saving_layers
+        self.prober.note_packed(step.layout.packing.count)
+        return Result(output, context.packer if context.packer.packing.saves else None)
+
+    def _drive(self, strategy: Strategy, request: Request) -> Any:
+        """After any error, the next pass is probed anew."""
+        try:
+            return Driver(strategy).run(self.backbone.__wrapped__, request)
+        except (NotRowWise, NeedsParts, OwnAttention, MaskRead) as cause:
+            self.prober.forget()
+            raise NotImplementedError(
+                f"A layer of {type(self.model).__name__} has changed since Centrifuge probed it: {cause}. "
+                "Call the model again, and it will be probed anew."
+            ) from cause
+        except Exception:
+            self.prober.forget()
+            raise
+
+    def _device(self, request: Request) -> torch.device:
+        """Where the layers will run. Either the inputs or the weights may be offloaded to the CPU."""
+        tensors = *tensors_in((request.args, request.kwargs))[:1], next(self.model.parameters())
+        return next((x.device for x in tensors if not (x.is_cpu or x.is_meta)), torch.device("cpu"))
+
+    def _checking_recomputation(
+        self, step: Step, decision: Decision, trains: bool, compiler: Any
+    ) -> AbstractContextManager[Any]:
+        if self.recomputation is None or not trains:
+            return nullcontext()
+        if step.filters:
+            raise NotImplementedError(NO_SECOND_OUTPUT)
+        compiles_all = compiler is not None and decision.strategy is not StrategyName.STOCK
+        return self.recomputation.during_pass(self.surveyor.structure, compiles_all)

@@ -1,0 +1,50 @@
+"""What the first layer's input was computed from. Rows are copies only if all of that is equal.
+
+Equal values are not enough: two tokens may have one embedding, and each needs its own gradient.
+"""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from centrifuge._training.packing.arguments import tensors_in
+from centrifuge._training.packing.layout import Layout
+from centrifuge._training.packing.mask_reader import is_square
+from centrifuge._training.packing.request import UNREAD, Request
+
+_TOKENS = "argument 0", "input_ids", "inputs_embeds"
+
+
+class ModelInputs(NamedTuple):
+    by_token: dict[str, Tensor]  # each is [batch or 1, seq, ...], and the first is the tokens
+    obstacle: str | None  # why the gradients of copies must stay apart
+
+
+def model_inputs(request: Request, layout: Layout) -> ModelInputs:
+    batch, seq = layout.shape
+    named = request.named_arguments()
+    by_token: dict[str, Tensor] = {}
+    obstacle = None
+    for name in sorted(named, key=lambda name: name not in _TOKENS):
+        if name in UNREAD and not (name == "seq_idx" and layout.mixes):
+            continue
+        for x in tensors_in(named[name]):
+            if x.requires_grad:
+                obstacle = f"{name} needs a gradient for each copy, as under prompt tuning"
+            if x.dim() > 1 and x.shape[1] == seq and len(x) in (1, batch):
+                by_token[f"more of {name}" if name in by_token else name] = x
+            elif x.dim() == 3 and x.shape[1:] == (batch, seq):
+                by_token[name] = x.permute(1, 2, 0)
+            elif x.dim() and not is_square(x, seq) and not request.has_frozen_encoder:
+                obstacle = f"{name} has no row for each token, and may bear on a gradient"
+    if request.kwargs.get("position_ids") is None:
+        by_token["position, with no position_ids given,"] = layout.positions(layout.device)[:1]
+    return ModelInputs(by_token, obstacle)
+
+
+def first_not_by_token(request: Request, seq: int) -> str | None:
+    """The name of an argument that has no entry for each token, such as an image."""
+    for name, given in request.named_arguments().items():
+        if name not in UNREAD and any(x.dim() and x.shape[-1] != seq for x in tensors_in(given)):
+            return name
+    return None

@@ -1,0 +1,8 @@
+"""Finds out what a model's layers allow, in a pass of its own that builds no graph and leaves no trace.
+
+- `facts`: the result.
+- `schedule`: when a model is probed. Most passes only look the facts up.
+- `probe_pass`: the pass itself, which tries each layer as the model calls it.
+- `row_checks`: whether a module treats each row alone. `causality` is for one that does not.
+- `conditions`: what is switched off, and what is watched, during each trial call.
+"""

@@ -1,0 +1,89 @@
+"""Calls one module on a sample of the batch's rows, in any number, order and shape."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from centrifuge._hf.masks import MaskRead
+from centrifuge._runtime.sharding import map_rows
+from centrifuge._training.layers.attention import MaskBinder, OurMask, OwnAttention
+from centrifuge._training.layers.unit import Code
+from centrifuge._training.packing.arguments import NeedsParts, tensors_in, writes_to
+from centrifuge._training.packing.packer import PackedArguments
+from centrifuge._training.packing.rows import Packing
+from centrifuge._training.probe.row_checks import TrialResult
+
+_SAMPLED_ROWS = 256
+
+
+class Sample(Packing):
+    """Some of the batch's rows, evenly spread. Each other row takes the values of one of them, so a pass is quick."""
+
+    def __init__(self, shape: tuple[int, ...], device: torch.device) -> None:
+        total = shape[0] * shape[1]
+        count = min(total, _SAMPLED_ROWS)
+        super().__init__(shape, device, torch.arange(count, device=device) * total // count)
+        self.skipped = 0
+
+    def on(self, device: torch.device) -> "Sample":
+        return self if device == self.device else Sample(self.shape, device)
+
+    @functools.cached_property
+    def source(self) -> Tensor:
+        return self.first % self.count
+
+
+class _ProbeMask(OurMask):
+    """Its attention treats each row alone, and notes what it was given."""
+
+    def __init__(self, original: object, passed: frozenset[str], seen: list[Tensor]) -> None:
+        super().__init__(original, passed)
+        self.seen = seen
+
+    def compute(self, q: Tensor, k: Tensor, v: Tensor, sinks: Any, scale: float, softcap: float | None) -> Tensor:
+        self.seen += (x.transpose(1, 2).clone() for x in (q, k, v))
+        return (q * (k + v).mean((1, 3), keepdim=True).cos()).transpose(1, 2).contiguous()
+
+
+def _rows_at(x: Tensor, rows: Tensor) -> Tensor:
+    """From the sample's [1, count, ...], which `rows` goes through again and again."""
+    rows = rows.to(x.device) % x.shape[1]
+    return map_rows(x.detach(), 2, lambda part: part[0, rows])
+
+
+class Trials:
+    """The `forward` of a module, with the arguments that the model gave it."""
+
+    def __init__(self, forward: Code, arguments: PackedArguments, binder: MaskBinder, passed: frozenset[str]) -> None:
+        self.forward = forward
+        self.arguments = arguments
+        self.binder = binder
+        self.passed = passed
+
+    def _call(self, arguments: PackedArguments, seen: list[Tensor]) -> Any:
+        call = self.binder.bind(self.forward, arguments, lambda original, _: _ProbeMask(original, self.passed, seen))
+        try:
+            has_written, result = writes_to(*call)
+        except MaskRead as error:
+            raise OwnAttention(str(error)) from None
+        if has_written:
+            raise NeedsParts("it writes to a list or a dict among its arguments")
+        return result
+
+    def on_sample(self) -> Any:
+        """The module's result for the sample as it is."""
+        return self._call(self.arguments, [])
+
+    def __call__(self, index: Tensor) -> TrialResult:
+        leaves = list(self.arguments.leaves)
+        places = [place for place, axis in enumerate(self.arguments.axes) if axis is not None]
+        for place in places:
+            is_table = self.arguments.axes[place] == 0
+            leaves[place] = _rows_at(leaves[place], index[int(is_table)])
+        hidden = leaves[places[0]].requires_grad_(torch.is_grad_enabled())
+        leaves[places[0]] = hidden.clone()  # which the module may write to
+        seen: list[Tensor] = []
+        result = self._call(self.arguments._replace(leaves=leaves), seen)
+        return TrialResult(hidden, tensors_in(result), seen)
