@@ -74,6 +74,3 @@ def __dir__() -> list[str]:
 _legacy.install()
 import_after("transformers.quantizers.auto", "centrifuge._bof4.hf.loading")  # which registers the method
 import_after("torch.export.pt2_archive", "centrifuge.nn")  # whose ops a stored program may call
-import_after("accelerate", "centrifuge._bof4.hf.accelerate")
-import_after("peft", "centrifuge._bof4.hf.adapters")
-import_after("trl.generation.vllm_generation", "centrifuge._bof4.hf.trl")

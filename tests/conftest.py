@@ -136,7 +136,7 @@ def saved_llama(tmp_path_factory):
     """A tiny Llama that reads and writes the words w0 to w96, and never stops by itself."""
     from models import VOCAB, build
 
-    from centrifuge.cli._bench.cases import word_tokenizer
+    from centrifuge.cli._shared.cases import word_tokenizer
 
     folder = tmp_path_factory.mktemp("llama")
     word_tokenizer(VOCAB).save_pretrained(folder)

@@ -5,7 +5,7 @@ from models import VOCAB, build, tokens, words
 from torch.nn.utils import parameters_to_vector
 from transformers import DataCollatorForSeq2Seq, Trainer, TrainingArguments
 
-from centrifuge.cli._bench.cases import word_tokenizer
+from centrifuge.cli._shared.cases import word_tokenizer
 
 QUIET = {"use_cpu": True, "report_to": [], "logging_steps": 1, "disable_tqdm": True, "bf16": False}
 CHECKPOINTING = next(x for x in ("activation_checkpointing", "gradient_checkpointing") if hasattr(TrainingArguments, x))

@@ -11,6 +11,7 @@ import jobs as headline_jobs
 import pytest
 import torch
 import triton
+from torch._inductor import config as inductor_config
 from triton.runtime.errors import OutOfResources
 
 from centrifuge.cli._bench.harness import Results
@@ -37,8 +38,14 @@ def compile_job(device: torch.device, launch: Callable[[], object], settings: di
             print(json.dumps(assembly.describe(kernel)))
 
 
+def _torch_compile_job(device: torch.device, case: str) -> None:
+    """The block sizes that it picks are not kept, as other workers share the GPU and would disturb their timing."""
+    with inductor_config.patch(autotune_local_cache=False):
+        kernels.compile_suite(device, case)
+
+
 def _compiling(run: Run, case: str) -> Job:
-    return Job(f"torch.compile for {case}", partial(kernels.compile_suite, run.device, case), 200)
+    return Job(f"torch.compile for {case}", partial(_torch_compile_job, run.device, case), 200)
 
 
 def _compile(run: Run) -> None:

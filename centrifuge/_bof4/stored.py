@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from centrifuge._bof4 import storage
+from centrifuge._bof4 import libraries, storage
 from centrifuge._bof4.options import Recipe
 from centrifuge._bof4.products import INT8
 from centrifuge._bof4.reference import Packed
@@ -45,6 +45,7 @@ class Trainable(Frozen):
 
 
 def hold(module: nn.Module, prefix: str, packed: Packed, trainable: bool) -> None:
+    libraries.fit()
     parameters_of(module).pop(prefix + "column_scales", None)
     for name, x in packed.named().items():
         parameters_of(module)[prefix + name] = (Trainable if trainable else Frozen)(x.data, False)
@@ -52,6 +53,7 @@ def hold(module: nn.Module, prefix: str, packed: Packed, trainable: bool) -> Non
 
 def mark(module: nn.Module) -> None:
     """Gives the 4-bit tensors their class back, after a loader has put plain parameters there."""
+    libraries.fit()
     for p in parameters_of(module).values():
         if type(p) is nn.Parameter and not p.is_floating_point():
             p.__class__ = Trainable

@@ -136,7 +136,7 @@ cudnn_attention = torch._scaled_dot_product_cudnn_attention
 flash_attention = torch._scaled_dot_product_flash_attention
 cpu_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 flash_by_runs, flash_backward = torch.ops.aten._flash_attention_forward, torch.ops.aten._flash_attention_backward
-TO_COPY, UNSAFE_VIEW, GROUPED_MM = torch.ops.aten._to_copy, torch.ops.aten._unsafe_view, torch.ops.aten._grouped_mm
+UNSAFE_VIEW, GROUPED_MM = torch.ops.aten._unsafe_view, torch.ops.aten._grouped_mm
 ALL_REDUCE, ALL_GATHER = "_c10d_functional::all_reduce", "_c10d_functional::all_gather_into_tensor"
 
 
@@ -150,7 +150,7 @@ def wait_for(collective: Tensor) -> Tensor:
 
 # PyTorch: modules. A step reads these at every layer, where the public ways would take five times as long.
 
-children_of, buffers_of = attrgetter("_modules"), attrgetter("_buffers")
+children_of = attrgetter("_modules")
 
 
 def parameters_of(module: nn.Module) -> dict[str, Any]:

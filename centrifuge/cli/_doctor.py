@@ -24,8 +24,8 @@ from centrifuge._training.ops.attention import visibility_of
 from centrifuge._training.ops.head import CrossEntropy
 from centrifuge._training.ops.passes import Attention
 from centrifuge._training.packing.shared import as_tree
-from centrifuge.cli._bench.cases import Case, llama, tokens
 from centrifuge.cli._shared import machine
+from centrifuge.cli._shared.cases import Case, llama, tokens
 from centrifuge.nn import BOF4Linear
 
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}

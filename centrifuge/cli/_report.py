@@ -5,11 +5,11 @@ import importlib.util
 import statistics
 from pathlib import Path
 
-from centrifuge.cli._bench import results as bench_results
-from centrifuge.cli._bench.results import Results, Row
+from centrifuge.cli._shared import results as bench_results
 from centrifuge.cli._shared import writing
 from centrifuge.cli._shared.errors import UsageError
 from centrifuge.cli._shared.machine import describe
+from centrifuge.cli._shared.results import Results, Row
 
 _IMAGES = (".png", ".svg", ".pdf")
 _BY_LENGTH = {

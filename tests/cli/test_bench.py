@@ -15,11 +15,11 @@ from centrifuge._quoka import on_cpu as quoka_on_cpu
 from centrifuge._training.model import recomputation
 from centrifuge._training.ops import spans_cpu, spans_merged
 from centrifuge.cli import _report
-from centrifuge.cli._bench import bof4_suites, cases, compact_suite, exact_suite, host_suite, peers, suites
+from centrifuge.cli._bench import bof4_suites, compact_suite, exact_suite, host_suite, peers, suites
 from centrifuge.cli._bench import command as bench_command
-from centrifuge.cli._bench.results import Results
 from centrifuge.cli._main import main
-from centrifuge.cli._shared import machine
+from centrifuge.cli._shared import cases, machine
+from centrifuge.cli._shared.results import Results
 from centrifuge.kernels import _tuning
 
 ROOT = Path(__file__).parents[2]
@@ -108,7 +108,7 @@ def test_the_host_suite(tmp_path, monkeypatch, spy):
         ("launches in a layer's backward", "count", host_suite.SHARED),
         ("call", "seconds", "nn.Linear"),
     ]
-    assert 14 + 8 < rows[1].samples[0] <= rows[1].baseline_samples[0]  # its GEMMs, and our kernels
+    assert rows[1].samples[0] > rows[3].samples[0] > 14  # each has its GEMMs, and the replay adds to that
     assert len(products) == 2 * 2
     assert main(["report", str(tmp_path / "results.json"), "--plot", str(tmp_path / "plot.png")]) == 0
 

@@ -18,10 +18,10 @@ import centrifuge
 from centrifuge._bof4 import on_cpu
 from centrifuge._hf.cache import cache_argument
 from centrifuge._quoka import on_cpu as quoka_on_cpu
-from centrifuge.cli._bench.cases import word_tokenizer
 from centrifuge.cli._compare import command as compare_command
 from centrifuge.cli._compare import models, samples
 from centrifuge.cli._main import main
+from centrifuge.cli._shared.cases import word_tokenizer
 
 SAMPLE = Path(__file__).parents[1] / "samples/compare-v1.json"
 

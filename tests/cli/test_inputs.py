@@ -15,9 +15,9 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Auto
 
 import centrifuge
 from centrifuge.cli import _score
-from centrifuge.cli._bench.cases import word_tokenizer
 from centrifuge.cli._compare import samples
 from centrifuge.cli._main import main
+from centrifuge.cli._shared.cases import word_tokenizer
 from centrifuge.cli._shared.loading import Source
 
 peft = pytest.importorskip("peft")

@@ -10,7 +10,7 @@ import pytest
 from models import build, tokens, words
 
 import centrifuge
-from centrifuge.cli._bench.cases import word_tokenizer
+from centrifuge.cli._shared.cases import word_tokenizer
 
 RUN = "-m", "centrifuge", "run"
 TORCHRUN = "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1", "--rdzv-backend=c10d"

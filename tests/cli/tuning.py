@@ -8,7 +8,7 @@ from trainers import QUIET
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 
 import centrifuge
-from centrifuge.cli._bench.cases import word_tokenizer
+from centrifuge.cli._shared.cases import word_tokenizer
 
 peft, trl, datasets = map(pytest.importorskip, ("peft", "trl", "datasets"))
 

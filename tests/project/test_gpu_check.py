@@ -16,7 +16,7 @@ import torch
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from centrifuge.cli._bench.results import Results
+from centrifuge.cli._shared.results import Results
 from centrifuge.kernels import _tuning
 from gpu.pool import FAILED, HUNG, LEFT_OUT, PASSED, Job, Pool
 

@@ -8,7 +8,7 @@ import jobs
 import pytest
 import torch
 
-from centrifuge.cli._bench.results import Results
+from centrifuge.cli._shared.results import Results
 
 pytest.importorskip("trl")
 CPU = torch.device("cpu")

@@ -18,8 +18,8 @@ sys.path.insert(1, str(Path(__file__).parents[2] / "benchmarks"))
 
 from centrifuge._quoka import op, planning
 from centrifuge._quoka.reference import Softmax
-from centrifuge.cli._bench.cases import TINYLLAMA
 from centrifuge.cli._bench.gpu import variants
+from centrifuge.cli._shared.cases import TINYLLAMA
 from gpu import assembly
 
 

@@ -62,7 +62,7 @@ def faults(kernel, arch):
             yield "its wgmma is serialized"
         if not kernel["prefetches"]:
             yield "it does not load ahead"
-    if name in (*PRODUCTS, "gather_rows", "fused_rows") and kernel["2-byte loads"]:
+    if name in (*PRODUCTS, "gather_rows") and kernel["2-byte loads"]:
         yield "it loads 2 bytes at a time"
     if name in (*PRODUCTS, "multiply", "logits_statistics", "logits_gradient") and not kernel["wide loads"]:
         yield "it has no wide load"
@@ -120,4 +120,4 @@ def test_a_cached_launch_gives_the_driver_what_tritons_own_does(triton, tmp_path
 @pytest.mark.parametrize("cases", [("doctor",), ("lora", *FAMILIES)], ids=["doctor", "training"])
 def test_no_compiled_kernel_gets_pointers_of_other_dtypes_than_its_own(cases, tmp_path):
     cached = on_a_stub("installed", tmp_path, "train_on_a_stub.py", *cases, TRITON_INTERPRET="1").split()
-    assert {"attention_dq", "attention_dkdv", "fused_rows", "gather_rows", "logits_gradient"} <= set(cached)
+    assert {"attention_dq", "attention_dkdv", "gather_rows", "logits_gradient"} <= set(cached)

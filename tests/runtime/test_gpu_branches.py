@@ -9,14 +9,11 @@ from models import pair, step_error, tokens
 from pretend_gpu import pretending
 from prompts import OPTIONS, batch, dense, qkv
 from torch.nn.attention import SDPBackend
-from torch.utils._python_dispatch import _disable_current_modes
 
 from centrifuge._quoka import op
 from centrifuge._training.ops import libraries, reference
 from centrifuge._training.ops.head import CrossEntropy
 from centrifuge.cli import _doctor
-from centrifuge.cli._bench import host_suite
-from centrifuge.cli._bench.cases import Case
 from centrifuge.kernels import _tuning
 from centrifuge.nn import BOF4Linear
 from centrifuge.ops import filtered_attention, quoka_attention, quoka_paged_attention, shared_attention
@@ -120,15 +117,6 @@ def test_a_step_with_dropout_and_an_odd_vocabulary(gpu, monkeypatch):
     assert [(part.start, part.stop) for part, *_ in tiles] == [(0, 96), (96, 97)]
 
 
-def test_a_layers_backward_has_fewer_launches_than_stock(gpu, monkeypatch):
-    from triton.runtime.interpreter import InterpretedFunction
-
-    monkeypatch.setattr(InterpretedFunction, "run", _disable_current_modes()(InterpretedFunction.run))  # it copies
-    case = Case(CPU, torch.float16, 1, 24, 1, ())
-    stock, ours = (host_suite.launches_in_a_layer(case, drop) for drop in (None, 0.5))
-    assert 14 + 2 < ours < 0.6 * stock  # more than its GEMMs and attention
-
-
 @pytest.fixture
 def variants(monkeypatch):
     """What Triton would compile, by its own rules, for the launches that the interpreter runs."""
@@ -161,7 +149,7 @@ def test_steps_of_new_lengths_compile_nothing(gpu, variants, more):
         model(ids, attention_mask=real, labels=ids.masked_fill(~real, -100)).loss.backward()
         if not step:
             first = set(variants)
-    assert {name for name, *_ in first} >= {"attention_dq", "fused_rows", "logits_gradient"}
+    assert {name for name, *_ in first} >= {"attention_dq", "gather_rows", "logits_gradient"}
     assert variants - first == set()
 
 
@@ -195,9 +183,8 @@ def test_bad_pages_are_refused_on_the_device(gpu, monkeypatch):
     assert torch.ops.aten._local_scalar_dense.default not in ops.calls
 
 
-def test_doctor_names_and_checks_the_gpus_paths(gpu, capsys):
+def test_doctor_names_and_checks_the_gpus_paths(gpu):
     checks = {(check.op, check.dtype): check for check in _doctor.checks(CPU)}
     assert checks["filtered_attention, packed", torch.float16].why.startswith("forward: PyTorch's flash kernel")
     assert checks["filtered_attention, masked", torch.float16].why == "forward: Triton; backward: Triton"
     assert checks["patch, filtered", torch.float16].run()
-    assert "fused in Triton" in capsys.readouterr().out

@@ -91,7 +91,7 @@ def doctor():
 
 
 def lora():
-    """With 16 heads and a rank of 16, two of a layer's fused kernels differ in their dtypes alone."""
+    """With 16 heads and a rank of 16, two of a layer's gathers differ in their dtypes alone."""
     from peft import LoraConfig, get_peft_model
 
     base = build("qwen3", num_hidden_layers=1, num_attention_heads=16, head_dim=16)

@@ -1,6 +1,6 @@
 """BOF4 checkpoints in accelerate's `load_checkpoint_and_dispatch` and `load_checkpoint_in_model`.
 
-transformers may be in the middle of its own import when this is imported, so all that needs it is imported later.
+A model of plain PyTorch needs no transformers, so all that does is imported only for a load.
 """
 
 import json

@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from centrifuge._bof4 import storage
+from centrifuge._bof4 import libraries, storage
 from centrifuge._bof4.hf.base import RECORD, Base
 from centrifuge._bof4.options import Recipe
 
@@ -57,9 +57,11 @@ class BOF4Config(Recipe, QuantizationConfigMixin):
         if self.tokenizer is not None and self.calibration is None:
             raise ValueError("tokenizer is for calibration alone; pass calibration=... too, or leave it out")
         self.quant_method = METHOD
+        libraries.fit()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__ = _from_stored(state)
+        libraries.fit()
 
     def to_dict(self) -> dict[str, Any]:
         saved = {name: x for name, x in vars(self).items() if name not in ("calibration", "tokenizer", "base")}

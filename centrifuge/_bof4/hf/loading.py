@@ -9,12 +9,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook
 from transformers.core_model_loading import WeightConverter
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils import ADAPTER_CONFIG_NAME
 
+from centrifuge._bof4 import libraries
 from centrifuge._bof4.hf import base, calibrate, expecting, replacing, streaming
 from centrifuge._bof4.hf.config import METHOD, BOF4Config
 from centrifuge._bof4.reference import Packed
@@ -93,7 +95,8 @@ class BOF4Quantizer(HfQuantizer):
             private.expect_keys(model, (f"^{re.escape(name)}$" for name in headers))
             self.has_stacks = not all(name.endswith(".weight") for name in headers)
             return
-        layers, self.files = replacing.choose(model, self.quantization_config), checkpoint_files
+        layers = replacing.choose(model, self.quantization_config.skip, self.quantization_config.vision)
+        self.files = checkpoint_files
         self.waiting = {
             f"{name}.{own}": m.get_parameter(own) for name, m in layers.items() for own in replacing.weights_of(m)
         }
@@ -199,3 +202,13 @@ class BOF4Quantizer(HfQuantizer):
             if isinstance(wrapper := vars(model).get(kind.method), kind):
                 wrapper.remove()
         return model
+
+
+def _notice_bof4_config(parent: nn.Module, *_: object) -> None:
+    """A model that is built empty from a BOF4 checkpoint's config, for accelerate to fill, shows it only so."""
+    stored = getattr(vars(parent).get("config"), "quantization_config", None)
+    if isinstance(stored, dict) and stored.get("quant_method") == METHOD:
+        libraries.fit()
+
+
+register_module_module_registration_hook(_notice_bof4_config)

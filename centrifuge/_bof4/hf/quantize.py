@@ -55,7 +55,7 @@ def quantize(
     if tokenizer is not None and calibration is None:
         raise ValueError("tokenizer is for calibration alone; pass calibration=... too, or leave it out")
     backends.check_name(backend)
-    layers = replacing.choose(model, config)
+    layers = replacing.choose(model, config.skip, config.vision)
     for name, layer in layers.items():
         for own in replacing.weights_of(layer):
             check_weight(layer.get_parameter(own), f"{name}.{own}")

@@ -6,9 +6,9 @@ import math
 import re
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from accelerate.utils import align_module_device
@@ -25,9 +25,6 @@ from centrifuge._bof4.reference import Packed
 from centrifuge._hf.wrapper import Wrapper
 from centrifuge._runtime import private
 from centrifuge._runtime.private import parameters_of
-
-if TYPE_CHECKING:
-    from centrifuge._bof4.hf.config import BOF4Config
 
 _LARGE = 64  # a matrix with a shorter side, such as a router's, is not worth a warning
 _LINEAR_OPS = {"t", "permute", "transpose", "view", "_unsafe_view", "mm", "addmm", "add", "add_"}
@@ -185,10 +182,11 @@ def _routers(model: nn.Module) -> set[nn.Module]:
     return found
 
 
-def choose(model: nn.Module, config: "BOF4Config") -> dict[str, nn.Module]:
+def choose(model: nn.Module, skip: Sequence[str] = (), vision: bool = False) -> dict[str, nn.Module]:
     """The layers to quantize, by name. Warns of large weights that it has to leave."""
-    skip, modules, kept = config.skip, dict(model.named_modules()), always_kept(model)
-    kept |= _routers(model) | (set() if config.vision else _encoders(model))
+    modules = dict(model.named_modules())
+    kept = always_kept(model)
+    kept |= _routers(model) | (set() if vision else _encoders(model))
     if any(hasattr(m, "adapter_layer_names") for m in modules.values()):
         raise NotImplementedError("This model has PEFT adapters. Quantize the base model first, and then add them.")
     if unused := [x for x in skip if not any(_matches(name, x) for name in modules)]:

@@ -19,7 +19,7 @@ from centrifuge._bof4 import products
 from centrifuge._bof4.hf import replacing
 from centrifuge._runtime import native, private
 from centrifuge.cli._bench import llama_cpp
-from centrifuge.cli._bench.cases import SMOLLM2_360M, Candidate, Case, Skip, llama, twin
+from centrifuge.cli._shared.cases import SMOLLM2_360M, Candidate, Case, Skip, llama, twin
 from centrifuge.cli._shared.machine import now
 from centrifuge.nn import BOF4Linear
 
@@ -57,7 +57,7 @@ def _nf4(layer: Any) -> nn.Module:
 
 
 def nf4_model(model: nn.Module) -> nn.Module:
-    replacing.swap(model, {m: _nf4(m) for m in replacing.choose(model, centrifuge.BOF4Config()).values()})
+    replacing.swap(model, {m: _nf4(m) for m in replacing.choose(model).values()})
     return model
 
 

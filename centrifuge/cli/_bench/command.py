@@ -12,14 +12,14 @@ import torch
 from tqdm import tqdm
 
 from centrifuge.cli import _report
-from centrifuge.cli._bench.cases import FILTERED, Candidate, Case, Skip
 from centrifuge.cli._bench.compact_suite import GROUP
 from centrifuge.cli._bench.host_suite import CALL, LAUNCHES
-from centrifuge.cli._bench.results import Results, Row
 from centrifuge.cli._bench.suites import ONE_SEQUENCE_TARGETS, SUITES, TARGETS
 from centrifuge.cli._bench.trainer_cases import WORK
 from centrifuge.cli._shared import machine, writing
+from centrifuge.cli._shared.cases import FILTERED, Candidate, Case, Skip
 from centrifuge.cli._shared.errors import UsageError
+from centrifuge.cli._shared.results import Results, Row
 
 _CPU_WARM_UP_TOKENS = 128  # a full-size round can take a CPU a quarter of an hour
 _LEAST_SECONDS, _MOST_ROUNDS = 3.0, 15  # quick cases get more rounds

@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 import centrifuge
 from centrifuge._training.packing import copies
 from centrifuge.cli._bench import trainer_cases
-from centrifuge.cli._bench.cases import SMOLLM2, TINYLLAMA, Candidate, Case, Skip, llama, twin
+from centrifuge.cli._shared.cases import SMOLLM2, TINYLLAMA, Candidate, Case, Skip, llama, twin
 from centrifuge.cli._shared.machine import now, peak_memory
 
 ABOVE, FINDING = trainer_cases.ABOVE, "finding the copies"

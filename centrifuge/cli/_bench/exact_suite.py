@@ -10,8 +10,8 @@ from torch import nn
 
 import centrifuge
 from centrifuge.cli._bench import peers
-from centrifuge.cli._bench.cases import SMOLLM2, TINYLLAMA, Candidate, Case, Skip, llama, twin
 from centrifuge.cli._bench.compact_suite import GROUP, NOTHING, ONE_PROMPT, with_prompts
+from centrifuge.cli._shared.cases import SMOLLM2, TINYLLAMA, Candidate, Case, Skip, llama, twin
 from centrifuge.cli._shared.machine import now
 
 LIGER, COMPILED = "padding-free flash attention with Liger", "padding-free flash attention with compiled layers"

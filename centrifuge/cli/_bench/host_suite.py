@@ -13,8 +13,8 @@ from torch import Tensor, nn
 import centrifuge
 from centrifuge._runtime import private
 from centrifuge._runtime.private import TorchDispatchMode
-from centrifuge.cli._bench.cases import FILTERED, STOCK, Candidate, Case, Skip, llama, tokens, twin
 from centrifuge.cli._bench.compact_suite import with_prompts
+from centrifuge.cli._shared.cases import FILTERED, STOCK, Candidate, Case, Skip, llama, tokens, twin
 from centrifuge.cli._shared.machine import now, timed_step
 from centrifuge.nn import BOF4Linear
 

@@ -17,7 +17,7 @@ from centrifuge._hf.cache import cache_argument
 from centrifuge._quoka.options import CHUNK, FEW_QUERIES, HEADS_SHARE, LEAST_DECODED, RULES
 from centrifuge._runtime import native
 from centrifuge.cli._bench.bof4_suites import timer
-from centrifuge.cli._bench.cases import SMOLLM2, Candidate, Case, Skip, llama, tokens, twin
+from centrifuge.cli._shared.cases import SMOLLM2, Candidate, Case, Skip, llama, tokens, twin
 from centrifuge.cli._shared.machine import now
 
 HEADS = 32, 8, 128  # of queries, of keys, and their size

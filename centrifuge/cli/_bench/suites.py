@@ -21,7 +21,9 @@ from centrifuge.cli._bench import (
     prefill_suites,
     tree_suite,
 )
-from centrifuge.cli._bench.cases import (
+from centrifuge.cli._bench.peers import apply_liger, liger_declines
+from centrifuge.cli._defaults import BENCH_BATCH, BENCH_LAYERS, BENCH_ROUNDS, TRAINING_TOKENS
+from centrifuge.cli._shared.cases import (
     FILTERED,
     SMOLLM2,
     SMOLLM2_360M,
@@ -34,8 +36,6 @@ from centrifuge.cli._bench.cases import (
     tokens,
     twin,
 )
-from centrifuge.cli._bench.peers import apply_liger, liger_declines
-from centrifuge.cli._defaults import BENCH_BATCH, BENCH_LAYERS, BENCH_ROUNDS, TRAINING_TOKENS
 from centrifuge.cli._shared.machine import Peak, now, peak_memory, timed_step
 
 AHEAD, WITH_LIGER = "filtered, mask ahead", "filtered, Liger's layers"

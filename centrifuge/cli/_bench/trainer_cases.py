@@ -14,7 +14,7 @@ from transformers import PrinterCallback, TrainerCallback
 
 import centrifuge
 from centrifuge._runtime.private import TorchDispatchMode
-from centrifuge.cli._bench.cases import Candidate, word_tokenizer
+from centrifuge.cli._shared.cases import Candidate, word_tokenizer
 from centrifuge.cli._shared.machine import now, peak_memory
 
 ABOVE, WORK = "peak above gradients", "operations in the layers' GEMMs"

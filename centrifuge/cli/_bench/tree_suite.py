@@ -13,7 +13,7 @@ from centrifuge._training.ops import spans_merged
 from centrifuge._training.ops.passes import Attention
 from centrifuge._training.ops.visibility import Spans
 from centrifuge._training.packing.shared import as_tree
-from centrifuge.cli._bench.cases import SMOLLM2, STOCK, Candidate, Case, Skip
+from centrifuge.cli._shared.cases import SMOLLM2, STOCK, Candidate, Case, Skip
 from centrifuge.cli._shared.machine import now
 from centrifuge.ops import shared_attention
 

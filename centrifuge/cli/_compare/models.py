@@ -15,9 +15,8 @@ from transformers import DynamicCache
 import centrifuge
 from centrifuge._hf.cache import cache_argument
 from centrifuge._hf.wrapper import PREFILL
-from centrifuge.cli._bench import cases
 from centrifuge.cli._compare.samples import Sample
-from centrifuge.cli._shared import machine
+from centrifuge.cli._shared import cases, machine
 from centrifuge.cli._shared.errors import UsageError, note
 from centrifuge.cli._shared.loading import Source, is_adapter
 from centrifuge.cli._shared.methods import Methods

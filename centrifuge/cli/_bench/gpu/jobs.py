@@ -10,20 +10,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch._inductor import config as inductor_config
 
 from centrifuge._bof4 import on_cuda, products
 from centrifuge._runtime import native
 from centrifuge.cli import _doctor, _report
-from centrifuge.cli._bench import bof4_suites, cases, prefill_suites
+from centrifuge.cli._bench import bof4_suites, prefill_suites
 from centrifuge.cli._bench import command as bench_command
 from centrifuge.cli._bench.gpu import profile, variants
 from centrifuge.cli._bench.gpu.tune import knobs, trial
 from centrifuge.cli._bench.gpu.variants import of_the_benchmarks as launches
-from centrifuge.cli._bench.results import Results
 from centrifuge.cli._bench.suites import SUITES
 from centrifuge.cli._main import _parser
-from centrifuge.cli._shared import writing
+from centrifuge.cli._shared import cases, writing
+from centrifuge.cli._shared.results import Results
 from centrifuge.kernels import _tuning
 
 __all__ = ["knobs", "launches", "trial"]
@@ -75,14 +74,10 @@ def _options(device: torch.device, arguments: str) -> Any:
 
 
 def compile_suite(device: torch.device, arguments: str) -> None:
-    """Runs a suite's candidates once. `torch.compile` takes a minute or more, and keeps what it made on disk.
-
-    Its choices of block sizes are not kept, as other workers share the GPU and would disturb their timing.
-    """
+    """Runs a suite's candidates once. `torch.compile` takes a minute or more, and keeps what it made on disk."""
     options = _options(device, arguments)
     suite = options.suite[0]
-    with inductor_config.patch(autotune_local_cache=False):
-        bench_command._warmed_up(suite, next(bench_command.cases(suite, options, device)), print)
+    bench_command._warmed_up(suite, next(bench_command.cases(suite, options, device)), print)
 
 
 def show(results: Results) -> Results:

@@ -7,7 +7,7 @@ import torch
 from torch.profiler import ProfilerActivity
 
 from centrifuge.cli._bench import command as bench_command
-from centrifuge.cli._bench.cases import Candidate, Case
+from centrifuge.cli._shared.cases import Candidate, Case
 from centrifuge.cli._shared.machine import now
 
 

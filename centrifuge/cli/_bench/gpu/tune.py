@@ -25,8 +25,8 @@ from centrifuge._training.ops.visibility import Visibility
 from centrifuge._training.packing.shared import as_tree
 from centrifuge.cli._bench import bof4_suites, prefill_suites
 from centrifuge.cli._bench import command as bench_command
-from centrifuge.cli._bench.cases import TINYLLAMA, llama, tokens, twin
 from centrifuge.cli._bench.gpu import variants
+from centrifuge.cli._shared.cases import TINYLLAMA, llama, tokens, twin
 from centrifuge.cli._shared.machine import now, timed_step
 from centrifuge.kernels import _tuning
 

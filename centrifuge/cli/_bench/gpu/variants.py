@@ -22,8 +22,8 @@ from centrifuge._training.ops.rows import Rows
 from centrifuge._training.ops.visibility import Visibility
 from centrifuge.cli._bench import bof4_suites, prefill_suites
 from centrifuge.cli._bench import command as bench_command
-from centrifuge.cli._bench.cases import SMOLLM2, SMOLLM2_360M, TINYLLAMA
 from centrifuge.cli._bench.host_suite import NARROW
+from centrifuge.cli._shared.cases import SMOLLM2, SMOLLM2_360M, TINYLLAMA
 
 META, BF16 = torch.device("meta"), torch.bfloat16
 Heads = tuple[int, int, int]  # of queries, of keys, and their size
