@@ -166,6 +166,26 @@ print(type(M.from_pretrained({str(SAMPLE)!r}).get_submodule({LAYER!r})).__name__
     assert printed.split() == ["refused"] * (not first) + ["BOF4Linear"]
 
 
+def test_other_libraries_are_changed_only_once_bof4_is_used():
+    """Here the first use is an empty model from a checkpoint's config, which accelerate then fills."""
+    script = f"""
+import sys, accelerate, centrifuge, peft, models
+from transformers import AutoConfig, AutoModelForCausalLM as M
+def changed():
+    return [name for name in ("accelerate", "adapters") if f"centrifuge._bof4.hf.{{name}}" in sys.modules]
+model = centrifuge.patch(peft.get_peft_model(models.build(), peft.LoraConfig()), 0.5)
+model(input_ids=models.tokens(), labels=models.tokens()).loss.backward()
+print(len(changed()))
+with accelerate.init_empty_weights():
+    model = M.from_config(AutoConfig.from_pretrained({str(SAMPLE)!r}))
+model.tie_weights()
+model = accelerate.load_checkpoint_and_dispatch(model, {str(SAMPLE)!r}, {{"": "cpu"}})
+print(len(changed()), type(model.get_submodule({LAYER!r})).__name__)
+"""
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=Path(__file__).parents[1], text=True)
+    assert printed.split() == ["0", "2", "BOF4Linear"]
+
+
 def test_the_command(saved_model, tmp_path, capsys):
     out, stock = tmp_path / "new/bof4", load(saved_model)
     options = ["--device", "cpu", "--block-size", "32", "--no-outliers", "--skip", "c_fc"]

@@ -2,6 +2,7 @@
 
 - `unit`: intercepts a module's calls.
 - `survey`: finds the layers, and notes before each pass how they are hooked, compiled and sharded.
+- `parts`: reads the call of a module inside a layer, or after the layers, as one on rows.
 - `attention`: our attention, which reaches a layer in the place of its mask.
 - `checkpoints`, `parallelism`, `noise`: what other libraries put around and into a layer.
 - `snapshot`: the settings that a layer's result depends on, beside its inputs and weights.

@@ -3,6 +3,7 @@
 - `facts`: the result.
 - `schedule`: when a model is probed. Most passes only look the facts up.
 - `probe_pass`: the pass itself, which tries each layer as the model calls it.
+- `trials`: calls one module on a sample of the batch's rows.
 - `row_checks`: whether a module treats each row alone. `causality` is for one that does not.
 - `conditions`: what is switched off, and what is watched, during each trial call.
 """

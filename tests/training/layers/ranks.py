@@ -119,6 +119,17 @@ def hybrid_fsdp2():
     torch.testing.assert_close(got, list(gradients(stock).values()), rtol=1e-3, atol=1e-5)
 
 
+def probing_fsdp2():
+    """At the second step only rank 1's batch is larger than any before. Rank 0 must probe with it, or they hang."""
+    stock = build()
+    model = sharded_layers(centrifuge.patch(copy.deepcopy(stock)))
+    for length in (16, (16, 70)[dist.get_rank()], 16):
+        ids = tokens(2, length)
+        model.zero_grad()
+        model(input_ids=ids, labels=ids).loss.backward()
+        assert_oracle(model, stock, centrifuge.last_step(model), ids, average=True, ids=ids)
+
+
 def qlora(wrap):
     """Against LoRA on the dequantized weights, with all rows and then with the kept ones."""
     from bof4_pairs import qlora_pair

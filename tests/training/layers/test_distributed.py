@@ -37,6 +37,7 @@ def verdicts(tmp_path_factory, request):
         "fsdp2",
         "fsdp1",
         "hybrid_fsdp2",
+        "probing_fsdp2",
         "torch_tp",
         "transformers_tp",
         "own_collectives",

@@ -2,13 +2,16 @@
 
 import contextlib
 import copy
+import cProfile
 import random
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
 from backends import Ops, relative_error
+from micro_batches import accumulate, completions
 from models import build, checkpointed, facts_of, gradient_error, gradients, grouped, step_error, tokens, without_noise
 from tiny import tiny
 from torch import nn
@@ -53,6 +56,18 @@ def test_nothing_is_recorded_and_the_batch_is_not_made_again(spy):
     assert (segments, expansions) == ([], [])
     assert [len(args[0]) for args in ops.calls[torch.ops.centrifuge._tree_attention.default]] == [75, 75]
     assert all(75 in (*a.shape, *b.shape) for a, b in ops.calls[torch.ops.aten.mm.default])
+
+
+def test_an_exact_step_runs_no_code_of_filtering():
+    def folders_of_a_step(drop):
+        model = centrifuge.patch(checkpointed(build()), drop)
+        with cProfile.Profile() as calls:
+            accumulate(model, centrifuge.whole_step(completions(2, 64, 72), model))
+        files = {call.code.co_filename for call in calls.getstats() if not isinstance(call.code, str)}
+        return {Path(file).parent.name for file in files if "_training" in file}
+
+    assert {"strategies", "prefixes", "filtering", "replay"} <= folders_of_a_step(0.5)
+    assert {"strategies", "prefixes", "filtering", "replay"} & folders_of_a_step(0) == {"strategies", "prefixes"}
 
 
 def test_with_nothing_to_save_attention_is_the_stock_kernel():
