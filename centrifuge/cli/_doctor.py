@@ -127,7 +127,7 @@ def _explain(backend: str, inputs: list[Tensor], head_size: int | None, op: Op) 
     if not head_size:
         return f"PyTorch's GEMMs; cross-entropy in {ours}"
     assert isinstance(op, functools.partial)
-    q, k, v = (x.transpose(1, 2) for x in inputs) if "keep" in op.keywords else (x[None] for x in inputs)
+    q = inputs[0].transpose(1, 2) if "keep" in op.keywords else inputs[0][None]
     if "index" in op.keywords:
         spans = as_tree(op.keywords["index"], q.shape[1], op.keywords["window"], None)[2]
     else:
@@ -137,7 +137,7 @@ def _explain(backend: str, inputs: list[Tensor], head_size: int | None, op: Op) 
     merged = "PyTorch's flash kernel, merged" if attention.kernels(q[0]) is spans_merged else ours
     if "index" in op.keywords:
         return f"forward and backward: {merged}"
-    return f"forward: {attention.library(q, k, v) or merged}; backward: {ours}"
+    return f"forward: {attention.library(*inputs) or merged}; backward: {ours}"
 
 
 def _training_checks(device: torch.device) -> Iterator[Check]:

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <vector>
 
 #include <omp.h>
 #if defined(__x86_64__)
@@ -21,7 +22,6 @@ struct Problem {
   float *out, *dq;                              // as q
   float* lse;                                   // [queries, kv_heads, group]
   float *dk, *dv;                               // [splits, kv_heads, kept, dim], zeroed
-  float* scratch;                               // [threads, scratch_floats(dim)], 64-byte aligned
 };
 
 namespace {
@@ -37,8 +37,15 @@ constexpr int64_t scratch_floats(int64_t dim) { return (5 * dim + 2 * kKeys) * k
 
 int64_t tile_count(const Problem& p) { return (p.queries * p.group + kColumns - 1) / kColumns; }
 
+// Each thread keeps its own, so that a launch allocates nothing.
 float* own_scratch(const Problem& p) {
-  return p.scratch + omp_get_thread_num() * scratch_floats(p.dim);
+  struct alignas(64) Line {
+    float floats[16];
+  };
+  thread_local std::vector<Line> lines;
+  const size_t needed = scratch_floats(p.dim) / 16;
+  if (lines.size() < needed) lines.resize(needed);
+  return lines[0].floats;
 }
 
 }  // namespace
@@ -54,13 +61,11 @@ int centrifuge_best_isa() {
   return 0;
 }
 
-int centrifuge_attention_scratch(int dim) { return static_cast<int>(scratch_floats(dim)); }
-
 void centrifuge_attention_forward(const Problem* problem, int isa, int threads) {
   const Problem& p = *problem;
   const auto run = isa == 2 ? avx512::forward : isa == 1 ? avx2::forward : portable::forward;
   const int64_t tiles = tile_count(p);
-#pragma omp parallel for schedule(dynamic, 4) num_threads(threads)
+#pragma omp parallel for schedule(dynamic, 4) num_threads(threads) if (p.kv_heads * tiles > 4)
   for (int64_t task = 0; task < p.kv_heads * tiles; ++task) {
     [[maybe_unused]] FlushDenormals flush;
     run(p, task / tiles, task % tiles, own_scratch(p));
@@ -73,8 +78,7 @@ void centrifuge_attention_backward(const Problem* problem, int isa, int threads)
   const Problem& p = *problem;
   const auto run = isa == 2 ? avx512::backward : isa == 1 ? avx2::backward : portable::backward;
   const int64_t tiles = tile_count(p);
-  const bool worth_waking_threads = p.queries * p.keys * p.kv_heads * p.group * p.dim > 1 << 19;
-#pragma omp parallel for schedule(dynamic) num_threads(threads) if (worth_waking_threads)
+#pragma omp parallel for schedule(dynamic) num_threads(threads)
   for (int64_t task = 0; task < p.splits * p.kv_heads; ++task) {
     [[maybe_unused]] FlushDenormals flush;
     const int64_t offset = task * p.kept * p.dim;

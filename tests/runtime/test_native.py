@@ -13,6 +13,7 @@ import torch
 
 from centrifuge._runtime import backends, native
 from centrifuge._training.ops import spans_cpu, spans_reference
+from centrifuge._training.ops.visibility import Spans
 from centrifuge.ops import filtered_attention
 
 
@@ -91,9 +92,12 @@ def test_keys_past_two_to_the_31_elements():
     q, dout = torch.randn(2, 3, 1, dim)
     spans = torch.tensor([[0], [0], [keys - 4], [keys]], dtype=torch.int32).repeat(1, 3)
     out, lse, dq, dkv = torch.empty_like(q), torch.empty(3, 1), torch.empty_like(q), torch.zeros(2, 3, dim)
-    shared = {"ends": torch.full((keys,), 3, dtype=torch.int32), "q": q, "k": k, "v": k, "out": out, "lse": lse}
-    spans_cpu._launch("forward", 0.1, None, 1, bounds=spans[2:], **shared)
-    spans_cpu._launch("backward", 0.1, None, 1, bounds=spans, dout=dout, dq=dq, dk=dkv[0], dv=dkv[1], **shared)
+    ends = torch.full((keys,), 3, dtype=torch.int32)
+    problem = spans_cpu._problem(q, k, k, out, lse, Spans(spans[2:], ends))
+    spans_cpu._launch("forward", problem, 0.1, None, threads=1)
+    problem.splits, problem.kept = 1, 3
+    problem.bounds, problem.dout, problem.dq, problem.dk, problem.dv = (x.data_ptr() for x in (spans, dout, dq, *dkv))
+    spans_cpu._launch("backward", problem, 0.1, None, threads=1)
     want = (q.requires_grad_() @ k[0, -4:].T * 0.1).softmax(-1) @ k[0, -4:]
     torch.testing.assert_close((out, dq), (want, *torch.autograd.grad(want, q, dout)))
     assert not dkv.any()  # those keys were dropped ones

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from centrifuge._runtime.private import modules_of
 from centrifuge._training.filtering.graph import steps_behind
 from centrifuge._training.filtering.replay.node import Role
-from centrifuge._training.filtering.replay.segment import ToRecord, segment_of
+from centrifuge._training.filtering.replay.segment import Segment, ToRecord
 from centrifuge._training.filtering.replay.tape import as_gemm, refusals
 from centrifuge._training.filtering.step import FilteredStep
 from centrifuge._training.layers import parallelism
@@ -21,10 +22,14 @@ from centrifuge._training.ops.rows import refuse_second_derivative
 from centrifuge._training.packing.lazy import whole
 from centrifuge._training.packing.loss import Logits
 
+_segments: WeakKeyDictionary[nn.Module, Segment] = WeakKeyDictionary()
+
 
 def run_head(step: FilteredStep, head: nn.Module, forward: Code, hidden: Tensor, kwargs: dict[str, Any]) -> Tensor:
     """For a transformers model's head, where the loss does not take its place."""
-    segment = segment_of(head, f"the LM head ({type(head).__name__})", Role.HEAD)
+    if head not in _segments:
+        _segments[head] = Segment(f"the LM head ({type(head).__name__})", Role.HEAD)
+    segment = _segments[head]
     arguments = parallelism.on_device_of(head, ((hidden,), kwargs))
     with refusals(segment.name):
         call = ToRecord(modules_of(head), lambda *args, **kwargs: (forward(*args, **kwargs), ()), arguments)

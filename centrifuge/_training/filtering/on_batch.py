@@ -32,9 +32,11 @@ from centrifuge._training.layers import parallelism
 from centrifuge._training.layers.attention import InPlaceOfSDPA, OwnAttention, Route, as_stock, check_causal
 from centrifuge._training.layers.unit import running
 from centrifuge._training.packing.arguments import tensors_in, writes_to
+from centrifuge._training.probe.facts import Behaviour
 from centrifuge._training.strategies.context import Call, Context
 
 _NO_WEIGHTS = nn.Module()
+_ONLY_ATTENDS = Behaviour(attentions=1, results=1)
 
 
 class GatedLayer:
@@ -117,7 +119,7 @@ class GatedLayer:
 
         packed = [rows.take(x.transpose(1, 2)) for x in (q, k, v)]
         segment = segment_of(self.unit, f"the attention of {self.unit.name}", Role.PART)
-        out, _ = segment.run(ToRecord([_NO_WEIGHTS], attend, ((*packed, sinks), {}), rows, is_plain=True), self.step)
+        out, _ = segment.run(ToRecord([_NO_WEIGHTS], attend, ((*packed, sinks), {}), rows, _ONLY_ATTENDS), self.step)
         return rows.expand(out), None
 
     def _attention_with_dropout(self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, **options: Any) -> Any:

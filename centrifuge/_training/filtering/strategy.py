@@ -73,7 +73,6 @@ class Filtered(Wrapping):
         context = self.context
         unit = packed.call.unit
         behaviour = context.facts.packable[unit].behaviour
-        is_plain = not (behaviour.draws or behaviour.routes or behaviour.communicates)
         code, args, kwargs = context.binder.bind(
             packed.call.forward, packed.arguments, lambda mask, spans: TapedMask(packed.make_mask(mask, spans))
         )
@@ -82,7 +81,7 @@ class Filtered(Wrapping):
 
         def record(*args: Any, **kwargs: Any) -> Any:
             arguments = parallelism.on_device_of(unit.module, (args, kwargs))
-            call = ToRecord(unit.modules, forward, arguments, rows, is_plain, recomputes)
+            call = ToRecord(unit.modules, forward, arguments, rows, behaviour, recomputes)
             with offloading(unit, self.step.history) if recomputes else nullcontext():
                 return published(segment_of(unit, unit.name, role).run(call, self.step))
 

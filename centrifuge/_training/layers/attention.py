@@ -126,15 +126,8 @@ class TreeMask(OurMask):
         """The same attention, for a caller that runs its forward and its backward itself."""
         return Attention(self.spans, scale, softcap, backends.choose(self.backend, q.device, q.dtype, q.shape[3]))
 
-    def all_keys(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        """The keys and values that the queries attend to, each [rows, kv_heads, dim]."""
-        return k, v
-
     def compute(self, q: Tensor, k: Tensor, v: Tensor, sinks: Any, scale: float, softcap: float | None) -> Tensor:
-        batch, _, seq, _ = q.shape
-        q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in (q, k, v))
-        k, v = self.all_keys(k, v)
-        return tree_attention(q, k, v, self.spans, scale, softcap, sinks, self.backend).unflatten(0, (batch, seq))
+        return tree_attention(q, k, v, self.spans, scale, softcap, sinks, self.backend)
 
 
 def is_left_to_stock(query: Tensor, key: Tensor, shape: tuple[int, ...], options: dict[str, Any]) -> bool:

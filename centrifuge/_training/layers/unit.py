@@ -7,7 +7,7 @@ plain packed tensors.
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
 from typing import Any, Protocol
 
@@ -63,10 +63,19 @@ class Unit:
         self.path = path
         self.name = f"{path} ({type(self.module).__name__})"
         self.compiled: Code | None = None  # what `Module.compile` had put in this place
+        self.memo: dict[Hashable, Any] = {}  # what interceptors keep about the module, from pass to pass
 
     @property
     def is_compiled(self) -> bool:
         return self.compiled is not None or len(self.chain) > 1
+
+    def is_plain_linear(self) -> bool:
+        """Whether a call is `F.linear` with the module's own parameters, and no more than that and any hooks."""
+        module = self.module
+        is_stock = type(module) is nn.Linear and nn.Linear.forward.__globals__ is vars(nn.modules.linear)
+        if not is_stock or self.compiled is not None or "forward" in vars(module):
+            return False
+        return parameters_of(module).keys() == {"weight", "bias"} and "weight" not in vars(module)
 
     def install(self) -> None:
         table = vars(self.chain[0])

@@ -77,17 +77,22 @@ def _backward(ctx: Any, dout: Tensor | None, _: None) -> tuple[Tensor | None, ..
 torch.library.register_autograd(_FORWARD, _backward, setup_context=_save)
 
 
-def check_inputs(q: Tensor, k: Tensor, v: Tensor) -> None:
-    def wrong(rule: str) -> ValueError:
-        return ValueError(f"{rule}; got q {list(q.shape)}, k {list(k.shape)}, v {list(v.shape)}")
-
-    if q.dim() != 4 or k.dim() != 4 or k.shape != v.shape:
-        raise wrong("q, k and v must be [batch, heads, seq, dim], with k and v alike")
-    (batch, heads, seq, dim), kv_heads = q.shape, k.shape[1]
-    if k.shape != (batch, kv_heads, seq, dim) or not dim:
-        raise wrong("q, k and v must share their batch, seq and a non-zero dim (self-attention)")
+def _wrong_shape(q: torch.Size, k: torch.Size, v: torch.Size) -> str | None:
+    """The rule that these shapes break, if any."""
+    if len(q) != 4 or len(k) != 4 or k != v:
+        return "q, k and v must be [batch, heads, seq, dim], with k and v alike"
+    batch, heads, seq, dim = q
+    kv_heads = k[1]
+    if k != (batch, kv_heads, seq, dim) or not dim:
+        return "q, k and v must share their batch, seq and a non-zero dim (self-attention)"
     if not kv_heads or heads % kv_heads:
-        raise wrong("the heads of q must be a multiple of the heads of k and v")
+        return "the heads of q must be a multiple of the heads of k and v"
+    return None
+
+
+def check_inputs(q: Tensor, k: Tensor, v: Tensor) -> None:
+    if rule := _wrong_shape(q.shape, k.shape, v.shape):
+        raise ValueError(f"{rule}; got q {list(q.shape)}, k {list(k.shape)}, v {list(v.shape)}")
     if not q.is_floating_point() or not q.dtype == k.dtype == v.dtype:
         raise TypeError(f"q, k and v must share one floating dtype; got {q.dtype}, {k.dtype} and {v.dtype}")
     if not q.device == k.device == v.device:

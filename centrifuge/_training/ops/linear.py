@@ -13,16 +13,22 @@ from centrifuge._runtime.library import define
 from centrifuge._training.ops.rows import refuse_second_derivative, rows_in_backward, rows_of_mask
 
 
+def _as(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """`Tensor.to` takes as long as a launch, even where it does nothing."""
+    return x if x.dtype == dtype else x.to(dtype)
+
+
 def linear_gradients(
     dy: Tensor, x: Tensor | None, weight: Tensor, needed: Sequence[bool]
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-    """dx, dweight and dbias for 2-D `dy` and `x`, in the forward GEMM's dtype. No `x`: no dweight."""
+    """dx, dweight and dbias, in the forward GEMM's dtype. No `x`: no dweight."""
     with without_autocast(dy.device):
-        dx = dy @ weight.to(dy.dtype) if needed[0] else None
+        dx = torch.matmul(dy, _as(weight, dy.dtype)) if needed[0] else None
+        dy = dy.flatten(0, -2)
         dweight = None
         if x is not None:  # in the weight's own layout, which spares a copy when it is accumulated
-            x = x.to(dy.dtype)
-            dweight = dy.T @ x if weight.stride(1) == 1 else (x.T @ dy).T
+            x = _as(x, dy.dtype).flatten(0, -2)
+            dweight = torch.mm(dy.t(), x) if weight.stride(1) == 1 else torch.mm(x.t(), dy).t()
         return dx, dweight, dy.sum(0) if needed[2] else None
 
 

@@ -66,27 +66,33 @@ class Attention:
         merges = self._suits_libraries(q) and libraries.is_faster_merged(q, self.spans)
         return spans_merged if merges else self.own_kernels()
 
-    def _as_sequences(self, *tensors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        q, k, v = (x.flatten(0, 1).unflatten(0, (self.spans.sequences, -1)).transpose(1, 2) for x in tensors)
+    def _as_sequences(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """In SDPA's layout, with one of the spans' plain sequences in each row of the batch."""
+        count = self.spans.sequences
+        if q.shape[0] != count:
+            q, k, v = (x.transpose(1, 2).flatten(0, 1).unflatten(0, (count, -1)).transpose(1, 2) for x in (q, k, v))
         return q, k, v
 
     def library(self, q: Tensor, k: Tensor, v: Tensor) -> str | None:
-        """The library for a plain causal forward of q, k and v [batch, seq, heads, dim], if this is one."""
+        """The library for a plain causal forward of q, k and v in SDPA's layout, if this is one."""
         is_plain = self.spans.sequences and self._suits_libraries(q)
         return libraries.provider(*self._as_sequences(q, k, v), self.scale) if is_plain else None
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None) -> Saved:
         """q, k and v in SDPA's layout."""
         with torch.no_grad(), without_autocast(q.device):
-            q, k, v = (x.detach().transpose(1, 2) for x in (q, k, v))
+            by_token = [(x.detach() if x.requires_grad else x).transpose(1, 2) for x in (q, k, v)]
+            shape = by_token[0].shape
             if not q.numel():
-                out, lse = q.new_zeros(q.shape), q.new_zeros(q.shape[:3])
+                out, lse = q.new_zeros(shape), q.new_zeros(shape[:3])
             elif library := self.library(q, k, v):
                 out, lse = libraries.forward(library, *self._as_sequences(q, k, v), self.scale)
             else:
-                inputs = _listed(q, k, v)
+                inputs = _listed(*by_token)
                 out, lse = self.kernels(inputs[0]).forward(*inputs, self.spans, self.scale, self.softcap)
-            return Saved(q, k, v, *with_sinks(out.view(q.shape), lse.reshape(q.shape[:3]), sinks))
+            if out.shape != shape:
+                out, lse = out.view(shape), lse.reshape(shape[:3])
+            return Saved._make((*by_token, *with_sinks(out, lse, sinks)))
 
     def of_queries(self, rows: Rows) -> Spans:
         if (key := id(self.spans.bounds)) not in rows.derived:

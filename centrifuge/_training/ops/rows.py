@@ -46,6 +46,8 @@ class Rows:
         """[batch or 1, seq, ...] to [kept, ...]."""
         if x.shape[0] != self.keep.shape[0]:
             x = x.expand(self.keep.shape[0], *x.shape[1:])
+        if type(x) is Tensor:
+            return gather(x, self.index, self.backend)
         return map_rows(x, 2, lambda part: gather(part, self.index, self.backend))
 
     def scatter(self, x: Tensor) -> Tensor:

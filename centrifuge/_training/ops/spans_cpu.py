@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,39 +12,63 @@ from centrifuge._training.ops.visibility import Spans
 from centrifuge.kernels._derived import derived
 
 _Problem = native.structure(
-    "queries keys kv_heads group dim splits kept", "scale softcap", "bounds ends q dout k v out dq lse dk dv scratch"
+    "queries keys kv_heads group dim splits kept", "scale softcap", "bounds ends q dout k v out dq lse dk dv"
 )
+
+
+_WORTH_THREADS = 2**19  # products, below which waking the other threads takes longer than the backward
 
 
 def _widen(x: Tensor) -> Tensor:
     """Contiguous fp32, with the head size padded to whole vectors."""
     if padding := -x.shape[-1] % 16:
         x = torch.constant_pad_nd(x, (0, padding))
-    return (x if x.dtype == torch.float32 else x.to(torch.float32, memory_format=torch.contiguous_format)).contiguous()
+    if x.dtype != torch.float32:
+        x = x.to(torch.float32, memory_format=torch.contiguous_format)
+    return x.contiguous()
 
 
 def _narrow(x: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
-    x = x if x.shape[-1] == dim else x.narrow(-1, 0, dim)
-    return (x if x.dtype == dtype else x.to(dtype, memory_format=torch.contiguous_format)).contiguous()
+    """Inverse of `_widen`."""
+    if dim % 16:
+        x = x.narrow(-1, 0, dim)
+    if dtype != torch.float32:
+        x = x.to(dtype, memory_format=torch.contiguous_format)
+    return x.contiguous()
 
 
-def _launch(kernel: str, scale: float, softcap: float | None, splits: int, **tensors: Tensor) -> None:
-    q, threads = tensors["q"], torch.get_num_threads()
-    (queries, heads, dim), (kv_heads, keys, _) = q.shape, tensors["k"].shape
-    kernels, kept = native.library(), tensors["dk"].shape[-2] if "dk" in tensors else 0
-    tensors["scratch"] = q.new_empty(threads, kernels.centrifuge_attention_scratch(dim))
-    pointers = {name: tensor.data_ptr() for name, tensor in tensors.items()}
-    problem = _Problem(queries, keys, kv_heads, heads // kv_heads, dim, splits, kept, scale, softcap or 0.0, **pointers)
-    getattr(kernels, f"centrifuge_attention_{kernel}")(ctypes.byref(problem), native.best_isa(), threads)
+def _problem(q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, spans: Spans) -> Any:
+    """What both kernels read. It holds no tensor, so the caller must."""
+    queries, heads, dim = q.shape
+    kv_heads, keys, _ = k.shape
+    problem = _Problem(queries, keys, kv_heads, heads // kv_heads, dim)
+    problem.bounds = spans.bounds.data_ptr()
+    problem.ends = spans.ends.data_ptr()
+    problem.q = q.data_ptr()
+    problem.k = k.data_ptr()
+    problem.v = v.data_ptr()
+    problem.out = out.data_ptr()
+    problem.lse = lse.data_ptr()
+    return problem
+
+
+def _launch(kernel: str, problem: Any, scale: float, softcap: float | None, threads: int) -> None:
+    problem.scale = scale
+    problem.softcap = softcap or 0.0
+    getattr(native.library(), f"centrifuge_attention_{kernel}")(ctypes.byref(problem), native.best_isa(), threads)
 
 
 def forward(
     q: Tensor, k: Tensor, v: Tensor, spans: Spans, scale: float, softcap: float | None
 ) -> tuple[Tensor, Tensor]:
-    dtype, dim = q.dtype, q.shape[-1]
-    q, k, v = _widen(q), _widen(k.transpose(0, 1)), _widen(v.transpose(0, 1))
-    out, lse = torch.empty_like(q), q.new_empty(q.shape[:2])
-    _launch("forward", scale, softcap, 1, bounds=spans.bounds, ends=spans.ends, q=q, k=k, v=v, out=out, lse=lse)
+    dtype = q.dtype
+    queries, heads, dim = q.shape
+    q = _widen(q)
+    k = _widen(k.transpose(0, 1))
+    v = _widen(v.transpose(0, 1))
+    out = torch.empty_like(q)
+    lse = q.new_empty(queries, heads)
+    _launch("forward", _problem(q, k, v, out, lse, spans), scale, softcap, torch.get_num_threads())
     return _narrow(out, dim, dtype), lse
 
 
@@ -68,17 +93,31 @@ def backward(
     softcap: float | None,
     kept: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    dtype, dim, (count, kv_heads, _), threads = q.dtype, q.shape[-1], k.shape, torch.get_num_threads()
+    dtype = q.dtype
+    count, kv_heads, dim = k.shape
+    threads = torch.get_num_threads() if q.numel() * count > _WORTH_THREADS else 1
     if kept is not None and len(kept) < count:
         order, spans = derived(spans.bounds, "kept first", lambda: _kept_first(spans, kept))
-        count, k, v = len(kept), k.index_select(0, order), v.index_select(0, order)
+        count = len(kept)
+        k = k.index_select(0, order)
+        v = v.index_select(0, order)
     q, dout, out, k, v = map(_widen, (q, dout, out, k.transpose(0, 1), v.transpose(0, 1)))
-    # Enough tasks to give every thread an equal number, or failing that, four each.
+
+    # Enough tasks to give every thread an equal number, or failing that, four each. Each has its own dk and dv.
     splits = min(threads // math.gcd(threads, kv_heads), math.ceil(4 * threads / kv_heads))
-    dq, dkv = torch.empty_like(q), q.new_zeros(2, splits, kv_heads, count, q.shape[2])
-    tensors = dict(
-        zip(("dout", "dq", "dk", "dv", "bounds", "ends"), (dout, dq, *dkv.unbind(), *spans[:2]), strict=True)
-    )
-    _launch("backward", scale, softcap, splits, q=q, k=k, v=v, out=out, lse=lse, **tensors)
-    dk, dv = (_narrow((x.sum(0) if splits > 1 else x[0]).transpose(0, 1), dim, dtype) for x in dkv)
-    return _narrow(dq, dim, dtype), dk, dv
+    dq = torch.empty_like(q)
+    dk = q.new_zeros(splits * kv_heads, count, q.shape[2])
+    dv = torch.zeros_like(dk)
+    problem = _problem(q, k, v, out, lse, spans)
+    problem.splits = splits
+    problem.kept = count
+    problem.dout = dout.data_ptr()
+    problem.dq = dq.data_ptr()
+    problem.dk = dk.data_ptr()
+    problem.dv = dv.data_ptr()
+    _launch("backward", problem, scale, softcap, threads)
+
+    if splits > 1:
+        dk = dk.unflatten(0, (splits, kv_heads)).sum(0)
+        dv = dv.unflatten(0, (splits, kv_heads)).sum(0)
+    return _narrow(dq, dim, dtype), _narrow(dk.transpose(0, 1), dim, dtype), _narrow(dv.transpose(0, 1), dim, dtype)

@@ -1,5 +1,6 @@
 """Attention on packed rows with exact gradients: the ops that autograd and `torch.compile` see."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -56,36 +57,67 @@ _GRADIENTS = define(
 )
 
 
+def _all_gradients(
+    dout: Tensor, saved: Sequence[Any], options: Sequence[Any], needed: Sequence[bool]
+) -> Sequence[Tensor | None]:
+    """Those of q, k, v and the sinks. `saved` is these four, and then the forward's two results."""
+    q, k, v, sinks, out, lse = saved
+    if torch.is_grad_enabled():  # for a second derivative
+        bounds, ends, scale, softcap, _ = options
+
+        def compute(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
+            return with_sinks(*spans_reference.forward(q, k, v, Spans(bounds, ends), scale, softcap), sinks)[0]
+
+        return by_autograd(compute, (q, k, v, sinks), needed[:4], dout)
+    gradients = _gradients if is_unobserved(dout) else _GRADIENTS
+    dq, dk, dv = gradients(dout, q, k, v, out, lse, *options)
+    return dq, dk, dv, sink_gradient(sinks, out, lse, dout) if needed[3] else None
+
+
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*inputs[:6], *output)
+    ctx.save_for_backward(*inputs[:4], *output, *inputs[4:6])
     ctx.mark_non_differentiable(output[1])
     ctx.options = inputs[6:]
 
 
 def _backward(ctx: Any, dout: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    q, k, v, sinks, bounds, ends, out, lse = ctx.saved_tensors
-    if torch.is_grad_enabled():  # for a second derivative
-
-        def compute(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
-            return with_sinks(*spans_reference.forward(q, k, v, Spans(bounds, ends), *ctx.options[:2]), sinks)[0]
-
-        return *by_autograd(compute, (q, k, v, sinks), ctx.needs_input_grad[:4], dout), *(None,) * 5
-    found = (_gradients if is_unobserved(dout) else _GRADIENTS)(dout, q, k, v, out, lse, bounds, ends, *ctx.options)
-    return *found, sink_gradient(sinks, out, lse, dout) if ctx.needs_input_grad[3] else None, *(None,) * 5
+    *saved, bounds, ends = ctx.saved_tensors
+    options = bounds, ends, *ctx.options
+    return *_all_gradients(dout, saved, options, ctx.needs_input_grad), *(None,) * len(options)
 
 
 torch.library.register_autograd(_FORWARD, _backward, setup_context=_save)
 
 
+def as_rows(x: Tensor) -> Tensor:
+    """From SDPA's layout, [batch, heads, seq, dim], to [rows, heads, dim]."""
+    return x.transpose(1, 2).flatten(0, 1)
+
+
+def _as_sdpa(x: Tensor, batch: int) -> Tensor:
+    """Inverse of `as_rows`."""
+    rows, heads, dim = x.shape
+    return x.view(batch, rows // batch, heads, dim).transpose(1, 2)
+
+
 class _Direct(torch.autograd.Function):
-    """The same op, around the dispatcher."""
+    """The same op, around the dispatcher. It changes the layout itself, which spares autograd seven nodes."""
 
     @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
-        _save(ctx, inputs, output := _forward(*inputs))
-        return output
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, options: tuple[Any, ...]) -> Tensor:
+        out, lse = _forward(as_rows(q), as_rows(k), as_rows(v), sinks, *options)
+        out = out.view(q.shape[0], q.shape[2], *out.shape[1:]).detach()
+        ctx.save_for_backward(q, k, v, sinks, out, lse)
+        ctx.options = options
+        return out
 
-    backward = staticmethod(_backward)
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, sinks, out, lse = ctx.saved_tensors
+        saved = as_rows(q), as_rows(k), as_rows(v), sinks, out.flatten(0, 1), lse
+        *found, dsinks = _all_gradients(dout.flatten(0, 1), saved, ctx.options, ctx.needs_input_grad)
+        dq, dk, dv = [None if x is None else _as_sdpa(x, len(q)) for x in found]
+        return dq, dk, dv, dsinks, None
 
 
 def tree_attention(
@@ -98,11 +130,18 @@ def tree_attention(
     sinks: Tensor | None = None,
     backend: str = "auto",
 ) -> Tensor:
-    """q and the result are [rows, heads, dim], and k and v [rows, kv_heads, dim]. Plain sequences go to SDPA."""
+    """From SDPA's layout to [batch, seq, heads, dim]. `spans` counts the rows through the batch.
+
+    Plain sequences go to SDPA.
+    """
+    batch, heads, seq, dim = q.shape
     has_flash = q.is_cpu or q.itemsize == 2  # or SDPA would hold all the scores
     if spans.sequences and has_flash and softcap is None and sinks is None and backend == "auto":
-        q, k, v = (x.unflatten(0, (spans.sequences, -1)).transpose(1, 2) for x in (q, k, v))
+        if spans.sequences != batch:
+            q, k, v = (as_rows(x).unflatten(0, (spans.sequences, -1)).transpose(1, 2) for x in (q, k, v))
         out = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
-        return out.transpose(1, 2).flatten(0, 1)
-    attend = _Direct.apply if is_unobserved(q) else _FORWARD
-    return attend(q, k, v, sinks, spans.bounds, spans.ends, scale, softcap, backend)[0]
+        return out.transpose(1, 2).reshape(batch, seq, heads, dim)
+    options = spans.bounds, spans.ends, scale, softcap, backend
+    if is_unobserved(q):
+        return _Direct.apply(q, k, v, sinks, options)
+    return _FORWARD(as_rows(q), as_rows(k), as_rows(v), sinks, *options)[0].unflatten(0, (batch, seq))

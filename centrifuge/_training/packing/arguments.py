@@ -11,6 +11,7 @@ from torch import Tensor
 from centrifuge._runtime.private import pytree, version_of
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]  # of a call: `(args, kwargs)`
+_CONTAINERS = tuple, list, dict
 
 
 class NotRowWise(Exception):
@@ -55,7 +56,13 @@ def flatten(tree: Any, leaves: list[Any]) -> Callable[[Iterator[Any]], Any]:
         values = flatten([*tree.values()], leaves)
         return functools.partial(_as_dict, [*tree], values)
     if kind is tuple or kind is list:
-        parts = [flatten(x, leaves) for x in tree]
+        parts: list[Callable[[Iterator[Any]], Any]] = []
+        for x in tree:
+            if isinstance(x, _CONTAINERS):
+                parts.append(flatten(x, leaves))
+            else:
+                leaves.append(x)
+                parts.append(next)
         return lambda others: kind([part(others) for part in parts])
     if isinstance(tree, (tuple, dict)):  # a named tuple, say
         found, structure = pytree.tree_flatten(tree)

@@ -5,6 +5,7 @@ all later ones get every row.
 """
 
 import functools
+import operator
 import weakref
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from dataclasses import replace
@@ -81,6 +82,27 @@ class PackedArguments(NamedTuple):
         return self.build(iter(leaves))
 
 
+def _is_activation(x: object) -> bool:
+    return isinstance(x, Tensor) and (x.requires_grad or type(x) is not Tensor)
+
+
+class _Repeated:
+    """What a layer got beside its hidden states, and that packed. The next layer mostly gets the very same."""
+
+    def __init__(self, given: list[Any], packed: PackedArguments) -> None:
+        self._given = given
+        self._tensors = [x for x in given if isinstance(x, Tensor)]
+        self._versions = [*map(private.version_of, self._tensors)]
+        self.packed = packed._replace(leaves=packed.leaves[1:])
+
+    def matches(self, given: list[Any], packing: Packing) -> bool:
+        if packing is not self.packed.packing or len(given) != len(self._given):
+            return False
+        return all(map(operator.is_, given, self._given)) and self._versions == [
+            *map(private.version_of, self._tensors)
+        ]
+
+
 class CopiesDiffer(Exception):
     """Why copies are copies no longer."""
 
@@ -111,6 +133,7 @@ class Packer:
         self._made = WeakIdKeyDictionary()  # batches that we made or vetted, and the rows that they were made of
         self._merged: list[weakref.ref[Tensor]] = []  # batches whose copies get one gradient between them
         self._tables: dict[tuple[Any, ...], Tensor] = {}  # packed rows of what every layer gets, such as positions
+        self._repeated: _Repeated | None = None
         self._is_over = False
 
     # The first layer.
@@ -244,6 +267,7 @@ class Packer:
         """Lets go of the caller's tensors."""
         self.request = replace(self.request, args=(), kwargs={}, stock_kwargs={})
         self._tables = {}
+        self._repeated = None
         self._is_over = True
         for batch in self._merged:
             merged.mark(batch)
@@ -356,10 +380,11 @@ class Packer:
                 self._merged.append(batch)
 
     def _table_rows(self, x: Tensor, packing: Packing, axis: int) -> Tensor:
-        key = packing, *fingerprint(x)
-        if key not in self._tables:
-            self._tables[key] = self.rows_of(x, packing, axis, trusted=False)
-        return self._tables[key]
+        key = packing, fingerprint(x)
+        rows = self._tables.get(key)
+        if rows is None:
+            rows = self._tables[key] = self.rows_of(x, packing, axis, trusted=False)
+        return rows
 
     def pack_for(self, packing: Packing, arguments: Arguments, trusted: bool = False) -> PackedArguments:
         """A call's arguments on these rows. Raises `CopiesDiffer` where they do."""
@@ -368,6 +393,20 @@ class Packer:
             kwargs = {name: x for name, x in kwargs.items() if name not in self._unread}
         leaves: list[Any] = []
         build = flatten((args, kwargs), leaves)
+        hidden, *others = leaves
+        follows_a_layer = type(hidden) is LazyBatch and not self._is_over
+        if follows_a_layer and self._repeated is not None and self._repeated.matches(others, packing):
+            before = self._repeated.packed
+            leaves = [self.rows_of(hidden, packing, 1, trusted), *before.leaves]
+            return PackedArguments(leaves, before.axes, before.masks, build, packing)
+        packed = self._pack_leaves(leaves, build, packing, trusted)
+        if follows_a_layer and not trusted and not any(map(_is_activation, others)):
+            self._repeated = _Repeated(others, packed)
+        return packed
+
+    def _pack_leaves(
+        self, leaves: list[Any], build: Callable[[Iterator[Any]], Arguments], packing: Packing, trusted: bool
+    ) -> PackedArguments:
         spans = {place: self.spans(mask, packing) for place, mask in self.masks.among(leaves).items()}
         axes: list[int | None] = [None] * len(leaves)
         for place, x in enumerate(leaves):

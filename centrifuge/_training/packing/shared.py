@@ -6,7 +6,7 @@ from torch import Tensor
 from centrifuge._runtime import backends
 from centrifuge._runtime.inputs import autocast_inputs, check_options
 from centrifuge._training.ops.attention import check_inputs, visibility_of
-from centrifuge._training.ops.tree import tree_attention
+from centrifuge._training.ops.tree import as_rows, tree_attention
 from centrifuge._training.ops.visibility import Spans
 from centrifuge._training.packing import copies
 
@@ -65,6 +65,6 @@ def shared_attention(
         raise TypeError("index must be an int32 or int64 tensor [batch, seq], with -1 for padding")
     backends.check_name(backend)
     rows, nodes, spans = as_tree(index.to(q.device), q.shape[2], window, documents)
-    q, k, v = (x[0].transpose(0, 1).index_select(0, rows) for x in (q, k, v))
-    scale = q.shape[2] ** -0.5 if scale is None else scale
-    return tree_attention(q, k, v, spans, scale, softcap, sinks, backend).index_select(0, nodes)
+    q, k, v = (as_rows(x).index_select(0, rows).transpose(0, 1)[None] for x in (q, k, v))
+    scale = q.shape[3] ** -0.5 if scale is None else scale
+    return tree_attention(q, k, v, spans, scale, softcap, sinks, backend)[0].index_select(0, nodes)

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from centrifuge._runtime.inputs import without_autocast
 from centrifuge._training.layers.attention import TreeMask
 from centrifuge._training.ops.passes import Attention, Saved
 from centrifuge._training.ops.rows import Rows
+from centrifuge._training.ops.tree import as_rows
 from centrifuge._training.prefixes.split import Split
 
 
@@ -19,7 +21,19 @@ def table_names(layer: int) -> tuple[Hashable, Hashable]:
     return ("k", layer), ("v", layer)
 
 
-class FillingMask(TreeMask):
+class _WithMoreKeys(TreeMask):
+    """Its queries attend to other keys and values too, beside those of their own call."""
+
+    def all_keys(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """Each is [rows, kv_heads, dim]."""
+        raise NotImplementedError
+
+    def compute(self, q: Tensor, k: Tensor, v: Tensor, sinks: Any, scale: float, softcap: float | None) -> Tensor:
+        keys, values = (x.transpose(0, 1)[None] for x in self.all_keys(as_rows(k), as_rows(v)))
+        return super().compute(q, keys, values, sinks, scale, softcap)
+
+
+class FillingMask(_WithMoreKeys):
     """The mask for the rows that are new to the cache. It writes their keys and values there."""
 
     def __init__(self, tree: TreeMask, split: Split, layer: int) -> None:
@@ -32,7 +46,7 @@ class FillingMask(TreeMask):
         return self.split.write(self.names[0], k)[slots], self.split.write(self.names[1], v)[slots]
 
 
-class CachedMask(TreeMask):
+class CachedMask(_WithMoreKeys):
     """The mask for a pass's own rows beside cached ones. If the layer `learns`, the cached ones get gradient."""
 
     def __init__(self, tree: TreeMask, split: Split, layer: int, learns: bool) -> None:

@@ -28,6 +28,11 @@ class Behaviour(NamedTuple):
     def draws(self) -> bool:
         return self.has_dropout or self.has_other_noise or self.has_unknown_noise
 
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether a second run on some of the rows needs nothing from the first, beside its inputs."""
+        return not (self.draws or self.routes or self.communicates)
+
 
 class Packable(NamedTuple):
     """A module that treats each row alone, and so may run on packed rows."""

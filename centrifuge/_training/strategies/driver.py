@@ -7,16 +7,18 @@ import weakref
 from contextlib import ExitStack
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from centrifuge._runtime import private
+from centrifuge._training.layers import checkpoints
 from centrifuge._training.layers.unit import Code, Unit, in_backward, running
 from centrifuge._training.packing.arguments import tensors_in
 from centrifuge._training.packing.lazy import LazyBatch, whole
 from centrifuge._training.packing.request import Request
 from centrifuge._training.strategies.context import Call
 from centrifuge._training.strategies.packed_calls import PackedCall, side_outputs
-from centrifuge._training.strategies.strategy import Strategy
+from centrifuge._training.strategies.strategy import Prepared, Strategy
 
 
 class Driver:
@@ -24,6 +26,8 @@ class Driver:
         self.strategy = strategy
         self.context = strategy.context
         self._backward_pass = -1  # in which checkpoints may run the layers again
+        # Watching each layer's result takes the host's time. The output's is enough until a checkpoint may be about.
+        self._watches_layers = bool(self.context.survey.hooked) or self.context.returns_hidden_states
 
     def run(self, backbone: Code, request: Request) -> Any:
         token = running.set(self)
@@ -89,7 +93,8 @@ class Driver:
             result = self.strategy.run(prepared)
         finally:
             context.is_in_packed_call = False
-        if call.unit in context.layers:
+        self._watches_layers |= _may_be_checkpointed(prepared)
+        if self._watches_layers and call.unit in context.layers:
             self._watch_backward(result)
         if isinstance(prepared, PackedCall):
             for key, count in prepared.side_counts.items():
@@ -116,6 +121,13 @@ class Driver:
         stack.callback(_pause, vars(in_backward), in_backward.interceptor)
         stack.enter_context(self.context.naming_ours())
         private.after_backward(weakref.finalize(self, stack.close))  # after an error, it runs when the graph is freed
+
+
+def _may_be_checkpointed(prepared: Prepared) -> bool:
+    """Around the call, a checkpoint hooks what autograd saves, or turns gradients off. Inside it, we cannot see one."""
+    if private.saving_hook() is not None or not torch.is_grad_enabled():
+        return True
+    return not isinstance(prepared, PackedCall) or checkpoints.has_flag(prepared.call.unit.module)
 
 
 def _pause(of_the_backwards_thread: dict[str, Any], driver: object) -> None:

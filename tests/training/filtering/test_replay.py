@@ -1,7 +1,9 @@
 """A layer's backward is its own code on the kept rows, with the costly results handed back from a tape."""
 
 import copy
+import gc
 import re
+import weakref
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ from torch import nn
 
 import centrifuge
 from centrifuge._training.filtering import size
+from centrifuge._training.filtering.replay import segment
 from centrifuge._training.filtering.replay.tape import Tape
 
 
@@ -20,9 +23,7 @@ def test_only_a_layer_that_draws_or_routes_pays_for_having_its_other_ops_seen(fa
     model, stock = pair(family, {"fused_head": True})
     seen = spy(Tape, "__torch_function__")
     assert step_error(model, stock, tokens(), input_ids=tokens()) < 1e-4
-    functions = [call[1] for call in seen]
-    assert (set(functions) != {F.linear}) == sees_all
-    assert sees_all or len(functions) == 2 * 2 * 7
+    assert bool(seen) == sees_all
 
 
 def test_dropout_that_is_turned_on_later_is_recorded():
@@ -154,3 +155,65 @@ def test_a_step_too_small_to_gain_says_so_once_with_the_size_from_which_it_would
     assert "at 40 tokens" in message
     assert 95 <= int(re.search(r"from about (\d+) tokens", message)[1]) <= 110
     assert said(110) == said(40, drop=0) == []
+
+
+def adapted_pair(**options):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False, **options)
+    stock = peft.get_peft_model(build(), config)
+    return centrifuge.patch(copy.deepcopy(stock), 0.5), stock
+
+
+@pytest.mark.parametrize("make", [pair, adapted_pair])
+def test_a_usual_layer_builds_its_graph_only_once(make, spy):
+    model, stock = make()
+    graphs = spy(segment, "read_graph")
+    for _ in range(3):
+        assert step_error(model, stock, tokens(), input_ids=tokens()) < 1e-4
+    assert len([replay for *_, replay in graphs if replay.scope.watched]) == 2
+
+
+def test_a_layer_builds_its_graph_again_when_other_parameters_train():
+    model, stock = pair()
+    for learns in (False, False, True, True, False):
+        for each in (model, stock):
+            each.model.layers[1].mlp.requires_grad_(learns)
+        assert step_error(model, stock, tokens(), input_ids=tokens()) < 1e-4
+
+
+def test_a_call_with_no_graph_leaves_no_weight_in_autocasts_cache():
+    """The third pass builds a graph again, as a setting has changed. A cached cast would cut it off from its weight."""
+    model, stock = pair()
+    with torch.autocast("cpu", torch.bfloat16):
+        model(tokens(), labels=tokens()).loss.backward()
+    with torch.autocast("cpu", torch.bfloat16):
+        model(tokens(), labels=tokens())
+        for each in (model, stock):
+            each.model.layers[0].self_attn.scaling /= 2
+        assert step_error(model, stock, tokens(), input_ids=tokens()) < 5e-2
+
+
+def test_unknown_code_builds_its_graph_in_each_call():
+    class Shifted(torch.nn.Module):
+        shift = None
+
+        def forward(self, x):
+            return x if self.shift is None else x + self.shift
+
+    model, _ = pair()
+    shifted = model.model.layers[1].mlp.act_fn = Shifted()
+    for _ in range(2):
+        model(tokens(), labels=tokens()).loss.backward()
+    shifted.shift = torch.zeros((), requires_grad=True)
+    with pytest.raises(NotImplementedError, match="neither its argument nor its own parameter"):
+        model(tokens(), labels=tokens())
+
+
+def test_a_model_that_has_trained_is_freed():
+    model, _ = pair()
+    for _ in range(2):
+        model(tokens(), labels=tokens()).loss.backward()
+    weight = weakref.ref(model.model.layers[0].mlp.up_proj.weight)
+    del model
+    gc.collect()
+    assert weight() is None

@@ -18,19 +18,19 @@ def test_the_cpu_kernel_gives_a_query_the_same_bits_wherever_its_keys_lie(scale)
     """A prompt of 100 rows and an answer of 70, with another answer of `gap` rows between them."""
     rows, found = [torch.randn(170, heads, 16) for heads in (4, 2, 2)], []
     for gap in (0, 1, 29, 131):
-        q, k, v = (torch.cat((x[:100], torch.randn(gap, *x.shape[1:]), x[100:])) for x in rows)
+        q, k, v = (torch.cat((x[:100], torch.randn(gap, *x.shape[1:]), x[100:])).transpose(0, 1)[None] for x in rows)
         place, ends = torch.arange(170 + gap), torch.full((170 + gap,), 170 + gap)
         ends[100 : 100 + gap] = 100 + gap
         spans = Spans(torch.stack((0 * place, place + 1)).int(), ends.int())
-        found.append(tree_attention(q, k, v, spans, scale, backend="cpu")[-70:])
+        found.append(tree_attention(q, k, v, spans, scale, backend="cpu")[0, -70:])
     assert all(torch.equal(x, found[0]) for x in found)
-    wanted = tree_attention(q, k, v, spans, scale, backend="reference")[-70:]
+    wanted = tree_attention(q, k, v, spans, scale, backend="reference")[0, -70:]
     torch.testing.assert_close(found[0], wanted, rtol=1e-3, atol=1e-4)
 
 
 @pytest.mark.parametrize("size", [1e4, 1e7, 1e12])
 def test_the_cpu_kernel_takes_huge_scores(size):
-    q, k, v = (torch.randn(60, 2, 16) for _ in range(3))
+    q, k, v = (torch.randn(1, 2, 60, 16) for _ in range(3))
     place = torch.arange(60)
     spans = Spans(torch.stack((0 * place, place + 1)).int(), torch.full((60,), 60).int())
     found, wanted = (tree_attention(q, k, v, spans, size, backend=name) for name in ("cpu", "reference"))
@@ -56,7 +56,11 @@ def test_no_sequence_is_clipped_in_the_first_step_even_if_a_kernel_rounds_by_the
 ):
     """As a GPU's do. The second step is off-policy, and must keep the old log-probabilities."""
     pytest.importorskip("datasets")
-    monkeypatch.setattr(attention, "tree_attention", lambda q, *args: tree_attention(q, *args) * (1 + len(q) % 7 / 256))
+
+    def rounding_by_length(q, *args):
+        return tree_attention(q, *args) * (1 + q.shape[2] % 7 / 256)
+
+    monkeypatch.setattr(attention, "tree_attention", rounding_by_length)
     model = centrifuge.patch(build().bfloat16())
     trainer = trainer_of(kind, tmp_path, model, per_device_train_batch_size=2, steps_per_generation=8, **options)
     trainer.train()

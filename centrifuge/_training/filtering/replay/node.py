@@ -31,6 +31,7 @@ class Finished(NamedTuple):
     step: FilteredStep
     packing: Packing | None  # of its rows. The head may have any
     own_outputs: int  # the rest are side outputs
+    differentiable: list[bool]  # of each output
 
 
 class FilteredBackward(torch.autograd.Function):
@@ -45,7 +46,7 @@ class FilteredBackward(torch.autograd.Function):
         ctx.centrifuge_step = call.step
         ctx.set_materialize_grads(False)
         fresh = tuple(map(Tensor.detach, outputs))
-        if constant := [new for new, y in zip(fresh, outputs, strict=True) if not y.requires_grad]:
+        if constant := [y for y, is_so in zip(fresh, call.differentiable, strict=True) if not is_so]:
             ctx.mark_non_differentiable(*constant)
         return fresh
 

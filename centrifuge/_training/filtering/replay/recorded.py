@@ -24,9 +24,7 @@ class RecordedLinear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        x = None if x is None else x.flatten(0, -2)
-        dx, dweight, dbias = linear_gradients(dy.flatten(0, -2), x, weight, ctx.needs_input_grad)
-        return None if dx is None else dx.view(*dy.shape[:-1], weight.shape[1]), dweight, dbias, None
+        return *linear_gradients(dy, x, weight, ctx.needs_input_grad), None
 
 
 class RecordedGroupedMM(TorchDispatchMode):

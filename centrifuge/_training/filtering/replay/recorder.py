@@ -1,7 +1,7 @@
 """The tape of a module's forward on all rows, which records its costly and its random results."""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Set
 from typing import Any, NamedTuple
 
 import torch
@@ -71,6 +71,8 @@ class Recorder(Tape):
         attention = kernels()
         saved = attention.forward(q, k, v, sinks)
         self._add(self.key("attention"), Record(tuple(saved), attention=attention))
+        if not torch.is_grad_enabled():
+            return saved.out
         return RecordedAttention.apply(q, k, v, sinks, attention, saved, None)
 
     def gemm(self, key: Hashable, gemm: Gemm, compute: Code) -> Tensor:
@@ -140,21 +142,18 @@ class Recorder(Tape):
             if record.computable:
                 self.records[key] = record._replace(tensors=())
 
-    def _is_unread(self, key: Hashable, last_foreign: int) -> bool:
-        """Whether nothing after this result was saved for the backward, as with the MLP's last product."""
-        record = self.records[key]
-        moment = self._moments[key]
-        is_at_the_end = moment.saves == self._saves and moment.next_node > last_foreign
-        return is_at_the_end and record.computable and not record.routed and key not in self._overwritten
-
-    def trimmed(self, last_foreign: int, recomputes: bool, ahead: Rows | None) -> Records:
-        """What to save. `ahead` is the kept rows, if they are known.
+    def unread(self, last_foreign: int) -> Set[Hashable]:
+        """The results after which nothing was saved for the backward, as the MLP's last product is.
 
         `last_foreign` numbers the last node of another library, which may hold on to values without saving them.
         """
+        return {key for key, at in self._moments.items() if at.saves == self._saves and at.next_node > last_foreign}
+
+    def trimmed(self, unread: Set[Hashable], recomputes: bool, ahead: Rows | None) -> Records:
+        """What to save. `ahead` is the kept rows, if they are known."""
         records = {}
         for key, record in self.records.items():
-            if self._is_unread(key, last_foreign):
+            if key in unread and record.computable and not record.routed and key not in self._overwritten:
                 record = record._replace(tensors=tuple(map(_zero_row_like, record.tensors)), unread=True)
             elif (recomputes or ahead) and (record.attention or record.computable):
                 kept = _kept_part(record, ahead) if ahead and record.tensors and not recomputes else ()

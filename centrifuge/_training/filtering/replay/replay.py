@@ -1,6 +1,7 @@
 """One call of a module, kept so that it can be run again on some of its rows."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -14,10 +15,9 @@ from centrifuge._runtime.inputs import without_autocast
 from centrifuge._runtime.private import parameters_of, version_of
 from centrifuge._runtime.swapping import swapped
 from centrifuge._training.filtering.replay.player import Player
-from centrifuge._training.filtering.replay.tape import CHANGED, Records, ReplayError, Scope
+from centrifuge._training.filtering.replay.tape import CHANGED, Records, ReplayError, Scope, Watched
 from centrifuge._training.layers.noise import DRAWS
 from centrifuge._training.layers.snapshot import ModelSnapshot
-from centrifuge._training.layers.unit import Unit
 from centrifuge._training.ops.rows import Rows
 from centrifuge._training.packing.arguments import Arguments, as_given, by_token, flatten, tensors_in, token_axis
 from centrifuge._training.packing.hooks import hooked_among
@@ -60,11 +60,12 @@ class Replay:
     """Holds no activation: those come back through `save_for_backward`, where hooks can move them."""
 
     _snapshot: ModelSnapshot
+    _may_draw: bool  # noise that the tape has not recorded
 
     def __init__(
-        self, modules: list[nn.Module], forward: Forward, inputs: list[Tensor], blank: Blank, units: set[Unit] | None
+        self, modules: list[nn.Module], forward: Forward, inputs: list[Tensor], blank: Blank, watched: Watched | None
     ) -> None:
-        """`modules` is the module, and then all that is in it. A tape is on in these `units`, or else everywhere."""
+        """`modules` is the module, and then all that is in it. A tape is on where it is `watched`, or everywhere."""
         self.modules = modules
         self.forward = forward
         self.shape = tuple(inputs[0].shape[:2])
@@ -77,19 +78,24 @@ class Replay:
         self._slots = [(table, name, p) for table in tables for name, p in table.items() if p is not None]
         by_id = {id(p): p for _, _, p in self._slots}
         self.parameters = list(by_id.values())
-        self.scope = Scope(by_id.keys(), units)
+        self.scope = Scope(by_id.keys(), watched)
         self.trained: list[Tensor] = []  # the parameters that the forward has reached
         self._unchanged = self.parameters
         self._versions = [*map(version_of, self.parameters)]
 
-    def end_forward(self, trained: list[Tensor]) -> None:
-        """Notes how the modules are set. A parameter that the forward rewrote, as some adapters do, is not watched."""
+    def end_forward(self, trained: list[Tensor], snapshot: ModelSnapshot | None = None) -> ModelSnapshot:
+        """Notes how the modules are set, unless an earlier call's `snapshot` still says so.
+
+        A parameter that the forward rewrote, as some adapters do, is not watched.
+        """
         self.trained = trained
-        self._snapshot = ModelSnapshot(self.modules, self.parameters, self._device.type)
+        self._may_draw = snapshot is None and self.scope.watched is not None
+        self._snapshot = snapshot or ModelSnapshot(self.modules, self.parameters, self._device.type)
         versions = [*map(version_of, self.parameters)]
         if versions != self._versions:
             self._unchanged = [p for p, a, b in zip(self.parameters, versions, self._versions, strict=True) if a == b]
             self._versions = [*map(version_of, self._unchanged)]
+        return self._snapshot
 
     def _check_unchanged(self) -> None:
         if self._versions != [*map(version_of, self._unchanged)]:
@@ -114,7 +120,7 @@ class Replay:
 
     def _outputs(self, arguments: Arguments, records: Records, rows: Rows) -> list[Tensor]:
         player = Player(rows, self.scope, records)
-        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, _same):  # or they offload
+        with torch.enable_grad(), _without_saving_hooks():
             outputs = tensors_in(player.run(self.forward, *arguments))
         if player.unplayed:
             raise ReplayError(CHANGED)
@@ -122,9 +128,11 @@ class Replay:
 
     def _checked_outputs(self, arguments: Arguments, records: Records, rows: Rows) -> list[Tensor]:
         """A tape that looks at the linears alone has recorded no noise, so none may be drawn."""
+        if not self._may_draw:
+            return self._outputs(arguments, records, rows)
         random_state = RandomState.of(self._device)
         outputs = self._outputs(arguments, records, rows)
-        if self.scope.units is not None and random_state.has_moved():
+        if random_state.has_moved():
             with _RefusingNoise():  # it may have been another thread that drew
                 self._outputs(arguments, records, rows)
         return outputs
@@ -156,5 +164,8 @@ class Replay:
                 )
 
 
-def _same(x: Tensor) -> Tensor:
-    return x
+def _without_saving_hooks() -> AbstractContextManager[Any]:
+    """A backward that runs under an offloader's hooks would offload the replay's own tensors."""
+    if private.saving_hook() is None:
+        return nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x)

@@ -1,8 +1,8 @@
 """The forward of a filtered call, which records a tape and makes the call one autograd node."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator, Set
+from contextlib import contextmanager
 from typing import Any, NamedTuple, NoReturn
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -11,16 +11,17 @@ from centrifuge._runtime import private
 from centrifuge._runtime.private import version_of
 from centrifuge._runtime.sharding import is_sharded, splits_rows
 from centrifuge._training.filtering.replay.node import FilteredBackward, Finished, Role
-from centrifuge._training.filtering.replay.recorded import RecordedAttention
+from centrifuge._training.filtering.replay.precedent import Graph, Precedent, read_graph
 from centrifuge._training.filtering.replay.recorder import Recorder
 from centrifuge._training.filtering.replay.replay import Forward, Replay, take_tensors
-from centrifuge._training.filtering.replay.tape import BOF4, Records, ReplayError
+from centrifuge._training.filtering.replay.tape import Records, ReplayError, Watched
 from centrifuge._training.filtering.step import FilteredStep
 from centrifuge._training.layers.unit import Unit, has_matrix, unit_of
 from centrifuge._training.packing.arguments import Arguments, flatten, tensors_in
 from centrifuge._training.packing.rows import Packing
+from centrifuge._training.probe.facts import Behaviour
+from centrifuge._training.provenance import first_unknown
 
-_OUR_FUNCTIONS = {RecordedAttention, *BOF4.nodes}
 SPLIT_ACROSS_RANKS = "its tokens are split across ranks, as in sequence parallelism; turn that off"
 
 
@@ -29,41 +30,8 @@ class ToRecord(NamedTuple):
     forward: Forward
     arguments: Arguments
     packing: Packing | None = None  # of its rows. The head may have any
-    is_plain: bool = False  # it draws no noise, routes no tokens and talks to no other rank
+    behaviour: Behaviour | None = None  # as the probe has found it. Each probe makes a new one
     recomputes: bool = False  # the backward gets only its input, keys and values
-
-
-class _Graph(NamedTuple):
-    """What a call's own autograd nodes show."""
-
-    trained: list[Tensor]  # the parameters that they reach. The others keep `grad=None`
-    functions: frozenset[type]  # each `autograd.Function` that is not ours
-    last_foreign: int  # the number of the last node that is not PyTorch's or ours, and may hold values without saving
-
-
-def _read_graph(outputs: list[Tensor], inputs: list[Tensor], replay: Replay) -> _Graph:
-    seen: set[Any] = {None, *[x.grad_fn for x in inputs]}
-    pending: list[Any] = [y.grad_fn for y in outputs]
-    leaves = set()
-    functions = set()
-    last_foreign = -1
-    while pending:
-        node = pending.pop()
-        if node in seen:
-            continue
-        seen.add(node)
-        if parents := node.next_functions:
-            pending += [parent for parent, _ in parents]
-            function = private.function_of(node)
-            if function is not None and function not in _OUR_FUNCTIONS:
-                functions.add(function)
-                if not function.__module__.startswith(("torch.", "centrifuge.")):
-                    last_foreign = max(last_foreign, private.node_number(node))
-        elif hasattr(node, "variable"):
-            leaves.add(id(node.variable))
-    if leaves.difference(replay.scope.parameters, map(id, inputs)):
-        raise ReplayError("it uses a trainable tensor that is neither its argument nor its own parameter")
-    return _Graph([p for p in replay.parameters if id(p) in leaves], frozenset(functions), last_foreign)
 
 
 def refuse_backward_hooks(modules: list[nn.Module]) -> None:
@@ -79,6 +47,18 @@ def refuse_backward_hooks(modules: list[nn.Module]) -> None:
             )
 
 
+@contextmanager
+def _without_graph() -> Iterator[None]:
+    """Autocast would keep a weight that it casts here for later calls, which may need its gradient."""
+    was_caching = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        torch.set_autocast_cache_enabled(was_caching)
+
+
 class Segment:
     """A decoder layer, a part of one, or the head; and what is learnt about it from call to call."""
 
@@ -88,8 +68,9 @@ class Segment:
         self._overwritten: set[Hashable] = set()  # the results that it changes later, of which copies are recorded
         # A `Function` may write to a result unseen, as Triton kernels do. So after a new one, values are compared.
         self._functions: frozenset[type] | None = None if role is not Role.HEAD else frozenset()
-        self._with_matrix: set[Unit] = set()
-        self._modules: list[int] = []  # the ids of those among which they were found
+        self._behaviour: Behaviour | None = None  # for which the next two hold
+        self._watched: Watched | None = None
+        self._precedent: Precedent | None = None
 
     def _refuse_inner_gradient(self, _: object) -> NoReturn:
         raise NotImplementedError(
@@ -97,16 +78,21 @@ class Segment:
             "Take the loss from the layer's output, or patch with drop=0."
         )
 
-    def _units_to_watch(self, call: ToRecord) -> set[Unit] | None:
+    def _units_to_watch(self, call: ToRecord) -> Watched | None:
         """None: a tape must see all ops."""
-        if not call.is_plain or has_matrix(call.modules[0]):
-            return None
-        ids = [*map(id, call.modules[1:])]
-        if ids != self._modules:
-            self._modules = ids
-            with_matrix = (module for module in call.modules[1:] if isinstance(module, nn.Linear) or has_matrix(module))
-            self._with_matrix = {unit_of(module, f"a module in {self.name}") for module in with_matrix}
-        return self._with_matrix
+        behaviour = call.behaviour
+        if behaviour is not self._behaviour:
+            self._behaviour = behaviour
+            self._precedent = None
+            self._watched = None
+            if behaviour is not None and behaviour.is_repeatable and not has_matrix(call.modules[0]):
+                with_matrix = [x for x in call.modules[1:] if isinstance(x, nn.Linear) or has_matrix(x)]
+                units = frozenset(unit_of(module, f"a module in {self.name}") for module in with_matrix)
+                self._watched = Watched(units, frozenset(unit for unit in units if unit.is_plain_linear()))
+        if self._watched is not None and private.have_hooks(call.modules[1:]):  # a library's, which must run
+            self._precedent = None
+            return self._watched._replace(linears=frozenset())
+        return self._watched
 
     def run(self, call: ToRecord, step: FilteredStep) -> tuple[Any, Any]:
         inputs, blank = take_tensors(call.arguments)
@@ -114,28 +100,68 @@ class Segment:
         learns = torch.is_grad_enabled() and any([x.requires_grad for x in (*inputs, *replay.parameters)])
         if not (learns and inputs[0].numel()):
             return call.forward(*call.arguments[0], **call.arguments[1])
+        if self._precedent is not None and not self._precedent.holds_for(replay, inputs):
+            self._precedent = None
+        precedent = self._precedent
         self._check_surroundings(replay, inputs[0], step)
 
-        versions = [*map(version_of, inputs)]
         tape = Recorder(replay.shape, replay.scope, self._overwritten, compares=self._functions is None)
-        # Gradients stay enabled, as layers take other paths without them, but nothing is saved.
-        with torch.autograd.graph.saved_tensors_hooks(tape.count_save, self._refuse_inner_gradient):
-            result = tape.run(call.forward, *call.arguments)
-        if versions != [*map(version_of, inputs)]:
-            raise ReplayError("it changes its input in place")
-
+        result = self._record(call, tape, inputs, with_graph=precedent is None)
         leaves: list[Any] = []
         build = flatten(result, leaves)
         outputs = [x for x in leaves if isinstance(x, Tensor)]
-        if not any([y.requires_grad for y in outputs]):  # as with a merged adapter
-            return result
-        graph = _read_graph(outputs, inputs, replay)
-        replay.end_forward(graph.trained)
-        records = self._records_to_save(tape, graph, call, step)
+        if precedent is not None:
+            differentiable = [True] * len(outputs)
+            replay.end_forward(precedent.trained, precedent.snapshot)
+            tape.settle_overwrites()
+            unread = precedent.unread
+        else:
+            differentiable = [y.requires_grad for y in outputs]
+            if not any(differentiable):  # as with a merged adapter
+                return result
+            unread = self._learn(replay, tape, inputs, outputs)
+
+        records = self._records_to_save(tape, unread, call, step)
         own_outputs = 1 if isinstance(result[0], Tensor) else len(tensors_in(result[0]))
-        finished = Finished(self.name, self.role, replay, step, call.packing, own_outputs)
+        finished = Finished(self.name, self.role, replay, step, call.packing, own_outputs, differentiable)
         fresh = iter(FilteredBackward.apply(finished, records, outputs, *inputs, *replay.trained))
         return build(next(fresh) if isinstance(x, Tensor) else x for x in leaves)
+
+    def _record(self, call: ToRecord, tape: Recorder, inputs: list[Tensor], with_graph: bool) -> Any:
+        """Runs the module's code. A graph that it builds is only read, so nothing is saved for it."""
+        versions = [*map(version_of, inputs)]
+        saving_nothing = torch.autograd.graph.saved_tensors_hooks(tape.count_save, self._refuse_inner_gradient)
+        with saving_nothing if with_graph else _without_graph():
+            result = tape.run(call.forward, *call.arguments)
+        if versions != [*map(version_of, inputs)]:
+            raise ReplayError("it changes its input in place")
+        return result
+
+    def _learn(self, replay: Replay, tape: Recorder, inputs: list[Tensor], outputs: list[Tensor]) -> Set[Hashable]:
+        """Reads a call's graph. Returns the results on which the backward does not depend."""
+        graph = read_graph(outputs, inputs, replay)
+        snapshot = replay.end_forward(graph.trained)
+        tape.settle_overwrites()
+        if self._functions is None:
+            self._functions = graph.functions
+        elif not graph.functions <= self._functions:
+            tape.forget_results()
+            self._functions = None
+        unread = tape.unread(graph.last_foreign)
+        if len(outputs) == 1 and self._is_predictable(replay, graph):
+            inputs_learn = [x.requires_grad for x in inputs]
+            self._precedent = Precedent([*map(id, replay.parameters)], snapshot, inputs_learn, graph.trained, unread)
+        return unread
+
+    def _is_predictable(self, replay: Replay, graph: Graph) -> bool:
+        """Whether the module's settings alone decide its graph, and only its output leads into that."""
+        watched = replay.scope.watched
+        if watched is None or watched.linears != watched.units or self.role is not Role.LAYER:
+            return False
+        assert self._behaviour is not None
+        reaches_all = len(graph.trained) == sum(p.requires_grad for p in replay.parameters)
+        has_own_ways = graph.functions or self._behaviour.writes_attributes or first_unknown(replay.modules) is not None
+        return reaches_all and not has_own_ways and all(type(p) is nn.Parameter for p in replay.parameters)
 
     def _check_surroundings(self, replay: Replay, hidden: Tensor, step: FilteredStep) -> None:
         if splits_rows(hidden):
@@ -145,30 +171,20 @@ class Segment:
                 step.choice.share_rows_across(p.device_mesh)
         refuse_backward_hooks(replay.modules)
 
-    def _records_to_save(self, tape: Recorder, graph: _Graph, call: ToRecord, step: FilteredStep) -> Records:
-        tape.settle_overwrites()
-        if self._functions is None:
-            self._functions = graph.functions
-        elif not graph.functions <= self._functions:
-            tape.forget_results()
-            self._functions = None
+    def _records_to_save(self, tape: Recorder, unread: Set[Hashable], call: ToRecord, step: FilteredStep) -> Records:
         ahead = None
         if call.packing is not None:
             step.choice.listen(tape.records.values(), call.packing)
             if (kept := step.choice.rows_ahead()) is not None:
                 ahead = kept.rows(tensors_in(call.arguments)[0].device, call.packing)
             step.audit.weights.append(tape.weights)
-        records = tape.trimmed(graph.last_foreign, call.recomputes, ahead)
+        records = tape.trimmed(unread, call.recomputes, ahead)
         tape.records.clear()  # the inner graph holds the tape, through its hook
         return records
 
 
-_segments: WeakKeyDictionary[object, dict[Role, Segment]] = WeakKeyDictionary()
-
-
-def segment_of(owner: object, name: str, role: Role) -> Segment:
-    """It lives as long as its `owner`."""
-    by_role = _segments.setdefault(owner, {})
-    if role not in by_role:
-        by_role[role] = Segment(name, role)
-    return by_role[role]
+def segment_of(unit: Unit, name: str, role: Role) -> Segment:
+    """It lives as long as the unit."""
+    if role not in unit.memo:
+        unit.memo[role] = Segment(name, role)
+    return unit.memo[role]

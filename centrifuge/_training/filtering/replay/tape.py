@@ -74,11 +74,18 @@ class Record(NamedTuple):
 Records = dict[Hashable, Record]
 
 
+class Watched(NamedTuple):
+    """The modules inside a layer that hold a matrix."""
+
+    units: Set[Unit]
+    linears: Set[Unit]  # those whose call is `F.linear` and no more, so that a tape can make it itself
+
+
 class Scope(NamedTuple):
     """Where a tape looks, in one module's call."""
 
     parameters: Set[int]  # the ids of the module's
-    units: Set[Unit] | None  # inside which it is on. None: everywhere
+    watched: Watched | None  # inside which it is on. None: everywhere
 
 
 def as_gemm(func: Code, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Gemm | None:
@@ -117,7 +124,7 @@ class Tape(TorchFunctionMode):
         """Runs the module's code. Meanwhile the units inside it hand their calls to this tape."""
         token = running.set(self)
         try:
-            if self.scope.units is not None:
+            if self.scope.watched is not None:
                 return code(*args, **kwargs)
             with self:
                 return code(*args, **kwargs)
@@ -125,9 +132,14 @@ class Tape(TorchFunctionMode):
             running.reset(token)
 
     def takes(self, unit: Unit) -> bool:
-        return self.scope.units is not None and unit in self.scope.units and not self._is_on
+        return self.scope.watched is not None and unit in self.scope.watched.units and not self._is_on
 
     def call(self, unit: Unit, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        assert self.scope.watched is not None
+        if unit in self.scope.watched.linears and len(args) == 1:
+            parameters = private.parameters_of(unit.module)
+            gemm = Gemm(args[0], parameters["weight"], parameters["bias"])
+            return self.gemm(self.key(id(gemm.weight)), gemm, lambda: F.linear(gemm.x, gemm.weight, gemm.bias))
         self._is_on = True
         try:
             with self:

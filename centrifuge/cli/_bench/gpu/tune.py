@@ -128,7 +128,8 @@ def _tree(shared: float, device: torch.device) -> Work:
     @torch.enable_grad()
     def step() -> Tensor:
         spans = spans_for(*(_tuning.setting(device, f"attention.{x}", None) for x in ("merged", "varlen")))
-        out = tree_attention(inputs[0], inputs[1], inputs[2], spans, heads[2] ** -0.5, backend="triton")
+        q, k, v = (x.transpose(0, 1)[None] for x in inputs)
+        out = tree_attention(q, k, v, spans, heads[2] ** -0.5, backend="triton")[0]
         return torch.cat(torch.autograd.grad(out, inputs, inputs[0].detach()), 1)
 
     return step
