@@ -230,7 +230,7 @@ class ProbePass:
         layout.device = hidden.device
         layout.packing = Packing(layout.shape, layout.device)
         self.packer.begin([hidden, *leaves], skips_padding=False, scored=None, keep=None)
-        self.sample = Sample(layout.shape, layout.device)
+        self.sample = Sample(layout.shape, layout.device, self.rows)
         self._early_masks = list(self._made_masks)
         self._first_masks = list(self.packer.masks.among(leaves).values())
 

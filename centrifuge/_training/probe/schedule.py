@@ -1,7 +1,7 @@
 """When a model is probed, and the facts that are kept in between.
 
 A probe is due when the model or the form of its call is new, and when a batch is larger than any before. As a model
-may change with training, it is also due at passes 8, 64, 512 and so on.
+may change with training, one that trains is also probed at passes 8, 64, 512 and so on.
 """
 
 import sys
@@ -122,7 +122,8 @@ class Prober:
             return needed
         if needed > known.rows:
             return max(needed, min(2 * known.rows, _MOST_ROWS))  # so that growing batches need few probes
-        return FEWEST_ROWS if self._passes >= self._next_recheck else 0
+        is_recheck_due = self._passes >= self._next_recheck and torch.is_grad_enabled()
+        return FEWEST_ROWS if is_recheck_due else 0
 
     def facts(self, survey: Survey, request: Request, backbone: Code, device: torch.device) -> Facts:
         """The facts for this pass. Ranks that share a model's weights must all call it, and probe together."""
@@ -152,7 +153,10 @@ class Prober:
     ) -> _Known:
         """A probe on fewer rows than before can only confirm the facts. If it does not, they are found anew."""
         facts = probe(survey, request, backbone, device, rows)
-        rows_before = 0 if known is None or facts == known.facts else known.rows
+        rows_before = 0
+        if known is not None and facts != known.facts:
+            rows_before = known.rows
+            self.forget()  # the facts for other kinds of call may be stale too
         (rows_before,) = parallelism.largest_over_ranks([rows_before], survey.structure.modules, device)
         if rows_before > rows:
             return _Known(probe(survey, request, backbone, device, rows_before), rows_before)

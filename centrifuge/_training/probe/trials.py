@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from centrifuge._hf.masks import MaskRead
+from centrifuge._runtime.private import pytree
 from centrifuge._runtime.sharding import map_rows
 from centrifuge._training.layers.attention import MaskBinder, OurMask, OwnAttention
 from centrifuge._training.layers.unit import Code
-from centrifuge._training.packing.arguments import NeedsParts, tensors_in, writes_to
+from centrifuge._training.packing.arguments import NeedsParts, output_rows, tensors_in, writes_to
 from centrifuge._training.packing.packer import PackedArguments
 from centrifuge._training.packing.rows import Packing
 from centrifuge._training.probe.row_checks import TrialResult
@@ -21,14 +22,14 @@ _SAMPLED_ROWS = 256
 class Sample(Packing):
     """Some of the batch's rows, evenly spread. Each other row takes the values of one of them, so a pass is quick."""
 
-    def __init__(self, shape: tuple[int, ...], device: torch.device) -> None:
+    def __init__(self, shape: tuple[int, ...], device: torch.device, most: int) -> None:
         total = shape[0] * shape[1]
-        count = min(total, _SAMPLED_ROWS)
+        count = min(total, most, _SAMPLED_ROWS)
         super().__init__(shape, device, torch.arange(count, device=device) * total // count)
         self.skipped = 0
 
     def on(self, device: torch.device) -> "Sample":
-        return self if device == self.device else Sample(self.shape, device)
+        return self if device == self.device else Sample(self.shape, device, self.count)
 
     @functools.cached_property
     def source(self) -> Tensor:
@@ -61,6 +62,7 @@ class Trials:
         self.arguments = arguments
         self.binder = binder
         self.passed = passed
+        self._on_sample: Any = None
 
     def _call(self, arguments: PackedArguments, seen: list[Tensor]) -> Any:
         call = self.binder.bind(self.forward, arguments, lambda original, _: _ProbeMask(original, self.passed, seen))
@@ -73,8 +75,23 @@ class Trials:
         return result
 
     def on_sample(self) -> Any:
-        """The module's result for the sample as it is."""
-        return self._call(self.arguments, [])
+        """The module's result for the sample's rows. A trial has mostly computed that already."""
+        return self._call(self.arguments, []) if self._on_sample is None else self._on_sample
+
+    def _keep_if_whole(self, rows: Tensor, result: Any) -> None:
+        """Keeps a trial's result, in the sample's order, if its `rows` [batch, seq] hold all of the sample."""
+        count = self.arguments.packing.count
+        numbers = torch.arange(rows.numel(), device=rows.device)
+        places = rows.new_full((count,), -1).scatter_reduce(0, rows.flatten() % count, numbers, "amax")
+        if (places < 0).any():
+            return
+
+        def in_order(x: Tensor) -> Tensor:
+            by_token = output_rows(x.detach(), tuple(rows.shape))
+            picked = map_rows(by_token, 2, lambda part: part.flatten(0, 1)[None, places.to(part.device)])
+            return picked if by_token.dim() == x.dim() else picked[0]
+
+        self._on_sample = pytree.tree_map_only(Tensor, in_order, result)
 
     def __call__(self, index: Tensor) -> TrialResult:
         leaves = list(self.arguments.leaves)
@@ -86,4 +103,6 @@ class Trials:
         leaves[places[0]] = hidden.clone()  # which the module may write to
         seen: list[Tensor] = []
         result = self._call(self.arguments._replace(leaves=leaves), seen)
+        if self._on_sample is None:
+            self._keep_if_whole(index[0], result)
         return TrialResult(hidden, tensors_in(result), seen)
