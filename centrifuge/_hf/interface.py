@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 
-from centrifuge._hf.masks import Attending, Deferred, MaskRead
+from centrifuge._hf.masks import Attending, DeferredMask, MaskRead
 from centrifuge._runtime import private
 
 NAME = "centrifuge"
@@ -25,7 +25,7 @@ _KNOWN = {"position_ids", "cache_position", "s_aux"}  # tensors that attention m
 
 class _Engagement(NamedTuple):
     attention: Callable[..., Any]
-    masks: list[Deferred]
+    masks: list[DeferredMask]
 
 
 _engagement: ContextVar[_Engagement | None] = ContextVar("centrifuge_attention", default=None)
@@ -56,7 +56,7 @@ def naming_ours(config: PreTrainedConfig) -> Iterator[None]:
 @contextmanager
 def engaged(
     config: PreTrainedConfig, attention: Callable[..., Any], refusal: Callable[[str], Exception]
-) -> Iterator[list[Deferred]]:
+) -> Iterator[list[DeferredMask]]:
     """Makes `attention` the model's in this thread. Yields a list that gets each mask which the model makes."""
     engagement = _Engagement(attention, [])
     token = _engagement.set(engagement)
@@ -81,7 +81,7 @@ def stock_mask(**arguments: Any) -> Any:
 
 def stock_mask_for(mask: object) -> Any:
     """What the stock attention takes in place of this mask."""
-    if not isinstance(mask, Deferred):
+    if not isinstance(mask, DeferredMask):
         return mask
     if not mask.stock:
         mask.stock.append(stock_mask(**mask.arguments))
@@ -114,7 +114,7 @@ def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_ma
     if isinstance(attention_mask, Attending):
         return attention_mask.attend(module, query, key, value, **options)
     if engagement := _engagement.get():
-        if isinstance(attention_mask, Deferred):
+        if isinstance(attention_mask, DeferredMask):
             attention_mask.check_keys(key)
         return engagement.attention(module, query, key, value, attention_mask, **options)
     return stock_attention(module, query, key, value, stock_mask_for(attention_mask), **options)
@@ -126,7 +126,7 @@ def _mask(**arguments: Any) -> Any:
         return stock_mask(**arguments)
     if isinstance(offset := arguments.get("q_offset"), Tensor):  # a static cache's counter, which its layers advance
         arguments["q_offset"] = offset.clone() if arguments["q_length"] == 1 else int(offset)
-    mask = Deferred(arguments)
+    mask = DeferredMask(arguments)
     engagement.masks.append(mask)
     return mask
 

@@ -34,7 +34,7 @@ class Attending(_Opaque):
         raise MaskRead(_READ)
 
 
-class Deferred(_Opaque):
+class DeferredMask(_Opaque):
     """What layers get in place of a mask. It is read on first use, as models also build masks they never use."""
 
     def __init__(self, arguments: dict[str, Any]) -> None:
@@ -45,12 +45,12 @@ class Deferred(_Opaque):
         if key.shape[2] > self.arguments["kv_length"]:
             raise MaskRead(_READ)
 
-    def __getitem__(self, index: Any) -> "Deferred":
+    def __getitem__(self, index: Any) -> "DeferredMask":
         """A model may leave out its first queries, in layers whose output only the last ones need."""
         match index:
             case (a, b, slice(stop=None, step=None) as rows, c) if a == b == c == slice(None):
                 count, offset = self.arguments["q_length"], self.arguments.get("q_offset", 0)
                 start = rows.indices(count)[0]
                 fewer = {"q_length": count - start, "q_offset": offset + start, "allow_is_causal_skip": False}
-                return Deferred(self.arguments | fewer) if start else self
+                return DeferredMask(self.arguments | fewer) if start else self
         raise MaskRead(_READ)

@@ -36,7 +36,7 @@ class Wishes(NamedTuple):
 class Decision(NamedTuple):
     strategy: StrategyName
     rules: PackingRules = PackingRules(saves_rows=False)
-    uses_cache: bool = False
+    uses_prefix_cache: bool = False
     reasons: tuple[Reason, ...] = ()  # for whatever is not saved
     error: Exception | None = None  # to raise, in the place of the pass
 
@@ -119,7 +119,7 @@ def _hook_outside_the_layers(survey: Survey) -> str | None:
     if not survey.hooked:
         return None
     structure = survey.structure
-    harmless = set() if structure.config is None else {unit.module for unit in structure.tails}
+    harmless = set() if structure.config is None else {unit.module for unit in structure.final_norms}
     for module in structure.outside:
         if module in survey.hooked and module not in harmless:
             return f"a hook on a {type(module).__name__} may give each copy a gradient of its own"

@@ -8,7 +8,7 @@ from centrifuge._hf.wrapper import TRAINING, Model, patch_of
 from centrifuge._runtime.imports import import_after
 from centrifuge._training.layers import parallelism
 from centrifuge._training.layers.survey import LayerClasses
-from centrifuge._training.model.choosing import new_patch
+from centrifuge._training.model.new_patch import new_patch
 from centrifuge._training.options import DROP
 from centrifuge._training.settings import DropSchedule, Select, Settings
 from centrifuge._training.step import StepView

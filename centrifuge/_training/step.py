@@ -19,11 +19,11 @@ _LOGITS_PER_UNIT = 4
 
 @dataclass
 class Batch:
-    """What the caller passed for Centrifuge to read, each [batch, seq]."""
+    """What the caller passed beside the tokens, for the loss and the filter. Each is [batch, seq]."""
 
     keep: Tensor | None = None
     reference_loss: Tensor | None = None
-    labelled: Tensor | None = None  # if the model's own loss will be computed
+    labelled: Tensor | None = None  # `scored` again if the model's own loss will be computed; else None
     scored: Tensor | None = None  # the rows with a label, whoever computes the loss
     columns: Tensor | None = None  # the positions that have logits, if not all
     masks_side_losses: bool = False  # as TRL does its balancing loss
@@ -50,7 +50,7 @@ def loss_divisor(items: Tensor | int | None, labelled: Tensor) -> Tensor:
 
 
 class Step:
-    """An exact step. Its gradient is plain autograd's, so it only notes what was computed."""
+    """One exact pass with its backward. Its gradient is plain autograd's, so it only notes what was computed."""
 
     filters = False
 
@@ -59,7 +59,7 @@ class Step:
         self.history = history
         self.batch = batch
         self.layout = Layout(settings.backend, virtual_tokens)
-        self.saving_layers = 0  # that keep their activations for the backward
+        self.uncheckpointed_layers = 0  # that keep their activations for the backward
         self._report = Report()
 
     def enter(self, hidden: Tensor) -> None:
@@ -99,7 +99,7 @@ class Step:
         keeps_logits = False
         if logits.weight is not None:
             vocabulary, width = logits.weight.shape
-            keeps_logits = vocabulary <= _LOGITS_PER_UNIT * self.saving_layers * width
+            keeps_logits = vocabulary <= _LOGITS_PER_UNIT * self.uncheckpointed_layers * width
         loss, _ = token_losses(logits, targets, ignore, self.settings.backend, keeps=keeps_logits)
         labelled = (targets != ignore).to(loss.device)
         divisor = loss_divisor(items, labelled)

@@ -42,7 +42,7 @@ def messages(decision):
 def test_the_usual_pass_saves_everything(usual):
     decision = choose(**usual)
     assert (decision.strategy, decision.reasons, decision.error) == (StrategyName.PACKED, (), None)
-    assert decision.uses_cache
+    assert decision.uses_prefix_cache
     assert decision.rules.saves_rows
     assert decision.rules.skips_padding
 
@@ -60,7 +60,7 @@ def test_a_layer_that_is_not_packable_runs_in_parts(usual):
     decision = decide(usual, "facts", packable=others)
     assert decision.strategy is StrategyName.IN_PARTS
     assert decision.rules.saves_rows
-    assert not decision.uses_cache
+    assert not decision.uses_prefix_cache
     assert "a layer must see the whole batch" in messages(decision)
 
 
@@ -68,7 +68,7 @@ def test_a_refusal_leaves_an_exact_pass_to_the_stock_model_and_stops_a_filtered_
     error = NotImplementedError("It cannot be filtered.")
     refused = usual | {"facts": replace(usual["facts"], refusal="It has a capacity.", filter_error=error)}
     exact = choose(**refused)
-    assert (exact.strategy, exact.error, exact.uses_cache) == (StrategyName.STOCK, None, False)
+    assert (exact.strategy, exact.error, exact.uses_prefix_cache) == (StrategyName.STOCK, None, False)
     assert messages(exact).startswith("It has a capacity.")
     assert choose(**refused | {"wishes": Wishes(trains=True, filters=True)}).error is error
 
@@ -77,7 +77,7 @@ def test_a_hook_inside_a_layer_stops_all_saving_and_is_named(usual):
     mlp = usual["facts"].layers[1].module.mlp
     decision = decide(usual, "survey", hooked=frozenset([mlp]))
     assert not decision.rules.saves_rows
-    assert not decision.uses_cache
+    assert not decision.uses_prefix_cache
     assert "a hook on a LlamaMLP in model.layers.1" in messages(decision)
 
 
@@ -93,7 +93,11 @@ def test_a_hook_inside_a_layer_stops_all_saving_and_is_named(usual):
 )
 def test_what_stops_the_cache_leaves_the_micro_batch_packed(usual, argument, changes, cause):
     decision = decide(usual, argument, **changes)
-    assert (decision.strategy, decision.uses_cache, decision.rules.saves_rows) == (StrategyName.PACKED, False, True)
+    assert (decision.strategy, decision.uses_prefix_cache, decision.rules.saves_rows) == (
+        StrategyName.PACKED,
+        False,
+        True,
+    )
     assert len(decision.reasons) == 1
     assert cause in messages(decision)
     assert decide(usual | {"wishes": Wishes(trains=True)}, argument, **changes).reasons == ()  # as nothing is lost

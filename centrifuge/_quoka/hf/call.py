@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers.masking_utils import causal_mask_function, sdpa_mask
 
 from centrifuge._hf.interface import stock_attention, stock_mask_for, unknown_tensors
-from centrifuge._hf.masks import ENTRIES_AT_ONCE, HIDDEN, Deferred
+from centrifuge._hf.masks import ENTRIES_AT_ONCE, HIDDEN, DeferredMask
 from centrifuge._quoka.heads import Heads, queries_of
 from centrifuge._quoka.op import Prefill, check_inputs, choose_backend
 from centrifuge._quoka.options import Rule
@@ -39,7 +39,7 @@ def is_local(module: Any, mask: object, options: dict[str, Any], keys: int) -> b
         window = options.get("sliding_window")
     else:
         window = options.get("sliding_window", getattr(config, "sliding_window", None))
-    if isinstance(mask, Deferred):
+    if isinstance(mask, DeferredMask):
         window = window or mask.arguments.get("local_size")
     return bool(window and window < max(keys, getattr(config, "max_position_embeddings", 0)))
 
@@ -123,7 +123,7 @@ class Call:
 
     def _key_mask(self, mask: object, batch: int) -> Tensor | None:
         """[batch, keys], or None if all keys are real."""
-        if isinstance(mask, Deferred):
+        if isinstance(mask, DeferredMask):
             self._check_function(mask.arguments, batch)
             mask = mask.arguments["attention_mask"]
         if mask is None:

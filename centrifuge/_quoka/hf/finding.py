@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers.masking_utils import sdpa_mask
 
 from centrifuge._hf.interface import engaged, stock_attention, stock_mask_for, unknown_tensors
-from centrifuge._hf.masks import Deferred
+from centrifuge._hf.masks import DeferredMask
 from centrifuge._quoka import heads
 from centrifuge._quoka.hf.call import Numbering, is_local, softmax_of, unsupported
 from centrifuge._runtime.rollback import Rollback
@@ -16,7 +16,7 @@ from centrifuge._runtime.swapping import all_swapped
 
 
 def _visible(mask: object, q: Tensor, k: Tensor) -> Tensor:
-    if isinstance(mask, Deferred):
+    if isinstance(mask, DeferredMask):
         mask = sdpa_mask(**mask.arguments | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False})
     if isinstance(mask, Tensor):
         return (mask if mask.dtype == torch.bool else mask == 0)[0]
@@ -25,7 +25,7 @@ def _visible(mask: object, q: Tensor, k: Tensor) -> Tensor:
 
 def _window(module: Any, mask: object, options: dict[str, Any]) -> int | None:
     """Of a local layer. Its mask counts tokens, and the prompt's positions jump."""
-    in_mask = mask.arguments.get("local_size") if isinstance(mask, Deferred) else None
+    in_mask = mask.arguments.get("local_size") if isinstance(mask, DeferredMask) else None
     return options.get("sliding_window") or in_mask or getattr(module.config, "sliding_window", None)
 
 

@@ -12,7 +12,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import eager_mask, sdpa_mask
 
 from centrifuge._hf.interface import NAME, eager_attention, stock_attention, stock_mask_for, unknown_tensors
-from centrifuge._hf.masks import HIDDEN, Deferred
+from centrifuge._hf.masks import HIDDEN, DeferredMask
 from centrifuge._quoka import decoding
 from centrifuge._quoka.hf.call import checked, is_local, softmax_of
 from centrifuge._runtime import private
@@ -89,7 +89,7 @@ class Step:
                 getattr(layer, _INDEX).check(layer)
 
     def _key_mask(self, mask: object, k: Tensor) -> Tensor | None:
-        if isinstance(mask, Deferred):
+        if isinstance(mask, DeferredMask):
             mask = sdpa_mask(**mask.arguments | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False})
         if mask is None:
             return None

@@ -19,7 +19,7 @@ from centrifuge._training.layers import parallelism
 from centrifuge._training.layers.unit import Code
 from centrifuge._training.ops.linear import linear_gradients
 from centrifuge._training.ops.rows import refuse_second_derivative
-from centrifuge._training.packing.lazy import whole
+from centrifuge._training.packing.lazy import materialize
 from centrifuge._training.packing.loss import Logits
 
 _segments: WeakKeyDictionary[nn.Module, Segment] = WeakKeyDictionary()
@@ -72,11 +72,11 @@ class PlainHeadAndLoss(TorchFunctionMode):
         gemm = as_gemm(func, args, kwargs)
         if gemm is None or gemm.quantized or gemm.x.dim() != 3:
             return None
-        x = whole(gemm.x)
+        x = materialize(gemm.x)
         return _PlainHead.apply(x, gemm.weight, gemm.bias, self.step) if steps_behind(x) == {self.step} else None
 
     def _loss(self, logits: Tensor, targets: Tensor, ignore_index: int, reduction: str, **others: Any) -> Tensor | None:
-        logits = whole(logits)
+        logits = materialize(logits)
         shape = self.step.layout.shape
         has_options = any(x is not None and not (isinstance(x, float) and x == 0) for x in others.values())
         has_a_label_for_each_row = targets.shape in (shape, (shape[0] * shape[1],)) and not targets.is_floating_point()

@@ -102,7 +102,7 @@ class GatedLayer:
         if not q.shape[:3:2] == k.shape[:3:2] == self.step.layout.shape:
             raise ReplayError("its attention takes keys from another sequence, as cross-attention does")
         check_causal(module, mask, options)
-        if not context.is_over:
+        if not context.forward_finished:
             context.packer.check_on_batch(None, masks=[mask])
             if not context.packer.packing.saves:
                 context.attention_rows[self.unit] = context.packer.every_row

@@ -40,7 +40,7 @@ class Filtered(Wrapping):
             return self.inner.forward(backbone, request)
 
     def prepare(self, call: Call) -> Prepared | None:
-        if self.context.is_over and call.unit in self.context.layers:
+        if self.context.forward_finished and call.unit in self.context.layers:
             raise NotImplementedError(
                 f"{call.unit.name} was run again by torch.utils.checkpoint, which filtering cannot follow. Call "
                 "model.activation_checkpointing_enable(), or wrap the layer in PyTorch's checkpoint_wrapper."
@@ -51,7 +51,7 @@ class Filtered(Wrapping):
         unit = prepared.call.unit
         if unit in self.context.layers:
             return self._run_layer(prepared)
-        if unit in self.context.survey.structure.tails:  # which cost little
+        if unit in self.context.survey.structure.final_norms:  # which cost little
             return self.inner.run(prepared)
         assert isinstance(prepared, PackedCall)
         return self._record(prepared, Role.PART, recomputes=False)

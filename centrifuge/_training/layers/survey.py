@@ -62,7 +62,7 @@ class Structure:
     modules: list[nn.Module]  # all, with the backbone first
     layers: list[Unit]
     outside: list[nn.Module]  # the decoder's modules that are in no layer
-    tails: list[Unit]  # those of them that may take the last layer's output, as the final norm does
+    final_norms: list[Unit]  # those of them that may be the final norm: they have weights, and no children
     checkpoints: list[nn.Module]  # PyTorch's wrappers, in and around the layers
     noise: list[NoiseSetting]
 
@@ -75,10 +75,10 @@ class Survey:
     hooked: frozenset[nn.Module]  # the decoder's modules that have a user's hook
     compiled: frozenset[Unit]  # the layers that run compiled
     makes_leaves: bool  # a hook lets the output of a frozen embedding require a gradient
-    has_unknown_code_outside: bool  # the layers, from no library that we have read
-    gathers_at_each_call: bool  # in the decoder, as ZeRO-3 and FSDP1 do
-    gathers_in_layers: bool  # and not only around them
-    saving_layers: int  # that have no checkpoint, and so keep their activations
+    has_unknown_code_outside: bool  # code from no library that we have read runs outside the layers
+    gathers_at_each_call: bool  # modules of the decoder gather their weights, as under ZeRO-3 and FSDP1
+    gathers_in_layers: bool  # modules inside the layers do so
+    uncheckpointed_layers: int  # how many keep their activations for the backward
 
     def hooked_inside(self, unit: Unit) -> nn.Module | None:
         if not self.hooked:
@@ -133,7 +133,7 @@ class Surveyor:
             modules=modules,
             layers=layers,
             outside=outside,
-            tails=[unit_of(module, "a module") for module in outside if _may_follow_layers(module)],
+            final_norms=[unit_of(module, "a module") for module in outside if _may_follow_layers(module)],
             checkpoints=checkpoints.wrappers_among(modules_of(self._decoder)),
             noise=all_noise_settings([*modules, *configs]),
         )
@@ -142,7 +142,7 @@ class Surveyor:
         modules = modules_of(self._backbone)
         if modules != self.structure.modules or self._are_compiled != [*map(_is_compiled, self._wrappers)]:
             self.structure = self._new_structure(modules, self.structure.layers)
-        for unit in (*self.structure.layers, *self.structure.tails):
+        for unit in (*self.structure.layers, *self.structure.final_norms):
             unit.install()  # `Module.compile` takes its place
         return self.structure
 
@@ -163,11 +163,11 @@ class Surveyor:
             has_unknown_code_outside=first_unknown([self._model, self._decoder, *structure.outside]) is not None,
             gathers_at_each_call=gathers,
             gathers_in_layers=gathers and any(parallelism.gathers_at_each_call(x.modules) for x in structure.layers),
-            saving_layers=self._saving_layers(structure),
+            uncheckpointed_layers=self._uncheckpointed_layers(structure),
         )
 
     @staticmethod
-    def _saving_layers(structure: Structure) -> int:
+    def _uncheckpointed_layers(structure: Structure) -> int:
         if structure.checkpoints:
             around_layers = {*structure.outside, *(module for unit in structure.layers for module in unit.chain)}
             if not around_layers.isdisjoint(structure.checkpoints):

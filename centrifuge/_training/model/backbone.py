@@ -20,7 +20,7 @@ from centrifuge._training.model.state import Patch, take_batch
 from centrifuge._training.packing import masks
 from centrifuge._training.packing.arguments import Unsupported
 from centrifuge._training.packing.documents import settle_documents
-from centrifuge._training.packing.lazy import whole
+from centrifuge._training.packing.lazy import materialize
 from centrifuge._training.packing.request import Request, shape_of_tokens
 from centrifuge._training.probe.schedule import may_use_interface
 from centrifuge._training.provenance import first_unknown, first_with_unknown_hook
@@ -182,11 +182,11 @@ class BackbonePatch(Patch):
         self.latest.defer_logits = defers_logits
         hidden = self.for_head(output[0])
         if from_model is None or compiler is not None:
-            hidden = whole(hidden)
+            hidden = materialize(hidden)
         if isinstance(output, tuple):
-            return hidden, *whole(output[1:])
+            return hidden, *materialize(output[1:])
         for i, (name, x) in enumerate(list(output.items())):
-            output[name] = whole(x) if i else hidden
+            output[name] = materialize(x) if i else hidden
         return output
 
 

@@ -214,7 +214,7 @@ class CausalLMPatch(BackbonePatch):
             self.latest.packer = None  # a later pass may be compiled whole, and could not let go of it
             if isinstance(output, dict):
                 for name in [name for name, x in output.items() if type(x) is LazyBatch]:
-                    output[name] = output[name].whole()
+                    output[name] = output[name].materialize()
         return self._finish(kwargs, output) if torch.is_grad_enabled() and output is not None else None
 
     @torch.compiler.disable

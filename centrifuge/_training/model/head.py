@@ -15,7 +15,7 @@ from centrifuge._training.filtering.step import FilteredStep
 from centrifuge._training.model.deferred import DeferredLogits
 from centrifuge._training.packing.arguments import tensors_in
 from centrifuge._training.packing.hooks import hooked_among
-from centrifuge._training.packing.lazy import whole
+from centrifuge._training.packing.lazy import materialize
 from centrifuge._training.packing.packer import Packer
 from centrifuge._training.packing.rows import Packing, Subset
 from centrifuge._training.step import Step
@@ -78,7 +78,7 @@ class HeadWrapper(Wrapper):
         self.latest.defer_logits = False
         tensors = tensors_in((args, kwargs))
         if len(tensors) != 1 or len(args) != 1 or tensors[0].dim() != 3:
-            return self.__wrapped__(*whole(args), **whole(kwargs))
+            return self.__wrapped__(*materialize(args), **materialize(kwargs))
         hidden = tensors[0]
         step = self.latest.newest() if trains else None
         if step and step.filters and hidden.requires_grad:  # a frozen backbone leaves no graph to find the step in
@@ -107,8 +107,8 @@ class HeadWrapper(Wrapper):
         packer = self.latest.packer
         is_ours = packer is not None and packer.knows(hidden) and hidden.shape[:2] == packer.packing.shape
         if packer is not None and is_ours and hooked_among(modules_of(self.module)[1:]) is None:
-            return whole(packer.rows_of(hidden, packer.packing)), packer.packing
-        return whole(hidden), Packing(tuple(hidden.shape[:2]), hidden.device)
+            return materialize(packer.rows_of(hidden, packer.packing)), packer.packing
+        return materialize(hidden), Packing(tuple(hidden.shape[:2]), hidden.device)
 
     def _is_plain(self, hidden: Tensor) -> bool:
         """Whether a call is `F.linear` and nothing else, so that the weight may be read directly."""

@@ -6,7 +6,7 @@ from torch import nn
 
 from centrifuge._training.layers.survey import LayerClasses, find_layers
 from centrifuge._training.model.state import Patch, take_batch
-from centrifuge._training.packing.lazy import whole
+from centrifuge._training.packing.lazy import materialize
 from centrifuge._training.packing.request import Request, shape_of_tokens
 from centrifuge._training.settings import Settings
 
@@ -38,4 +38,4 @@ class PlainPatch(Patch):
         batch = take_batch(kwargs)
         output = self.run_step(batch, Request(args, kwargs, kwargs, shape_of_tokens(args, kwargs)), compiler)
         self.latest.packer = None  # it is for a head of ours
-        return whole(output)
+        return materialize(output)

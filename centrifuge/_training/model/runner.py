@@ -85,7 +85,7 @@ class Runner:
         strategy = STRATEGIES[decision.strategy](context)
         if isinstance(step, FilteredStep):
             strategy = Filtered(strategy, step)
-        if decision.uses_cache and turn is not None:
+        if decision.uses_prefix_cache and turn is not None:
             comparing = None if self.recomputation is None else self.recomputation.comparing
             strategy = Cached(strategy, turn, self.sharing, device, comparing)
         with self._checking_recomputation(step, decision, trains, compiler):
@@ -93,7 +93,7 @@ class Runner:
 
         for reason in decision.reasons:
             step.history.warn(reason)
-        step.saving_layers = 0 if step.settings.fused_head else survey.saving_layers
+        step.uncheckpointed_layers = 0 if step.settings.fused_head else survey.uncheckpointed_layers
         self.prober.note_packed(step.layout.packing.count)
         return Result(output, context.packer if context.packer.packing.saves else None)
 

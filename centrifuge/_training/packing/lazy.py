@@ -38,7 +38,7 @@ class LazyBatch(Tensor):
         vars(lazy).update(rows=rows, packing=packing, made=None, make=make)
         return lazy
 
-    def whole(self) -> Tensor:
+    def materialize(self) -> Tensor:
         if self.before_reading is not None:
             self.before_reading()
         if self.made is None:
@@ -53,7 +53,10 @@ class LazyBatch(Tensor):
             return all(x is ... or (type(x) is slice and not x.start and x.stop is x.step is None) for x in parts)
         if func in (Tensor.view, Tensor.reshape) and not any(isinstance(x, torch.dtype) for x in args):
             return func(torch.empty(self.shape, device="meta"), *args, **kwargs).shape == self.shape
-        return func in (Tensor.to, Tensor.contiguous) and func(row := self.rows[:, :0], *whole(args), **kwargs) is row
+        if func in (Tensor.to, Tensor.contiguous):
+            no_rows = self.rows[:, :0]
+            return func(no_rows, *materialize(args), **kwargs) is no_rows
+        return False
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -64,7 +67,7 @@ class LazyBatch(Tensor):
             return args[0].rows.register_hook(args[1])
         if args and type(args[0]) is cls and args[0].made is None and args[0]._is_kept_by(func, args[1:], kwargs or {}):
             return args[0]
-        return func(*whole(args), **whole(kwargs or {}))
+        return func(*materialize(args), **materialize(kwargs or {}))
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -84,6 +87,6 @@ class _LazyExpand(Expand):
         return private.without_memory(LazyBatch, (*packing.shape, *x.shape[2:]), dtype=x.dtype, device=x.device)
 
 
-def whole(tree: Any) -> Any:
+def materialize(tree: Any) -> Any:
     """The tree with a plain tensor for each lazy one."""
-    return mapped(tree, lambda x: x.whole() if type(x) is LazyBatch else x)
+    return mapped(tree, lambda x: x.materialize() if type(x) is LazyBatch else x)

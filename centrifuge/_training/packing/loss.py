@@ -1,4 +1,7 @@
-"""Cross-entropy on packed rows. Copies with one label count as one, and the head runs on the labelled rows alone."""
+"""Cross-entropy on packed rows.
+
+The head runs on the labelled rows alone. Copies with the same label are computed once, and each still counts.
+"""
 
 import functools
 from collections.abc import Callable

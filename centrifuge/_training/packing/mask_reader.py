@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from centrifuge._hf.masks import Attending, Deferred
+from centrifuge._hf.masks import Attending, DeferredMask
 from centrifuge._training.ops.visibility import Visibility
 from centrifuge._training.packing import masks
 from centrifuge._training.packing.arguments import Unsupported
@@ -64,7 +64,7 @@ class MaskReader:
         found: dict[int, object] = {}
         for place, leaf in enumerate(leaves):
             mask = leaf.original if isinstance(leaf, Attending) else leaf
-            if isinstance(mask, Deferred):
+            if isinstance(mask, DeferredMask):
                 is_candidate = not (found and masks.is_for_cross_attention(mask))
             else:
                 is_candidate = place > 0 and is_square(mask, self._layout.shape[1])

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers.masking_utils import bidirectional_mask_function, causal_mask_function, sdpa_mask
 
-from centrifuge._hf.masks import ENTRIES_AT_ONCE, HIDDEN, Deferred
+from centrifuge._hf.masks import ENTRIES_AT_ONCE, HIDDEN, DeferredMask
 from centrifuge._training.ops.visibility import Visibility
 from centrifuge._training.packing.arguments import Unsupported
 
@@ -55,7 +55,7 @@ class Padding(NamedTuple):
 
 def is_for_cross_attention(mask: object) -> bool:
     """A decoder that can have an encoder builds one even without."""
-    return isinstance(mask, Deferred) and mask.arguments["mask_function"] is bidirectional_mask_function
+    return isinstance(mask, DeferredMask) and mask.arguments["mask_function"] is bidirectional_mask_function
 
 
 def read(mask: object, batch: int, seq: int) -> Visibility:
@@ -63,7 +63,7 @@ def read(mask: object, batch: int, seq: int) -> Visibility:
         return Visibility()
     if isinstance(mask, Padding):
         return Visibility(None, _padding(mask.real.bool()))
-    return _from_function(**mask.arguments) if isinstance(mask, Deferred) else _from_tensor(mask, batch, seq)
+    return _from_function(**mask.arguments) if isinstance(mask, DeferredMask) else _from_tensor(mask, batch, seq)
 
 
 def _from_function(

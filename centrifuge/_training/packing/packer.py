@@ -349,11 +349,11 @@ class Packer:
     # A module's arguments and results.
 
     def rows_of(self, x: Tensor, packing: Packing, axis: int = 1, trusted: bool = True) -> Tensor:
-        """[1, packed, ...]. Unless x is `trusted`, this raises `CopiesDiffer` where they do."""
+        """[1, packed, ...]. Unless x is `trusted`, this raises `CopiesDiffer` if its copies have different values."""
         if type(x) is LazyBatch:
             if x.packing is packing and (x.made is None or x.before_reading is not None):
                 return x.rows
-            x = x.whole()
+            x = x.materialize()
         if not packing.copies:
             return packing.take(by_token(x, axis))
         if not trusted:
@@ -387,7 +387,7 @@ class Packer:
         return rows
 
     def pack_for(self, packing: Packing, arguments: Arguments, trusted: bool = False) -> PackedArguments:
-        """A call's arguments on these rows. Raises `CopiesDiffer` where they do."""
+        """A call's arguments on these rows. Raises `CopiesDiffer` if copies have different values."""
         args, kwargs = arguments
         if self._unread:
             kwargs = {name: x for name, x in kwargs.items() if name not in self._unread}

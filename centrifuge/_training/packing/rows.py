@@ -38,8 +38,13 @@ class Packing:
         tree: Tree | None = None,
         copies: int = 0,
     ) -> None:
-        self.shape, self.device, self.index, self.tree, self.copies = shape, device, index, tree, copies
-        self.saves, self.count = index is not None, shape[0] * shape[1] if index is None else len(index)
+        self.shape = shape
+        self.device = device
+        self.index = index
+        self.tree = tree
+        self.copies = copies
+        self.saves = index is not None  # it has fewer rows than the batch
+        self.count = shape[0] * shape[1] if index is None else len(index)
         self.skipped = shape[0] * shape[1] - self.count - copies
         self._elsewhere: dict[torch.device, Packing] = {}
 

@@ -103,7 +103,7 @@ class Cached(Wrapping):
         context = self.context
         if call.unit not in context.layers:
             return self.inner.prepare(call)
-        if not context.is_over:
+        if not context.forward_finished:
             self._before_layer(call)
         split = self._split
         if split is None:
@@ -111,7 +111,7 @@ class Cached(Wrapping):
         prepared = self.inner.prepare(call._replace(rows=split.own))
         if not isinstance(prepared, PackedCall):
             return self._without_cache(prepared)
-        if not context.is_over:
+        if not context.forward_finished:
             context.step.layout.cached = split
             if self._filling is not None:
                 self._filling.fill(call.unit, self._numbers[call.unit], call.arguments)
@@ -176,7 +176,7 @@ class Cached(Wrapping):
         number = self._numbers[unit]
         is_compiled = unit in context.survey.compiled
         is_last_use = not split.reading and len(split.flushing) == len(split.cache.held)
-        if is_last_use and not (context.is_over or is_compiled):
+        if is_last_use and not (context.forward_finished or is_compiled):
             split.cache.drop_values(table_names(number))
         learns = _learns(packed)
 
@@ -208,7 +208,9 @@ class Cached(Wrapping):
             self._outputs.join_side_outputs(self._numbers[unit], prepared.side_counts)
             if not is_last:
                 return result
-            join = functools.partial(self._outputs.join, learns=_learns(prepared), compares=not self.context.is_over)
+            join = functools.partial(
+                self._outputs.join, learns=_learns(prepared), compares=not self.context.forward_finished
+            )
             return mapped(result, lambda x: join(x) if isinstance(x, Tensor) else x)
 
     def _needs_no_layer(self, split: Split) -> bool:
@@ -236,7 +238,12 @@ class Cached(Wrapping):
         result = self.inner.finish(prepared, result)
         context = self.context
         unit = prepared.call.unit
-        if self._split is None or context.is_over or unit not in self._numbers or unit is context.facts.layers[-1]:
+        if (
+            self._split is None
+            or context.forward_finished
+            or unit not in self._numbers
+            or unit is context.facts.layers[-1]
+        ):
             return result
         output = tensors_in(result)[0]
         if type(output) is LazyBatch:

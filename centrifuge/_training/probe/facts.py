@@ -52,7 +52,7 @@ class Facts:
     packable: Mapping[Unit, Packable] = field(default_factory=dict)
     mixes: bool = False  # tokens meet in some layer by other means than our attention
     # Layers that mix tokens though nothing in them suggests it, and their parts. Copies may differ in there.
-    suspect: frozenset[Unit] = frozenset()
+    unexpected_mixers: frozenset[Unit] = frozenset()
     unpackable_matrices: tuple[str, ...] = ()  # why, for each module with a matrix that must get every row
     keeper_of_statistics: str | None = None  # the name of a module that keeps a record of its rows
     reads_between_layers: bool = False  # the model's own code does

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from transformers import Cache
 
 from centrifuge._hf.interface import engaged
-from centrifuge._hf.masks import Deferred
+from centrifuge._hf.masks import DeferredMask
 from centrifuge._runtime import private
 from centrifuge._runtime.private import pytree
 from centrifuge._runtime.rollback import Rollback
@@ -47,7 +47,7 @@ from centrifuge._training.packing.arguments import (
     rows_first,
 )
 from centrifuge._training.packing.layout import Layout
-from centrifuge._training.packing.lazy import LazyBatch, whole
+from centrifuge._training.packing.lazy import LazyBatch, materialize
 from centrifuge._training.packing.packer import Packer, PackingRules
 from centrifuge._training.packing.request import Request
 from centrifuge._training.packing.rows import Packing
@@ -65,9 +65,9 @@ _SIDE_OUTPUTS = "output_hidden_states", "output_router_logits"
 
 
 class _MaskOnBatch(OurMask):
-    original: Deferred
+    original: DeferredMask
 
-    def __init__(self, original: Deferred, attention: Code) -> None:
+    def __init__(self, original: DeferredMask, attention: Code) -> None:
         super().__init__(original, frozenset())
         self._attention = attention
 
@@ -94,7 +94,7 @@ class ProbePass:
         self._packable: dict[Unit, Packable] = {}
         self._batch_axes: dict[Unit, int] = {}  # of the layers so far
         self._parts: dict[Unit, bool] = {}  # of the layer that is running, and whether each may get flat rows
-        self._made_masks: list[Deferred] = []
+        self._made_masks: list[DeferredMask] = []
         self._early_masks: list[object] = []  # those that were made before the first layer
         self._first_masks: list[object] = []  # those that it got
         self._last_rows: Tensor | None = None  # that the layer before gave
@@ -161,7 +161,7 @@ class ProbePass:
     def takes(self, unit: Unit) -> bool:
         if self._is_in_trial or self._is_on_batch:
             return False
-        return unit in self._parts or unit in self.structure.layers or unit in self.structure.tails
+        return unit in self._parts or unit in self.structure.layers or unit in self.structure.final_norms
 
     def call(self, unit: Unit, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if unit not in self.structure.layers:
@@ -286,13 +286,13 @@ class ProbePass:
         return result
 
     def _on_batch(self, forward: Code, arguments: Arguments) -> Any:
-        args, kwargs = whole(arguments)
+        args, kwargs = materialize(arguments)
         with swapped(vars(self), "_is_on_batch", True):
             return forward(*args, **kwargs)
 
     def _try_in_parts(self, unit: Unit, arguments: Arguments, mixes: bool, failure: NotRowWise | None = None) -> Any:
         """`failure` is how the layer has failed the checks, where nothing had suggested that it would."""
-        arguments = mapped(whole(arguments), self._opaque_if_mask)
+        arguments = mapped(materialize(arguments), self._opaque_if_mask)
         attention_calls = self.attention_calls
         is_causal = self._is_causal(unit, arguments) if mixes else True
         direct = private.children_of(unit.module).values()
@@ -305,7 +305,7 @@ class ProbePass:
         if mixes or not has_attended:
             self._note(mixes=True)
         if failure is not None and has_attended:
-            self._note(suspect=self.facts.suspect | {unit, *parts})
+            self._note(unexpected_mixers=self.facts.unexpected_mixers | {unit, *parts})
             if not isinstance(failure, Fails | OwnMask):
                 self._refuse_filtering(cannot_replay(unit.name, failure))
         if not is_causal:
@@ -314,7 +314,7 @@ class ProbePass:
 
     def _opaque_if_mask(self, x: object) -> object:
         """A real pass puts a mask of ours there, and so the layer must not read this one either."""
-        return _MaskOnBatch(x, self._attention) if isinstance(x, Deferred) and self.packer.masks.among([x]) else x
+        return _MaskOnBatch(x, self._attention) if isinstance(x, DeferredMask) and self.packer.masks.among([x]) else x
 
     def _is_causal(self, unit: Unit, arguments: Arguments) -> bool:
         if self.layout.looks_ahead:
@@ -335,13 +335,13 @@ class ProbePass:
 
     def _part(self, unit: Unit, arguments: Arguments) -> Any:
         """Tries the module whole. If that fails, the modules inside it are tried in its place."""
-        arguments = whole(arguments)
-        is_tail = unit not in self._parts
-        if is_tail and self.survey.gathers_at_each_call:
+        arguments = materialize(arguments)
+        is_final_norm = unit not in self._parts
+        if is_final_norm and self.survey.gathers_at_each_call:
             return self._on_batch(unit.stock, arguments)
         if unit not in self._packable and self.survey.hooked_inside(unit) is None:
             self._try_part(unit, arguments)
-        if is_tail or unit in self._packable:
+        if is_final_norm or unit in self._packable:
             return self._on_batch(unit.stock, arguments)
         for part in parts_of(unit.module, unit.path):
             self._parts[part] = False  # an expert may get as many rows as there are tokens

@@ -5,37 +5,39 @@ from typing import Any, NamedTuple
 
 import torch
 
-from centrifuge._hf.masks import Deferred
+from centrifuge._hf.masks import DeferredMask
 from centrifuge._runtime.private import pytree
 from centrifuge._training.layers.attention import BatchMask
 from centrifuge._training.packing.arguments import Unsupported, first_tensor, mapped, tensors_in
-from centrifuge._training.packing.lazy import whole
+from centrifuge._training.packing.lazy import materialize
 from centrifuge._training.packing.packer import PADDING_DIFFERS
 from centrifuge._training.strategies.context import Call, Context
 
 
 class BatchCall(NamedTuple):
     call: Call  # with plain tensors for arguments
-    masks: list[Deferred]  # among those, which our attention can follow
+    masks: list[DeferredMask]  # among those, which our attention can follow
 
 
 def prepare(context: Context, call: Call) -> BatchCall:
     """For a layer that the probe has passed in parts. Its copies stay shared for as long as they are equal."""
     packer = context.packer
-    arguments = whole(call.arguments)
-    masks = [x for x in packer.masks.among(pytree.tree_leaves(arguments)).values() if isinstance(x, Deferred)]
-    if not context.is_over:
+    arguments = materialize(call.arguments)
+    masks = [x for x in packer.masks.among(pytree.tree_leaves(arguments)).values() if isinstance(x, DeferredMask)]
+    if not context.forward_finished:
         packer.check_on_batch(first_tensor(arguments), context.batch_axis(call.unit), masks)
         context.rows_used[call.unit] = None
-        context.attention_rows[call.unit] = packer.every_row if call.unit in context.facts.suspect else packer.packing
+        context.attention_rows[call.unit] = (
+            packer.every_row if call.unit in context.facts.unexpected_mixers else packer.packing
+        )
     return BatchCall(call._replace(arguments=arguments), masks)
 
 
 def prepare_unforeseen(context: Context, call: Call) -> BatchCall:
     """For a layer that is called in a way that the probe has not seen. It gets every row, as do all later ones."""
     packer = context.packer
-    if not context.is_over:
-        hides_padding = any(isinstance(x, Deferred) for x in pytree.tree_leaves(call.arguments))
+    if not context.forward_finished:
+        hides_padding = any(isinstance(x, DeferredMask) for x in pytree.tree_leaves(call.arguments))
         if packer.has_packed and context.step.layout.packing.skipped and not hides_padding:
             raise Unsupported(PADDING_DIFFERS)
         packer.stop_sharing(f"{call.unit.name} gets other arguments or masks than it was probed with")
@@ -55,11 +57,11 @@ def run(context: Context, batch: BatchCall) -> Any:
 
 
 def finish(context: Context, batch: BatchCall, result: Any) -> Any:
-    """A causal layer keeps copies equal. A suspect one is checked."""
+    """A causal layer keeps copies equal. One that mixes tokens unexpectedly is checked."""
     packer = context.packer
-    if packer.packing.saves and not context.is_over:
+    if packer.packing.saves and not context.forward_finished:
         output = tensors_in(result)[0]
-        if batch.call.unit in context.facts.suspect and packer.packing.copies:
+        if batch.call.unit in context.facts.unexpected_mixers and packer.packing.copies:
             packer.check_on_batch(output, context.batch_axis(batch.call.unit))
         else:
             packer.trust(output)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from centrifuge._hf.interface import engaged, naming_ours, stock_name
-from centrifuge._hf.masks import Deferred
+from centrifuge._hf.masks import DeferredMask
 from centrifuge._runtime import private
 from centrifuge._runtime.private import pytree
 from centrifuge._training.layers.attention import MaskBinder, OwnAttention, Route, TreeMask, as_stock
@@ -54,10 +54,10 @@ class Context:
         self.binder = MaskBinder(self.packer, facts.route)
         self.returns_hidden_states = request.returns_hidden_states
         self.has_backward = torch.is_grad_enabled()
-        self.made_masks: list[Deferred] = []  # by the model, so far
+        self.made_masks: list[DeferredMask] = []  # by the model, so far
 
         # A checkpoint runs a layer again in the backward. That call must take the same rows as the first.
-        self.is_over = False  # the forward pass, so any call now is such a second one
+        self.forward_finished = False  # so any call now is such a second one
         self.rows_used: dict[Unit, Packing | None] = {}  # None: it ran on the batch
         self.attention_rows: dict[Unit, Packing] = {}  # of a layer that ran on the batch
 

@@ -14,7 +14,7 @@ from centrifuge._runtime import private
 from centrifuge._training.layers import checkpoints
 from centrifuge._training.layers.unit import Code, Unit, in_backward, running
 from centrifuge._training.packing.arguments import tensors_in
-from centrifuge._training.packing.lazy import LazyBatch, whole
+from centrifuge._training.packing.lazy import LazyBatch, materialize
 from centrifuge._training.packing.request import Request
 from centrifuge._training.strategies.context import Call
 from centrifuge._training.strategies.packed_calls import PackedCall, side_outputs
@@ -26,7 +26,7 @@ class Driver:
         self.strategy = strategy
         self.context = strategy.context
         self._backward_pass = -1  # in which checkpoints may run the layers again
-        # Watching each layer's result takes the host's time. The output's is enough until a checkpoint may be about.
+        # A hook on each layer's result takes the host's time. Only the output gets one, unless a layer is checkpointed.
         self._watches_layers = bool(self.context.survey.hooked) or self.context.returns_hidden_states
 
     def run(self, backbone: Code, request: Request) -> Any:
@@ -36,7 +36,7 @@ class Driver:
             self._watch_backward(output)
         finally:
             running.reset(token)
-            self.context.is_over = True
+            self.context.forward_finished = True
         self.context.packer.end()
         return output
 
@@ -44,7 +44,7 @@ class Driver:
 
     def takes(self, unit: Unit) -> bool:
         context = self.context
-        if context.is_in_packed_call or (context.is_over and unit not in context.rows_used):
+        if context.is_in_packed_call or (context.forward_finished and unit not in context.rows_used):
             return False
         return self.strategy.takes(unit)
 
@@ -71,9 +71,9 @@ class Driver:
             return self._through_strategy(Call(unit, (args, kwargs), forward, has_hooks_to_run=is_layer))
 
         def inside_hooks(*args: Any, **kwargs: Any) -> Any:
-            return whole(self._through_strategy(Call(unit, (args, kwargs), forward, has_hooks_to_run=False)))
+            return materialize(self._through_strategy(Call(unit, (args, kwargs), forward, has_hooks_to_run=False)))
 
-        args, kwargs = whole((args, kwargs))
+        args, kwargs = materialize((args, kwargs))
         return unit.with_hooks(inside_hooks)(*args, **kwargs)
 
     def _hooks_need_the_batch(self, unit: Unit) -> bool:
@@ -87,7 +87,7 @@ class Driver:
         context = self.context
         prepared = self.strategy.prepare(call)
         if prepared is None:
-            return context.invoke(call.code, *whole(call.arguments))
+            return context.invoke(call.code, *materialize(call.arguments))
         context.is_in_packed_call = isinstance(prepared, PackedCall)
         try:
             result = self.strategy.run(prepared)
@@ -105,7 +105,7 @@ class Driver:
 
     def _watch_backward(self, result: Any) -> None:
         """Has this pass take the units' calls again, once a backward reaches these results."""
-        if self.context.is_over:
+        if self.context.forward_finished:
             return
         for x in (result,) if isinstance(result, Tensor) else tensors_in(result):
             node = (x.rows if type(x) is LazyBatch else x).grad_fn

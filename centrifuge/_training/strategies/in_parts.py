@@ -16,8 +16,8 @@ class InParts(Strategy):
     def prepare(self, call: Call) -> Prepared | None:
         context = self.context
         unit = call.unit
-        if unit in context.survey.structure.tails:
-            return packed_calls.prepare_tail(context, call)
+        if unit in context.survey.structure.final_norms:
+            return packed_calls.prepare_final_norm(context, call)
         if unit not in context.layers:
             return packed_calls.prepare_part(context, call)
         if unit in context.facts.layers and unit not in context.facts.packable:

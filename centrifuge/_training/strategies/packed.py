@@ -13,5 +13,5 @@ class Packed(Strategy):
     def prepare(self, call: Call) -> Prepared | None:
         context = self.context
         if call.unit not in context.layers:
-            return packed_calls.prepare_tail(context, call)
+            return packed_calls.prepare_final_norm(context, call)
         return packed_calls.prepare(context, call) or batch_calls.prepare_unforeseen(context, call)

@@ -11,7 +11,7 @@ from centrifuge._runtime.private import pytree
 from centrifuge._training.layers.attention import TreeMask
 from centrifuge._training.layers.parts import call_by_token
 from centrifuge._training.ops.visibility import Spans
-from centrifuge._training.packing.lazy import whole
+from centrifuge._training.packing.lazy import materialize
 from centrifuge._training.packing.packer import PackedArguments
 from centrifuge._training.packing.rows import Packing, Subset
 from centrifuge._training.strategies.context import Call, Context
@@ -36,7 +36,7 @@ def prepare(context: Context, call: Call, trusted: bool = False) -> PackedCall |
 
     Copies in the arguments are checked to be equal, unless they are `trusted`.
     """
-    if context.is_over:
+    if context.forward_finished:
         rows = context.rows_used[call.unit]
         if rows is None:
             return None
@@ -62,10 +62,10 @@ def prepare_part(context: Context, call: Call) -> PackedCall | None:
     if by_token is None:
         return None
     call = call._replace(forward=by_token.forward, arguments=by_token.arguments)
-    return prepare(context, call, trusted=call.unit not in context.facts.suspect)
+    return prepare(context, call, trusted=call.unit not in context.facts.unexpected_mixers)
 
 
-def prepare_tail(context: Context, call: Call) -> PackedCall | None:
+def prepare_final_norm(context: Context, call: Call) -> PackedCall | None:
     """For a module after the layers, if it is given the last one's output."""
     by_token = call_by_token(call.forward, call.arguments, context.step.layout.shape, may_be_flat=False)
     if by_token is None or not (context.packer.packing.saves and context.packer.knows(by_token.hidden)):
@@ -87,7 +87,7 @@ def finish(context: Context, packed: PackedCall, result: Any) -> Any:
     packer.has_packed = True
     context.rows_used[unit] = packed.arguments.packing
     is_in_graph = torch.is_grad_enabled() or not context.has_backward
-    leaves_layer = unit in context.layers or unit in context.survey.structure.tails
+    leaves_layer = unit in context.layers or unit in context.survey.structure.final_norms
 
     def unpacked(tree: Any, rows: Packing) -> Any:
         if isinstance(tree, Tensor):
@@ -97,5 +97,5 @@ def finish(context: Context, packed: PackedCall, result: Any) -> Any:
     rows = packed.result_rows
     for key, count in packed.side_counts.items():
         values = side_outputs()[key]
-        values[count:] = whole(unpacked(values[count:], rows.whole if isinstance(rows, Subset) else rows))
+        values[count:] = materialize(unpacked(values[count:], rows.whole if isinstance(rows, Subset) else rows))
     return unpacked(result, rows)

@@ -19,7 +19,7 @@ from centrifuge._runtime.swapping import all_swapped
 from centrifuge._training.filtering.graph import steps_behind
 from centrifuge._training.filtering.step import FilteredStep
 from centrifuge._training.layers import parallelism
-from centrifuge._training.model.choosing import new_patch
+from centrifuge._training.model.new_patch import new_patch
 from centrifuge._training.model.state import Patch
 from centrifuge._training.settings import Settings
 from centrifuge._training.step import Batch
