@@ -46,7 +46,8 @@ class PatchCallback(TrainerCallback):
         if self._grouping:
             self._grouping.on_train_begin(args, state, control, **parts)
         found = patch_of(patch(model, **self._options), TRAINING)
-        found.reports, found.verifies = True, self._verify
+        found.reports = True
+        found.verifies = self._verify
 
     def on_epoch_begin(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
         if self._grouping:

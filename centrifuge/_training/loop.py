@@ -53,7 +53,8 @@ def whole_step(batches: Iterable[Batch], *models: nn.Module, reorder: bool = Fal
     """
     if isinstance(batches, nn.Module) or not models:
         raise TypeError("whole_step takes the micro-batches and then the model, as in whole_step(batches, model).")
-    patches, listed = [patch_of(model, TRAINING) for model in models], list(batches)
+    patches = [patch_of(model, TRAINING) for model in models]
+    listed = list(batches)
     if None in patches:
         raise ValueError("This model is not patched; call centrifuge.patch(model) first.")
     if not all(patch.settings.caches_prefixes for patch in patches):

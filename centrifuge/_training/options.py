@@ -5,5 +5,6 @@ class NotGiven(float):
     """The default of `drop`. It is 0, and tells a caller who left `drop` out from one who wrote `drop=0`."""
 
 
-DROP, SELECT = NotGiven(0), "sample"
+DROP = NotGiven(0)
+SELECT = "sample"
 TRIAL_DROP = 0.5  # what `check_gradient`, the demo and the benchmarks try

@@ -21,7 +21,8 @@ def homes(code: Any) -> Iterator[str]:
 
     `__module__` would not do, as `functools.wraps` copies it.
     """
-    pending, seen = [code], set[int]()
+    pending = [code]
+    seen = set[int]()
     while pending:
         code = pending.pop()
         if code is None or id(code) in seen:

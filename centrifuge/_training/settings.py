@@ -44,14 +44,16 @@ class DropSchedule:
             raise ValueError(f"steps must be a whole number from 1 up; got {steps!r}")
         if type(done) is not int or done < 0 or (done and steps is None):
             raise ValueError(f"done must be a whole number from 0 up, and needs steps; got {done!r}")
-        self.steps, self.done = steps, done
+        self.steps = steps
+        self.done = done
 
     def __repr__(self) -> str:
         return f"DropSchedule({', '.join(map(str, self.shares))}, steps={self.steps}, done={self.done})"
 
     def _advance(self, trainer_progress: tuple[int, int] | None) -> float:
         if self.steps is not None:
-            done, steps = self.done, self.steps
+            done = self.done
+            steps = self.steps
             self.done += 1
         elif trainer_progress is not None:
             done, steps = trainer_progress

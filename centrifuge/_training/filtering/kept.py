@@ -17,7 +17,8 @@ class Kept:
     """
 
     def __init__(self, layout: Layout, keep: Tensor) -> None:
-        self.layout, packing = layout, layout.packing.on(keep.device)
+        self.layout = layout
+        packing = layout.packing.on(keep.device)
         self.mask = (packing.any(keep) if packing.copies else keep) & packing.present if packing.saves else keep
         self.counts: list[Any] = [self.mask.sum(), (self.mask & layout.own.on(keep.device).computed).sum()]
         self._rows: dict[bool, Rows] = {}

@@ -27,11 +27,13 @@ class Received:
 
     def __init__(self) -> None:
         self._layers: list[_Layer] = []
-        self._seen, self._every = 0, 1
+        self._seen = 0
+        self._every = 1
         self._found: Tensor | None = None
 
     def _sampled(self, like: Tensor, seq: int, backend: str) -> Rows:
-        (batch, length), stride = like.shape[:2], min(max(seq // _QUERIES, 1), _WIDEST_STRIDE)
+        batch, length = like.shape[:2]
+        stride = min(max(seq // _QUERIES, 1), _WIDEST_STRIDE)
         for layer in self._layers:
             if (layer.rows.keep.shape, layer.q.device) == ((batch, length), like.device):
                 return layer.rows
@@ -40,7 +42,8 @@ class Received:
 
     def note(self, attention: Attention, saved: Saved, packing: Packing, seq: int, backend: str) -> None:
         if self._seen % self._every == 0 and len(self._layers) == _MOST_LAYERS:
-            self._layers, self._every = self._layers[::2], 2 * self._every
+            self._layers = self._layers[::2]
+            self._every = 2 * self._every
         if self._seen % self._every == 0:
             rows = self._sampled(saved.q, seq, backend)
             whole = rows.count == rows.keep.numel()

@@ -14,7 +14,10 @@ _FLOOR = 0.1
 # Where there are prompts, a row also scores the attention that it receives, in units of the mean row's, to a power.
 # That is steep, as no weight makes up for a dropped key: rows well above the mean are always kept. It leaves the
 # floor only its first job.
-_ATTENDED, _POWER, _UNATTENDED, _PROMPTED_FLOOR = 1.6, 6, 0.01, 0.02
+_ATTENDED = 1.6
+_POWER = 6
+_UNATTENDED = 0.01
+_PROMPTED_FLOOR = 0.02
 
 Attended = Callable[[Tensor], Tensor | None]  # from the weights of the queries to what each row receives
 
@@ -121,10 +124,12 @@ def choose(
     With prompts, "sample" spends one budget on all rows. Otherwise labelled and unlabelled rows each have their own,
     and labelled rows that the caller gave no weight get what room is left after those that it did.
     """
-    labelled, active = evidence.labelled, evidence.active
+    labelled = evidence.labelled
+    active = evidence.active
     odds = _odds(select, evidence, _FLOOR)
     if (received := attended(odds)) is not None and select == "sample":
-        rows, odds = real | active, _odds(select, evidence, _PROMPTED_FLOOR)
+        rows = real | active
+        odds = _odds(select, evidence, _PROMPTED_FLOOR)
         score = odds + _as_key(received, rows) * (odds.sum() / active.sum().clamp(min=1)).clamp(min=1e-12)
         probability = proportional(score, share * rows.sum().double())
         return draw(probability), probability
@@ -137,7 +142,8 @@ def choose(
             keep = score.argsort(descending=True, stable=True).argsort().view_as(active) < total.round().clamp(min=1)
         keep, probability = keep & active, rate(keep, active)
     elif share == 1:
-        keep, probability = active, active.float()
+        keep = active
+        probability = active.float()
     else:
         probability = proportional(odds, total)
         keep = draw(probability)

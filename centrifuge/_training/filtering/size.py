@@ -9,7 +9,8 @@ from centrifuge.kernels import _tuning
 # Tokens times a layer's weights at which a step with half of its rows dropped takes as long as the stock one. A CPU
 # thread's is measured, in fp32. A GPU's is estimated, until it has a tuning table: on an H100, a stock layer does this
 # much work in the 2 ms that the host needs for a patched one.
-_WORK_PER_THREAD, _WORK_PER_MULTIPROCESSOR = 8e7, 1e9
+_WORK_PER_THREAD = 8e7
+_WORK_PER_MULTIPROCESSOR = 1e9
 TOO_SMALL = "size"  # the topic of the warning
 
 

@@ -12,7 +12,8 @@ from centrifuge._training.model.backbone import Arriving, BackbonePatch, arrivin
 from centrifuge._training.model.state import take_batch
 from centrifuge._training.settings import Settings
 
-_SEQUENCES, _TOKENS = "ForSequenceClassification", "ForTokenClassification"
+_SEQUENCES = "ForSequenceClassification"
+_TOKENS = "ForTokenClassification"
 
 
 def _is_for(model: nn.Module, *tasks: str) -> bool:

@@ -33,10 +33,14 @@ class _Projection:
 
     def __init__(self, head: nn.Linear, hidden: Tensor, packing: Packing, compute: Callable[[Tensor], Tensor]) -> None:
         self.packing = packing
-        self.head, self.hidden, self.compute, kind = head, hidden, compute, hidden.device.type
+        self.head = head
+        self.hidden = hidden
+        self.compute = compute
+        kind = hidden.device.type
         self.autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
         self.dtype = self.autocast[1] if self.autocast[2] and hidden.dtype != torch.float64 else hidden.dtype
-        self.weight, self.bias = head.weight, head.bias
+        self.weight = head.weight
+        self.bias = head.bias
         self._seen = {name: (p, version_of(p), _sample(p)) for name, p in head.named_parameters()}
 
     @functools.cached_property
@@ -58,10 +62,15 @@ def resolved(tree: Any) -> Any:
 
 class DeferredLogits:
     def __init__(self, projection: _Projection, steps: tuple[Callable[[Tensor], Tensor], ...] = ()) -> None:
-        self._projection, self._steps = projection, steps
-        self._scale, self._cap = 1.0, 0.0
-        hidden, self.shape = projection.hidden, torch.Size((*projection.packing.shape, len(projection.weight)))
-        self.dtype, self.device, self.requires_grad = projection.dtype, hidden.device, True
+        self._projection = projection
+        self._steps = steps
+        self._scale = 1.0
+        self._cap = 0.0
+        hidden = projection.hidden
+        self.shape = torch.Size((*projection.packing.shape, len(projection.weight)))
+        self.dtype = projection.dtype
+        self.device = hidden.device
+        self.requires_grad = True
 
     @classmethod
     def of(

@@ -104,10 +104,14 @@ class RecomputationCheck:
         for unit in structure.layers:
             self.names.append(unit.name)
             if wrapper := wrappers.get(unit.module):
-                table, key, is_compiled = vars(wrapper), "checkpoint_fn", wrapper in unit.chain
+                table = vars(wrapper)
+                key = "checkpoint_fn"
+                is_compiled = wrapper in unit.chain
                 off: Any = table, key, checkpoints.just_call
             elif getattr(unit.module, "gradient_checkpointing", False):
-                table, key, is_compiled = vars(unit.module), private.CHECKPOINT, unit.is_compiled or compiles_all
+                table = vars(unit.module)
+                key = private.CHECKPOINT
+                is_compiled = unit.is_compiled or compiles_all
                 off = table, "gradient_checkpointing", False
             else:
                 unchecked.append(unit.name)
@@ -133,7 +137,8 @@ class RecomputationCheck:
 
     def _verdicts(self) -> Tensor:
         """[ranks, layers]: 0 for the same output, 1 for another on a CPU, and else 2 more than the device's index."""
-        found, self.differences = self.differences, {}
+        found = self.differences
+        self.differences = {}
         zero = torch.zeros((), dtype=torch.long, device=self.device)
         own = torch.stack(
             [(x * (2 + x.get_device())).to(zero) if (x := found.get(name)) is not None else zero for name in self.names]

@@ -14,17 +14,20 @@ class HeadRows:
     """TRL's head is given one sequence: the labelled rows, and only one of the copies that have the same label."""
 
     def __init__(self, labelled: Tensor, length: int, targets: Tensor | None) -> None:
-        self.labelled, self.length = labelled, length
+        self.labelled = labelled
+        self.length = length
         self.targets = targets  # which the head will read, if they are all that it reads of a row
         self.repeats: Tensor | None = None
 
     @classmethod
     def of(cls, kwargs: dict[str, Any], targets: Tensor) -> "HeadRows | None":
         """Changes the model's `kwargs` to match."""
-        labelled, shift = targets != -100, int(kwargs.get("shift_labels") is None)
+        labelled = targets != -100
+        shift = int(kwargs.get("shift_labels") is None)
         if targets.dim() != 2 or not labelled.any():
             return None
-        length, kwargs["shift_labels"] = targets.shape[1] - shift, targets[labelled][None]
+        length = targets.shape[1] - shift
+        kwargs["shift_labels"] = targets[labelled][None]
         others = [name for name in ("support_ids", "score_ids") if kwargs.get(name) is not None]
         for name in others:
             kwargs[name] = kwargs[name][:, shift:][labelled[:, :length]][None]
@@ -37,7 +40,8 @@ class HeadRows:
         rows = packing.source[self.labelled]
         if packing.copies and self.targets is not None:
             pairs, self.repeats = (self.targets[0] * packing.count + rows).unique(return_inverse=True)
-            rows, self.targets.data = pairs % packing.count, pairs[None] // packing.count
+            rows = pairs % packing.count
+            self.targets.data = pairs[None] // packing.count
         return packer.rows_of(hidden, packer.packing).index_select(1, rows.to(hidden.device))
 
     def restore(self, output: Any, items: Tensor | int | None) -> None:
@@ -47,7 +51,8 @@ class HeadRows:
         once = output.log_probs
         for name, x in list(output.items()):
             if isinstance(x, Tensor) and x.dim() >= 2:
-                mask, x = self.labelled[:, : self.length].to(x.device), x[0]
+                mask = self.labelled[:, : self.length].to(x.device)
+                x = x[0]
                 x = x if self.repeats is None else x[self.repeats.to(x.device)]
                 output[name] = x.new_zeros(*mask.shape, *x.shape[1:]).index_put((mask,), x)
         if self.repeats is not None:  # the loss may hold a balancing term too

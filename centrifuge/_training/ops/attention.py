@@ -100,7 +100,8 @@ def check_inputs(q: Tensor, k: Tensor, v: Tensor) -> None:
 
 
 def visibility_of(keep: Tensor, window: int | None, key_mask: Tensor | None, documents: Tensor | None) -> Visibility:
-    first, (batch, seq) = None, keep.shape
+    first = None
+    batch, seq = keep.shape
     if key_mask is not None:
         key_mask = check_mask("key_mask", key_mask, keep.shape).to(keep.device, copy=True)
     if documents is not None:

@@ -65,9 +65,7 @@ def is_faster_merged(q: Tensor, spans: Spans) -> bool:
     has_flash = torch.backends.cuda.flash_sdp_enabled() and torch.backends.cuda.is_flash_attention_available()
     if not has_flash or q.itemsize != 2 or q.shape[2] % 8 or torch.cuda.is_current_stream_capturing():
         return False
-    trees, documents = (
-        _tuning.setting(q.device, "attention.merged", False),
-        _tuning.setting(q.device, "attention.varlen", True),
-    )
+    trees = _tuning.setting(q.device, "attention.merged", False)
+    documents = _tuning.setting(q.device, "attention.varlen", True)
     nodes = spans_merged.nodes(spans) if trees or documents else None
     return nodes is not None and (trees if any(depth for *_, depth in nodes) else documents)

@@ -64,7 +64,8 @@ class _FilteredLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, keep: Tensor, backend: str) -> Tensor:
         ctx.save_for_backward(x if weight.requires_grad else None, weight, keep)
-        ctx.backend, ctx.needed = backend, [each is not None and each.requires_grad for each in (x, weight, bias)]
+        ctx.backend = backend
+        ctx.needed = [each is not None and each.requires_grad for each in (x, weight, bias)]
         return F.linear(x, weight, bias).detach()  # not a view, so that it can be changed in place
 
     @staticmethod

@@ -30,7 +30,8 @@ class FilteredLinear(nn.Linear):
     def from_linear(cls, linear: nn.Linear, *, backend: str = "auto") -> FilteredLinear:
         """A module that shares the parameters of `linear`."""
         module = cls(linear.in_features, linear.out_features, bias=False, device="meta", backend=backend)
-        module.weight, module.bias = linear.weight, linear.bias
+        module.weight = linear.weight
+        module.bias = linear.bias
         return module.train(linear.training)
 
     def forward(self, input: Tensor, keep: Tensor | None = None) -> Tensor:
@@ -53,7 +54,10 @@ class FilteredAttention(nn.Module):
         check_options(scale, window, softcap)
         backends.check_name(backend)
         super().__init__()
-        self.scale, self.window, self.softcap, self.backend = scale, window, softcap, backend
+        self.scale = scale
+        self.window = window
+        self.softcap = softcap
+        self.backend = backend
 
     def forward(
         self,

@@ -84,14 +84,16 @@ class Attention:
             by_token = [(x.detach() if x.requires_grad else x).transpose(1, 2) for x in (q, k, v)]
             shape = by_token[0].shape
             if not q.numel():
-                out, lse = q.new_zeros(shape), q.new_zeros(shape[:3])
+                out = q.new_zeros(shape)
+                lse = q.new_zeros(shape[:3])
             elif library := self.library(q, k, v):
                 out, lse = libraries.forward(library, *self._as_sequences(q, k, v), self.scale)
             else:
                 inputs = _listed(*by_token)
                 out, lse = self.kernels(inputs[0]).forward(*inputs, self.spans, self.scale, self.softcap)
             if out.shape != shape:
-                out, lse = out.view(shape), lse.reshape(shape[:3])
+                out = out.view(shape)
+                lse = lse.reshape(shape[:3])
             return Saved._make((*by_token, *with_sinks(out, lse, sinks)))
 
     def of_queries(self, rows: Rows) -> Spans:
@@ -102,7 +104,8 @@ class Attention:
     def forward_on(self, rows: Rows, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Saved:
         """The forward of the kept rows alone: q [kept, heads, dim] against k and v [batch, seq, heads, dim]."""
         with torch.no_grad(), without_autocast(q.device):
-            q, options = q.detach().contiguous(), (self.of_queries(rows), self.scale, self.softcap)
+            q = q.detach().contiguous()
+            options = (self.of_queries(rows), self.scale, self.softcap)
             out, lse = self.own_kernels().forward(q, *_listed(k, v), *options)
             return Saved(q, k, v, *with_sinks(out, lse, sinks))
 
@@ -122,6 +125,7 @@ class Attention:
         """
         with without_autocast(q.device):
             dout = (weight / weight.max().clamp(min=1e-30)).to(q.dtype)[:, None, None].expand_as(q).contiguous()
-            q, (keys,) = q.contiguous(), _listed(k)
+            q = q.contiguous()
+            (keys,) = _listed(k)
             inputs = dout, q, keys, keys, q, lse.contiguous(), self.of_queries(rows)
             return self.own_kernels().backward(*inputs, self.scale, self.softcap)[2][..., 0].float().view(k.shape[:3])

@@ -81,7 +81,8 @@ def by_autograd(
 ) -> list[Any]:
     """Gradients that have a second derivative. Views keep an input from counting what another one passes on to it."""
     views = [x.view_as(x) if need else x for x, need in zip(inputs, needed, strict=False)]
-    out, leaves = compute(*views), [x for x, need in zip(views, needed, strict=False) if need]
+    out = compute(*views)
+    leaves = [x for x, need in zip(views, needed, strict=False) if need]
     found = iter(torch.autograd.grad(out, leaves, seed.to(out.dtype), create_graph=True))
     return [next(found) if need else None for need in needed]
 

@@ -76,8 +76,10 @@ def _kept_first(spans: Spans, kept: Tensor) -> tuple[Tensor, Spans]:
     """An order of the keys with the kept ones first, and each query's bounds among those and among the others."""
     is_dropped = torch.ones_like(spans.ends, dtype=torch.bool).index_fill_(0, kept, False)
     dropped = is_dropped.nonzero()[:, 0]
-    first, second = spans.of_keys(kept), spans.of_keys(dropped)
-    bounds, ends = torch.cat((first.bounds, second.bounds + len(kept))), torch.cat((first.ends, second.ends))
+    first = spans.of_keys(kept)
+    second = spans.of_keys(dropped)
+    bounds = torch.cat((first.bounds, second.bounds + len(kept)))
+    ends = torch.cat((first.ends, second.ends))
     return torch.cat((kept, dropped)), Spans(bounds, ends)
 
 

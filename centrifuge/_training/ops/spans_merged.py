@@ -25,7 +25,8 @@ class _Call(NamedTuple):
 
 
 def _nodes(spans: Spans) -> list[tuple[int, int, int, int]] | None:
-    (first, stop), ends = spans.bounds, spans.ends
+    first, stop = spans.bounds
+    ends = spans.ends
     if len(first) != len(ends):  # some keys are cached
         return None
     row = torch.arange(len(ends), device=ends.device)
@@ -33,11 +34,14 @@ def _nodes(spans: Spans) -> list[tuple[int, int, int, int]] | None:
     is_tree = ((stop == row + 1) & (ends > row) & (first <= (row * is_root).cummax(0).values)).all()
     if not (ends := (ends * is_tree).cpu())[0]:
         return None
-    nodes, start, ancestors = [], 0, list[int]()
+    nodes = []
+    start = 0
+    ancestors = list[int]()
     for end, count in zip(*(x.tolist() for x in ends.unique_consecutive(return_counts=True)), strict=True):
         ancestors = [each for each in ancestors if each > start]
         nodes.append((start, start + count, end, len(ancestors)))
-        start, ancestors = start + count, [*ancestors, end]
+        start = start + count
+        ancestors = [*ancestors, end]
     return nodes
 
 
@@ -53,11 +57,13 @@ def _runs(device: torch.device, *sides: list[tuple[int, int]]) -> tuple[Any, ...
 
 
 def _plan(spans: Spans) -> list[_Call]:
-    found, device = nodes(spans), spans.ends.device
+    found = nodes(spans)
+    device = spans.ends.device
     assert found is not None
     if spans.ends.is_cpu:  # its causal mask starts at the top left, so the subtree sees the whole node
         return [_Call(slice(start, end), slice(start, stop), not depth) for start, stop, end, depth in found]
-    own, by_depth = [node[:2] for node in found], defaultdict(list)
+    own = [node[:2] for node in found]
+    by_depth = defaultdict(list)
     calls = [_Call(slice(None), slice(None), True, _runs(device, own, own))]
     for start, stop, end, depth in (node for node in found if node[2] > node[1]):
         by_depth[depth].append(((stop, end), (start, stop)))
@@ -85,14 +91,17 @@ def forward(q: Tensor, k: Tensor, v: Tensor, spans: Spans, scale: float, _: None
         else:
             inputs = _by_head(q[queries], k[keys], v[keys])
             part, mass = private.cpu_attention(inputs[0], inputs[1], inputs[2], 0.0, True, scale=scale)
-            part, mass = part[0].transpose(0, 1), mass[0]
+            part = part[0].transpose(0, 1)
+            mass = mass[0]
         if len(calls) == 1:
             return part.contiguous(), mass.T.contiguous()
         if is_first:
-            out[queries], lse[queries] = part, mass.T
+            out[queries] = part
+            lse[queries] = mass.T
         else:
             share = torch.sigmoid(mass.T - lse[queries])[..., None]
-            out[queries], lse[queries] = out[queries].lerp(part.float(), share), lse[queries].logaddexp(mass.T)
+            out[queries] = out[queries].lerp(part.float(), share)
+            lse[queries] = lse[queries].logaddexp(mass.T)
     return out.to(q.dtype), lse
 
 
@@ -102,9 +111,11 @@ def backward(
     calls = derived(spans.bounds, "calls", lambda: _plan(spans))
     totals = [torch.zeros_like(x, dtype=torch.float32) for x in (q, k, v)] if len(calls) > 1 else []
     for queries, keys, is_first, runs in calls:
-        inputs, mass = (dout[queries], q[queries], k[keys], v[keys], out[queries]), lse[queries].T
+        inputs = (dout[queries], q[queries], k[keys], v[keys], out[queries])
+        mass = lse[queries].T
         if runs:
-            seed, unused = q.new_zeros(2, dtype=torch.uint64), q.new_empty(0)
+            seed = q.new_zeros(2, dtype=torch.uint64)
+            unused = q.new_empty(0)
             parts = private.flash_backward(*inputs, mass.contiguous(), *runs, 0.0, is_first, seed, unused, scale=scale)
         else:
             parts = private.cpu_attention_backward(*_by_head(*inputs), mass[None], 0.0, True, scale=scale)

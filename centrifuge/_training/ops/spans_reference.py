@@ -41,7 +41,9 @@ def forward(
     q: Tensor, k: Tensor, v: Tensor, spans: Spans, scale: float, softcap: float | None
 ) -> tuple[Tensor, Tensor]:
     """Autograd can differentiate it any number of times."""
-    dtype, outs, lses = q.dtype, [], []
+    dtype = q.dtype
+    outs = []
+    lses = []
     q, k, v = (_grouped(x, k.shape[1]) for x in (q, k, v))
     for _, keys, scores, visible in _bands(q, k, spans, scale, softcap):
         scores = scores.masked_fill(~visible, torch.finfo(scores.dtype).min)
@@ -65,7 +67,8 @@ def backward(
     """dq over all keys; and dk and dv of the keys at the rising index `kept`, or of all."""
     dtype = q.dtype
     dout, q, k, v, out, lse = (_grouped(x, k.shape[1]) for x in (dout, q, k, v, out, lse[..., None]))
-    (dq, dk, dv), delta = map(torch.zeros_like, (q, k, v)), (dout * out).sum(-1, keepdim=True)
+    dq, dk, dv = map(torch.zeros_like, (q, k, v))
+    delta = (dout * out).sum(-1, keepdim=True)
     for rows, keys, scores, visible in _bands(q, k, spans, scale, softcap):
         p = torch.where(visible, (scores - lse[:, :, rows]).exp(), 0)
         ds = p * (dout[:, :, rows] @ v[:, :, keys].mT - delta[:, :, rows]) * scale

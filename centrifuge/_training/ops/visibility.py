@@ -62,7 +62,8 @@ class Visibility:
 
     def spans(self, batch: int, seq: int, device: torch.device) -> Spans:
         """The spans of all rows, one sequence after another."""
-        position, offset = torch.arange(seq, device=device), torch.arange(batch, device=device)[:, None] * seq
+        position = torch.arange(seq, device=device)
+        offset = torch.arange(batch, device=device)[:, None] * seq
         first = torch.zeros_like(position) if self.first is None else self.first
         bounds = offset + first, offset + (position if self.last is None else self.last) + 1
         ends = offset + (seq if self.first is None else document_ends(self.first == position))

@@ -75,7 +75,8 @@ def _first_copies(documents: Documents, inputs: list[Tensor], least_run: int) ->
     If an exact comparison finds a collision, each row is its own.
     """
     real, starts, _, last = documents
-    place, start = torch.arange(real.numel(), device=real.device).view(real.shape), document_starts(starts)
+    place = torch.arange(real.numel(), device=real.device).view(real.shape)
+    start = document_starts(starts)
     digest = rank = _running_sum(real.long(), start)
     for x in inputs:
         digest = _mixed(digest) + _bits(x)[..., :_HASHED_WORDS].sum(2)
@@ -100,7 +101,8 @@ def _depth_first(
     Siblings go by their hashes, so the same sequences are packed alike in any order, and kernels round them alike.
     """
     real, starts = documents[:2]
-    start, so_far = document_starts(starts), F.pad(computed.cumsum(1), (1, 0))
+    start = document_starts(starts)
+    so_far = F.pad(computed.cumsum(1), (1, 0))
     below = torch.where(real, so_far.gather(1, document_ends(starts)) - so_far[:, :-1], computed).flatten()
     size = torch.zeros_like(below).index_add_(0, first.flatten(), below)
     by_hash = hashes.flatten().argsort(stable=True)
@@ -120,11 +122,13 @@ def find(
 
     Each is [batch or 1, seq, ...]. This waits for the device once.
     """
-    shape, device = tuple(documents.real.shape), documents.real.device
+    shape = tuple(documents.real.shape)
+    device = documents.real.device
     first = hashes = place = torch.arange(shape[0] * shape[1], device=device).view(shape)
     if inputs:
         first, hashes = _first_copies(documents, inputs, least_run)
-    computed, checks = documents.needed & (first == place), [differs(x, first) for x in others.values()]
+    computed = documents.needed & (first == place)
+    checks = [differs(x, first) for x in others.values()]
     count, copies, *unlike = torch.stack((computed.sum(), (first != place).sum(), *checks)).tolist()
     if copies:
         names = [name for name, differ in zip(others, unlike, strict=True) if differ]

@@ -31,7 +31,9 @@ def settle_documents(
     kwargs: dict[str, Any], args: tuple[Any, ...], config: Any, would_cache: bool
 ) -> tuple[dict[str, Any], Boundaries]:
     """Takes a backbone's arguments. Where the mask's rule is not the one to follow, a mask of ones turns it off."""
-    is_flash, mask, positions = "flash" in stock_name(config), kwargs.get("attention_mask"), kwargs.get("position_ids")
+    is_flash = "flash" in stock_name(config)
+    mask = kwargs.get("attention_mask")
+    positions = kwargs.get("position_ids")
     if mask is not None and not (is_flash and isinstance(mask, Tensor) and mask.dim() == 2 and mask.all()):
         return kwargs, Boundaries(reads_cu_seq_lens=not is_flash)
     if not isinstance(positions, Tensor) or not positions.numel() or not (is_flash or would_cache):

@@ -94,7 +94,8 @@ class Layout:
 
     def reached(self, active: Tensor) -> Tensor:
         """The rows from which some layer's attention leads to an `active` one."""
-        firsts, position = [v.first for v in self.visibilities], self.positions(active.device)
+        firsts = [v.first for v in self.visibilities]
+        position = self.positions(active.device)
         active = self.with_blocks(active)
         if self.mixes or not firsts or any(first is None for first in firsts):
             return _up_to_the_last(active)

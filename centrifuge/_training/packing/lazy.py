@@ -83,7 +83,8 @@ def _values(x: LazyBatch) -> Tensor:
 class _LazyExpand(Expand):
     @staticmethod
     def forward(ctx: Any, x: Tensor, packing: Packing, checked: bool) -> Tensor:
-        ctx.packing, ctx.checked = packing, checked
+        ctx.packing = packing
+        ctx.checked = checked
         return private.without_memory(LazyBatch, (*packing.shape, *x.shape[2:]), dtype=x.dtype, device=x.device)
 
 

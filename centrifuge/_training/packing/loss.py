@@ -48,7 +48,9 @@ class _Losses(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, rows: Tensor, targets: Tensor, *options: Any) -> Any:
-        op, flat, ctx.tiles = options[0], x.flatten(0, 1), [] if options[3] and any(ctx.needs_input_grad) else None
+        op = options[0]
+        flat = x.flatten(0, 1)
+        ctx.tiles = [] if options[3] and any(ctx.needs_input_grad) else None
         if weight is not None:
             loss, entropy, lse = op.of_head(flat.index_select(0, rows), weight, bias, targets, ctx.tiles)
         else:
@@ -61,7 +63,8 @@ class _Losses(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dloss: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight, bias, rows, targets, lse), (op, repeats, on_gradient, _) = ctx.saved_tensors, ctx.options
+        x, weight, bias, rows, targets, lse = ctx.saved_tensors
+        op, repeats, on_gradient, _ = ctx.options
         needed = ctx.needs_input_grad[:3]
         if torch.is_grad_enabled():  # for a second derivative
             found = by_autograd(functools.partial(_plainly, op, rows, targets), (x, weight, bias), needed, dloss)
@@ -71,7 +74,9 @@ class _Losses(torch.autograd.Function):
             rows, targets, lse, dloss = (each[active] for each in (rows, targets, lse, dloss))
         given = x.flatten(0, 1).index_select(0, rows)
         if weight is None:
-            dx, dweight, dbias = op.into_gradient(given, targets, lse, dloss), None, None
+            dx = op.into_gradient(given, targets, lse, dloss)
+            dweight = None
+            dbias = None
         else:
             dx, dweight, dbias = op.head_gradients(given, weight, bias, targets, lse, dloss, needed, ctx.tiles)
         if dx is not None:
@@ -97,9 +102,11 @@ def token_losses(
     With `on_gradient`, the backward waits for the device, to leave out the rows whose loss has no weight. With `keeps`,
     it does not compute a head's logits again.
     """
-    x, targets = logits.x, targets.to(logits.x.device)
+    x = logits.x
+    targets = targets.to(logits.x.device)
     packing = logits.packing.on(x.device) if logits.packing else Packing(tuple(targets.shape), x.device)
-    classes, labelled = x.shape[-1] if logits.weight is None else len(logits.weight), targets != ignore
+    classes = x.shape[-1] if logits.weight is None else len(logits.weight)
+    labelled = targets != ignore
     if targets.dtype != torch.int64:
         raise TypeError(f"labels must be token ids, as int64; got {targets.dtype}")
     twins = (targets == packing.spread(targets)) & ~packing.computed if packing.copies else None

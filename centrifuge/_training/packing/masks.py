@@ -24,7 +24,9 @@ class _WrongShape(Unsupported, ValueError):
 
 def _read(rows_of: Callable[[int, int], Tensor], batch: int, seq: int, real: Tensor | None) -> list[Tensor | None]:
     """Each row's first and last visible key. Checks every entry, a band of rows at a time."""
-    band, ends, faults = max(1, ENTRIES_AT_ONCE // (batch * seq)), [], []
+    band = max(1, ENTRIES_AT_ONCE // (batch * seq))
+    ends = []
+    faults = []
     for start in range(0, seq, band):
         mask = rows_of(start, min(start + band, seq))
         key = torch.arange(seq, device=mask.device, dtype=torch.int32)

@@ -50,7 +50,8 @@ class Packing:
 
     def on(self, device: torch.device) -> Packing:
         if device != self.device and device not in self._elsewhere:
-            index, tree = self.index, self.tree and Tree(*(x.to(device) for x in self.tree))
+            index = self.index
+            tree = self.tree and Tree(*(x.to(device) for x in self.tree))
             moved = Packing(self.shape, device, None if index is None else index.to(device), tree, self.copies)
             self._elsewhere[device] = moved
         return self._elsewhere.get(device, self)
@@ -115,7 +116,8 @@ class Packing:
         if self.tree is None:
             spans = visibility.spans(self.shape[0], self.shape[1], self.device)
             return spans if self.index is None else spans.of_queries(self.index).of_keys(self.index), None
-        (_, nodes, starts, ends), position = self.tree, self._places % self.shape[1]
+        _, nodes, starts, ends = self.tree
+        position = self._places % self.shape[1]
         keys = torch.ones_like(nodes) if visibility.key_mask is None else visibility.key_mask
         next_node = self.shape[1] - 1 - document_starts(nodes.flip(1)).flip(1)
         low = (next_node[:, :1] if visibility.first is None else next_node.gather(1, visibility.first)).minimum(
@@ -138,11 +140,13 @@ class Subset(Packing):
     """The `rows` of another packing, a rising index. To it the others are skipped, but attention still sees them."""
 
     def __init__(self, whole: Packing, rows: Tensor) -> None:
-        index, copies = rows if whole.index is None else whole.index[rows], 0
+        index = rows if whole.index is None else whole.index[rows]
+        copies = 0
         if whole.copies:
             copies = int(torch.isin(whole.source, rows).sum()) - len(rows)
         super().__init__(whole.shape, whole.device, index, whole.tree, copies)
-        self.whole, self.rows = whole, rows
+        self.whole = whole
+        self.rows = rows
 
 
 def _select(x: Tensor, index: Tensor) -> Tensor:
@@ -155,7 +159,8 @@ def _select(x: Tensor, index: Tensor) -> Tensor:
 class _Take(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, index: Tensor) -> Tensor:
-        ctx.index, ctx.shape = index, x.shape[:2]
+        ctx.index = index
+        ctx.shape = x.shape[:2]
         return _select(x, index).detach()
 
     @staticmethod
@@ -174,7 +179,8 @@ class Expand(torch.autograd.Function):
             dense = part[0].index_select(0, packing.source.flatten().clamp(min=0))
             return (dense.index_fill_(0, packing._skipped, 0) if packing.skipped else dense).unflatten(0, packing.shape)
 
-        ctx.packing, ctx.checked = packing, checked
+        ctx.packing = packing
+        ctx.checked = checked
         ctx.set_materialize_grads(False)
         return map_rows(x, 2, expanded).detach()
 
@@ -196,7 +202,8 @@ class Expand(torch.autograd.Function):
             wide = torch.promote_types(part.dtype, torch.float32)
             sums = part.new_zeros(packing.count + 1, *part.shape[2:], dtype=wide)  # the first takes the skipped rows
             at_once = max(1, _WIDENED_AT_ONCE // part[0, 0].numel())
-            places, rows = (packing.source.flatten() + 1).split(at_once), part.flatten(0, 1).split(at_once)
+            places = (packing.source.flatten() + 1).split(at_once)
+            rows = part.flatten(0, 1).split(at_once)
             for each in zip(places, rows, strict=True):
                 sums.index_add_(0, each[0], each[1].to(wide))
             return sums[None, 1:].to(part.dtype)

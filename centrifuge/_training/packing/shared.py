@@ -22,7 +22,8 @@ def _first_places(index: Tensor, count: int) -> Tensor:
 @torch.compiler.disable
 def as_tree(index: Tensor, count: int, window: int | None, documents: Tensor | None) -> tuple[Tensor, Tensor, Spans]:
     """The row of each node, the node of each row, and the mask. A row that follows two pasts is two nodes."""
-    places, real = _first_places(index, count), index >= 0
+    places = _first_places(index, count)
+    real = index >= 0
     seen = visibility_of(real, window, real, documents)
     starts = torch.arange(index.shape[1], device=index.device) == (0 if seen.first is None else seen.first)
     packing = copies.find(copies.Documents(real, starts.expand_as(real), real), [index], {}, least_run=1)[0]

@@ -30,7 +30,8 @@ class _Graph:
     """Follows only the edges that are not known to treat all copies alike."""
 
     def __init__(self, packing: Packing, has_own_positions: bool) -> None:
-        self.packing, self.has_own_positions = packing, has_own_positions
+        self.packing = packing
+        self.has_own_positions = has_own_positions
 
     def _is_by_token(self, shape: tuple[int, ...]) -> bool:
         batch, seq = self.packing.shape
@@ -46,14 +47,16 @@ class _Graph:
     def _embeds_copies_alike(self, node: Any) -> bool:
         if (indices := private.embedded_indices(node)) is None:
             return False
-        indices, (batch, seq) = torch.atleast_2d(indices), self.packing.shape
+        indices = torch.atleast_2d(indices)
+        batch, seq = self.packing.shape
         if indices.shape not in ((batch, seq), (1, seq)):
             return False
         return not (self.packing.copies and copies.differs(indices, self.packing.on(indices.device).first))
 
     def inputs_to_follow(self, node: Any) -> list[Any]:
         edges = [(parent, number) for parent, number in node.next_functions if parent is not None]
-        name, parents = node.name().rstrip("0123456789"), [parent for parent, _ in edges]
+        name = node.name().rstrip("0123456789")
+        parents = [parent for parent, _ in edges]
         if name == "EmbeddingBackward":
             return [] if self._embeds_copies_alike(node) else parents
         if name in _WITH_WEIGHTS:
@@ -70,7 +73,8 @@ class _Graph:
         return parents
 
     def leaves(self, roots: list[Any]) -> Iterator[Tensor]:
-        pending, seen = list(roots), set[Any]()
+        pending = list(roots)
+        seen = set[Any]()
         while pending:
             if (node := pending.pop()) in seen or _is_judged(node):
                 continue

@@ -131,7 +131,8 @@ class GradientWatch:
     """
 
     def __init__(self, parameters: list[nn.Parameter], on_use: Callable[[], None]) -> None:
-        self.parameters, self._on_use = parameters, on_use
+        self.parameters = parameters
+        self._on_use = on_use
         self.is_covered = False
         self._is_fsdp1 = any(map(private.is_flattened, parameters))
         self._marks: list[_Mark] = []
@@ -146,7 +147,8 @@ class GradientWatch:
 
     def _cover_for(self, gradient: Tensor) -> _Cover:
         cover = private.without_memory(_Cover, gradient.shape, dtype=gradient.dtype, device=gradient.device)
-        cover.gradient, cover.on_use = gradient, self._on_use
+        cover.gradient = gradient
+        cover.on_use = self._on_use
         return cover
 
     def cover(self) -> None:

@@ -31,7 +31,8 @@ def groups(keys: Sequence[bytes], size: int, common: int) -> list[list[int]]:
         while best and totals[best[-1]] >= totals[place]:  # among equals, the smaller group
             best.pop()
         best.append(place)
-    found, place = [], len(keys)
+    found = []
+    place = len(keys)
     while place:
         found.append(order[before[place] : place])
         place = before[place]
@@ -62,7 +63,10 @@ class _RankLoad:
     """One rank's micro-batches."""
 
     def __init__(self, batches: Sequence[Summary]) -> None:
-        self.batches, self.held, self.blocks, self.rest = batches, list[int](), Counter[int](), 0
+        self.batches = batches
+        self.held = list[int]()
+        self.blocks = Counter[int]()
+        self.rest = 0
 
     @property
     def load(self) -> int:
@@ -90,7 +94,9 @@ class _RankLoad:
 def _swap(hands: list[_RankLoad]) -> bool:
     """One micro-batch of the most loaded rank for another rank's, if that lowers the greater of their loads."""
     *others, heavy = sorted(hands, key=lambda hand: hand.load)
-    before, lost, known = heavy.load, heavy.relief(), set(heavy.blocks)
+    before = heavy.load
+    lost = heavy.relief()
+    known = set(heavy.blocks)
     for light in others[:_PARTNERS]:
         first = before - lost[:, None] + heavy.cost(light.held, known)
         second = light.load + light.cost(heavy.held, set(light.blocks))[:, None] - light.relief()
@@ -114,12 +120,16 @@ def deal(batches: Sequence[Summary], ranks: int) -> list[list[int]]:
     The largest groups go out first, each to the rank with room for it that is furthest from its share of the rows.
     Single swaps then relieve the most loaded rank.
     """
-    size, keys, hands = len(batches) // ranks, [x.key for x in batches], [_RankLoad(batches) for _ in range(ranks)]
+    size = len(batches) // ranks
+    keys = [x.key for x in batches]
+    hands = [_RankLoad(batches) for _ in range(ranks)]
     found = groups(keys, size, common_length(min(keys), max(keys)))
     costs = [distinct_rows(batches[i] for i in group) for group in found]
-    rows, count = sum(costs), len(batches)
+    rows = sum(costs)
+    count = len(batches)
     for cost, group in sorted(zip(costs, found, strict=True), key=lambda each: -each[0]):
-        rows, count = rows - cost, count - len(group)
+        rows = rows - cost
+        count = count - len(group)
         mean = rows / max(count, 1)  # of those that are still to come
         while group:
             hand = min(hands, key=lambda x: (max(len(x.held) + len(group) - size, 0), x.load - mean * len(x.held)))

@@ -23,7 +23,8 @@ def deal(own: list[Summary | None], group: Any = None) -> list[list[int]] | None
     """
     everyones: list[Any] = [None] * dist.get_world_size(group)
     dist.all_gather_object(everyones, own, group)
-    summaries, start = list(itertools.chain(*everyones)), dist.get_rank(group) * len(own)
+    summaries = list(itertools.chain(*everyones))
+    start = dist.get_rank(group) * len(own)
     if None in summaries or len(set(map(len, everyones))) > 1 or min(len(own), len(everyones)) < 2:
         return None
     hands = grouping.deal(summaries, len(everyones))
@@ -43,7 +44,8 @@ def exchange(parcels: list[Any], device: torch.device, group: Any = None) -> lis
     packed = list(map(_as_bytes, parcels))
     sizes = torch.tensor(list(map(len, packed)), device=device)
     dist.all_to_all_single(arriving := torch.empty_like(sizes), sizes, group=group)
-    sent, lengths = torch.frombuffer(bytearray().join(packed), dtype=torch.uint8).to(device), arriving.tolist()
+    sent = torch.frombuffer(bytearray().join(packed), dtype=torch.uint8).to(device)
+    lengths = arriving.tolist()
     dist.all_to_all_single(got := sent.new_empty(sum(lengths)), sent, lengths, sizes.tolist(), group)
     return [torch.load(io.BytesIO(x.numpy().tobytes()), "cpu", weights_only=False) for x in got.cpu().split(lengths)]
 

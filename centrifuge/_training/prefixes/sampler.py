@@ -26,7 +26,8 @@ def _arrow_column(data: Any) -> str | None:
 
 def _from_arrow(column: Any) -> Iterator[Array]:
     for chunk in column.chunks:
-        tokens, ends = chunk.flatten().to_numpy(), chunk.value_lengths().fill_null(0).to_numpy().cumsum().tolist()
+        tokens = chunk.flatten().to_numpy()
+        ends = chunk.value_lengths().fill_null(0).to_numpy().cumsum().tolist()
         yield from (tokens[start:stop] for start, stop in itertools.pairwise((0, *ends)))
 
 
@@ -70,7 +71,9 @@ class PrefixSampler(Sampler[int]):
         if type(group_size) is not int or group_size < 1:
             raise ValueError(f"group_size must be a whole number from 1 up; got {group_size!r}")
         self._groups = _grouped(list(map(key_by_block, _sequences(data))), group_size)
-        self.seed, self.epoch, self._count = seed, 0, len(data)
+        self.seed = seed
+        self.epoch = 0
+        self._count = len(data)
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch
@@ -87,13 +90,18 @@ def saving(data: Any, size: int) -> float:
     """The share of a shuffled run's rows that the sampler would save, judged by some slices of a stored data set."""
     if (name := _arrow_column(data)) is None or len(data) <= size:
         return 0
-    column, stride, keys, rest = data.select_columns(name).with_format("arrow"), -(-len(data) // _SLICES), [], 0
+    column = data.select_columns(name).with_format("arrow")
+    stride = -(-len(data) // _SLICES)
+    keys = []
+    rest = 0
     for start in range(0, len(data), stride):
-        room, stop = _MOST_TOKENS // _SLICES, start + min(stride, _MOST_SAMPLES // _SLICES)
+        room = _MOST_TOKENS // _SLICES
+        stop = start + min(stride, _MOST_SAMPLES // _SLICES)
         parts = (_from_arrow(column[i : min(i + 64, stop)][name]) for i in range(start, stop, 64))
         for tokens in itertools.chain.from_iterable(parts):
             keys.append(key_by_block(tokens))
-            rest, room = rest + len(tokens) % BLOCK, room - len(tokens)
+            rest = rest + len(tokens) % BLOCK
+            room = room - len(tokens)
             if room < 0:
                 break
 
@@ -101,6 +109,7 @@ def saving(data: Any, size: int) -> float:
         steps = ([keys[i] for i in order[start : start + size]] for start in range(0, len(order), size))
         return rest + BLOCK * sum(map(distinct_length, steps))
 
-    generator, found = numpy.random.default_rng(0), _grouped(keys, size)
+    generator = numpy.random.default_rng(0)
+    found = _grouped(keys, size)
     grouped = [i for group in generator.permutation(len(found)) for i in found[group]]
     return 1 - distinct_rows(grouped) / max(distinct_rows(generator.permutation(len(keys)).tolist()), 1)

@@ -238,12 +238,8 @@ class Cached(Wrapping):
         result = self.inner.finish(prepared, result)
         context = self.context
         unit = prepared.call.unit
-        if (
-            self._split is None
-            or context.forward_finished
-            or unit not in self._numbers
-            or unit is context.facts.layers[-1]
-        ):
+        is_before_a_layer = unit in self._numbers and unit is not context.facts.layers[-1]
+        if self._split is None or context.forward_finished or not is_before_a_layer:
             return result
         output = tensors_in(result)[0]
         if type(output) is LazyBatch:

@@ -11,7 +11,8 @@ from torch import Tensor
 from centrifuge._training.ops.visibility import document_starts
 
 Array = NDArray[Any]
-_IDS, _MIXER = "input_ids", 0x2545F4914F6CDD1D
+_IDS = "input_ids"
+_MIXER = 0x2545F4914F6CDD1D
 _COLUMNS = _IDS, "attention_mask", "position_ids", "token_type_ids", "mm_token_type_ids"
 
 

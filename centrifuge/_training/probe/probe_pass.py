@@ -300,7 +300,8 @@ class ProbePass:
         try:
             result = unit.module.forward(*arguments[0], **arguments[1])
         finally:
-            parts, self._parts = self._parts, {}
+            parts = self._parts
+            self._parts = {}
         has_attended = self.attention_calls > attention_calls or self.facts.route is Route.SDPA
         if mixes or not has_attended:
             self._note(mixes=True)

@@ -27,9 +27,8 @@ def prepare(context: Context, call: Call) -> BatchCall:
     if not context.forward_finished:
         packer.check_on_batch(first_tensor(arguments), context.batch_axis(call.unit), masks)
         context.rows_used[call.unit] = None
-        context.attention_rows[call.unit] = (
-            packer.every_row if call.unit in context.facts.unexpected_mixers else packer.packing
-        )
+        copies_may_differ = call.unit in context.facts.unexpected_mixers
+        context.attention_rows[call.unit] = packer.every_row if copies_may_differ else packer.packing
     return BatchCall(call._replace(arguments=arguments), masks)
 
 

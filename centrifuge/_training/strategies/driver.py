@@ -8,7 +8,6 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from centrifuge._runtime import private
 from centrifuge._training.layers import checkpoints
@@ -107,7 +106,7 @@ class Driver:
         """Has this pass take the units' calls again, once a backward reaches these results."""
         if self.context.forward_finished:
             return
-        for x in (result,) if isinstance(result, Tensor) else tensors_in(result):
+        for x in tensors_in(result):
             node = (x.rows if type(x) is LazyBatch else x).grad_fn
             if node is not None:
                 node.register_prehook(self._resume)

@@ -43,7 +43,8 @@ class GivingWay:
 
     def _train(self, *args: Any, **kwargs: Any) -> Any:
         if self._step != self._trainer.state.global_step or not self._calls:
-            self._step, self._calls = self._trainer.state.global_step, []
+            self._step = self._trainer.state.global_step
+            self._calls = []
             if on_policy.trains_on_generations(self._trainer):
                 self._generation = private.generation_state(self._trainer)
         self._calls.append(call := _Call(args, kwargs))

@@ -43,7 +43,8 @@ class _Joined(TrainerCallback):
         return self.was_exact and record.is_exact(self.patch)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
-        now, before = self.history, self.logged
+        now = self.history
+        before = self.logged
         if now.real > before.real and ("loss" in logs or "train_loss" in logs):
             for each in (logs, state.log_history[-1]):
                 each.update(

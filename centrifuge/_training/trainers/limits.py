@@ -11,7 +11,8 @@ from centrifuge._training.trainers.sketches import Sketch
 _TIMES_THE_NOISE = 4
 # In fp32 the noise is so small that a sum in another order may exceed it. So these shares are always allowed: of the
 # gradient of that kind of parameter, and of the whole gradient.
-_OF_THE_KIND, _OF_THE_WHOLE = 1e-3, 1e-5
+_OF_THE_KIND = 1e-3
+_OF_THE_WHOLE = 1e-5
 _ALONG = 0.25  # the share of the noise that may always lie along the gradient
 
 

@@ -52,7 +52,8 @@ class OldPolicy:
 
     def has_scored(self, log_probs: Tensor) -> None:
         """Takes the training pass's [batch, completion]. The loss reads the old ones only after it."""
-        batch, self._batch = self._batch, {}
+        batch = self._batch
+        self._batch = {}
         if "old_per_token_logps" in batch:
             batch["old_per_token_logps"] = log_probs.detach()
         if "old_logps" in batch:

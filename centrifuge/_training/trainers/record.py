@@ -13,7 +13,9 @@ from centrifuge._training.probe.conditions import has_fp8_classes
 from centrifuge._training.settings import DropSchedule, Settings
 from centrifuge._version import __version__
 
-NAME, FORMAT, VERSION = "centrifuge.json", "centrifuge-run", 1
+NAME = "centrifuge.json"
+FORMAT = "centrifuge-run"
+VERSION = 1
 _SKIPPED = {
     "padding": "padding",
     "shared": "shared within a micro-batch",
@@ -47,7 +49,8 @@ def exactness(patch: Patch) -> str:
 
 
 def write(folder: Path, settings: Settings, is_exact: bool) -> None:
-    drop, select = settings.drop, settings.select
+    drop = settings.drop
+    select = settings.select
     chosen = {"select": select if isinstance(select, str) else "a callable"} if settings.filters else {}
     described = {"drop": list(drop.shares) if isinstance(drop, DropSchedule) else drop} | chosen
     described |= {name: getattr(settings, name) for name in ("fused_head", "compact", "whole_step", "backend")}

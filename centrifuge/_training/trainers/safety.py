@@ -79,7 +79,8 @@ def _leaves_gradients(code: Any) -> bool:
 
 def read_code(trainer: Any) -> TrainerCode:
     """Call it before the trainer's methods are wrapped."""
-    by_order, by_gradients = list[str](), list[str]()
+    by_order = list[str]()
+    by_gradients = list[str]()
     for name, code in _methods_in_the_step(trainer):
         homes = [*provenance.homes(code)]
         if not all(home in _ADDS_UP or home.startswith(("accelerate.", "torch.")) for home in homes):

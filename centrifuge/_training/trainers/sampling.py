@@ -42,7 +42,8 @@ class GroupByPrefix(TrainerCallback):
 
 
 def suggest(trainer: Any, history: History) -> None:
-    loader, size = trainer.callback_handler.train_dataloader, _samples_a_step(trainer.args)
+    loader = trainer.callback_handler.train_dataloader
+    size = _samples_a_step(trainer.args)
     shuffles = isinstance(getattr(_batch_sampler(loader), "sampler", None), RandomSampler)
     if shuffles and size > 1 and trainer.is_world_process_zero():
         share = saving(loader.dataset, size)

@@ -23,7 +23,8 @@ from centrifuge._training.layers import parallelism
 from centrifuge._training.prefixes import gradients
 
 Sketch = dict[str, Tensor]  # for each kind of parameter
-_PROJECTIONS, _WIDTH = 16, 4096
+_PROJECTIONS = 16
+_WIDTH = 4096
 _WRAPPERS = re.compile(r"_(fsdp_wrapped_module|checkpoint_wrapped_module|orig_mod)\.")
 
 
@@ -33,7 +34,8 @@ def kind_of(name: str) -> str:
 
 
 def _sketched(name: str, gradient: Tensor) -> Tensor:
-    x, generator = local(gradient).to_dense().float(), torch.Generator().manual_seed(zlib.crc32(name.encode()))
+    x = local(gradient).to_dense().float()
+    generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
 
     def signs(*shape: int) -> Tensor:
         return (torch.randint(2, shape, generator=generator, device="cpu") * 2 - 1).to(x)
@@ -46,7 +48,8 @@ def _sketched(name: str, gradient: Tensor) -> Tensor:
 
 
 def _add(sketch: Sketch, name: str, gradient: Tensor) -> None:
-    part, kind = _sketched(name, gradient), kind_of(name)
+    part = _sketched(name, gradient)
+    kind = kind_of(name)
     sketch[kind] = sketch[kind] + part.to(sketch[kind].device) if kind in sketch else part
 
 
@@ -54,7 +57,8 @@ def summed_over_ranks(sketch: Sketch) -> Sketch:
     """On the host. All ranks must call it."""
     everyones: list[Any] = [{kind: x.cpu() for kind, x in sketch.items()}]
     if has_other_ranks():
-        own, everyones = everyones[0], [None] * dist.get_world_size()
+        own = everyones[0]
+        everyones = [None] * dist.get_world_size()
         dist.all_gather_object(everyones, own)
     total: Sketch = {}
     for each in everyones:
@@ -70,7 +74,8 @@ class _Passing:
     """
 
     def __init__(self, model: nn.Module, sketch: Sketch, stack: ExitStack) -> None:
-        self._sketch, self._stack = sketch, stack
+        self._sketch = sketch
+        self._stack = stack
         self._hooked: dict[int, Tensor] = {}
         self._hook_parameters(model, "")
         for name, module in model.named_modules():  # FSDP computes with other parameters than it holds at rest
@@ -111,7 +116,8 @@ def _without_own_hooks(parameters: list[nn.Parameter], stack: ExitStack) -> bool
         own = {key: hook for key, hook in table.items() if not gradients.only_reduces(hook)}
         stack.callback(table.update, own)
         for key in own:
-            table[key], found = lambda *_: None, True
+            table[key] = lambda *_: None
+            found = True
     return found
 
 

@@ -82,7 +82,8 @@ class Steps:
     def fetched(self, batches: list[Any], items: object) -> None:
         """Takes a step's micro-batches, and the count that their losses are divided by."""
         self._end()
-        self._left, self._items = len(batches), items
+        self._left = len(batches)
+        self._items = items
         self._fetched = [] if self.generates else list(batches)
 
     # Planning.
@@ -123,7 +124,8 @@ class Steps:
             obstacle = obstacle or f"{self._code.may_touch_gradients} uses the gradient or the weights in mid-step"
         accumulation = planning.plan(batches, [patch.sharing for patch in patches], obstacle)
         if self._must_watch and accumulation.holds_gradient:
-            accumulation.holds_gradient, accumulation.only_watches = False, True
+            accumulation.holds_gradient = False
+            accumulation.only_watches = True
         return accumulation
 
     def _learn_from(self, accumulation: Accumulation | None) -> None:
@@ -147,7 +149,8 @@ class Steps:
 
     def _end_step(self) -> None:
         """Says why less was saved, unless a warning has given the cause already."""
-        accumulation, history = self._accumulation, self._patch.history
+        accumulation = self._accumulation
+        history = self._patch.history
         self._learn_from(accumulation)
         if accumulation is not None and accumulation.only_watches and accumulation.plans:
             history.note(
@@ -205,7 +208,8 @@ class Steps:
 
         self._train_on = train_on
         if self._fetched:
-            given, self._fetched = self._fetched, []
+            given = self._fetched
+            self._fetched = []
             self._begin_step(given)
         with self._turn:
             loss = self._train_on(inputs if self.generates else self._next_turn(inputs))
@@ -215,7 +219,8 @@ class Steps:
     def _prepare(self, stock: Callable[..., Any], batch: Any) -> Any:
         if self._is_verifying:
             return self._old_policy.trains_on(batch)
-        trainer, before = self.trainer, private.generation(self.trainer)[0]
+        trainer = self.trainer
+        before = private.generation(self.trainer)[0]
         with all_swapped((vars(patch), "reads_prompts_once", True) for patch in self._caching(trainer.model)):
             inputs = stock(batch)
         batches, done = private.generation(trainer)

@@ -114,7 +114,8 @@ def _on_any_rank(flag: bool, device: torch.device) -> bool:
 
 
 def _run(trainer: Any, patches: list[Any], step: Callable[[], None]) -> _Result:
-    device, history = trainer.args.device, patches[0].history
+    device = trainer.args.device
+    history = patches[0].history
 
     def now() -> float:
         if device.type == "cuda":
@@ -154,7 +155,9 @@ def _excuse(patch: Any, stock: _Result, ours: _Result) -> str | None:
 
 
 def _report(trainer: Any, comparison: Comparison, stock: _Result, ours: _Result, excuse: str | None) -> None:
-    excess, step, norm = comparison.excess(), trainer.state.global_step + 1, comparison.stock.norm
+    excess = comparison.excess()
+    step = trainer.state.global_step + 1
+    norm = comparison.stock.norm
     meaning = "within rounding" if excess is None else excuse or "beyond rounding"
     if trainer.is_world_process_zero():
         print(
@@ -176,7 +179,8 @@ def verify(trainer: Any, patches: list[Any], runs: Runs) -> bool:
     """False if stock's gradient is zero or has overflowed, so that a later step must tell. All ranks must call it."""
     noisy = _run_stock(trainer, patches, runs, noise_seed=0)  # first, so that the timed run is warm
     stock = _run_stock(trainer, patches, runs)
-    own, noise = Difference.of({}, stock.sketch), Difference.of(noisy.sketch, stock.sketch)
+    own = Difference.of({}, stock.sketch)
+    noise = Difference.of(noisy.sketch, stock.sketch)
     if not (0 < own.norm < math.inf and math.isfinite(noise.norm)):
         return False
     _run(trainer, patches, runs.warm_up)

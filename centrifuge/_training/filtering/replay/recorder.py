@@ -103,7 +103,8 @@ class Recorder(Tape):
             out, mask = torch.native_dropout(x, p, True)
         else:
             noise = F.dropout(torch.ones_like(x), p)
-            out, mask = x * noise, noise != 0
+            out = x * noise
+            mask = noise != 0
         self._record_random(key, x, mask)
         return out
 

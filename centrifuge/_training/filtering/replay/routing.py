@@ -19,7 +19,8 @@ INDEXING = {
 
 
 def _tensors(values: Any) -> list[Tensor]:
-    found, pending = [], [values]
+    found = []
+    pending = [values]
     while pending:
         if isinstance(x := pending.pop(), (tuple, list)):
             pending += reversed(x)
@@ -48,7 +49,8 @@ class Routing:
     def note(self, func: Callable[..., Any], args: tuple[Any, ...], out: Any) -> None:
         if func in INDEXING and any(map(Tensor.dim, _tensors(args[1:]))):
             if not self.has_begun:
-                self._sources, self.has_begun = WeakIdKeyDictionary(), True
+                self._sources = WeakIdKeyDictionary()
+                self.has_begun = True
             self._sources[out] = self._picked(func, args)
         elif self._sources and (outputs := _tensors(out)) and any(map(self.is_routed, inputs := _tensors(args))):
             sources = self.sources(inputs[0])
@@ -57,7 +59,8 @@ class Routing:
                 self._sources[x] = sources if same_rows else None
 
     def _picked(self, func: Callable[..., Any], args: tuple[Any, ...]) -> Tensor | None:
-        x, index = args[0], args[-1]
+        x = args[0]
+        index = args[-1]
         by_row = func is Tensor.__getitem__ or (func.__name__ == "index_select" and args[1] == 0)
         if not by_row or x.dim() != 2 or not isinstance(index, Tensor) or index.dim() != 1 or index.dtype == torch.bool:
             return None
