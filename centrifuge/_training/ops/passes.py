@@ -94,7 +94,8 @@ class Attention:
             if out.shape != shape:
                 out = out.view(shape)
                 lse = lse.reshape(shape[:3])
-            return Saved._make((*by_token, *with_sinks(out, lse, sinks)))
+            q, k, v = by_token
+            return Saved(q, k, v, *with_sinks(out, lse, sinks))
 
     def of_queries(self, rows: Rows) -> Spans:
         if (key := id(self.spans.bounds)) not in rows.derived:
