@@ -41,7 +41,7 @@ def batch(kind):
 def test_family(family):
     model, stock = pair(family)
     for kind in ("plain", "padded", "labelled padding", "packed"):
-        if (family, kind) == ("gpt_oss", "packed") and is_before("5.17"):
+        if (family, kind) == ("gpt_oss", "packed") and is_before("5.18"):
             continue  # the oracle's mask does not get the positions
         assert step_error(model, stock, **batch(kind)) < 1e-4, kind
         assert 20 < centrifuge.last_step(model).keep.sum() < 40
