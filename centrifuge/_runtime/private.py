@@ -98,9 +98,14 @@ def with_mode(mode: Any, is_on: bool) -> Iterator[None]:
         off() if is_on else on()
 
 
+def saving_hooks() -> Any:
+    """The innermost hooks that pack and unpack what autograd saves, or None. A checkpoint puts its own there."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
 def saving_hook() -> Any:
-    """The innermost of the hooks that pack what autograd saves, or None. A checkpoint puts its own there."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    """The one of them that packs."""
+    hooks = saving_hooks()
     return hooks and hooks[0]
 
 

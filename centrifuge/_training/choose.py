@@ -21,6 +21,7 @@ BETWEEN_LAYERS = "the model's code reads or changes the hidden states between it
 class StrategyName(enum.Enum):
     PACKED = enum.auto()  # every layer runs whole on the packed rows
     IN_PARTS = enum.auto()  # some layers run on the batch, and their parts on the packed rows
+    CUT = enum.auto()  # the model is called on parts of the batch, and goes on from its own cache
     STOCK = enum.auto()  # the model runs as it is
 
 
@@ -33,6 +34,13 @@ class Wishes(NamedTuple):
     has_prefix_to_share: bool = False  # with other micro-batches of its step
 
 
+class Cutting(NamedTuple):
+    """For a pass whose prefixes can be shared only through the model's own cache."""
+
+    is_offered: bool = False  # it can be cut, and that pays
+    obstacle: str | None = None  # to cuts that may have paid
+
+
 class Decision(NamedTuple):
     strategy: StrategyName
     rules: PackingRules = PackingRules(saves_rows=False)
@@ -41,27 +49,34 @@ class Decision(NamedTuple):
     error: Exception | None = None  # to raise, in the place of the pass
 
 
-def choose(facts: Facts, survey: Survey, request: Request, settings: Settings, wishes: Wishes) -> Decision:
+def choose(
+    facts: Facts, survey: Survey, request: Request, settings: Settings, wishes: Wishes, cutting: Cutting | None = None
+) -> Decision:
     if wishes.filters and facts.filter_error is not None:
         return Decision(StrategyName.STOCK, error=facts.filter_error)
     if facts.refusal is not None and not wishes.filters:
         reason = Reason.saying(f"{facts.refusal} This pass is the stock model's, and computes every row.")
         return Decision(StrategyName.STOCK, reasons=(reason,))
 
-    reasons = _reasons_in_the_model(facts, survey, wishes)
+    of_cuts = []
+    if cutting is not None and cutting.obstacle is not None and wishes.has_prefix_to_share:
+        of_cuts.append(Reason.for_computing(PREFIX_AGAIN, cutting.obstacle))
+    if cutting is not None and cutting.is_offered:
+        return Decision(StrategyName.CUT, reasons=(*of_cuts, *([FP8] if facts.uses_fp8 else [])))
+
+    reasons = _reasons_in_the_model(facts, survey, wishes) + of_cuts
     obstacle = _obstacle_to_packing(facts, survey, wishes)
     if obstacle is not None and settings.compact is not False and _may_have_rows_to_save(request):
         reasons.append(Reason.for_computing(EVERY_ROW, obstacle))
     rules = _packing_rules(facts, survey, request, settings, saves_rows=obstacle is None)
 
-    cache_obstacle = None
-    if wishes.has_prefix_to_share:
-        cache_obstacle = _obstacle_to_caching(facts, survey, request, rules, wishes)
+    may_cache = wishes.has_prefix_to_share and cutting is None
+    cache_obstacle = _obstacle_to_caching(facts, survey, request, rules, wishes) if may_cache else None
     if cache_obstacle is not None:
         reasons.append(Reason.for_computing(PREFIX_AGAIN, cache_obstacle))
 
     strategy = StrategyName.IN_PARTS if facts.layers_in_parts else StrategyName.PACKED
-    return Decision(strategy, rules, wishes.has_prefix_to_share and cache_obstacle is None, tuple(reasons))
+    return Decision(strategy, rules, may_cache and cache_obstacle is None, tuple(reasons))
 
 
 def _reasons_in_the_model(facts: Facts, survey: Survey, wishes: Wishes) -> list[Reason]:
@@ -97,15 +112,19 @@ def _obstacle_to_packing(facts: Facts, survey: Survey, wishes: Wishes) -> str | 
     return None
 
 
+def reads_padding(facts: Facts, survey: Survey, request: Request, settings: Settings) -> bool:
+    """Whether anything but a labelled loss may read the rows of padding."""
+    may_read = request.returns_hidden_states or request.returns_unmasked_side_outputs
+    return bool(survey.hooked or facts.keeper_of_statistics or (may_read and not settings.compact))
+
+
 def _packing_rules(
     facts: Facts, survey: Survey, request: Request, settings: Settings, saves_rows: bool
 ) -> PackingRules:
-    may_read_padding = request.returns_hidden_states or request.returns_unmasked_side_outputs
-    reads_padding = bool(survey.hooked or facts.keeper_of_statistics or (may_read_padding and not settings.compact))
     on_batch = [module for unit in facts.layers_in_parts for module in unit.modules]
     return PackingRules(
         saves_rows=saves_rows and settings.compact is not False,
-        skips_padding=not reads_padding,
+        skips_padding=not reads_padding(facts, survey, request, settings),
         mixes=facts.mixes,
         is_observed=request.returns_hidden_states or not survey.hooked.issubset(survey.structure.outside),
         makes_leaves=survey.makes_leaves,

@@ -15,7 +15,7 @@ Batch = TypeVar("Batch")
 
 def _reordered(batches: list[Batch], patches: list[Any]) -> list[Batch]:
     """The caller vouches for their own code. What the model is known to remember still counts."""
-    better = planning.in_order(batches)
+    better = planning.in_order(batches, patches[0].sharing)
     if better is batches:
         return batches
     for patch in patches:

@@ -84,7 +84,8 @@ class Step:
         packing = layout.packing
         present = packing.count + packing.copies
         cached = layout.reused_rows
-        fates = packing.skipped, packing.copies, cached, 0, 0, packing.count - cached
+        padding = layout.computed_padding
+        fates = packing.skipped - padding, packing.copies, cached, 0, 0, packing.count - cached + padding
         self._report = Report(keep=keep, rows=self.history.count(present, present, fates))
 
     def report(self) -> Report:

@@ -352,7 +352,7 @@ def _():
     assert x._dynamo_static_input_type
 
 
-@checks("saving_hook")
+@checks("saving_hook", "saving_hooks")
 def _():
     seen = []
     assert private.saving_hook() is None
@@ -360,6 +360,7 @@ def _():
         x = torch.ones(1, requires_grad=True)
         torch.utils.checkpoint.checkpoint(lambda _: seen.append(private.saving_hook()), x, use_reentrant=False)
         assert private.saving_hook() is torch.clone
+        assert private.saving_hooks() == (torch.clone, print)
     assert seen[0] not in (None, torch.clone)
 
 

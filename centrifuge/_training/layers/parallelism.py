@@ -46,7 +46,12 @@ def is_sharded_model(model: nn.Module) -> bool:
     modules = modules_of(model)
     if _fsdp2_among(modules) or gathers_at_each_call(modules):
         return True
-    return private.is_flattened(next(model.parameters())) or any(map(is_sharded, model.parameters()))
+    return is_flattened_model(model) or any(map(is_sharded, model.parameters()))
+
+
+def is_flattened_model(model: nn.Module) -> bool:
+    """Whether it lies inside FSDP1's wrapper."""
+    return private.is_flattened(next(model.parameters(), None))
 
 
 def _groups_of(modules: list[nn.Module]) -> list[dist.ProcessGroup]:
@@ -62,6 +67,11 @@ def _groups_of(modules: list[nn.Module]) -> list[dist.ProcessGroup]:
     for mesh in meshes.values():
         groups += mesh.get_all_groups()
     return list(dict.fromkeys(groups))
+
+
+def has_ranks_in_common(modules: list[nn.Module]) -> bool:
+    """Whether other ranks take part in a forward pass through these modules."""
+    return has_other_ranks() and any(dist.get_world_size(group) > 1 for group in _groups_of(modules))
 
 
 def largest_over_ranks(numbers: list[int], modules: list[nn.Module], device: torch.device) -> list[int]:
@@ -102,7 +112,7 @@ def check_parameters(model: nn.Module, filters: bool) -> None:
             "Centrifuge cannot filter under DeepSpeed ZeRO-3, which releases a layer's weights before the replay "
             "needs them. Leave drop at 0, or use ZeRO-2 or FSDP2."
         )
-    if private.is_flattened(next(model.parameters(), None)) or gathers_at_each_call(modules_of(model)):
+    if is_flattened_model(model) or gathers_at_each_call(modules_of(model)):
         raise NotImplementedError(
             "Centrifuge cannot filter under FSDP1, whose layers compute on views of one flat parameter. "
             "Leave drop at 0, or use FSDP2: fully_shard, or fsdp_version 2."

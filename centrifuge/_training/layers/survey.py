@@ -60,6 +60,7 @@ class Structure:
     name: str  # of the model's class
     config: Any  # of the decoder, in a transformers model; else None
     modules: list[nn.Module]  # all, with the backbone first
+    decoder: nn.Module  # the backbone, or the module in it that holds the layers, beside a tower
     layers: list[Unit]
     outside: list[nn.Module]  # the decoder's modules that are in no layer
     final_norms: list[Unit]  # those of them that may be the final norm: they have weights, and no children
@@ -131,6 +132,7 @@ class Surveyor:
             name=type(self._model).__name__,
             config=self._config,
             modules=modules,
+            decoder=self._decoder,
             layers=layers,
             outside=outside,
             final_norms=[unit_of(module, "a module") for module in outside if _may_follow_layers(module)],

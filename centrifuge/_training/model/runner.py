@@ -1,5 +1,7 @@
 """Takes each pass through a model's backbone through its three stages: probe, choose, run."""
 
+import functools
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
@@ -8,7 +10,10 @@ from torch import nn
 
 from centrifuge._hf.masks import MaskRead
 from centrifuge._hf.wrapper import Wrapper
-from centrifuge._training.choose import Decision, StrategyName, Wishes, choose
+from centrifuge._training.choose import Cutting, Decision, StrategyName, Wishes, choose
+from centrifuge._training.cuts.cutter import Cutter, Pass
+from centrifuge._training.cuts.offer import Offer
+from centrifuge._training.cuts.strategy import Cut
 from centrifuge._training.filtering.step import FilteredStep
 from centrifuge._training.filtering.strategy import Filtered
 from centrifuge._training.history import History
@@ -18,6 +23,7 @@ from centrifuge._training.model.recomputation import RecomputationCheck
 from centrifuge._training.packing.arguments import NeedsParts, NotRowWise, tensors_in
 from centrifuge._training.packing.packer import Packer
 from centrifuge._training.packing.request import Request
+from centrifuge._training.prefixes.plan import Plan
 from centrifuge._training.prefixes.sharing import CacheTurn, Sharing
 from centrifuge._training.prefixes.strategy import Cached
 from centrifuge._training.probe.schedule import Prober
@@ -36,6 +42,9 @@ STRATEGIES: dict[StrategyName, type[Strategy]] = {
     StrategyName.STOCK: Stock,
 }
 
+# Finds the pass's turn at a prefix cache. A pass that would be cut gives it what makes the plan for that.
+FindTurn = Callable[[Callable[[Plan], Plan] | None], CacheTurn | None]
+
 
 class Result(NamedTuple):
     output: Any  # the backbone's. Its hidden states may still be packed
@@ -52,6 +61,7 @@ class Runner:
         self.history = history
         self.prober = Prober()
         self.sharing = Sharing(model, backbone.module, surveyor.structure.config, history, self._rerun)
+        self.cutter = Cutter(self.prober, self.sharing)
         self.recomputation: RecomputationCheck | None = None
         self._settings: Settings | None = None  # of the latest pass
 
@@ -59,8 +69,8 @@ class Runner:
         """`compiler` is `torch.compile`'s, if the whole model is compiled."""
         self._settings = step.settings
         key = self.sharing.count_pass()
-        turn = self.sharing.turn_for(key, request, trains)
-        result = self._run(step, request, turn, trains, compiler)
+        find_turn = functools.partial(self.sharing.turn_for, key, request, trains)
+        result = self._run(step, request, find_turn, trains, compiler)
         self.sharing.end_pass(key, result.output, is_compiled=compiler is not None)
         return result
 
@@ -68,21 +78,28 @@ class Runner:
         """An exact pass that counts as no step. The prefix cache asks for one to flush a gradient out of turn."""
         assert self._settings is not None
         step = Step(self._settings, History(warnings=self.history.warnings), Batch())
-        return self._run(step, request, turn, trains=True, compiler=None).output
+        return self._run(step, request, lambda _: turn, trains=True, compiler=None).output
 
-    def _run(self, step: Step, request: Request, turn: CacheTurn | None, trains: bool, compiler: Any) -> Result:
+    def _run(self, step: Step, request: Request, find_turn: FindTurn, trains: bool, compiler: Any) -> Result:
         device = self._device(request)
         survey = self.surveyor.survey(compiles_all=compiler is not None)
         facts = self.prober.facts(survey, request, self.backbone.__wrapped__, device)
 
-        wishes = Wishes(trains, step.filters, step.batch.keep is not None, has_prefix_to_share=turn is not None)
-        decision = choose(facts, survey, request, step.settings, wishes)
+        wishes = Wishes(trains, step.filters, step.batch.keep is not None)
+        now = Pass(step, survey, facts, request, wishes, device)
+        may_cut = step.settings.compact is not False and self.cutter.is_in_charge(survey, request, device)
+        turn = find_turn(self.cutter.planner(now) if may_cut else None)
+        offer = self.cutter.offer(now, self.backbone.__wrapped__, turn) if may_cut else Offer()
+        cutting = Cutting(offer.is_cut, offer.obstacle) if may_cut else None
+        wishes = wishes._replace(has_prefix_to_share=turn is not None)
+        decision = choose(facts, survey, request, step.settings, wishes, cutting)
         if decision.error is not None:
             self.prober.forget()
             raise decision.error
 
         context = Context(step, survey, facts, request, decision.rules, compiler)
-        strategy = STRATEGIES[decision.strategy](context)
+        is_cut = decision.strategy is StrategyName.CUT
+        strategy = Cut(context, offer) if is_cut else STRATEGIES[decision.strategy](context)
         if isinstance(step, FilteredStep):
             strategy = Filtered(strategy, step)
         if decision.uses_prefix_cache and turn is not None:
@@ -94,7 +111,8 @@ class Runner:
         for reason in decision.reasons:
             step.history.warn(reason)
         step.uncheckpointed_layers = 0 if step.settings.fused_head else survey.uncheckpointed_layers
-        self.prober.note_packed(step.layout.packing.count)
+        if not is_cut:
+            self.prober.note_packed(step.layout.packing.count)
         return Result(output, context.packer if context.packer.packing.saves else None)
 
     def _drive(self, strategy: Strategy, request: Request) -> Any:

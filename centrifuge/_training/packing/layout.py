@@ -23,7 +23,6 @@ class CachedRows(Protocol):
     def own(self) -> Packing:
         """The packed rows that the layers run on."""
 
-    reused: int  # rows that were in the cache
     filled: int  # rows that this pass has put there
 
     def flushed_rows(self) -> Tensor | None:
@@ -46,6 +45,8 @@ class Layout:
         self.visibilities: list[Visibility] = []
         self.packing = Packing((0, 0), self.device)  # the first layer's. Later ones may take every row
         self.cached: CachedRows | None = None
+        self.reused_rows = 0  # that an earlier micro-batch has computed
+        self.computed_padding = 0  # rows that the packing skips, and that filled up a call of the model
         self._wanted_backend = backend
         self._backends: dict[torch.device, str] = {}
 
@@ -108,10 +109,6 @@ class Layout:
     def own(self) -> Packing:
         """The rows that the layers' backward may run on."""
         return self.packing if self.cached is None else self.cached.own
-
-    @property
-    def reused_rows(self) -> int:
-        return 0 if self.cached is None else self.cached.reused
 
     @property
     def filled_rows(self) -> int:

@@ -23,6 +23,12 @@ class Tree(NamedTuple):
     starts: Tensor  # of the documents
     ends: Tensor  # where each row's descendants stop, among the packed rows
 
+    @classmethod
+    def of_copies(cls, first: Tensor) -> Tree:
+        """For rows on which no attention of ours will run."""
+        unused = first.new_empty(0)
+        return cls(first, unused, unused, unused)
+
 
 class Packing:
     """`index` has the place of each packed row; None is all rows, in the batch's order.

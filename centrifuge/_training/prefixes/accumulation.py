@@ -45,6 +45,7 @@ class Accumulation:
         self.advances_itself = False  # after each pass, where those have no backward
         self.is_over = False
         self._passes = Counter[tuple[Hashable, bool]]()
+        self._own_plans: dict[tuple[Hashable, Plan], Plan] = {}  # of the models that are cut
         self._hook: Any = None
         self._watches: dict[Hashable, GradientWatch] = {}
         self._backwards: dict[Hashable, int] = {}  # each model's that has started and not ended
@@ -59,14 +60,24 @@ class Accumulation:
         self._passes[model, trains] += 1
         return PassKey(model, trains, self._passes[model, trains])
 
-    def cache(self, key: PassKey, ids: Tensor, seed: Callable[[], int]) -> PrefixCache | None:
+    def _replanned(self, model: Hashable, plan: Plan, replan: Callable[[Plan], Plan] | None) -> Plan:
+        if replan is None:
+            return plan
+        if (model, plan) not in self._own_plans:
+            self._own_plans[model, plan] = replan(plan)
+        return self._own_plans[model, plan]
+
+    def cache(
+        self, key: PassKey, ids: Tensor, replan: Callable[[Plan], Plan] | None, seed: Callable[[], int]
+    ) -> PrefixCache | None:
         """The pass's cache, if these are the tokens that were planned for this turn, and they have a shared prefix."""
         if self.is_over or self.turn >= self.turns:
             return None
         given = ids.cpu().numpy()
-        for plan in self.plans:
-            if (tokens := plan.batches[self.turn]) is not None and numpy.array_equal(tokens.ids, given):
+        for of_rows in self.plans:
+            if (tokens := of_rows.batches[self.turn]) is not None and numpy.array_equal(tokens.ids, given):
                 self.has_matched = True
+                plan = self._replanned(key.model, of_rows, replan)
                 if not plan.nodes[self.turn] or (key.trains and not self.holds_gradient):
                     return None
                 if (key, plan) not in self.caches:
@@ -192,6 +203,7 @@ class Accumulation:
         for cache in self.caches.values():
             cache.turn = None
             cache.tables = {}
+            cache.prefixes = {}
             cache.held = {}
         self.caches = {}
         self.is_over = True

@@ -85,6 +85,7 @@ class PrefixCache:
         self.trains = trains
         self.seed = seed  # of the prefixes' dropout
         self.tables: dict[Hashable, Table] = {}
+        self.prefixes: dict[Node, Any] = {}  # in the place of the tables, for a model that is cut
         self.held: dict[Node, Callable[[], None]] = {}  # what runs its micro-batch again, to flush it out of turn
         self.pending: set[Node] = set()  # that have a pending gradient
         self.returns_tensors = True  # each layer, bare
@@ -119,6 +120,7 @@ class PrefixCache:
     def release(self, nodes: list[Node]) -> None:
         for node in nodes:
             del self.held[node]
+            self.prefixes.pop(node, None)
         if self.held:
             self.clear_pending_grad(nodes)
         else:

@@ -8,12 +8,36 @@ import torch
 from torch import Tensor
 
 from centrifuge._runtime import private
+from centrifuge._training.history import History
 from centrifuge._training.packing.arguments import output_rows
+from centrifuge._training.prefixes.cache import PrefixCache
 from centrifuge._training.prefixes.gradients import TURN_OFF, hook_obstacle
 from centrifuge._training.prefixes.split import OUTPUT, CannotShare, Split
 from centrifuge._training.probe.conditions import FP8_TOLERANCE, tolerance
 from centrifuge._training.step import Step
 from centrifuge._training.strategies.packed_calls import side_outputs
+
+
+def check_recomputed(found: Tensor, cached: Tensor, history: History) -> None:
+    """The last micro-batch recomputes the prefix, and checks its rows against the cached ones."""
+    bound = FP8_TOLERANCE if history.uses_fp8 else 8 * tolerance([found], found.device, 1e-4)
+    found, cached = (x.detach().flatten(1).float() for x in (found, cached))
+    if ((found - cached).norm(dim=1) / cached.norm(dim=1)).nanmedian() > bound:
+        raise RuntimeError(
+            "The model has changed between the micro-batches of one step: a shared prefix now gives other "
+            f"results than those that were cached. {TURN_OFF}"
+        )
+
+
+def check_backward(cache: PrefixCache, turn: int, *_: Tensor) -> None:
+    """At the start of a backward that will add to the pending gradient, or flush it."""
+    if cache.turn != turn or not private.accumulates_into_leaves():
+        raise RuntimeError(
+            "A micro-batch that shares a prefix with others needs a plain backward() in its own turn: not after "
+            f"the next one has begun, and not torch.autograd.grad or backward(inputs=). {TURN_OFF}"
+        )
+    if hook := hook_obstacle(cache.state.snapshot.parameters, with_accumulators=False):
+        raise RuntimeError(f"Centrifuge cannot go on sharing a prefix in this step, as {hook} by now. {TURN_OFF}")
 
 
 class _Marked(torch.autograd.Function):
@@ -76,17 +100,9 @@ class Outputs:
         return self._watched(self._split.read_all(OUTPUT)[None])
 
     def _compare_with_cache(self, own: Tensor) -> None:
-        """The last micro-batch recomputes the prefix, and checks it against the cache."""
         slots = self._split.index(own.device).flushed_slots
-        found = own.detach()[0, slots != 0].flatten(1).float()
-        wanted = self._split.cache.tables[OUTPUT].values[slots[slots != 0]].flatten(1).float()
-        error = ((found - wanted).norm(dim=1) / wanted.norm(dim=1)).nanmedian()
-        bound = FP8_TOLERANCE if self._step.history.uses_fp8 else 8 * tolerance([own], own.device, 1e-4)
-        if error > bound:
-            raise RuntimeError(
-                "The model has changed between the micro-batches of one step: a shared prefix now gives other "
-                f"results than those that were cached. {TURN_OFF}"
-            )
+        wanted = self._split.cache.tables[OUTPUT].values[slots[slots != 0]]
+        check_recomputed(own[0, slots != 0], wanted, self._step.history)
 
     def _watched(self, joined: Tensor) -> Tensor:
         if not joined.requires_grad:
@@ -99,13 +115,7 @@ class Outputs:
     def _before_backward(self, _: Tensor) -> None:
         split = self._split
         cache = split.cache
-        if cache.turn != split.turn or not private.accumulates_into_leaves():
-            raise RuntimeError(
-                "A micro-batch that shares a prefix with others needs a plain backward() in its own turn: not after "
-                f"the next one has begun, and not torch.autograd.grad or backward(inputs=). {TURN_OFF}"
-            )
-        if hook := hook_obstacle(cache.state.snapshot.parameters, with_accumulators=False):
-            raise RuntimeError(f"Centrifuge cannot go on sharing a prefix in this step, as {hook} by now. {TURN_OFF}")
+        check_backward(cache, split.turn)
         if self._has_had_backward:  # which has carried what was pending
             cache.clear_pending_grad(split.flushing)
         self._has_had_backward = True

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -41,7 +41,7 @@ def _documents(batches: Sequence[Tokens | None]) -> Iterator[_Document]:
             yield from map(_Document, tokens.words(), itertools.repeat(turn), tokens.places())
 
 
-def _nodes(documents: list[_Document], turns: int) -> Iterator[Node]:
+def _nodes(documents: list[_Document], turns: int, is_worth: Callable[[Node], bool]) -> Iterator[Node]:
     """Parents first. Between two turns, the cache holds no more rows than the longest document has."""
     if not documents:
         return
@@ -63,21 +63,25 @@ def _nodes(documents: list[_Document], turns: int) -> Iterator[Node]:
         for each in documents[start:stop]:
             places[each.turn].append(each.places[above:depth])
         alive = room[min(places) : max(places)]
-        if len(alive) and alive.min() >= depth - above:
-            alive -= depth - above
-            yield Node(next(numbers), depth - above, {turn: numpy.stack(x) for turn, x in places.items()})
-            pending += [(*branch, depth) for branch in branches(start, stop, depth + 1)]
+        if not len(alive) or alive.min() < depth - above:
+            continue
+        node = Node(next(numbers), depth - above, {turn: numpy.stack(x) for turn, x in places.items()})
+        if is_worth(node):
+            alive -= node.length
+            above = depth
+            yield node
+        pending += [(*branch, above) for branch in branches(start, stop, depth + 1)]
 
 
 class Plan:
-    """Slot 0 of the cache is no row's, and stays zero."""
+    """Slot 0 of the cache is no row's, and stays zero. A run that is not worth a node becomes part of its children."""
 
-    def __init__(self, batches: Sequence[Tokens | None]) -> None:
+    def __init__(self, batches: Sequence[Tokens | None], is_worth: Callable[[Node], bool] = lambda _: True) -> None:
         self.batches = batches
         documents = list(_documents(batches))
         self.nodes: list[list[Node]] = [[] for _ in batches]  # of each turn
         saved = 0
-        for node in _nodes(documents, len(batches)):
+        for node in _nodes(documents, len(batches), is_worth):
             saved += node.length * (len(node.places) - 1)
             for turn in node.places:
                 self.nodes[turn].append(node)

@@ -23,16 +23,16 @@ def _saved(plans: list[Plan]) -> int:
     return sum(plan.saved for plan in plans)
 
 
-def rows_to_compute(batches: list[Any]) -> int:
+def rows_to_compute(batches: list[Any], sharing: Sharing) -> int:
     """An estimate, for micro-batches that run in this order."""
-    read = [tokens.read(batch) for batch in batches]
+    read = [tokens.read(batch, sharing.placeholders) for batch in batches]
     distinct = sum(grouping.distinct_rows([grouping.Summary.of(x)]) for batch in read for x in batch.values())
     return distinct - _saved(_plans(read))
 
 
-def in_order(batches: list[Any]) -> list[Any]:
+def in_order(batches: list[Any], sharing: Sharing) -> list[Any]:
     """Those with one prefix after each other. The same list, if they have no prefix to share."""
-    read = [tokens.read(batch) for batch in batches]
+    read = [tokens.read(batch, sharing.placeholders) for batch in batches]
     places = grouping.depth_first(read)
     is_better = places != sorted(places) and _plans([read[i] for i in places])
     return [batches[i] for i in places] if is_better else batches
@@ -43,7 +43,7 @@ def plan(
 ) -> Accumulation:
     """Plans a step for these models. With an `obstacle`, or a hook on a parameter, no gradient is held back."""
     first = sharings[0]
-    given = [tokens.read(batch) for batch in batches]
+    given = [tokens.read(batch, first.placeholders) for batch in batches]
     read = rotary.by_rotary_table(given, first.config)
     accumulation = Accumulation(_plans(read), len(batches))
     has_lost_some = sum(map(len, read)) < sum(map(len, given))

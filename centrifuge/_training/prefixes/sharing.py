@@ -16,10 +16,11 @@ from centrifuge._training.history import PREFIX_AGAIN, History
 from centrifuge._training.layers.snapshot import ModelSnapshot
 from centrifuge._training.packing.arguments import tensors_in
 from centrifuge._training.packing.request import UNREAD, Request
-from centrifuge._training.prefixes import gradients
+from centrifuge._training.prefixes import gradients, media
 from centrifuge._training.prefixes.accumulation import Accumulation, PassKey
 from centrifuge._training.prefixes.cache import ModelState, PrefixCache
 from centrifuge._training.prefixes.gradients import TURN_OFF
+from centrifuge._training.prefixes.plan import Node, Plan
 
 _NOT_FOR_LAYERS = *UNREAD, "num_items_in_batch", "logits_to_keep", "labels"
 
@@ -30,6 +31,15 @@ class CacheTurn(NamedTuple):
     cache: PrefixCache
     turn: int  # the number of its micro-batch
     flush_later: Callable[[], None] | None  # runs it again, for the rows that it caches. None: this is such a run
+
+    def record(self, filled: list[Node]) -> None:
+        """After a pass that went through, and has put these nodes into the cache."""
+        cache = self.cache
+        if not cache.held:
+            cache.state.snapshot.forget_changed()
+        cache.turn = self.turn
+        if self.flush_later is not None:
+            cache.held.update(dict.fromkeys(filled, self.flush_later))
 
 
 def _keywords(request: Request) -> dict[str, Any]:
@@ -69,6 +79,7 @@ class Sharing:
         self.backbone = backbone
         self.config = config
         self.history = history
+        self.placeholders = media.placeholder_ids(getattr(model, "config", None))
         self._rerun = rerun
         self.accumulation: Accumulation | None = None
         self.obstacle: str | None = None  # that no plan could foresee. After one, it shares no more
@@ -106,14 +117,20 @@ class Sharing:
             )
         return is_same
 
-    def turn_for(self, key: PassKey | None, request: Request, trains: bool) -> CacheTurn | None:
-        """The cache for this pass, if its micro-batch has a prefix to share."""
+    def holds_packed_rows(self) -> bool:
+        caches = {} if self.accumulation is None else self.accumulation.caches
+        return any(cache.tables for (key, _), cache in caches.items() if key.model is self)
+
+    def turn_for(
+        self, key: PassKey | None, request: Request, trains: bool, replan: Callable[[Plan], Plan] | None
+    ) -> CacheTurn | None:
+        """The cache for this pass, if its micro-batch has a prefix to share. A pass that is cut has to `replan`."""
         accumulation = self.accumulation
         given = tensors_in((request.args[:1], request.kwargs.get("input_ids")))
         if key is None or accumulation is None or self.obstacle or not given or given[0].dim() != 2:
             return None
         ids = given[0]
-        cache = accumulation.cache(key, ids, seed=lambda: zlib.crc32(RandomState.of(ids.device).as_bytes()))
+        cache = accumulation.cache(key, ids, replan, seed=lambda: zlib.crc32(RandomState.of(ids.device).as_bytes()))
         if cache is None:
             return None
         if key.trains and not trains:

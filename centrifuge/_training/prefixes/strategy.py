@@ -85,16 +85,11 @@ class Cached(Wrapping):
 
     def _end(self, split: Split) -> None:
         """Records the new cached nodes, after a pass that went through."""
-        cache = self._turn.cache
         if self._layers_run < len(self._numbers):
             raise CannotShare("the model leaves out some of its layers")
         del self._inputs
         self._filling = None
-        if not cache.held:
-            cache.state.snapshot.forget_changed()
-        cache.turn = self._turn.turn
-        if self._turn.flush_later is not None:
-            cache.held.update(dict.fromkeys(split.filling, self._turn.flush_later))
+        self._turn.record(split.filling)
         self._turn = self._turn._replace(flush_later=None)  # which holds the caller's tensors
 
     # Preparing a layer's call.
@@ -113,6 +108,7 @@ class Cached(Wrapping):
             return self._without_cache(prepared)
         if not context.forward_finished:
             context.step.layout.cached = split
+            context.step.layout.reused_rows = split.reused
             if self._filling is not None:
                 self._filling.fill(call.unit, self._numbers[call.unit], call.arguments)
         return self._with_cached_keys(split, prepared)

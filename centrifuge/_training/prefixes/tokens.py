@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from centrifuge._training.ops.visibility import document_starts
+from centrifuge._training.prefixes import media
 
 Array = NDArray[Any]
 _IDS = "input_ids"
@@ -23,6 +24,7 @@ class Tokens(NamedTuple):
     positions: Array
     documents: Array  # the column at which each row's document starts, or -1 for padding
     others: Array | int = 0  # a hash of what else the model may be given for each token
+    has_images: bool = False  # and their digests are among the others
 
     def places(self) -> list[Array]:
         """The places of each document's rows."""
@@ -30,10 +32,20 @@ class Tokens(NamedTuple):
         start = real - real % self.ids.shape[1] + self.documents.ravel()[real]
         return numpy.split(real, numpy.flatnonzero(numpy.diff(start)) + 1) if len(real) else []
 
+    def all_words(self) -> Array:
+        """For each place, one number that stands for its inputs."""
+        return (self.ids + (self.positions << 32) + self.others).ravel()
+
     def words(self) -> list[Array]:
-        """For each row of each document, one number that stands for its inputs."""
-        words = (self.ids + (self.positions << 32) + self.others).ravel()
+        """Those of each document."""
+        words = self.all_words()
         return [words[places] for places in self.places()]
+
+
+def stirred(digest: Array | int, x: Array) -> Array:
+    """The digest of each entry, with one more input."""
+    mixed = (digest + x.astype(numpy.int64)) * _MIXER
+    return mixed ^ (mixed >> 29)
 
 
 def documents_of(real: Tensor, starts: Tensor) -> Array:
@@ -55,12 +67,33 @@ def _read(ids: object, mask: object = None, positions: object = None, *others: o
     digest: Any = ((mask is not None) + 2 * is_given) << 60  # a cache holds the inputs that it was computed from
     for x in others:
         if isinstance(x, Tensor) and x.shape == ids.shape and not x.is_floating_point():
-            digest = (digest + x.cpu().long().numpy()) * _MIXER
+            digest = stirred(digest, x.cpu().numpy())
     return Tokens(ids.cpu().long().numpy().copy(), counted.numpy().copy(), documents_of(real, jumps), digest)
 
 
-def read(batch: object) -> dict[str, Tokens]:
-    """One entry for each input that a model may be called on, as KTO's `input_ids` and `KL_input_ids`."""
+def _with_images(tokens: Tokens, batch: Mapping[Any, Any], placeholders: list[int]) -> Tokens:
+    """Lets only sequences with the same images share. TRL's GRPO has a list of images for each row."""
+    documents = tokens.places()
+    listed = batch.get("images")
+    if isinstance(listed, list) and len(listed) == len(tokens.ids):
+        found: Any = [listed[places[0] // tokens.ids.shape[1]] for places in documents]
+    elif tensors := media.among(batch):
+        found = media.split(tensors, [tokens.ids.ravel()[places] for places in documents], placeholders)
+    else:
+        return tokens
+    if found is None or not any(found):
+        return tokens
+    digests = numpy.ones(tokens.ids.size, dtype=numpy.int64)
+    for places, own in zip(documents, found, strict=True):
+        digests[places] = media.digest(own)
+    return tokens._replace(others=stirred(tokens.others, digests.reshape(tokens.ids.shape)), has_images=True)
+
+
+def read(batch: object, placeholders: list[int] | None = None) -> dict[str, Tokens]:
+    """One entry for each input that a model may be called on, as KTO's `input_ids` and `KL_input_ids`.
+
+    With the model's `placeholders`, the batch's images are read too.
+    """
     if not isinstance(batch, Mapping):
         ids, *others = batch if isinstance(batch, tuple | list) and batch else (batch,)
         found = {"": _read(ids, None, None, *others)}
@@ -69,4 +102,7 @@ def read(batch: object) -> dict[str, Tokens]:
     else:
         names = [name.removesuffix(_IDS) for name in batch if str(name).endswith(_IDS)]
         found = {x: _read(*(batch.get(x + end) for end in _COLUMNS)) for x in names}
-    return {name: tokens for name, tokens in found.items() if tokens is not None}
+    readable = {name: tokens for name, tokens in found.items() if tokens is not None}
+    if not placeholders or not isinstance(batch, Mapping):
+        return readable
+    return {name: _with_images(tokens, batch, placeholders) for name, tokens in readable.items()}

@@ -7,7 +7,7 @@ may change with training, one that trains is also probed at passes 8, 64, 512 an
 import sys
 from collections.abc import Hashable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -95,6 +95,8 @@ class Prober:
         self.latest = Facts()
         self._structure: Structure | None = None
         self._known: dict[Hashable, _Known] = {}  # by traits
+        self._traits: Hashable = None  # of the latest pass
+        self._proofs: dict[Hashable, dict[Hashable, Any]] = {}  # by traits
         self._passes = 0
         self._next_recheck = _RECHECK_FACTOR
         self._most_packed = 0
@@ -105,6 +107,11 @@ class Prober:
     def forget(self) -> None:
         """Has the next pass probed anew."""
         self._known.clear()
+        self._proofs.clear()
+
+    def proofs(self) -> dict[Hashable, Any]:
+        """Where trials that only some passes need keep their results, for passes like the latest."""
+        return self._proofs.setdefault(self._traits, {})
 
     def note_packed(self, count: int) -> None:
         self._most_packed = max(self._most_packed, count)
@@ -131,7 +138,7 @@ class Prober:
             self._structure = survey.structure
             self.forget()
         self._passes += 1
-        traits = _traits(survey, request)
+        traits = self._traits = _traits(survey, request)
         known = self._known.get(traits)
         modules = survey.structure.modules
         own = [self._rows_due(known, request), int(request.unsupported is not None)]

@@ -63,6 +63,7 @@ class Context:
 
         self.is_in_packed_call = False
         self.selective_checkpoint: Any = None  # the dispatch mode of one, while the driver has set it aside
+        self._has_our_attention = False
         self._passed = frozenset(request.kwargs if self.config is not None else ())
         self._tree_masks: dict[tuple[int, int], TreeMask] = {}
 
@@ -87,12 +88,13 @@ class Context:
         if self.facts.route is not Route.INTERFACE:
             yield
             return
+        self._has_our_attention = True
         with engaged(self.config, self._attention, OwnAttention) as self.made_masks:
             yield
 
     def naming_ours(self) -> AbstractContextManager[Any]:
         """Around a layer that runs again after the pass, so that its attention goes to its mask."""
-        return naming_ours(self.config) if self.facts.route is Route.INTERFACE else nullcontext()
+        return naming_ours(self.config) if self._has_our_attention else nullcontext()
 
     def _attention(self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, **options: Any) -> Any:
         """Attention that comes without a mask of ours."""

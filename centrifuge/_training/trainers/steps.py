@@ -102,15 +102,16 @@ class Steps:
             return batches
         if trainer.args.world_size > 1 and trainer.get_tp_size() == 1:
             batches = ranks.balanced(batches, trainer.args.device, may_move=not obstacles.exchanging)
-        return batches if obstacles.reordering else planning.in_order(batches)
+        return batches if obstacles.reordering else planning.in_order(batches, self._patch.sharing)
 
     def _why_kept_in_place(self, batches: list[Any], obstacles: Obstacles) -> str | None:
         """The obstacle to a move that would have paid."""
         reason = obstacles.regrouping if self.generates else obstacles.reordering
         if not reason or not self._patch.settings.caches_prefixes or _IN_PLACE in self._patch.history.warnings:
             return None
-        best = planning.in_order(self._regrouped(batches))
-        return reason if planning.rows_to_compute(best) < (1 - LEAST_GAIN) * planning.rows_to_compute(batches) else None
+        sharing = self._patch.sharing
+        fewest = planning.rows_to_compute(planning.in_order(self._regrouped(batches), sharing), sharing)
+        return reason if fewest < (1 - LEAST_GAIN) * planning.rows_to_compute(batches, sharing) else None
 
     @property
     def _must_watch(self) -> bool:
@@ -243,8 +244,10 @@ class Steps:
         given = inspect.signature(stock).bind(*args, **kwargs).arguments
         if not given.get("batch_size") or not (patches := self._caching(given.get("model"))):
             return stock(*args, **kwargs)
-        parts = zip(*(given[name].split(given["batch_size"]) for name in ("input_ids", "attention_mask")), strict=True)
-        batches = [{"input_ids": ids, "attention_mask": mask} for ids, mask in parts]
+        size = given["batch_size"]
+        names = [name for name in ("input_ids", "attention_mask", "images") if given.get(name) is not None]
+        starts = range(0, len(given["input_ids"]), size)
+        batches = [{name: given[name][start : start + size] for name in names} for start in starts]
         accumulation = planning.plan(batches, [patch.sharing for patch in patches], trains=False)
         accumulation.advances_itself = True
         with swapped(vars(patches[0].sharing), "accumulation", accumulation if accumulation.plans else None):

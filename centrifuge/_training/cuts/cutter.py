@@ -1,0 +1,256 @@
+"""Says before each pass whether it can be cut, and whether that pays. One for each patched model."""
+
+import functools
+from collections import Counter
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from centrifuge._training.choose import Wishes, reads_padding
+from centrifuge._training.cuts import obstacles, proof, trial
+from centrifuge._training.cuts.costs import Costs, Uncut, costs_of
+from centrifuge._training.cuts.inputs import POSITIONS, CannotCut, Inputs, has_multimodal_positions, keywords_of
+from centrifuge._training.cuts.offer import KINDS, Cuts, Job, Kind, Offer
+from centrifuge._training.cuts.planning import plan_cuts
+from centrifuge._training.cuts.proof import Proof
+from centrifuge._training.cuts.ranks import Ranks
+from centrifuge._training.cuts.schedule import LEAST_WIDTH, Schedule, Segment, schedule, sequences_at
+from centrifuge._training.layers.survey import Structure, Survey
+from centrifuge._training.layers.unit import Code
+from centrifuge._training.packing.copies import LEAST_RUN
+from centrifuge._training.packing.request import Request
+from centrifuge._training.prefixes import media
+from centrifuge._training.prefixes.plan import Node, Plan
+from centrifuge._training.prefixes.rotary import rotary_limits
+from centrifuge._training.prefixes.sharing import CacheTurn, Sharing
+from centrifuge._training.probe.facts import Facts
+from centrifuge._training.probe.schedule import Prober
+from centrifuge._training.step import Step
+
+_TOO_SHORT = (
+    "Centrifuge computed some shared prefixes again in each micro-batch. They are too short to pay for another call "
+    "of this model, or their left padding differs."
+)
+
+
+class Pass(NamedTuple):
+    """All that is known of a pass before it is chosen."""
+
+    step: Step
+    survey: Survey
+    facts: Facts
+    request: Request
+    wishes: Wishes
+    device: torch.device
+
+
+class _Wanted(NamedTuple):
+    """This rank's own view of its batch."""
+
+    inputs: Inputs | None = None
+    jobs: dict[Segment, Job] | None = None  # None: no cut pays
+    obstacle: str | None = None
+
+
+class Cutter:
+    def __init__(self, prober: Prober, sharing: Sharing) -> None:
+        self._prober = prober
+        self._sharing = sharing
+        self._placeholders = sharing.placeholders
+        self._costs: tuple[Structure, torch.device, Costs] | None = None
+        self._ranks_have_images = False
+
+    def is_in_charge(self, survey: Survey, request: Request, device: torch.device) -> bool:
+        """Whether a prefix would be shared by cuts, and not as packed rows.
+
+        Ranks that share the model's weights must all call it, and all get one answer.
+        """
+        structure = survey.structure
+        if structure.config is None:
+            return False
+        if self._prober.latest.layers_in_parts or self._ranks_have_images:
+            return True
+        if structure.decoder is structure.modules[0]:  # it has no tower
+            return False
+        has_images = bool(media.among(request.kwargs))
+        ranks = Ranks(structure.modules, device)
+        if not ranks.are_several:
+            return has_images
+        has_images, holds_rows = ranks.on_any(has_images, self._sharing.holds_packed_rows())
+        self._ranks_have_images = has_images and not holds_rows
+        return self._ranks_have_images
+
+    # Costs.
+
+    def _costs_for(self, now: Pass) -> Costs:
+        structure = now.survey.structure
+        if self._costs is None or self._costs[:2] != (structure, now.device):
+            self._costs = structure, now.device, costs_of(structure, now.device)
+        return self._costs[2]
+
+    def _uncut(self, now: Pass) -> Uncut:
+        tower_trains = bool(media.among(now.request.kwargs)) and not now.request.has_frozen_encoder
+        return Uncut(not (tower_trains and now.wishes.trains), bool(now.facts.layers_in_parts))
+
+    def planner(self, now: Pass) -> Callable[[Plan], Plan]:
+        """What makes the step's plan of cuts from that of packed rows."""
+        return functools.partial(self._plan, self._costs_for(now), self._uncut(now))
+
+    def _plan(self, costs: Costs, uncut: Uncut, plan: Plan) -> Plan:
+        cuts = plan_cuts(plan, self._placeholders, costs, uncut)
+        if not any(cuts.nodes):
+            self._sharing.history.note(_TOO_SHORT)
+        return cuts
+
+    # This rank's batch.
+
+    def _needed(self, now: Pass, turn: CacheTurn | None) -> Tensor | None:
+        """The padding that a loss may read. None is all."""
+        settings = now.step.settings
+        scored = now.step.batch.scored
+        no_rows = torch.zeros(now.request.shape or (), dtype=torch.bool, device="cpu")
+        if turn is not None and turn.flush_later is None:  # the pass has no loss
+            return no_rows
+        if reads_padding(now.facts, now.survey, now.request, settings):
+            return None
+        if scored is not None and scored.shape == now.request.shape:
+            return scored
+        return no_rows if settings.compact else None
+
+    def _inputs(self, now: Pass, backbone: Code, turn: CacheTurn | None) -> Inputs:
+        structure = now.survey.structure
+        kwargs = keywords_of(now.request, backbone)
+        inputs = Inputs(kwargs, structure.modules[0], self._placeholders, self._needed(now, turn))
+        if any(inputs.last_position() + LEAST_WIDTH >= limit.length for limit in rotary_limits(structure.config)):
+            raise CannotCut("the rotary table depends on the length of the call")
+        return inputs
+
+    def _wanted(self, now: Pass, backbone: Code, turn: CacheTurn | None) -> _Wanted:
+        try:
+            inputs = self._inputs(now, backbone, turn)
+        except CannotCut as reason:
+            return _Wanted(obstacle=str(reason))
+        keys = inputs.keys()
+        costs = self._costs_for(now)
+        obstacle = None
+        if turn is not None:
+            try:
+                found = schedule(inputs.sequences, keys, _nodes(inputs, turn), turn.turn, costs)
+                _check_copies(inputs, found, turn)
+                if any(segment.node for segment in found.segments):
+                    return _Wanted(inputs, {segment: _job(segment, turn) for segment in found.segments})
+            except CannotCut as reason:
+                obstacle = str(reason)
+        found = schedule(inputs.sequences, keys, [], 0, costs)
+        if not found.shares or found.cost >= self._uncut(now).cost(inputs.sequences, keys, costs):
+            return _Wanted(inputs, None, obstacle)
+        try:
+            _check_copies(inputs, found, None)
+        except CannotCut as reason:
+            return _Wanted(inputs, None, str(reason))
+        return _Wanted(inputs, dict.fromkeys(found.segments, Job.COMPUTE), obstacle)
+
+    # The proof.
+
+    def _prove(self, now: Pass, backbone: Code, inputs: Inputs, ranks: Ranks) -> Proof:
+        """Most models are given their positions. One that counts them from its mask must be left to do that."""
+        structure = now.survey.structure
+        form = trial.form_of(inputs)
+        may_count = POSITIONS not in inputs.given and not has_multimodal_positions(structure.modules[0])
+        found = []
+        for counts_positions in (True, False) if may_count else (True,):
+            found.append(proof.prove(structure, now.facts, backbone, inputs, form, counts_positions))
+            if not ranks.on_any(found[-1].failure is not None)[0]:
+                return found[-1]
+        return Proof(found[0].failure or "the model's cache has failed its trial on another rank")
+
+    # All ranks.
+
+    def offer(self, now: Pass, backbone: Code, turn: CacheTurn | None) -> Offer:
+        """Ranks that share the model's weights must all call it."""
+        ranks = Ranks(now.survey.structure.modules, now.device)
+        if turn is None and not ranks.are_several and not _may_have_copies(now.request):
+            return Offer()
+        veto = obstacles.in_the_call(now.request, now.step.settings, now.wishes)
+        veto = veto or obstacles.in_the_model(now.facts, now.survey)
+        wanted = _Wanted() if veto else self._wanted(now, backbone, turn)
+        inputs = wanted.inputs
+        proofs = self._prober.proofs()
+        form = None if inputs is None else trial.form_of(inputs)
+        is_due = wanted.jobs is not None and form not in proofs
+        is_vetoed, is_any_due, is_any_unread = ranks.on_any(veto is not None, is_due, inputs is None)
+        if is_vetoed or (is_any_due and is_any_unread):
+            return Offer(obstacle=veto or wanted.obstacle or "another rank's batch cannot be cut")
+        if is_any_due and inputs is not None:
+            proofs.setdefault(form, self._prove(now, backbone, inputs, ranks))
+
+        offer = Offer(obstacle=wanted.obstacle)
+        if wanted.jobs is not None and inputs is not None:
+            if failure := proofs[form].failure:
+                offer = Offer(obstacle=failure)
+            else:
+                has_nodes = any(segment.node for segment in wanted.jobs)
+                offer = offer._replace(cuts=Cuts(inputs, proofs[form], wanted.jobs, turn if has_nodes else None))
+        return _with_idle_calls(offer, now.request, ranks)
+
+
+def _may_have_copies(request: Request) -> bool:
+    batch, seq = request.shape or (1, 1)
+    return (batch > 1 or request.kwargs.get(POSITIONS) is not None) and seq >= LEAST_RUN
+
+
+def _with_idle_calls(offer: Offer, request: Request, ranks: Ranks) -> Offer:
+    if not ranks.are_several or not ranks.on_any(offer.cuts is not None)[0]:
+        return offer
+    if offer.cuts is None:
+        own = Counter([Kind(Job.COMPUTE, bool(media.among(request.kwargs)))])
+    else:
+        own = Counter({kind: len(offer.cuts.of_kind(kind)) for kind in KINDS})
+    return offer._replace(idle_calls=ranks.idle_calls(own))
+
+
+def _is_last_turn(node: Node, turn: CacheTurn) -> bool:
+    return turn.flush_later is None or node.last == turn.turn
+
+
+def _job(segment: Segment, turn: CacheTurn) -> Job:
+    node = segment.node
+    if node is None or (turn.cache.trains and _is_last_turn(node, turn)):
+        return Job.COMPUTE
+    if node in turn.cache.held:
+        return Job.READ
+    return Job.COMPUTE if _is_last_turn(node, turn) else Job.FILL
+
+
+def _nodes(inputs: Inputs, turn: CacheTurn) -> list[Node]:
+    """Those that are held or will be, with their ancestors. Raises unless this batch has them as planned."""
+    plan = turn.cache.plan
+    planned = plan.batches[turn.turn]
+    assert planned is not None
+    if inputs.has_media and not planned.has_images:
+        raise CannotCut("the micro-batches that were planned do not hold their images")
+    real = [each.places(each.real).tolist() for each in inputs.sequences if each.real]
+    if real != [places.tolist() for places in planned.places()]:
+        raise CannotCut("the model is called with other padding or documents than the micro-batch has")
+    used: list[Node] = []
+    with_a_node: set[int] = set()  # the sequences
+    for node in reversed(plan.nodes[turn.turn]):
+        numbers = sequences_at(node, turn.turn, inputs.sequences)
+        if node in turn.cache.held or not _is_last_turn(node, turn) or not with_a_node.isdisjoint(numbers):
+            used.append(node)
+            with_a_node.update(numbers)
+    return used[::-1]
+
+
+def _check_copies(inputs: Inputs, found: Schedule, turn: CacheTurn | None) -> None:
+    """Plans and schedules go by digests. This compares the inputs themselves."""
+    for segment in found.segments:
+        if not all(inputs.are_copies(numbers, segment.stop) for numbers in segment.rows if len(numbers) > 1):
+            raise CannotCut("its copies within one micro-batch differ")
+        if turn is None or segment.node is None or segment.node not in turn.cache.held:
+            continue
+        held = turn.cache.prefixes[segment.node]
+        if not held.prefix.equals(inputs.prefix(segment.rows[0][0], segment.stop)):
+            raise CannotCut("the model's inputs for the same tokens differ from one to the next")

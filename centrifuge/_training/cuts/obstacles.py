@@ -1,0 +1,70 @@
+"""What in a model, or in the way that it is called, keeps every batch from being cut."""
+
+import functools
+
+from centrifuge._runtime.private import modules_of
+from centrifuge._training.choose import Wishes
+from centrifuge._training.cuts import calls
+from centrifuge._training.layers import parallelism
+from centrifuge._training.layers.noise import noise_settings
+from centrifuge._training.layers.survey import Structure, Survey
+from centrifuge._training.packing import hooks
+from centrifuge._training.packing.arguments import tensors_in
+from centrifuge._training.packing.request import Request
+from centrifuge._training.prefixes import gradients, media
+from centrifuge._training.probe.facts import Facts
+from centrifuge._training.provenance import first_unknown, homes
+from centrifuge._training.settings import Settings
+
+
+def in_the_call(request: Request, settings: Settings, wishes: Wishes) -> str | None:
+    ids = tensors_in((request.args[:1], request.kwargs.get("input_ids")))
+    if not ids or ids[0].dim() != 2 or ids[0].is_floating_point():
+        return "the model is given embeddings, and no input_ids"
+    if wishes.filters:
+        return "a filtered backward cannot go through the model's own cache"
+    if settings.check_recomputation:
+        return "check_recomputation compares each layer's one call"
+    if request.returns_hidden_states:
+        return "output_hidden_states needs every layer's output for the whole batch"
+    if request.kwargs.get("return_dict") is False:
+        return "the model is called with return_dict=False"
+    if media.among(request.kwargs) and not request.has_frozen_encoder and gradients.is_under_deepspeed():
+        return "DeepSpeed needs the tower's gradient in each micro-batch"
+    return None
+
+
+def _in_the_checkpoints(structure: Structure) -> str | None:
+    for start in calls.checkpoint_functions(structure).values():
+        is_known = all(home.startswith(("torch.", "transformers.")) for home in homes(start))
+        if not (is_known and isinstance(start, functools.partial)):
+            return "the layers' checkpoint function is not PyTorch's"
+    return None
+
+
+def _outside_the_layers(structure: Structure) -> str | None:
+    """The probe has not tried this code on other rows, so it must be a library's."""
+    in_layers = {module for unit in structure.layers for module in modules_of(unit.chain[0])}
+    outside = [module for module in structure.modules if module not in in_layers]
+    if (module := first_unknown(outside)) is not None:
+        return f"{type(module).__name__}.forward may depend on the other sequences"
+    if (module := next((x for x in outside if vars(x).get("track_running_stats") and x.training), None)) is not None:
+        return f"a {type(module).__name__} keeps running statistics"
+    if structure.decoder.training and noise_settings([structure.decoder, *structure.outside]):
+        return "dropout or noise changes the embeddings"
+    return None
+
+
+def in_the_model(facts: Facts, survey: Survey) -> str | None:
+    structure = survey.structure
+    if facts.refusal is not None:
+        return "the pass is the stock model's"
+    if (module := hooks.hooked_among(structure.modules[1:])) is not None:
+        return f"a hook on a {type(module).__name__} must see the batch"
+    if parallelism.gathers_at_each_call(structure.modules) or parallelism.is_flattened_model(structure.modules[0]):
+        return "ZeRO-3 and FSDP1 need one call of the model in each pass"
+    if facts.keeper_of_records is not None:
+        return f"{facts.keeper_of_records} keeps a record of its calls"
+    if any(each.behaviour.communicates for each in facts.packable.values()):
+        return "tensor parallelism splits the model's cache"
+    return _in_the_checkpoints(structure) or _outside_the_layers(structure)
