@@ -34,6 +34,10 @@ $(VENV)/.dev: pyproject.toml setup.py
 $(VENV)/oldest-triton: | $(VENV)/.dev
 	$(VENV)/bin/python -m pip install --quiet --no-deps --target $@ 'triton==3.6.*; sys_platform == "linux"'
 
+# One test runs flash-linear-attention's kernels. transformers must not find them in the others.
+$(VENV)/fla: | $(VENV)/.dev
+	$(VENV)/bin/python -m pip install --quiet --no-deps --target $@ 'fla-core==0.6.*' einops
+
 .venv-oldest/.dev: pyproject.toml setup.py
 	$(call install,.venv-oldest,.dev,'.[test]' $(OLDEST))
 
@@ -54,11 +58,11 @@ demo: $(VENV)/.base
 	$(VENV)/bin/python -m centrifuge demo $(ARGS)
 
 # The library is built first, or each worker would build it.
-test: $(VENV)/.dev $(VENV)/oldest-triton
+test: $(VENV)/.dev $(VENV)/oldest-triton $(VENV)/fla
 	$(VENV)/bin/python -c 'from centrifuge._runtime import native; native.build()'
 	$(VENV)/bin/python $(PYTEST) -m 'not exhaustive' $(ARGS)
 
-test-all: $(VENV)/.dev $(VENV)/oldest-triton
+test-all: $(VENV)/.dev $(VENV)/oldest-triton $(VENV)/fla
 	$(VENV)/bin/python $(PYTEST) $(ARGS)
 
 test-oldest: .venv-oldest/.dev

@@ -291,6 +291,7 @@ def is_flattened(p: object) -> bool:
 OWN_LOSS, INITIALIZED = "_loss_function", "_is_hf_initialized"  # attributes of a model, and of a module
 DEVICE_HOOK_NAMES = "_hf_hook", "_old_forward", "forward"
 ACTIVATE = "_activate_lora"  # the context in which PEFT's ParamWrapper calls its module
+ENCODES_IMAGES_FIRST = "_supports_mm_encoder_outputs"  # if this method of a model says no, the prefill gets the images
 TRL_PREPARE, TRL_SCORE = "_prepare_inputs", "_get_per_token_logps_and_entropies"
 TRL_GENERATE = "_generate_and_score_completions"
 

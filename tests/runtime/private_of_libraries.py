@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from images import about_images, vision_model
 from models import build, checkpointed, is_before, tokens
 from private_checks import checks
 from torch import nn
@@ -38,6 +39,17 @@ def _():
     model.loss_function = print
     assert vars(model)[private.OWN_LOSS] is print
     assert getattr(model.lm_head, private.INITIALIZED)
+
+
+@checks("ENCODES_IMAGES_FIRST")
+def _():
+    model, describe = vision_model("gemma3")
+    batch, seen = about_images(describe, [(0, 4)], 1)[0], []
+    del batch["labels"]
+    vars(model)[private.ENCODES_IMAGES_FIRST] = lambda: False
+    model.model.register_forward_pre_hook(lambda _, __, x: seen.append(x.get("pixel_values")), with_kwargs=True)
+    model.eval().generate(**batch, max_new_tokens=2, min_new_tokens=2)
+    assert [x is not None for x in seen] == [True, False]
 
 
 @checks("output_collector")

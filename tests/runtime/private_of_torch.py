@@ -352,7 +352,7 @@ def _():
     assert x._dynamo_static_input_type
 
 
-@checks("saving_hook", "saving_hooks")
+@checks("saving_hook saving_hooks")
 def _():
     seen = []
     assert private.saving_hook() is None

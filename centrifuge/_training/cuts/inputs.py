@@ -52,7 +52,8 @@ def _multimodal_positions(backbone: nn.Module, kwargs: dict[str, Any]) -> Tensor
     """Those that the model would give the whole batch. It could not work them out for a segment with no image."""
     compute: Any = backbone.compute_3d_position_ids
     given = kwargs | {"inputs_embeds": kwargs[IDS].new_empty(*kwargs[IDS].shape, 0)}
-    return compute(**{name: given[name] for name in inspect.signature(compute).parameters if name in given})
+    parameters = inspect.signature(compute).parameters.values()
+    return compute(**{x.name: given.get(x.name) for x in parameters if x.kind is x.POSITIONAL_OR_KEYWORD})
 
 
 class Inputs:
@@ -154,17 +155,12 @@ class Inputs:
         for x in self._host.values():
             for axis in numpy.atleast_2d(x):
                 words = stirred(words, axis)
-        kinds: list[Media] = []
-        keys = []
-        for sequence, own in zip(self.sequences, self.media, strict=True):
-            kind = next((i for i, other in enumerate(kinds) if media.are_equal(own, other)), len(kinds))
-            if kind == len(kinds):
-                kinds.append(own)
-            keys.append((words[sequence.places(sequence.real)] + kind).tobytes())
-        return keys
+        pairs = zip(self.sequences, media.numbered(self.media), strict=True)
+        return [(words[sequence.places(sequence.real)] + number).tobytes() for sequence, number in pairs]
 
     def prefix(self, number: int, length: int) -> Prefix:
-        places = self.sequences[number].places(length)
+        sequence = self.sequences[number]
+        places = sequence.places(min(length, sequence.length))
         return Prefix({name: x[..., places].tobytes() for name, x in self._host.items()}, self.media[number])
 
     def are_copies(self, numbers: list[int], length: int) -> bool:

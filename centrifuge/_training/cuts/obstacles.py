@@ -8,6 +8,7 @@ from centrifuge._training.cuts import calls
 from centrifuge._training.layers import parallelism
 from centrifuge._training.layers.noise import noise_settings
 from centrifuge._training.layers.survey import Structure, Survey
+from centrifuge._training.layers.unit import first_with_running_statistics
 from centrifuge._training.packing import hooks
 from centrifuge._training.packing.arguments import tensors_in
 from centrifuge._training.packing.request import Request
@@ -48,7 +49,7 @@ def _outside_the_layers(structure: Structure) -> str | None:
     outside = [module for module in structure.modules if module not in in_layers]
     if (module := first_unknown(outside)) is not None:
         return f"{type(module).__name__}.forward may depend on the other sequences"
-    if (module := next((x for x in outside if vars(x).get("track_running_stats") and x.training), None)) is not None:
+    if (module := first_with_running_statistics(outside)) is not None:
         return f"a {type(module).__name__} keeps running statistics"
     if structure.decoder.training and noise_settings([structure.decoder, *structure.outside]):
         return "dropout or noise changes the embeddings"

@@ -6,7 +6,7 @@ import numpy
 
 from centrifuge._training.cuts import sequences
 from centrifuge._training.cuts.costs import FILL, Costs, Uncut
-from centrifuge._training.cuts.schedule import schedule, sequences_at
+from centrifuge._training.cuts.schedule import LEAST_WIDTH, schedule, sequences_at
 from centrifuge._training.cuts.sequences import Sequence
 from centrifuge._training.prefixes.finder import key_by_token
 from centrifuge._training.prefixes.plan import Node, Plan
@@ -55,6 +55,8 @@ class _Planner:
 
     def is_worth_a_cut(self, node: Node) -> bool:
         """Where only some of a micro-batch's sequences have the node, they need a call apart from the others."""
+        if node.length < LEAST_WIDTH:
+            return False
         stop = self._first(node)[1] + node.length
         more_calls = 0
         for turn in node.places:

@@ -29,6 +29,7 @@ class Segment:
 
     def __post_init__(self) -> None:
         if self.parent is not None:
+            assert self.parent.stop == self.start
             self.parent.children.append(self)
 
     @property
@@ -91,6 +92,8 @@ class _Scheduler:
         for i in range(1, len(bounds)):
             options = best[:i] + (unfinished[:i] - is_copy[i].sum()) * (bounds[i] - bounds[:i]) + self.costs.call
             options[0] += towers[i]
+            if bounds[i] < end:  # only a last segment can be filled up
+                options[bounds[i] - bounds[:i] < LEAST_WIDTH] = numpy.inf
             before[i] = int(options.argmin())
             best[i] = options[before[i]]
         chosen = [len(bounds) - 1]

@@ -134,6 +134,11 @@ def has_convolution(modules: list[nn.Module]) -> bool:
     return any(isinstance(module, nn.Conv1d) for module in modules)
 
 
+def first_with_running_statistics(modules: list[nn.Module]) -> nn.Module | None:
+    """The first that learns from the whole batch as it runs, as batch normalization does."""
+    return next((module for module in modules if vars(module).get("track_running_stats") and module.training), None)
+
+
 def has_matrix(module: nn.Module) -> bool:
     """Whether the module itself holds a weight that rows are multiplied by."""
     if isinstance(module, nn.Conv1d | nn.Embedding):

@@ -14,7 +14,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from centrifuge._hf.wrapper import PREFILL, Hook
 from centrifuge._runtime.private import modules_of
 from centrifuge._training.layers.survey import LayerClasses, find_layers
-from centrifuge._training.layers.unit import has_convolution
+from centrifuge._training.layers.unit import first_with_running_statistics, has_convolution
 from centrifuge._training.model import prefill
 from centrifuge._training.model.state import Patch, take_batch
 from centrifuge._training.packing import masks
@@ -112,7 +112,9 @@ class BackbonePatch(Patch):
             return None
         forward = self.backbone.__wrapped__
         kwargs = dict(zip(inspect.signature(forward).parameters, args, strict=False)) | kwargs if args else kwargs
-        return prefill.read_once(forward, kwargs, self._may_mix_tokens, self._treats_rows_alone)
+        return prefill.read_once(
+            forward, kwargs, self.sharing.placeholders, self._may_mix_tokens, self._treats_rows_alone
+        )
 
     def _may_mix_tokens(self) -> bool:
         """Whether tokens may meet by other means than attention. Generation can start before any probe."""
@@ -123,7 +125,8 @@ class BackbonePatch(Patch):
     def _treats_rows_alone(self) -> bool:
         """Generation starts before any probe, so only code that we know may be given fewer sequences."""
         in_layers = [module for unit in self.layers for module in unit.modules]
-        module = first_unknown(modules_of(self.backbone.module)) or first_with_unknown_hook(in_layers)
+        modules = modules_of(self.backbone.module)
+        module = first_unknown(modules) or first_with_unknown_hook(in_layers) or first_with_running_statistics(modules)
         if module is not None:
             self.history.note(
                 f"Centrifuge lets generate read every copy of a prompt, as code in a {type(module).__name__} may "

@@ -6,6 +6,7 @@ from torch import nn
 
 from centrifuge._runtime.private import modules_of
 from centrifuge._training import provenance
+from centrifuge._training.layers.unit import first_with_running_statistics
 from centrifuge._training.model.state import Patch
 from centrifuge._training.prefixes import tokens
 from centrifuge._training.prefixes.rotary import rotary_limits
@@ -26,9 +27,8 @@ def state_between_passes(patch: Patch, batches: list[Any]) -> str | None:
     for facts in patch.runner.prober.all_facts():
         if facts.keeper_of_records is not None:
             return f"{facts.keeper_of_records} keeps a record of its calls"
-    for module in modules_of(patch.model):
-        if vars(module).get("track_running_stats") and module.training:
-            return f"a {type(module).__name__} keeps running statistics"
+    if (module := first_with_running_statistics(modules_of(patch.model))) is not None:
+        return f"a {type(module).__name__} keeps running statistics"
     return None
 
 

@@ -1,4 +1,4 @@
-"""While a trainer generates, equal prompts are read once, and their part of the KV cache is then copied."""
+"""While a trainer generates, equal prompts are read once with their images, and their part of the KV cache is copied."""
 
 import copy
 from collections.abc import Callable
@@ -10,6 +10,7 @@ from transformers import DynamicCache
 
 from centrifuge._runtime.generators import RandomState
 from centrifuge._training.packing.arguments import tensors_in
+from centrifuge._training.prefixes import media
 
 _BY_ROW = "input_ids", "attention_mask", "position_ids", "token_type_ids", "mm_token_type_ids"
 
@@ -19,7 +20,11 @@ def _batch_axis(x: Tensor) -> int:
 
 
 def read_once(
-    forward: Callable[..., Any], kwargs: dict[str, Any], mixes: Callable[[], bool], is_safe: Callable[[], bool]
+    forward: Callable[..., Any],
+    kwargs: dict[str, Any],
+    placeholders: list[int],
+    mixes: Callable[[], bool],
+    is_safe: Callable[[], bool],
 ) -> Any:
     """The backbone's output, or None if this call is not a prefill with equal rows that may be read as one.
 
@@ -31,18 +36,25 @@ def read_once(
         return None
     cache = kwargs[name]
     rows = {key: kwargs[key] for key in _BY_ROW if kwargs.get(key) is not None}
-    others = tensors_in([x for key, x in kwargs.items() if key not in (*rows, "cache_position")])
+    images = media.among(kwargs)
+    others = tensors_in([x for key, x in kwargs.items() if key not in (*rows, *images, "cache_position")])
     if others or cache.get_seq_length() or (mixes() and not any(hasattr(x, "conv_states") for x in cache.layers)):
         return None
     if not all(isinstance(x, Tensor) and x.shape[-2:] in (ids.shape, (1, ids.shape[1])) for x in rows.values()):
         return None
     rows = {key: x for key, x in rows.items() if x.shape[-2:] == ids.shape}
-    keys = torch.cat([x.movedim(_batch_axis(x), 0).flatten(1).long() for x in rows.values()], 1)
+    by_row = media.split(images, list(ids.cpu().numpy()), placeholders) if images else [{} for _ in ids]
+    if by_row is None:
+        return None
+    columns = [x.movedim(_batch_axis(x), 0).flatten(1).long() for x in rows.values()]
+    keys = torch.cat([*columns, columns[0].new_tensor(media.numbered(by_row))[:, None]], 1)
     distinct, source = keys.unique(dim=0, return_inverse=True)
     if len(distinct) == len(ids) or not is_safe():
         return None
     first = source.new_zeros(len(distinct)).scatter_(0, source, torch.arange(len(ids), device=source.device))
     fewer = {key: x.index_select(_batch_axis(x), first) for key, x in rows.items()} | {name: copy.deepcopy(cache)}
+    if images:
+        fewer |= media.joined([by_row[row] for row in first.tolist()])
     random_state = RandomState.of(ids.device)
     output = forward(**kwargs | fewer)
     if random_state.has_moved():  # with dropout, the samples would not be stock's
@@ -50,7 +62,9 @@ def read_once(
         return None
     vars(cache).update(vars(fewer[name]))
     cache.reorder_cache(source)
-    for key, x in list(output.items()):
-        if x is fewer[name] or isinstance(x, Tensor):
-            output[key] = cache if x is fewer[name] else x.index_select(0, source.to(x.device))
+    for i, (key, x) in enumerate(list(output.items())):
+        if x is fewer[name]:
+            output[key] = cache
+        elif isinstance(x, Tensor) and (i == 0 or not images):  # `generate` does not read the images' features
+            output[key] = x.index_select(0, source.to(x.device))
     return output

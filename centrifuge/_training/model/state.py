@@ -151,6 +151,13 @@ class Patch:
         ]
         return all_swapped(changes)
 
+    def reading_prompts_once(self) -> ExitStack:
+        """Around a trainer's generation. `generate` would else send every copy of an image through the tower first."""
+        changes: list[tuple[dict[str, Any], str, Any]] = [(vars(self), "reads_prompts_once", True)]
+        if self.sharing.placeholders:
+            changes.append((vars(self.model), private.ENCODES_IMAGES_FIRST, lambda: False))
+        return all_swapped(changes)
+
     def with_own_hooks(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Calls `forward` with our hooks, for a caller that goes past the model's."""
         return forward(*args, **kwargs)

@@ -76,6 +76,17 @@ def are_equal(a: Media, b: Media) -> bool:
     return all(x.dtype == b[name].dtype and torch.equal(x, b[name].to(x.device)) for name, x in a.items())
 
 
+def numbered(parts: list[Media]) -> list[int]:
+    """A number for each, which equal ones have in common."""
+    distinct: list[Media] = []
+    numbers = []
+    for part in parts:
+        numbers.append(next((i for i, other in enumerate(distinct) if are_equal(part, other)), len(distinct)))
+        if numbers[-1] == len(distinct):
+            distinct.append(part)
+    return numbers
+
+
 def _sums(x: Tensor) -> bytes:
     """Of its bytes as a table, along both axes. So only a small part of an image leaves its device."""
     raw = x.detach().contiguous().flatten().view(torch.uint8)

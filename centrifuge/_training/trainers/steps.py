@@ -222,7 +222,9 @@ class Steps:
             return self._old_policy.trains_on(batch)
         trainer = self.trainer
         before = private.generation(self.trainer)[0]
-        with all_swapped((vars(patch), "reads_prompts_once", True) for patch in self._caching(trainer.model)):
+        generation_config = getattr(trainer, "generation_config", None)  # it has none with vLLM
+        reads_once = self._patch.settings.caches_prefixes and not getattr(generation_config, "prefill_chunk_size", None)
+        with self._patch.reading_prompts_once() if reads_once else nullcontext():
             inputs = stock(batch)
         batches, done = private.generation(trainer)
         if not batches or inputs is not batches[done % len(batches)]:  # as in evaluation

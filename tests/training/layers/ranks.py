@@ -16,6 +16,7 @@ from faults import Flip
 from meddling import BetweenMicroBatches, ClampingByHooks, acting_after_each_backward, clip
 from micro_batches import accumulate, completions, own_loss
 from models import build, checkpointed, gradients, grouped, oracle_forward, replaying_all, token_losses, tokens
+from ranks_cuts import cuts_ddp, cuts_fsdp2, images_ddp, images_fsdp2  # noqa: F401
 from ranks_fsdp1 import lora_fsdp1, verifying_fsdp1, whole_step_fsdp1  # noqa: F401
 from tiny import tiny
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard

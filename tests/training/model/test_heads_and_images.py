@@ -5,18 +5,15 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+from images import IMAGE, vision_model
 from models import FAMILIES, SHAPE, gradient_error, grouped, is_before, oracle_forward, step_error, tokens
-from tiny import tiny
 from transformers import (
-    AutoModelForImageTextToText,
     AutoModelForSequenceClassification,
     AutoModelForTokenClassification,
     LlamaConfig,
 )
 
 import centrifuge
-
-IMAGE = 255
 
 
 def classifier(auto, labels):
@@ -51,55 +48,14 @@ def test_a_token_classifier(drop):
     assert gradient_error(model, stock) < 1e-4
 
 
-def _gemma3():
-    vision = {"image_size": 16, "patch_size": 4}
-    model = tiny(
-        "gemma3", AutoModelForImageTextToText, vision_config=vision, mm_tokens_per_image=4, image_token_index=IMAGE
-    )
-    return (
-        model,
-        4,
-        lambda ids: {"pixel_values": torch.randn(len(ids), 3, 16, 16), "token_type_ids": (ids == IMAGE).long()},
-    )
-
-
-def _qwen(kind):
-    vision = {"patch_size": 2, "deepstack_visual_indexes": [1]} if kind == "qwen3_vl" else {"patch_size": 2}
-    text = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}}
-    model = tiny(kind, AutoModelForImageTextToText, vision_config=vision, text_config=text, image_token_id=IMAGE)
-    return (
-        model,
-        4,
-        lambda ids: {
-            "pixel_values": torch.randn(16 * len(ids), 24),
-            "image_grid_thw": torch.tensor([[1, 4, 4]] * len(ids)),
-            "mm_token_type_ids": (ids == IMAGE).int(),
-        },
-    )
-
-
-def _got():
-    vision = {"image_size": 32, "patch_size": 4, "output_channels": 16, "mlp_dim": 32, "window_size": 4}
-    model = tiny("got_ocr2", AutoModelForImageTextToText, vision_config=vision, image_token_index=IMAGE)
-    return model, 4, lambda ids: {"pixel_values": torch.randn(len(ids), 3, 32, 32)}
-
-
-VISION = {
-    "gemma3": _gemma3,
-    "qwen2_5_vl": lambda: _qwen("qwen2_5_vl"),
-    "qwen3_vl": lambda: _qwen("qwen3_vl"),
-    "got": _got,
-}
-
-
 def with_images(kind):
-    stock, count, images = VISION[kind]()
+    stock, describe = vision_model(kind)
     inputs = grouped()
-    inputs["input_ids"][:, 5 : 5 + count], inputs["labels"][:, :12] = IMAGE, -100
-    return stock, inputs | images(inputs["input_ids"])
+    inputs["input_ids"][:, 5:9], inputs["labels"][:, :12] = IMAGE, -100
+    return stock, inputs | describe(inputs["input_ids"], [(seed, 4) for seed in range(4)])
 
 
-@pytest.mark.parametrize("kind", VISION)
+@pytest.mark.parametrize("kind", ["gemma3", "qwen2_5_vl", "qwen3_vl", "got"])
 @pytest.mark.filterwarnings("ignore:Centrifuge computes .*(every copy|the embedding)")
 def test_images_in_the_batch(kind):
     stock, inputs = with_images(kind)

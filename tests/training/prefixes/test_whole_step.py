@@ -346,7 +346,6 @@ def test_code_between_the_layers():
 @pytest.mark.parametrize(
     ("case", "reason"),
     [
-        ("hybrid", "a layer mixes tokens"),
         ("hook", "the layers' outputs are read"),
         ("jitter", ".* draws random numbers"),
         ("noisy embeddings", "dropout or noise changes the embeddings"),
@@ -354,7 +353,7 @@ def test_code_between_the_layers():
     ],
 )
 def test_what_falls_back_to_the_micro_batch(case, reason):
-    kinds = {"hybrid": lambda: tiny("lfm2"), "noisy embeddings": lambda: build("gpt2", resid_pdrop=0.0)}
+    kinds = {"noisy embeddings": lambda: build("gpt2", resid_pdrop=0.0)}
     stock = kinds.get(case, functools.partial(build, "mixtral", router_jitter_noise=0.05 * (case == "jitter")))()
     if case == "hook":
         stock.model.layers[0].register_forward_hook(lambda *_: None)
