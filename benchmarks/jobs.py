@@ -119,7 +119,7 @@ def _rows(job: str, model: Any, size: tuple[int, int], metric: str, found: dict[
     )
 
 
-def _stepping(setup: Setup, trainer: Any, stack: ExitStack) -> Run:
+def stepping(setup: Setup, trainer: Any, stack: ExitStack) -> Run:
     """Each call lets `train()` make one more step, with its sampling and its optimizer."""
     from greenlet import getcurrent, greenlet
 
@@ -183,7 +183,7 @@ def _trainers(
                 processing_class=setup.tokenizer,
                 **parts | ({"ref_model": copy.deepcopy(stock)} if kind == "DPO" else {}),
             )
-            runs[name] = _stepping(setup, trainers[name], stack)
+            runs[name] = stepping(setup, trainers[name], stack)
         counts = {OURS: list[float](), STOCK: list[float]()}
         runs[STOCK] = _counting_rows(trainers[STOCK].model, runs[STOCK], counts)
         seconds = setup.in_turns(runs)

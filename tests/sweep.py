@@ -8,7 +8,10 @@ from pathlib import Path
 
 import torch
 import transformers
+from cutting import answers
+from micro_batches import cached_rows
 from models import (
+    checkpointed,
     facts_of,
     gradient_error,
     grouped,
@@ -96,6 +99,17 @@ def training(stock):
     return "in parts" if facts_of(model).layers_in_parts else "yes"
 
 
+def across_the_step(stock):
+    """Four answers to one prompt, one to a micro-batch, with checkpointing. The first rows are padding."""
+    real = torch.arange(140)[None] >= 3
+    batches = [batch | {"attention_mask": real.long()} for batch in answers()]
+    stock = checkpointed(stock) if stock.supports_gradient_checkpointing else stock
+    model = centrifuge.patch(copy.deepcopy(stock))
+    if not any(cached_rows(model, stock, batches, bound=1e-3)):
+        return "no"
+    return "by its cache" if facts_of(model).layers_in_parts else "yes"
+
+
 @torch.no_grad()
 def prefill(stock):
     model, ids = centrifuge.patch_prefill(copy.deepcopy(stock.eval()), **SPARSE), tokens(2, 61)
@@ -127,7 +141,7 @@ def bof4(stock):
     return "yes"
 
 
-METHODS = training, prefill, bof4
+METHODS = training, across_the_step, prefill, bof4
 CAUSES = {
     "other means than transformers' AttentionInterface": "no `AttentionInterface`",
     "attention takes": "attention takes more tensors",
@@ -164,6 +178,7 @@ def page(found):
     """The table of docs/models.md, below its introduction."""
     built = {kind: row for kind, row in found.items() if row}
     works = [sum(not row[i].startswith("refused") for row in built.values()) for i in range(len(METHODS))]
+    in_parts = [row[1] for row in built.values() if row[0] in ("in parts", "linears")]
     groups = {}
     for kind, row in built.items():
         groups.setdefault(tuple(row), []).append(f"`{kind}`")
@@ -172,8 +187,10 @@ def page(found):
         [
             PAGE.read_text().partition(START)[0] + START,
             f"With transformers {transformers.__version__}, {len(built)} of {len(found)} types build at this size. "
-            f"`patch` takes {works[0]} of them, `patch_prefill` {works[1]} and `quantize` {works[2]}.",
-            "\n| model type | `patch` | `patch_prefill` | `quantize` |\n|---|---|---|---|",
+            f"`patch` takes {works[0]} of them, `patch_prefill` {works[2]} and `quantize` {works[3]}. "
+            f"Of the {len(in_parts)} that run in parts or by their linears, {in_parts.count('by its cache')} share "
+            "across the step.",
+            "\n| model type | `patch` | across the step | `patch_prefill` | `quantize` |\n|---|---|---|---|---|",
             *sorted(lines, key=len, reverse=True),
             f"\nNot tried: {', '.join(f'`{kind}`' for kind in found if kind not in built)}.\n",
         ]

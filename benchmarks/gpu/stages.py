@@ -166,7 +166,7 @@ STAGES = dict(
         ("tests", Stage(70, _tests)),
         ("tune", Stage(45, _tune)),
         _benchmarks("train", 15, "train", "train --drop 0.5 --batch 1"),
-        _benchmarks("compact", 10, "compact"),
+        _benchmarks("compact", 10, "compact", "hybrid --tokens 14336"),
         _benchmarks(
             "prefill",
             25,

@@ -4,6 +4,7 @@ Imports point down this list:
 - `patch`, `callback`, `loop`, `checking`: the public names.
 - `trainers`: what a patched model does to its `Trainer`.
 - `model`: what `patch` puts on a model. Its `runner` takes each pass through the three stages below.
+- `cuts`: the strategy for hybrids and images. It shares prefixes through the model's own cache.
 - `prefixes` and `filtering`: each wraps a strategy. The first is exact, and the second approximate.
 - `strategies`: the third stage, which runs the pass.
 - `choose`: the second, which picks a strategy.

@@ -40,6 +40,7 @@ _SUITES = (
     "exact",
     "tree",
     "compact",
+    "hybrid",
     "prefill",
     "first-token",
     "decode",

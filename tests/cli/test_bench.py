@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from cutting import watch_calls
 from models import build, grouped
 
 from centrifuge._bof4 import on_cpu
@@ -15,7 +16,7 @@ from centrifuge._quoka import on_cpu as quoka_on_cpu
 from centrifuge._training.model import recomputation
 from centrifuge._training.ops import spans_cpu, spans_merged
 from centrifuge.cli import _report
-from centrifuge.cli._bench import bof4_suites, compact_suite, exact_suite, host_suite, peers, suites
+from centrifuge.cli._bench import bof4_suites, compact_suite, exact_suite, host_suite, hybrid_suite, peers, suites
 from centrifuge.cli._bench import command as bench_command
 from centrifuge.cli._main import main
 from centrifuge.cli._shared import cases, machine
@@ -262,6 +263,18 @@ def test_the_compact_suite(tmp_path, spy):
     assert found >= compact_suite.TARGETS.keys()
     assert {("half padding", peer, "step") for peer in ("padding-free", "packing")} <= found
     assert {36 + 8 * 12, 48 + 15 * 8} <= {len(call[0]) for call in backward}
+
+
+def test_the_hybrid_suite(tmp_path, monkeypatch):
+    narrow = {"hidden_size": 32, "intermediate_size": 32, "head_dim": 16, "vocab_size": 1536}
+    narrow |= {f"linear_num_{name}_heads": 1 for name in ("key", "value")}
+    monkeypatch.setattr(hybrid_suite, "QWEN3_5", hybrid_suite.QWEN3_5 | narrow)
+    calls, out = watch_calls(monkeypatch), tmp_path / "results.json"
+    arguments = ["--suite", "hybrid", "--tokens", "70", "--layers", "2", "--repeats", "1"]
+    assert main(["bench", *arguments, "--device", "cpu", "--out", str(out)]) == 0
+    found = {(row.settings["candidate"], row.baseline, row.metric) for row in Results.read(out).rows}
+    assert found == hybrid_suite.TARGETS.keys()
+    assert {width for _, width, _ in calls} == {60, 10}
 
 
 def test_the_exact_suite_compiles_its_peer_which_computes_the_stock_loss(tmp_path, monkeypatch):

@@ -27,5 +27,6 @@ def test_a_type(kind):
 
 def test_the_table_has_no_refusal_without_a_known_cause():
     assert sum(not row[0].startswith("refused") for row in TABLE.values()) >= 145
+    assert sum(row[0] in ("in parts", "linears") and row[1] == "by its cache" for row in TABLE.values()) >= 43
     refusals = {x.removeprefix("refused: ") for row in TABLE.values() for x in row if x.startswith("refused")}
     assert refusals <= set(sweep.CAUSES.values())

@@ -5,7 +5,7 @@ cached keys and values, and add up the gradient that they leave on them: the pen
 prefix under autograd, and its backward flushes the pending gradient into the weights.
 
 Before the step:
-- `tokens` reads the micro-batches, and `finder` says how their documents begin alike.
+- `tokens` reads the micro-batches, with their `media`, and `finder` says how their documents begin alike.
 - `plan` makes a tree of the shared prefixes. `planning` does so for a whole step, and `rotary` sets some batches apart.
 - `grouping` and `ranks` order and deal out micro-batches, and the `sampler` orders a data set.
 

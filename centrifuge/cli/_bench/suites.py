@@ -18,6 +18,7 @@ from centrifuge.cli._bench import (
     compact_suite,
     exact_suite,
     host_suite,
+    hybrid_suite,
     prefill_suites,
     tree_suite,
 )
@@ -51,6 +52,7 @@ TARGETS: dict[tuple[Any, ...], float] = {
         for device in ("cpu", "cuda")
         for key, value in compact_suite.TARGETS.items()
     },
+    **{("cpu", "hybrid", *key, 0.0): value for key, value in hybrid_suite.TARGETS.items()},
     **{(device, "exact", *key, "step", 0.0): value for (device, *key), value in exact_suite.TARGETS.items()},
     ("cpu", "tree", tree_suite.TREE, STOCK, "step", 0.0): 0.06,
     ("cpu", "train", FILTERED, STOCK, "backward", 0.5): 0.50,
@@ -275,6 +277,16 @@ SUITES = {
         cpu_dtype=torch.float32,
     ),
     "compact": Suite(compact_suite.compact, (0.0,), (512,), cpu_batch=8, gpu_batch=32),
+    "hybrid": Suite(
+        hybrid_suite.hybrid,
+        (0.0,),
+        (1792,),
+        (4, 24),
+        (3, 3),
+        gpu_batch=1,
+        gpu_lengths=(14336,),
+        cpu_dtype=torch.float32,
+    ),
     "prefill": Suite(
         prefill_suites.attention,
         drops=(),

@@ -153,7 +153,10 @@ def test_packed_documents(kind, calls):
 def test_packed_documents_that_see_each_other_are_not_cut():
     """Without its kernels, a recurrence runs on through a document's end."""
     found = answers(6)
-    batches = [{name: x for name, x in _documents(found[i : i + 2]).items() if name[:3] not in ("cu_", "max")} for i in (0, 2, 4)]
+    batches = [
+        {name: x for name, x in _documents(found[i : i + 2]).items() if name[:3] not in ("cu_", "max")}
+        for i in (0, 2, 4)
+    ]
     with pytest.warns(UserWarning, match=f"{AGAIN}.* lets a packed document see the one before"):
         assert step_of(hybrid("qwen3_5_text"), batches, bound=BOUND) == [0, 0, 0]
 

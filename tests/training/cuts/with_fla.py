@@ -59,7 +59,11 @@ def main(kind, device):
     Autotuner._bench = lambda *_, **__: [0.0] * 3  # any tile will do, and the interpreter has no timer
     costs._call_cost = lambda *_: 1
     layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
-    heads = {"linear_num_key_heads": 1, "linear_num_value_heads": 1} if kind == "qwen3_5_text" else {"linear_num_heads": 1, "mlp_layer_types": ["dense"] * 2}
+    heads = (
+        {"linear_num_key_heads": 1, "linear_num_value_heads": 1}
+        if kind == "qwen3_5_text"
+        else {"linear_num_heads": 1, "mlp_layer_types": ["dense"] * 2}
+    )
     stock = checkpointed(hybrid(kind, **layers, **heads)).to(device)
     for module in stock.modules():  # so that a state lasts, and has a large part in the gradient
         if hasattr(module, "A_log"):

@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 
 import torch
 import torch.distributed as dist
@@ -18,6 +18,17 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 import centrifuge
 
 
+@contextmanager
+def _no_sync(wrapped):
+    if isinstance(wrapped, DistributedDataParallel):
+        with wrapped.no_sync():
+            yield
+        return
+    wrapped.set_requires_gradient_sync(False)
+    yield
+    wrapped.set_requires_gradient_sync(True)
+
+
 def _step(model, wrapped, stock, batches, syncs=True):
     """Returns each micro-batch's cached rows, after checking the mean of the ranks' gradients."""
     rows = []
@@ -25,7 +36,7 @@ def _step(model, wrapped, stock, batches, syncs=True):
         each.zero_grad()
     accumulate(stock, batches)
     for batch in centrifuge.whole_step(batches, model):
-        with nullcontext() if syncs or batch is batches[-1] else wrapped.no_sync(), warnings.catch_warnings():
+        with nullcontext() if syncs or batch is batches[-1] else _no_sync(wrapped), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Centrifuge")
             own_loss(wrapped, batch).backward()
         rows.append(centrifuge.last_step(model).rows["cached"])
@@ -73,7 +84,8 @@ def _fsdp2(stock, steps):
         fully_shard(module, mesh=mesh)
     for step in steps:
         batches, rows = step[dist.get_rank()]
-        assert _step(model, model, stock, batches) == rows
+        for syncs in (True, False):
+            assert _step(model, model, stock, batches, syncs) == rows
 
 
 def cuts_ddp():
