@@ -2,9 +2,10 @@
 
 import copy
 
+import pytest
 import torch
 from micro_batches import cached_rows, completions
-from models import without_noise
+from models import is_before, without_noise
 from tiny import tiny
 
 import centrifuge
@@ -17,6 +18,8 @@ SHARED = [0, PROMPT, PROMPT, 0]  # the rows that four answers take from the cach
 
 
 def hybrid(kind="lfm2", **overrides):
+    if kind in ("lfm2", "nemotron_h") and is_before("5.17"):
+        pytest.skip("this type cannot yet go on from its cache with several tokens")
     return without_noise(tiny(kind, **overrides))
 
 

@@ -107,7 +107,7 @@ def across_the_step(stock):
     model = centrifuge.patch(copy.deepcopy(stock))
     if not any(cached_rows(model, stock, batches, bound=1e-3)):
         return "no"
-    return "by its cache" if facts_of(model).layers_in_parts else "yes"
+    return "yes" if facts_of(model).layers_form_a_chain else "by its cache"
 
 
 @torch.no_grad()

@@ -5,11 +5,13 @@ import copy
 import functools
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers import logging
 
 import centrifuge
 from centrifuge import ops
@@ -19,6 +21,8 @@ from centrifuge._bof4.options import Recipe
 from centrifuge._bof4.quantizer import quantize_stack
 from centrifuge._quoka.options import RULES
 from centrifuge._runtime import backends, native
+from centrifuge._runtime.swapping import swapped
+from centrifuge._training.cuts import costs
 from centrifuge._training.ops import reference, spans_merged
 from centrifuge._training.ops.attention import visibility_of
 from centrifuge._training.ops.head import CrossEntropy
@@ -31,6 +35,14 @@ from centrifuge.nn import BOF4Linear
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 _SEQ, _HEAD, _CLASSES = 150, 64, 2500
 _MODEL = {"hidden_size": 128, "intermediate_size": 192, "num_attention_heads": 2, "num_key_value_heads": 1}
+_HYBRID = {
+    "model_type": "qwen3_5_text",
+    "layer_types": ["linear_attention", "full_attention"],
+    "num_hidden_layers": 2,
+    "vocab_size": 128,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 1,
+}
 _COLUMNS = "{:<28}{:<10}{:<11}{:<20}{}"
 
 Op = Callable[..., Tensor]
@@ -184,6 +196,29 @@ def _whole_step_error(device: torch.device, dtype: torch.dtype, backend: str) ->
     return _gradient_error(model, stock)
 
 
+def _cut_error(device: torch.device, dtype: torch.dtype) -> float:
+    """The same on a hybrid, against the stock model with the same kernels. It is cut, however little that pays."""
+    case = Case(device, dtype, 3, 48, 2, ())
+    model = llama(case, _MODEL | _HYBRID)
+    stock = copy.deepcopy(model)
+    ids = tokens(case, model)
+    ids[:, :40] = ids[0, :40].clone()
+    ids[:, 40] = torch.arange(3)
+    cached = 0
+    with ExitStack() as stack, warnings.catch_warnings():
+        stack.enter_context(swapped(vars(costs), "call_cost", lambda *_: 0))
+        stack.callback(logging.set_verbosity, logging.get_verbosity())
+        logging.set_verbosity_error()  # or transformers would say, amid the table, which kernels it lacks
+        warnings.filterwarnings("error", "Centrifuge")
+        for batch in centrifuge.whole_step(ids.split(1), centrifuge.patch(model)):
+            for each in (stock, model):
+                each(input_ids=batch, labels=batch, use_cache=False).loss.backward()
+            cached += (centrifuge.last_step(model).rows or {})["cached"]
+    if cached != 40:
+        raise RuntimeError("the prompt was not cached")
+    return _gradient_error(model, stock)
+
+
 def _step_checks(device: torch.device) -> Iterator[Check]:
     for dtype in _TOLERANCE:
         backend, why = _backend(device, dtype, _HEAD)
@@ -195,6 +230,9 @@ def _step_checks(device: torch.device) -> Iterator[Check]:
         yield Check("whole_step", dtype, backend, why or f"attention to cached keys in {ours}", cached)
         why = why or f"each layer replayed on the kept rows, with its attention in {ours}"
         yield Check("patch, filtered", dtype, backend, why, functools.partial(error, True))
+    dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
+    why = "through the model's cache, with the kernels that transformers picks"
+    yield Check("whole_step, hybrid", dtype, "its own", why, functools.partial(_cut_error, device, dtype))
 
 
 def _prefill_error(op: Op, backend: str) -> float:

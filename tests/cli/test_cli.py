@@ -97,7 +97,7 @@ def test_bad_data_files(tmp_path, monkeypatch, name, content, message):
 def test_doctor(capsys):
     assert main(["doctor", "--device", "cpu"]) == 0
     printed = capsys.readouterr().out
-    assert printed.count("ok, error") == 54
+    assert printed.count("ok, error") == 55
     assert f"backward: C++ ({native.ISAS[native.best_isa()]})" in printed
 
 

@@ -5,10 +5,10 @@ cut where its sequences part. Each piece is a *segment*: one call of the backbon
 parent has left. Gradient flows back through that cache.
 
 Before a pass:
-- `cutter` says whether it can be cut, and whether that pays. Read it first.
+- `cutter` says whether it can be cut, and whether that pays, in an `offer`. Read it first. It asks for `obstacles`.
 - `sequences` and `inputs` read the batch. `schedule` picks the segments, by their `costs`.
-- `planning` picks the prefixes that are held from one micro-batch to the next.
-- `proof` tries the model's cache, and `wiring` checks the gradient through each state in it.
+- `planning` picks the prefixes that are held from one micro-batch to the next. `nodes` finds those in a batch.
+- `proof` tries the model's cache on a `trial` batch, and `wiring` checks the gradient through each state in it.
 - `ranks` lets those that share a model's weights agree on their calls.
 
 In a pass:

@@ -30,7 +30,7 @@ def _weights(module: nn.Module) -> int:
     return sum(p.numel() for p in module.parameters())
 
 
-def _call_cost(device: torch.device, weights_per_layer: float) -> float:
+def call_cost(device: torch.device, weights_per_layer: float) -> float:
     if device.type != "cuda":
         return _CPU_CALL
     flops = torch.cuda.get_device_properties(device).multi_processor_count * _FLOPS_PER_MULTIPROCESSOR
@@ -40,7 +40,7 @@ def _call_cost(device: torch.device, weights_per_layer: float) -> float:
 def costs_of(structure: Structure, device: torch.device) -> Costs:
     in_layers = max(sum(_weights(unit.module) for unit in structure.layers), 1)
     in_towers = _weights(structure.modules[0]) - _weights(structure.decoder)
-    return Costs(_call_cost(device, in_layers / len(structure.layers)), _PATCHES_PER_TOKEN * in_towers / in_layers)
+    return Costs(call_cost(device, in_layers / len(structure.layers)), _PATCHES_PER_TOKEN * in_towers / in_layers)
 
 
 class Uncut(NamedTuple):

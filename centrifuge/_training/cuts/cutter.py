@@ -9,20 +9,20 @@ import torch
 from torch import Tensor
 
 from centrifuge._training.choose import Wishes, reads_padding
-from centrifuge._training.cuts import obstacles, proof, trial
+from centrifuge._training.cuts import nodes, obstacles, proof, trial
 from centrifuge._training.cuts.costs import Costs, Uncut, costs_of
 from centrifuge._training.cuts.inputs import POSITIONS, CannotCut, Inputs, has_multimodal_positions, keywords_of
 from centrifuge._training.cuts.offer import KINDS, Cuts, Job, Kind, Offer
 from centrifuge._training.cuts.planning import plan_cuts
 from centrifuge._training.cuts.proof import Proof
 from centrifuge._training.cuts.ranks import Ranks
-from centrifuge._training.cuts.schedule import LEAST_WIDTH, Schedule, Segment, schedule, sequences_at
+from centrifuge._training.cuts.schedule import LEAST_WIDTH, Segment, schedule
 from centrifuge._training.layers.survey import Structure, Survey
 from centrifuge._training.layers.unit import Code
 from centrifuge._training.packing.copies import LEAST_RUN
 from centrifuge._training.packing.request import Request
 from centrifuge._training.prefixes import media
-from centrifuge._training.prefixes.plan import Node, Plan
+from centrifuge._training.prefixes.plan import Plan
 from centrifuge._training.prefixes.rotary import rotary_limits
 from centrifuge._training.prefixes.sharing import CacheTurn, Sharing
 from centrifuge._training.probe.facts import Facts
@@ -70,7 +70,7 @@ class Cutter:
         structure = survey.structure
         if structure.config is None:
             return False
-        if self._prober.latest.layers_in_parts or self._ranks_have_images:
+        if not self._prober.latest.layers_form_a_chain or self._ranks_have_images:
             return True
         if structure.decoder is structure.modules[0]:  # it has no tower
             return False
@@ -137,17 +137,17 @@ class Cutter:
         obstacle = None
         if turn is not None:
             try:
-                found = schedule(inputs.sequences, keys, _nodes(inputs, turn), turn.turn, costs)
-                _check_copies(inputs, found, turn)
+                found = schedule(inputs.sequences, keys, nodes.to_use(inputs, turn), turn.turn, costs)
+                nodes.check_copies(inputs, found, turn)
                 if any(segment.node for segment in found.segments):
-                    return _Wanted(inputs, {segment: _job(segment, turn) for segment in found.segments})
+                    return _Wanted(inputs, {segment: nodes.job_for(segment, turn) for segment in found.segments})
             except CannotCut as reason:
                 obstacle = str(reason)
         found = schedule(inputs.sequences, keys, [], 0, costs)
         if not found.shares or found.cost >= self._uncut(now).cost(inputs.sequences, keys, costs):
             return _Wanted(inputs, None, obstacle)
         try:
-            _check_copies(inputs, found, None)
+            nodes.check_copies(inputs, found, None)
         except CannotCut as reason:
             return _Wanted(inputs, None, str(reason))
         return _Wanted(inputs, dict.fromkeys(found.segments, Job.COMPUTE), obstacle)
@@ -190,6 +190,8 @@ class Cutter:
         if wanted.jobs is not None and inputs is not None:
             if failure := proofs[form].failure:
                 offer = Offer(obstacle=failure)
+                if turn is None:  # or else a warning says so
+                    self._sharing.history.note(f"Centrifuge shared less within a micro-batch, as {failure}.")
             else:
                 has_nodes = any(segment.node for segment in wanted.jobs)
                 offer = offer._replace(cuts=Cuts(inputs, proofs[form], wanted.jobs, turn if has_nodes else None))
@@ -209,48 +211,3 @@ def _with_idle_calls(offer: Offer, request: Request, ranks: Ranks) -> Offer:
     else:
         own = Counter({kind: len(offer.cuts.of_kind(kind)) for kind in KINDS})
     return offer._replace(idle_calls=ranks.idle_calls(own))
-
-
-def _is_last_turn(node: Node, turn: CacheTurn) -> bool:
-    return turn.flush_later is None or node.last == turn.turn
-
-
-def _job(segment: Segment, turn: CacheTurn) -> Job:
-    node = segment.node
-    if node is None or (turn.cache.trains and _is_last_turn(node, turn)):
-        return Job.COMPUTE
-    if node in turn.cache.held:
-        return Job.READ
-    return Job.COMPUTE if _is_last_turn(node, turn) else Job.FILL
-
-
-def _nodes(inputs: Inputs, turn: CacheTurn) -> list[Node]:
-    """Those that are held or will be, with their ancestors. Raises unless this batch has them as planned."""
-    plan = turn.cache.plan
-    planned = plan.batches[turn.turn]
-    assert planned is not None
-    if inputs.has_media and not planned.has_images:
-        raise CannotCut("the micro-batches that were planned do not hold their images")
-    real = [each.places(each.real).tolist() for each in inputs.sequences if each.real]
-    if real != [places.tolist() for places in planned.places()]:
-        raise CannotCut("the model is called with other padding or documents than the micro-batch has")
-    used: list[Node] = []
-    with_a_node: set[int] = set()  # the sequences
-    for node in reversed(plan.nodes[turn.turn]):
-        numbers = sequences_at(node, turn.turn, inputs.sequences)
-        if node in turn.cache.held or not _is_last_turn(node, turn) or not with_a_node.isdisjoint(numbers):
-            used.append(node)
-            with_a_node.update(numbers)
-    return used[::-1]
-
-
-def _check_copies(inputs: Inputs, found: Schedule, turn: CacheTurn | None) -> None:
-    """Plans and schedules go by digests. This compares the inputs themselves."""
-    for segment in found.segments:
-        if not all(inputs.are_copies(numbers, segment.stop) for numbers in segment.rows if len(numbers) > 1):
-            raise CannotCut("its copies within one micro-batch differ")
-        if turn is None or segment.node is None or segment.node not in turn.cache.held:
-            continue
-        held = turn.cache.prefixes[segment.node]
-        if not held.prefix.equals(inputs.prefix(segment.rows[0][0], segment.stop)):
-            raise CannotCut("the model's inputs for the same tokens differ from one to the next")

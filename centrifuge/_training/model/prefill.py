@@ -1,4 +1,4 @@
-"""While a trainer generates, equal prompts are read once with their images, and their part of the KV cache is copied."""
+"""While a trainer generates, equal prompts and their images are read once, and their part of the cache is copied."""
 
 import copy
 from collections.abc import Callable

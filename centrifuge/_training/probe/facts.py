@@ -1,5 +1,6 @@
 """What the probe has found. None of it changes during a pass."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -64,6 +65,17 @@ class Facts:
     @property
     def layers_in_parts(self) -> list[Unit]:
         return [unit for unit in self.layers if unit not in self.packable]
+
+    @functools.cached_property
+    def layers_form_a_chain(self) -> bool:
+        """Whether each is packable, runs once, attends once, and hands the next one its output and no more.
+
+        Only then do the layers' keys and values stand for a prefix.
+        """
+        if self.layers_in_parts or self.reads_between_layers or len(set(self.layers)) < len(self.layers):
+            return False
+        behaviours = [self.packable[unit].behaviour for unit in self.layers]
+        return all(each.attentions == each.results == 1 for each in behaviours)
 
     @property
     def refuses_all(self) -> bool:

@@ -1,4 +1,4 @@
-"""What `centrifuge bench` measures of a hybrid's step: eight answers to one prompt, each in a micro-batch of its own."""
+"""What `centrifuge bench` measures of a hybrid's step: eight answers to one prompt, one to a micro-batch."""
 
 import functools
 from collections.abc import Callable, Iterator

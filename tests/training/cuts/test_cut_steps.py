@@ -57,6 +57,14 @@ def test_eight_answers_with_checkpointing(kind, calls):
     assert work[0] < 0.35 * work[1]
 
 
+@needs_recent
+@pytest.mark.parametrize("kind", ["deepseek_v32", "glm_moe_dsa"])
+@pytest.mark.rare(when=lambda kind: kind == "glm_moe_dsa")
+def test_an_index_that_leaves_keys_out(kind):
+    """With fewer heads, many scores would tie at zero, and the stock model's choice would depend on the length."""
+    assert step_of(checkpointed(hybrid(kind, index_topk=16, index_n_heads=32))) == SHARED
+
+
 def _tree(draw, count):
     """Sequences that part from earlier ones at any place, or end there."""
     found = [tokens(1, draw.randint(90, 130), draw.randrange(1000))[0]]
@@ -112,9 +120,9 @@ def test_short_rows_keep_the_padding_that_they_skip(calls):
 
 def test_a_gpu_needs_more_rows_to_pay_for_a_call_the_smaller_its_layers_are(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: type("GPU", (), {"multi_processor_count": 132}))
-    small, large, huge = (costs._call_cost(torch.device("cuda"), weights) for weights in (2e7, 2e8, 2e10))
+    small, large, huge = (costs.call_cost(torch.device("cuda"), weights) for weights in (2e7, 2e8, 2e10))
     assert small == pytest.approx(10 * large)
-    assert large > huge > costs._call_cost(torch.device("cpu"), 2e7)
+    assert large > huge > costs.call_cost(torch.device("cpu"), 2e7)
 
 
 def test_gradient_on_skipped_padding_raises():
@@ -381,6 +389,6 @@ def test_a_drop_falls_back_to_the_micro_batch():
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["qwen3_5_text", "gemma4_text"])
 def test_on_a_gpu(kind, monkeypatch):
-    monkeypatch.setattr(costs, "_call_cost", lambda *_: 1)
+    monkeypatch.setattr(costs, "call_cost", lambda *_: 1)
     stock = checkpointed(hybrid(kind)).cuda()
     assert step_of(stock, [{name: x.cuda() for name, x in batch.items()} for batch in answers()], bound=2e-2) == SHARED

@@ -13,9 +13,8 @@ from transformers import Cache
 import centrifuge
 from centrifuge._training.cuts import proof
 
-pytestmark = pytest.mark.skipif(
-    is_before("5.27"), reason="the faults are planted in the methods of this version's cache"
-)
+if is_before("5.27"):
+    pytest.skip("the faults are planted in the methods of a newer cache", allow_module_level=True)
 
 
 class _NoGradient(torch.autograd.Function):

@@ -57,7 +57,7 @@ def use_kernel(model, kind):
 
 def main(kind, device):
     Autotuner._bench = lambda *_, **__: [0.0] * 3  # any tile will do, and the interpreter has no timer
-    costs._call_cost = lambda *_: 1
+    costs.call_cost = lambda *_: 1
     layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
     heads = (
         {"linear_num_key_heads": 1, "linear_num_value_heads": 1}

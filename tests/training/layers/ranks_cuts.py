@@ -89,14 +89,14 @@ def _fsdp2(stock, steps):
 
 
 def cuts_ddp():
-    _ddp(checkpointed(hybrid()), _text_steps(), gradient_as_bucket_view=True)
+    _ddp(checkpointed(hybrid("qwen3_5_text")), _text_steps(), gradient_as_bucket_view=True)
 
 
 def cuts_fsdp2():
     from qlora import adapted
 
-    _fsdp2(checkpointed(hybrid("qwen3_5_text")), _text_steps())
-    _fsdp2(adapted(hybrid()), _text_steps())
+    _fsdp2(checkpointed(hybrid("gemma4_text")), _text_steps())
+    _fsdp2(adapted(hybrid("qwen3_5_text")), _text_steps())
 
 
 def images_ddp():
