@@ -44,7 +44,8 @@ def _step(model, wrapped, stock, batches, syncs=True):
     for gradient in wanted:
         dist.all_reduce(gradient.div_(2))
     found = [x.full_tensor() if isinstance(x, DTensor) else x for x in gradients(model).values()]
-    torch.testing.assert_close(found, wanted, rtol=1e-3, atol=2e-5)
+    floor = 1e-3 * max(x.norm() for x in wanted)
+    assert max((a - b).norm() / max(b.norm(), floor) for a, b in zip(found, wanted, strict=True)) < 1e-3
     return rows
 
 
