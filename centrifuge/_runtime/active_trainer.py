@@ -11,6 +11,7 @@ class Active(NamedTuple):
     resumed_from: Any  # what its `train` was given: a folder, True for the latest checkpoint, or None
 
 
+will_patch_all = False  # `centrifuge run` will patch each trainer's model, once it starts to train
 _active: ContextVar[Active | None] = ContextVar("centrifuge_trainer", default=None)
 
 

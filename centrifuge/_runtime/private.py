@@ -294,6 +294,7 @@ ACTIVATE = "_activate_lora"  # the context in which PEFT's ParamWrapper calls it
 ENCODES_IMAGES_FIRST = "_supports_mm_encoder_outputs"  # if this method of a model says no, the prefill gets the images
 TRL_PREPARE, TRL_SCORE = "_prepare_inputs", "_get_per_token_logps_and_entropies"
 TRL_GENERATE = "_generate_and_score_completions"
+TRL_PRECOMPUTE = "_precompute_ref_logps"  # of DPO and KTO
 
 
 def attention_name(config: Any) -> Any:

@@ -27,6 +27,7 @@ class Batch:
     scored: Tensor | None = None  # the rows with a label, whoever computes the loss
     columns: Tensor | None = None  # the positions that have logits, if not all
     masks_side_losses: bool = False  # as TRL does its balancing loss
+    has_idle_rows: bool = False  # enough of its step's rows will get no gradient, as a trainer knows beforehand
 
 
 class Report(NamedTuple):

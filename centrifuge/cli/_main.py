@@ -132,6 +132,26 @@ def _add_run(commands: Any) -> None:
     run.add_argument("script", nargs=argparse.REMAINDER, help="a Python file or a command, and its arguments")
 
 
+def _add_estimate(commands: Any) -> argparse.ArgumentParser:
+    estimate = commands.add_parser("estimate", help="say what training on your data would save, with no weights loaded")
+    estimate.add_argument("model", help="a hub name or a folder, for its config and its tokenizer")
+    what = f"{FORMATS}, of chats, texts, preference pairs or prompts"
+    estimate.add_argument("--data", required=True, type=Path, metavar="FILE", help=what)
+    estimate.add_argument(
+        "--batch-size", required=True, type=_count, metavar="N", help="of a micro-batch on one device"
+    )
+    estimate.add_argument(
+        "--accumulation", type=_count, default=1, metavar="N", help="micro-batches in a step (default: %(default)s)"
+    )
+    estimate.add_argument("--generations", type=_count, metavar="N", help="completions of each prompt, as in GRPO")
+    estimate.add_argument("--completion-length", type=_count, metavar="N", help="their usual number of tokens")
+    estimate.add_argument(
+        "--max-length", type=_count, metavar="N", help="the tokens after which a sample is cut off (default: none)"
+    )
+    estimate.add_argument("--json", action="store_true", help="print JSON")
+    return estimate
+
+
 def _add_compare(commands: Any) -> argparse.ArgumentParser:
     compare = commands.add_parser(
         "compare",
@@ -269,13 +289,14 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("--device", help="cpu, cuda or cuda:N (default: cpu)")
 
     _add_run(commands)
+    estimate = _add_estimate(commands)
     serve, compare = _add_serve(commands), _add_compare(commands)
-    for command in (demo, score, quantize, export, serve, compare):
+    for command in (demo, score, quantize, export, serve, compare, estimate):
         command.add_argument("--base", metavar="MODEL", help="an adapter's base (default: the one that it names)")
-    for command in (demo, score, quantize, compare):
+    for command in (demo, score, quantize, compare, estimate):
         what = "a text, or a prompt and its answer" if command is compare else "the text, in order"
         command.add_argument("--fields", nargs="+", metavar="NAME", help=f"the fields of a record that hold {what}")
-    for command in (demo, doctor, bench, score, quantize, compare):
+    for command in (demo, doctor, bench, score, quantize, compare, estimate):
         command.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
 
     report = commands.add_parser("report", help="print the results that `bench --out` or `compare --out` wrote")
@@ -290,7 +311,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     options.others = others
     if options.others and options.command != "serve":
         parser.error(f"unrecognized arguments: {' '.join(options.others)}")
-    folder = ".command" * (options.command in ("bench", "compare", "run", "serve"))
+    folder = ".command" * (options.command in ("bench", "compare", "estimate", "run", "serve"))
     try:
         return importlib.import_module(f"centrifuge.cli._{options.command}{folder}").run(options)
     except (UsageError, OSError, NotImplementedError) as error:

@@ -25,6 +25,7 @@ from verl.workers.utils.losses import ppo_loss, sft_loss
 
 from centrifuge._hf.wrapper import TRAINING, patch_of
 from centrifuge._runtime.swapping import swapped
+from centrifuge._training.filtering import idle
 from centrifuge._training.model import order
 from centrifuge._training.patch import patch
 from centrifuge._training.prefixes import gradients, planning, ranks, tokens
@@ -143,6 +144,14 @@ class CentrifugeEngine(transformer_impl.FSDPEngineWithLMHead):
         dist.all_gather_object(everyones, own, group)
         return next(filter(None, everyones), None)
 
+    def _has_enough_idle_rows(self, data: Any, loss: Any) -> bool:
+        """Samples with no advantage get no gradient, unless the loss has a KL or an entropy term."""
+        config = getattr(loss, "keywords", {}).get("config")
+        if getattr(loss, "func", None) is not ppo_loss or config is None or config.use_kl_loss or config.entropy_coeff:
+            return False
+        count = sum(not x.any() for x in data["advantages"].unbind()) if _is_a_sum(loss) else 0
+        return idle.are_enough(count, len(data), [*self.module.modules()], torch.device(get_device_name()))
+
     def forward_backward_batch(self, data: Any, loss_function: Any, forward_only: bool = False) -> Any:
         def get(name: str, default: Any) -> Any:
             return tensordict_utils.get_non_tensor_data(data, name, default)
@@ -166,7 +175,11 @@ class CentrifugeEngine(transformer_impl.FSDPEngineWithLMHead):
             data, returned = self._gathered(data)
         else:
             self.patch.history.warn_once(f"Centrifuge leaves the groups scattered, as {obstacle}.")
-        with swapped(vars(transformer_impl), "prepare_micro_batches", micro_batches):
+        has_idle_rows = not forward_only and self._has_enough_idle_rows(data, loss_function)
+        with (
+            swapped(vars(transformer_impl), "prepare_micro_batches", micro_batches),
+            swapped(vars(self.patch), "has_idle_rows", has_idle_rows),
+        ):
             output = super().forward_backward_batch(data, loss_function, forward_only)
         for name, x in sorted(output["model_output"].items()) if moves else ():
             results = [each.to(x.device) for each in returned(list(x.unbind()))]

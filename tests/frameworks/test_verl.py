@@ -67,7 +67,8 @@ def samples(seed, **settings):
     columns |= {"prompts": prompts, "responses": responses, "response_mask": list(map(torch.ones_like, responses))}
     columns["loss_mask"] = columns["response_mask"]
     columns["old_log_probs"] = [torch.randn(len(x)) / 9 - 5.6 for x in responses]
-    columns["advantages"] = [torch.randn(()).expand(len(x)) for x in responses]
+    idle = settings.pop("idle_groups", 0) * SIZE
+    columns["advantages"] = [(torch.randn(()) * (i >= idle)).expand(len(x)) for i, x in enumerate(responses)]
     work = calculate_workload(torch.tensor(list(map(len, ids))))
     own = get_seqlen_balanced_partitions(work.tolist(), 2, equal_size=True)[dist.get_rank()]
     own.sort(key=lambda i: (work[i], i))
@@ -143,6 +144,8 @@ CASES = {
     "padded": Case(fixed(2) | {"use_remove_padding": False}),
     "a loss by micro-batch": Case(fixed(4), Loss(mode="kl_cov"), moves_samples=False),
     "a loss over the longest": Case(fixed(4), Loss(aggregation="seq-mean-token-sum-norm"), moves_samples=False),
+    "groups with no advantage": Case(fixed(2) | {"idle_groups": 2}),
+    "FSDP1 with those": Case(fixed(2) | {"idle_groups": 2}, strategy="fsdp"),
     "FSDP1": Case(fixed(1), strategy="fsdp"),
     "FSDP1 with LoRA": Case(dynamic(16384), strategy="fsdp", lora_rank=4),
 }

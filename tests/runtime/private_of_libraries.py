@@ -143,6 +143,13 @@ def _():
         assert loss.index(private.TRL_SCORE) < re.search(r'inputs(.get\(|\[)"old_(per_token_)?logps"', loss).start()
 
 
+@checks("TRL_PRECOMPUTE")
+def _():
+    trl = pytest.importorskip("trl")
+    for trainer in (trl.DPOTrainer, trl.KTOTrainer):
+        assert "self.ref_model or self.model" in inspect.getsource(getattr(trainer, private.TRL_PRECOMPUTE))
+
+
 @checks("DEVICE_HOOK_NAMES adopt_device_hook")
 def _():
     from accelerate.hooks import ModelHook, add_hook_to_module

@@ -2,7 +2,6 @@
 
 import functools
 from collections import Counter
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -21,9 +20,10 @@ from centrifuge._training.layers.survey import Structure, Survey
 from centrifuge._training.layers.unit import Code
 from centrifuge._training.packing.copies import LEAST_RUN
 from centrifuge._training.packing.request import Request
+from centrifuge._training.packing.rotary import rotary_limits
 from centrifuge._training.prefixes import media
+from centrifuge._training.prefixes.accumulation import Replan
 from centrifuge._training.prefixes.plan import Plan
-from centrifuge._training.prefixes.rotary import rotary_limits
 from centrifuge._training.prefixes.sharing import CacheTurn, Sharing
 from centrifuge._training.probe.facts import Facts
 from centrifuge._training.probe.schedule import Prober
@@ -94,9 +94,8 @@ class Cutter:
         tower_trains = bool(media.among(now.request.kwargs)) and not now.request.has_frozen_encoder
         return Uncut(not (tower_trains and now.wishes.trains), bool(now.facts.layers_in_parts))
 
-    def planner(self, now: Pass) -> Callable[[Plan], Plan]:
-        """What makes the step's plan of cuts from that of packed rows."""
-        return functools.partial(self._plan, self._costs_for(now), self._uncut(now))
+    def replan(self, now: Pass) -> Replan:
+        return Replan(cuts=True, fit=functools.partial(self._plan, self._costs_for(now), self._uncut(now)))
 
     def _plan(self, costs: Costs, uncut: Uncut, plan: Plan) -> Plan:
         cuts = plan_cuts(plan, self._placeholders, costs, uncut)

@@ -1,11 +1,9 @@
 """What in a model, or in the way that it is called, keeps every batch from being cut."""
 
-import functools
-
 from centrifuge._runtime.private import modules_of
 from centrifuge._training.choose import Wishes
 from centrifuge._training.cuts import calls
-from centrifuge._training.layers import parallelism
+from centrifuge._training.layers import checkpoints, parallelism
 from centrifuge._training.layers.noise import noise_settings
 from centrifuge._training.layers.survey import Structure, Survey
 from centrifuge._training.layers.unit import first_with_running_statistics
@@ -14,7 +12,7 @@ from centrifuge._training.packing.arguments import tensors_in
 from centrifuge._training.packing.request import Request
 from centrifuge._training.prefixes import gradients, media
 from centrifuge._training.probe.facts import Facts
-from centrifuge._training.provenance import first_unknown, homes
+from centrifuge._training.provenance import first_unknown
 from centrifuge._training.settings import Settings
 
 
@@ -36,11 +34,9 @@ def in_the_call(request: Request, settings: Settings, wishes: Wishes) -> str | N
 
 
 def _in_the_checkpoints(structure: Structure) -> str | None:
-    for start in calls.checkpoint_functions(structure).values():
-        is_known = all(home.startswith(("torch.", "transformers.")) for home in homes(start))
-        if not (is_known and isinstance(start, functools.partial)):
-            return "the layers' checkpoint function is not PyTorch's"
-    return None
+    if all(map(checkpoints.is_pytorchs, calls.checkpoint_functions(structure).values())):
+        return None
+    return "the layers' checkpoint function is not PyTorch's"
 
 
 def _outside_the_layers(structure: Structure) -> str | None:

@@ -8,7 +8,7 @@ from centrifuge._training.cuts import sequences
 from centrifuge._training.cuts.costs import FILL, Costs, Uncut
 from centrifuge._training.cuts.schedule import LEAST_WIDTH, schedule, sequences_at
 from centrifuge._training.cuts.sequences import Sequence
-from centrifuge._training.prefixes.finder import key_by_token
+from centrifuge._training.prefixes.finder import key_by_token, packed_length
 from centrifuge._training.prefixes.plan import Node, Plan
 from centrifuge._training.prefixes.tokens import Tokens, stirred
 
@@ -20,6 +20,7 @@ class _Turn(NamedTuple):
 
 
 def _turn(tokens: Tokens, placeholders: list[int]) -> _Turn:
+    tokens = tokens.by_column()
     real = tokens.documents >= 0
     columns = numpy.arange(real.shape[1])
     starts = (tokens.documents == columns) | (columns == 0)
@@ -76,6 +77,15 @@ class _Planner:
                 with_nodes += schedule(own, keys, nodes, number, self.costs).cost
                 without += min(self.uncut.cost(own, keys, self.costs), schedule(own, keys, [], 0, self.costs).cost)
         return with_nodes < without
+
+
+def rows_in_pass(tokens: Tokens, nodes: list[Node], turn: int, costs: Costs) -> int:
+    """The distinct rows of a micro-batch in a model that runs in parts, with those of its nodes."""
+    _, own, keys = _turn(tokens, [])
+    found = schedule(own, keys, nodes, turn, costs)
+    if nodes or (found.shares and found.cost < Uncut(True, True).cost(own, keys, costs)):
+        return sum(len(segment.rows) * segment.width for segment in found.segments)
+    return packed_length(keys)
 
 
 def plan_cuts(plan: Plan, placeholders: list[int], costs: Costs, uncut: Uncut) -> Plan:

@@ -10,6 +10,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from centrifuge._runtime import private
 from centrifuge._runtime.swapping import all_swapped, swapped
+from centrifuge._training.provenance import homes
 
 FLAG = "gradient_checkpointing"  # of a transformers layer
 
@@ -27,6 +28,16 @@ def wrappers_among(modules: list[nn.Module]) -> list[nn.Module]:
 
 def has_flag(layer: nn.Module) -> bool:
     return bool(vars(layer).get(FLAG))
+
+
+def is_pytorchs(function: Any) -> bool:
+    """Whether a checkpoint function is PyTorch's, with any options, or transformers' that offloads."""
+    is_known = all(home.startswith(("torch.", "transformers.")) for home in homes(function))
+    return is_known and isinstance(function, functools.partial)
+
+
+def are_pytorchs(layers: Iterable[nn.Module]) -> bool:
+    return all(is_pytorchs(getattr(layer, private.CHECKPOINT)) for layer in layers if has_flag(layer))
 
 
 def turned_off(layers: Iterable[nn.Module], wrappers: Iterable[nn.Module]) -> ExitStack:

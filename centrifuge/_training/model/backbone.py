@@ -8,24 +8,28 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers import Cache, PreTrainedModel
+from transformers import Cache, DynamicCache, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from centrifuge._hf.wrapper import PREFILL, Hook
 from centrifuge._runtime.private import modules_of
+from centrifuge._training.history import History
+from centrifuge._training.layers import parallelism
 from centrifuge._training.layers.survey import LayerClasses, find_layers
 from centrifuge._training.layers.unit import first_with_running_statistics, has_convolution
 from centrifuge._training.model import prefill
 from centrifuge._training.model.state import Patch, take_batch
 from centrifuge._training.packing import masks
 from centrifuge._training.packing.arguments import Unsupported
+from centrifuge._training.packing.copies import LEAST_RUN
 from centrifuge._training.packing.documents import settle_documents
+from centrifuge._training.packing.inputs import first_not_by_token
 from centrifuge._training.packing.lazy import materialize
 from centrifuge._training.packing.request import Request, shape_of_tokens
 from centrifuge._training.probe.schedule import may_use_interface
 from centrifuge._training.provenance import first_unknown, first_with_unknown_hook
 from centrifuge._training.settings import Settings
-from centrifuge._training.step import Batch
+from centrifuge._training.step import Batch, Step
 
 
 class Arriving(NamedTuple):
@@ -41,8 +45,9 @@ _NOT_WITH_PACKING = "use_cache", "output_attentions"
 
 def _decoder(model: PreTrainedModel, layers: LayerClasses) -> nn.Module:
     """`get_decoder` goes by attribute names, and some models give it themselves or their head."""
-    for module in (model.get_decoder(), *model.children()):
-        if module is not model and any(find_layers(module, layers)):
+    is_bare = model.base_model is model and not model.can_generate()
+    for module in (model.get_decoder(), *([model] if is_bare else model.children())):
+        if (is_bare or module is not model) and any(find_layers(module, layers)):
             return module
     raise NotImplementedError(
         f"Centrifuge found no decoder layers in {type(model).__name__}; name their class with layers=."
@@ -59,7 +64,8 @@ class BackbonePatch(Patch):
         decoder = _decoder(model, layers)
         config = getattr(decoder, "config", model.config)
         # With images, the model around the decoder sees the token ids, and may build the masks.
-        has_encoders = model.base_model is not model and decoder in modules_of(model.base_model)[1:]
+        has_head = model.base_model is not model
+        has_encoders = (has_head or not model.can_generate()) and decoder in modules_of(model.base_model)[1:]
         backbone = model.base_model if has_encoders and config is not model.config else decoder
         super().__init__(model, backbone, decoder, config, settings, layers)
         # Hooks, as TRL and accelerate replace the model's `forward`.
@@ -99,22 +105,65 @@ class BackbonePatch(Patch):
         has_cache = any(isinstance(x, Cache) for x in (*args, *kwargs.values()))
         return not (is_sparse or has_cache or any(self._wants(kwargs, name) for name in _NOT_WITH_PACKING))
 
-    def acts(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        return self.trains or (bool(self.settings.compact or self.latest.is_scoring) and self.can_compact(args, kwargs))
+    def _fills_a_cache(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Whether this call reads several sequences into an empty cache, and returns no more than that and the rows."""
+        if torch.compiler.is_compiling() or PREFILL in vars(self.model):
+            return False
+        ids = args[0] if args else kwargs.get("input_ids")
+        if not isinstance(ids, Tensor) or ids.dim() != 2 or min(ids.shape) < 2:
+            return False
+        if any(self._wants(kwargs, f"output_{name}") for name in ("hidden_states", "attentions", "router_logits")):
+            return False
+        cache = next((x for x in (*args, *kwargs.values()) if isinstance(x, Cache)), None)
+        if cache is None:
+            return bool(self._wants(kwargs, "use_cache"))
+        return type(cache) is DynamicCache and not cache.get_seq_length()
 
-    @torch.compiler.disable
-    def prefill(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        has_more = any(
-            self._wants(kwargs, f"output_{name}") for name in ("hidden_states", "attentions", "router_logits")
-        )
-        keeps_state = PREFILL in vars(self.model) or (self._has_encoders and kwargs.get("position_ids") is None)
-        if has_more or keeps_state or torch.is_grad_enabled():
+    def acts(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        if self.trains:
+            return True
+        shares = bool(self.settings.compact or self.shares_without_gradient)
+        if (shares or self.latest.is_scoring) and self.can_compact(args, kwargs):
+            return True
+        generates = self.reads_prompts_once and not torch.is_grad_enabled()
+        return (shares or generates) and self._fills_a_cache(args, kwargs)
+
+    def _packed_prefill(self, kwargs: dict[str, Any]) -> Any:
+        """None if the pass cannot be packed. While a trainer generates, no row of padding is read but the last."""
+        ids = kwargs["input_ids"]
+        structure = self.runner.surveyor.refresh()
+        is_noisy = self.backbone.module.training and any(setting.is_on for setting in structure.noise)
+        # Ranks that share weights would probe together, and need not generate equally often.
+        if is_noisy or ids.shape[1] < LEAST_RUN or parallelism.has_ranks_in_common(structure.modules):
             return None
+        cache = {name: x for name, x in kwargs.items() if isinstance(x, Cache)} | {"use_cache": True}
+        others = {name: x for name, x in kwargs.items() if name not in cache and x is not None}
+        mask = others.setdefault("attention_mask", torch.ones_like(ids))  # with a cache, positions start no document
+        batch = Batch()
+        request = self._request((), others | {"use_cache": False}, batch)
+        is_plain = isinstance(mask, Tensor) and mask.shape == ids.shape and others.get("return_dict") is not False
+        if not is_plain or first_not_by_token(request, ids.shape[1]) is not None:
+            return None
+        if self.reads_prompts_once and not self.settings.compact and kwargs.get("labels") is None:
+            batch.scored = (torch.arange(ids.shape[1], device=ids.device) == ids.shape[1] - 1).expand(ids.shape)
+        settings = replace(self.settings, compact=None)
+        result = self.runner.run_for_a_cache(Step(settings, History(), batch), request, cache)
+        if result is None:
+            return None
+        self.latest.packer = result.packer
+        return result.output
+
+    def _prefill(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Shares any prefix if the layers take packed rows. Else equal prompts are still read once."""
         forward = self.backbone.__wrapped__
-        kwargs = dict(zip(inspect.signature(forward).parameters, args, strict=False)) | kwargs if args else kwargs
-        return prefill.read_once(
-            forward, kwargs, self.sharing.placeholders, self._may_mix_tokens, self._treats_rows_alone
-        )
+        named = dict(zip(inspect.signature(forward).parameters, args, strict=False)) | kwargs
+        self.latest.packer = None
+        output = self._packed_prefill(named)
+        keeps_state = self._has_encoders and named.get("position_ids") is None
+        if output is None and not keeps_state:
+            placeholders = self.sharing.placeholders
+            output = prefill.read_once(forward, named, placeholders, self._may_mix_tokens, self._treats_rows_alone)
+        return forward(*args, **kwargs) if output is None else output
 
     def _may_mix_tokens(self) -> bool:
         """Whether tokens may meet by other means than attention. Generation can start before any probe."""
@@ -181,7 +230,10 @@ class BackbonePatch(Patch):
         batch, defers_logits = from_model or Arriving(take_batch(kwargs))
         arriving.set(None)
         self.latest.is_scoring = False
-        output = self.run_step(batch, self._request(args, kwargs, batch), compiler)
+        if self.trains or self.can_compact(args, kwargs):
+            output = self.run_step(batch, self._request(args, kwargs, batch), compiler)
+        else:
+            output = self._prefill(args, kwargs)
         self.latest.defer_logits = defers_logits
         hidden = self.for_head(output[0])
         if from_model is None or compiler is not None:

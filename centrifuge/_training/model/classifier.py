@@ -41,7 +41,11 @@ class ClassifierPatch(BackbonePatch):
         super().configure(settings)
 
     def _before(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return (args, self._read_batch(dict(kwargs))) if self.trains else None
+        if self.trains:
+            return args, self._read_batch(dict(kwargs))
+        if self.shares_without_gradient and kwargs.get("use_cache") is None:  # a trainer reads the scores alone
+            return args, kwargs | {"use_cache": False}
+        return None
 
     @torch.compiler.disable
     def _read_batch(self, kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -8,8 +8,8 @@ from centrifuge._runtime.private import modules_of
 from centrifuge._training import provenance
 from centrifuge._training.layers.unit import first_with_running_statistics
 from centrifuge._training.model.state import Patch
+from centrifuge._training.packing.rotary import rotary_limits
 from centrifuge._training.prefixes import tokens
-from centrifuge._training.prefixes.rotary import rotary_limits
 
 
 def longest(batches: list[Any]) -> float:
@@ -17,7 +17,7 @@ def longest(batches: list[Any]) -> float:
     read = [tokens.read(batch) for batch in batches]
     if not all(read):
         return float("inf")
-    return max((int(x.positions.max()) + 1 for each in read for x in each.values()), default=0)
+    return max((x.last_position() + 1 for each in read for x in each.values()), default=0)
 
 
 def state_between_passes(patch: Patch, batches: list[Any]) -> str | None:

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -14,23 +15,28 @@ from centrifuge._training.choose import Cutting, Decision, StrategyName, Wishes,
 from centrifuge._training.cuts.cutter import Cutter, Pass
 from centrifuge._training.cuts.offer import Offer
 from centrifuge._training.cuts.strategy import Cut
+from centrifuge._training.filtering import idle
 from centrifuge._training.filtering.step import FilteredStep
 from centrifuge._training.filtering.strategy import Filtered
 from centrifuge._training.history import History
 from centrifuge._training.layers.attention import OwnAttention
-from centrifuge._training.layers.survey import Surveyor
+from centrifuge._training.layers.survey import Survey, Surveyor
+from centrifuge._training.model import returned_cache
 from centrifuge._training.model.recomputation import RecomputationCheck
+from centrifuge._training.packing import positions
 from centrifuge._training.packing.arguments import NeedsParts, NotRowWise, tensors_in
 from centrifuge._training.packing.packer import Packer
 from centrifuge._training.packing.request import Request
-from centrifuge._training.prefixes.plan import Plan
+from centrifuge._training.prefixes.accumulation import Replan
 from centrifuge._training.prefixes.sharing import CacheTurn, Sharing
 from centrifuge._training.prefixes.strategy import Cached
+from centrifuge._training.probe.facts import Facts
 from centrifuge._training.probe.schedule import Prober
 from centrifuge._training.settings import NO_SECOND_OUTPUT, Settings
 from centrifuge._training.step import Batch, Step
 from centrifuge._training.strategies.context import Context
 from centrifuge._training.strategies.driver import Driver
+from centrifuge._training.strategies.filling_cache import FillingCache
 from centrifuge._training.strategies.in_parts import InParts
 from centrifuge._training.strategies.packed import Packed
 from centrifuge._training.strategies.stock import Stock
@@ -42,13 +48,13 @@ STRATEGIES: dict[StrategyName, type[Strategy]] = {
     StrategyName.STOCK: Stock,
 }
 
-# Finds the pass's turn at a prefix cache. A pass that would be cut gives it what makes the plan for that.
-FindTurn = Callable[[Callable[[Plan], Plan] | None], CacheTurn | None]
+FindTurn = Callable[[Replan], CacheTurn | None]  # finds the pass's turn at a prefix cache, if it has one
 
 
 class Result(NamedTuple):
     output: Any  # the backbone's. Its hidden states may still be packed
     packer: Packer | None  # if they are
+    step: Step
 
 
 class Runner:
@@ -80,29 +86,41 @@ class Runner:
         step = Step(self._settings, History(warnings=self.history.warnings), Batch())
         return self._run(step, request, lambda _: turn, trains=True, compiler=None).output
 
-    def _run(self, step: Step, request: Request, find_turn: FindTurn, trains: bool, compiler: Any) -> Result:
+    def _probe(self, step: Step, request: Request, trains: bool, compiler: Any) -> Pass:
         device = self._device(request)
         survey = self.surveyor.survey(compiles_all=compiler is not None)
         facts = self.prober.facts(survey, request, self.backbone.__wrapped__, device)
+        if step.batch.has_idle_rows and not step.filters:
+            step = _skipping_idle_rows(step, facts, survey, request)
+        return Pass(step, survey, facts, request, Wishes(trains, step.filters, step.batch.keep is not None), device)
 
-        wishes = Wishes(trains, step.filters, step.batch.keep is not None)
-        now = Pass(step, survey, facts, request, wishes, device)
-        may_cut = step.settings.compact is not False and self.cutter.is_in_charge(survey, request, device)
-        turn = find_turn(self.cutter.planner(now) if may_cut else None)
-        offer = self.cutter.offer(now, self.backbone.__wrapped__, turn) if may_cut else Offer()
-        cutting = Cutting(offer.is_cut, offer.obstacle) if may_cut else None
+    def _run(self, step: Step, request: Request, find_turn: FindTurn, trains: bool, compiler: Any) -> Result:
+        now = self._probe(step, request, trains, compiler)
+        step, survey, facts, _, wishes, device = now
+
+        offer = Offer()
+        cutting = None
+        if step.settings.compact is not False and self.cutter.is_in_charge(survey, request, device):
+            turn = find_turn(self.cutter.replan(now))
+            offer = self.cutter.offer(now, self.backbone.__wrapped__, turn)
+            cutting = Cutting(offer.is_cut, offer.obstacle)
+        else:
+            turn = find_turn(Replan(False, functools.partial(self.sharing.plan_for_rows, facts.shiftable_length)))
         wishes = wishes._replace(has_prefix_to_share=turn is not None)
         decision = choose(facts, survey, request, step.settings, wishes, cutting)
         if decision.error is not None:
             self.prober.forget()
             raise decision.error
 
+        turn = turn if decision.uses_prefix_cache else None
+        if decision.rules.saves_rows and (turn is None or turn.counts_from_first_token):
+            request = positions.from_first_token(request, facts.shiftable_length)
         context = Context(step, survey, facts, request, decision.rules, compiler)
         is_cut = decision.strategy is StrategyName.CUT
         strategy = Cut(context, offer) if is_cut else STRATEGIES[decision.strategy](context)
         if isinstance(step, FilteredStep):
             strategy = Filtered(strategy, step)
-        if decision.uses_prefix_cache and turn is not None:
+        if turn is not None:
             comparing = None if self.recomputation is None else self.recomputation.comparing
             strategy = Cached(strategy, turn, self.sharing, device, comparing)
         with self._checking_recomputation(step, decision, trains, compiler):
@@ -113,7 +131,32 @@ class Runner:
         step.uncheckpointed_layers = 0 if step.settings.fused_head else survey.uncheckpointed_layers
         if not is_cut:
             self.prober.note_packed(step.layout.packing.count)
-        return Result(output, context.packer if context.packer.packing.saves else None)
+        return _result(output, context)
+
+    def run_for_a_cache(self, step: Step, request: Request, cache: dict[str, Any]) -> Result | None:
+        """A pass that does not train, and fills an empty cache. None if only the stock model can make that.
+
+        The `request` is without the arguments about the `cache`.
+        """
+        _, survey, facts, _, wishes, _ = self._probe(step, request, trains=False, compiler=None)
+        decision = choose(facts, survey, request, step.settings, wishes)
+        if not (decision.rules.saves_rows and facts.layers_form_a_chain) or survey.compiled or survey.hooked:
+            return None
+
+        def packed(request: Request, step: Step) -> Result:
+            context = Context(step, survey, facts, request, decision.rules, None)
+            strategy = FillingCache(Packed(context))
+            return _result(Driver(strategy).run(self.backbone.__wrapped__, request), context)
+
+        proofs = self.prober.proofs()
+        if FillingCache not in proofs:
+            trial = Step(step.settings, History(), Batch())
+            proofs[FillingCache] = returned_cache.is_stocks(
+                survey.structure, self.backbone.__wrapped__, lambda short: packed(short, trial).output, request
+            )
+        if not proofs[FillingCache]:
+            return None
+        return packed(replace(request, kwargs=request.kwargs | cache), step)
 
     def _drive(self, strategy: Strategy, request: Request) -> Any:
         """After any error, the next pass is probed anew."""
@@ -143,3 +186,15 @@ class Runner:
             raise NotImplementedError(NO_SECOND_OUTPUT)
         compiles_all = compiler is not None and decision.strategy is not StrategyName.STOCK
         return self.recomputation.during_pass(self.surveyor.structure, compiles_all)
+
+
+def _result(output: Any, context: Context) -> Result:
+    return Result(output, context.packer if context.packer.packing.saves else None, context.step)
+
+
+def _skipping_idle_rows(step: Step, facts: Facts, survey: Survey, request: Request) -> Step:
+    """A filtered step that drops nothing, if the model allows one."""
+    if obstacle := idle.obstacle(facts, survey, request, step.settings):
+        step.history.note(f"Centrifuge runs a backward for sequences with no advantage, as {obstacle}.")
+        return step
+    return FilteredStep(step.settings, step.history, step.batch, step.layout.virtual_tokens, drop=0)

@@ -58,8 +58,6 @@ class _Backbone(Wrapper):
             return self._uncompiled(args, kwargs)
         if self.patch.latest.packer is not None:
             self.patch.latest.packer = None
-        if self.patch.reads_prompts_once and (output := self.patch.prefill(args, kwargs)) is not None:
-            return output
         return self.__wrapped__(*args, **kwargs)
 
     @torch.compiler.disable(recursive=False)
@@ -84,6 +82,8 @@ class Patch:
     """Owns all wrappers. The `decoder` holds the layers: it is the backbone, or lies in it beside an image encoder."""
 
     reads_prompts_once = False  # while a trainer generates
+    shares_without_gradient = False  # as a trainer's teacher or reward model does, with no padding skipped
+    has_idle_rows = False  # the step that a trainer is running has enough rows that will get no gradient
     is_bypassed = False
     has_run = False
     verifies = False  # a trainer's next step is checked against stock's
@@ -145,6 +145,7 @@ class Patch:
         """Makes the model the stock one, until the result is closed."""
         changes: list[tuple[dict[str, Any], str, Any]] = [
             (vars(self), "is_bypassed", True),
+            (vars(self), "shares_without_gradient", False),
             (vars(self), "settings", Settings(0, "sample", "auto", compact=False)),
             (self.latest.shared, "step", None),
             (vars(self.latest.own), "step", None),
@@ -177,14 +178,12 @@ class Patch:
         """Reads the backbone's arguments into a `Batch` and a `Request`, for `run_step`."""
         raise NotImplementedError
 
-    def prefill(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """The backbone's output, if this call starts a generation and has been made on fewer rows."""
-
     def _new_step(self, batch: Batch) -> Step:
         virtual_tokens = vars(self).pop("virtual_tokens", 0)
         if not self.trains:  # its rows count towards no run
             return Step(self.settings, History(warnings=self.history.warnings), Batch(scored=batch.scored))
         progress = self.join_trainer(self, batch)
+        batch.has_idle_rows = self.has_idle_rows and self.settings.compact is not False
         if not self.settings.filters and batch.keep is None:
             return Step(self.settings, self.history, batch)
         return FilteredStep(self.settings, self.history, batch, virtual_tokens, self.settings.next_drop(progress))
@@ -194,7 +193,7 @@ class Patch:
         step = self._new_step(batch)
         parallelism.check_parameters(self.model, step.filters)
         parallelism.check_accelerator()
-        output, self.latest.packer = self.runner.run(step, request, self.trains, compiler)
+        output, self.latest.packer, step = self.runner.run(step, request, self.trains, compiler)
         self.has_run = True
         if not step.layout.shape and (tensors := tensors_in(output)):  # as after the stock model's pass
             step.enter(tensors[0])

@@ -28,6 +28,13 @@ class PassKey(NamedTuple):
     number: int
 
 
+class Replan(NamedTuple):
+    """A step is planned before the probe. This fits that plan to what a model's passes can do."""
+
+    cuts: bool  # they are cut, and else take packed rows
+    fit: Callable[[Plan], Plan]
+
+
 class Accumulation:
     """One optimizer step's plans and caches, for the models that `join` it."""
 
@@ -45,7 +52,7 @@ class Accumulation:
         self.advances_itself = False  # after each pass, where those have no backward
         self.is_over = False
         self._passes = Counter[tuple[Hashable, bool]]()
-        self._own_plans: dict[tuple[Hashable, Plan], Plan] = {}  # of the models that are cut
+        self._own_plans: dict[tuple[Hashable, Plan, bool], Plan] = {}  # each model's
         self._hook: Any = None
         self._watches: dict[Hashable, GradientWatch] = {}
         self._backwards: dict[Hashable, int] = {}  # each model's that has started and not ended
@@ -60,16 +67,13 @@ class Accumulation:
         self._passes[model, trains] += 1
         return PassKey(model, trains, self._passes[model, trains])
 
-    def _replanned(self, model: Hashable, plan: Plan, replan: Callable[[Plan], Plan] | None) -> Plan:
-        if replan is None:
-            return plan
-        if (model, plan) not in self._own_plans:
-            self._own_plans[model, plan] = replan(plan)
-        return self._own_plans[model, plan]
+    def _replanned(self, model: Hashable, plan: Plan, replan: Replan) -> Plan:
+        key = model, plan, replan.cuts
+        if key not in self._own_plans:
+            self._own_plans[key] = replan.fit(plan)
+        return self._own_plans[key]
 
-    def cache(
-        self, key: PassKey, ids: Tensor, replan: Callable[[Plan], Plan] | None, seed: Callable[[], int]
-    ) -> PrefixCache | None:
+    def cache(self, key: PassKey, ids: Tensor, replan: Replan, seed: Callable[[], int]) -> PrefixCache | None:
         """The pass's cache, if these are the tokens that were planned for this turn, and they have a shared prefix."""
         if self.is_over or self.turn >= self.turns:
             return None
@@ -82,7 +86,7 @@ class Accumulation:
                     return None
                 if (key, plan) not in self.caches:
                     self.caches[key, plan] = PrefixCache(plan, key.trains, seed())
-                    self._hook = self._hook or register_optimizer_step_pre_hook(self._before_optimizer)
+                    self._hook = self._hook or register_optimizer_step_pre_hook(self._at_optimizer)
                 return self.caches[key, plan]
         return None
 
@@ -155,7 +159,20 @@ class Accumulation:
         if self._has_pending_grad(model) or (self.only_watches and self.turn < self.turns - 1):
             self._watches[model].start()
 
-    def _before_optimizer(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+    def _at_optimizer(self, optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """An optimizer may get the last backward as a closure, as under Lightning. It steps after that."""
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if not callable(closure):
+            return self._before_optimizer(optimizer)
+
+        def checked() -> Any:
+            loss = closure()
+            self._before_optimizer(optimizer)
+            return loss
+
+        return ((optimizer, checked, *args[2:]), kwargs) if len(args) > 1 else (args, kwargs | {"closure": checked})
+
+    def _before_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         self._check_gradients()
         stepped = {id(p) for group in optimizer.param_groups for p in group["params"]}
         for key, cache in list(self.caches.items()):

@@ -49,3 +49,9 @@ def sort_by_prefix(keys: Sequence[bytes]) -> Sorted:
 def distinct_length(keys: Sequence[bytes]) -> int:
     """The items in the tree of the keys' prefixes."""
     return sum(map(len, keys)) // _ITEM_BYTES - sum(sort_by_prefix(keys).common)
+
+
+def packed_length(keys: Sequence[bytes]) -> int:
+    """The rows that one pass computes for these keys by token. A short common start is not shared."""
+    common = sort_by_prefix(keys).common
+    return sum(map(len, keys)) // _ITEM_BYTES - sum(length for length in common if length >= BLOCK)

@@ -12,7 +12,7 @@ from centrifuge._training.prefixes.plan import Plan
 from centrifuge._training.prefixes.sharing import Sharing
 
 
-def _plans(read: list[dict[str, tokens.Tokens]]) -> list[Plan]:
+def plans_for(read: list[dict[str, tokens.Tokens]]) -> list[Plan]:
     """One for each input of the micro-batches that has enough to share."""
     names = dict.fromkeys(name for batch in read for name in batch)
     plans = (Plan([batch.get(name) for batch in read]) for name in names)
@@ -27,14 +27,14 @@ def rows_to_compute(batches: list[Any], sharing: Sharing) -> int:
     """An estimate, for micro-batches that run in this order."""
     read = [tokens.read(batch, sharing.placeholders) for batch in batches]
     distinct = sum(grouping.distinct_rows([grouping.Summary.of(x)]) for batch in read for x in batch.values())
-    return distinct - _saved(_plans(read))
+    return distinct - _saved(plans_for(read))
 
 
 def in_order(batches: list[Any], sharing: Sharing) -> list[Any]:
     """Those with one prefix after each other. The same list, if they have no prefix to share."""
     read = [tokens.read(batch, sharing.placeholders) for batch in batches]
     places = grouping.depth_first(read)
-    is_better = places != sorted(places) and _plans([read[i] for i in places])
+    is_better = places != sorted(places) and plans_for([read[i] for i in places])
     return [batches[i] for i in places] if is_better else batches
 
 
@@ -45,9 +45,9 @@ def plan(
     first = sharings[0]
     given = [tokens.read(batch, first.placeholders) for batch in batches]
     read = rotary.by_rotary_table(given, first.config)
-    accumulation = Accumulation(_plans(read), len(batches))
+    accumulation = Accumulation(plans_for(read), len(batches))
     has_lost_some = sum(map(len, read)) < sum(map(len, given))
-    if has_lost_some and _saved(_plans(given)) > _saved(accumulation.plans):
+    if has_lost_some and _saved(plans_for(given)) > _saved(accumulation.plans):
         first.warn("dynamic RoPE gives each long one a table of its own")
     if not accumulation.plans:
         return accumulation

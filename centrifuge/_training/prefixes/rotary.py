@@ -1,32 +1,15 @@
 """Some rotary embeddings change with the batch's length, and a prefix's keys with them."""
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
+from centrifuge._training.packing.rotary import rotary_limits
 from centrifuge._training.prefixes.tokens import Tokens
 
 _APART = 2**30  # added to positions, so that they equal none of a short batch
 
 
-class RotaryLimit(NamedTuple):
-    """The length at which a model's rotary table changes."""
-
-    length: int
-    is_remembered: bool  # the table stays as the longest batch so far has made it
-
-
-def rotary_limits(config: Any) -> Iterator[RotaryLimit]:
-    rope = getattr(config, "rope_parameters", None) or {}
-    for kind in (rope, *rope.values()):
-        name = kind.get("rope_type", "") if isinstance(kind, dict) else ""
-        if "dynamic" in name:
-            yield RotaryLimit(config.max_position_embeddings, True)
-        elif name == "longrope":
-            yield RotaryLimit(kind.get("original_max_position_embeddings", config.max_position_embeddings), False)
-
-
 def _set_apart_if_long(batch: Tokens, limit: int) -> Tokens:
-    if limit <= batch.positions.max() < _APART:
+    if limit <= batch.last_position() < _APART:
         return batch._replace(positions=batch.positions + _APART)
     return batch
 
@@ -34,7 +17,7 @@ def _set_apart_if_long(batch: Tokens, limit: int) -> Tokens:
 def by_rotary_table(batches: list[dict[str, Tokens]], config: Any) -> list[dict[str, Tokens]]:
     """Lets a long batch share only with long ones. Where it may leave its table to later ones, none of those shares."""
     for limit in rotary_limits(config):
-        is_long = [any(x.positions.max() + 1 >= limit.length for x in batch.values()) for batch in batches]
+        is_long = [any(x.last_position() + 1 >= limit.length for x in batch.values()) for batch in batches]
         if limit.is_remembered and any(is_long):
             first_long = is_long.index(True)
             batches = [batch if turn < first_long else {} for turn, batch in enumerate(batches)]

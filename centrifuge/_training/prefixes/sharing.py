@@ -17,7 +17,7 @@ from centrifuge._training.layers.snapshot import ModelSnapshot
 from centrifuge._training.packing.arguments import tensors_in
 from centrifuge._training.packing.request import UNREAD, Request
 from centrifuge._training.prefixes import gradients, media
-from centrifuge._training.prefixes.accumulation import Accumulation, PassKey
+from centrifuge._training.prefixes.accumulation import Accumulation, PassKey, Replan
 from centrifuge._training.prefixes.cache import ModelState, PrefixCache
 from centrifuge._training.prefixes.gradients import TURN_OFF
 from centrifuge._training.prefixes.plan import Node, Plan
@@ -31,6 +31,11 @@ class CacheTurn(NamedTuple):
     cache: PrefixCache
     turn: int  # the number of its micro-batch
     flush_later: Callable[[], None] | None  # runs it again, for the rows that it caches. None: this is such a run
+
+    @property
+    def counts_from_first_token(self) -> bool:
+        planned = self.cache.plan.batches[self.turn]
+        return planned is not None and planned.left_padding is not None
 
     def record(self, filled: list[Node]) -> None:
         """After a pass that went through, and has put these nodes into the cache."""
@@ -117,14 +122,22 @@ class Sharing:
             )
         return is_same
 
+    def plan_for_rows(self, shiftable_length: int, plan: Plan) -> Plan:
+        """A step is planned before the probe, as if left padding moved no positions. This model may differ."""
+        padded = [x for x in plan.batches if x is not None and x.left_padding is not None]
+        if all(x.ids.shape[1] <= shiftable_length for x in padded):
+            return plan
+        by_column = Plan([x and x.by_column() for x in plan.batches])
+        if 2 * by_column.saved < plan.saved:
+            self.warn("left padding moves it, and this model depends on positions. Pass position_ids")
+        return by_column if by_column.pays else Plan([None] * len(plan.batches))
+
     def holds_packed_rows(self) -> bool:
         caches = {} if self.accumulation is None else self.accumulation.caches
         return any(cache.tables for (key, _), cache in caches.items() if key.model is self)
 
-    def turn_for(
-        self, key: PassKey | None, request: Request, trains: bool, replan: Callable[[Plan], Plan] | None
-    ) -> CacheTurn | None:
-        """The cache for this pass, if its micro-batch has a prefix to share. A pass that is cut has to `replan`."""
+    def turn_for(self, key: PassKey | None, request: Request, trains: bool, replan: Replan) -> CacheTurn | None:
+        """The cache for this pass, if its micro-batch has a prefix to share. `replan` fits the plan to the model."""
         accumulation = self.accumulation
         given = tensors_in((request.args[:1], request.kwargs.get("input_ids")))
         if key is None or accumulation is None or self.obstacle or not given or given[0].dim() != 2:

@@ -26,6 +26,18 @@ class Tokens(NamedTuple):
     others: Array | int = 0  # a hash of what else the model may be given for each token
     has_images: bool = False  # and their digests are among the others
 
+    # With a mask and no positions, they count from each row's first real token. This is [batch, 1]: its column.
+    left_padding: Array | None = None
+
+    def by_column(self) -> "Tokens":
+        """With the positions that a model gives them by itself."""
+        if self.left_padding is None:
+            return self
+        return self._replace(positions=self.positions + self.left_padding, left_padding=None)
+
+    def last_position(self) -> int:
+        return int(self.by_column().positions.max())
+
     def places(self) -> list[Array]:
         """The places of each document's rows."""
         real = numpy.flatnonzero(self.documents >= 0)
@@ -68,7 +80,11 @@ def _read(ids: object, mask: object = None, positions: object = None, *others: o
     for x in others:
         if isinstance(x, Tensor) and x.shape == ids.shape and not x.is_floating_point():
             digest = stirred(digest, x.cpu().numpy())
-    return Tokens(ids.cpu().long().numpy().copy(), counted.numpy().copy(), documents_of(real, jumps), digest)
+    tokens = Tokens(ids.cpu().long().numpy().copy(), counted.numpy().copy(), documents_of(real, jumps), digest)
+    if mask is None or is_given:
+        return tokens
+    left_padding = real.numpy().argmax(1, keepdims=True)
+    return tokens._replace(positions=tokens.positions - left_padding, left_padding=left_padding)
 
 
 def _with_images(tokens: Tokens, batch: Mapping[Any, Any], placeholders: list[int]) -> Tokens:

@@ -1,6 +1,7 @@
 """The conditions under which the probe calls a module: apart from the pass, with no noise, and with no gate shut."""
 
 import re
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -12,9 +13,13 @@ from torch.overrides import TorchFunctionMode
 
 from centrifuge._runtime import private
 from centrifuge._runtime.generators import RandomState
+from centrifuge._runtime.rollback import Rollback
 from centrifuge._runtime.sharding import is_collective, is_sharded, map_rows
-from centrifuge._runtime.swapping import swapped
-from centrifuge._training.layers.noise import DRAWS
+from centrifuge._runtime.swapping import all_swapped, swapped
+from centrifuge._training.layers import checkpoints
+from centrifuge._training.layers.noise import DRAWS, noise_settings
+from centrifuge._training.layers.survey import Structure
+from centrifuge._training.packing import hooks
 from centrifuge._training.packing.arguments import NotRowWise, Unsupported
 
 _ROUTING = {
@@ -55,6 +60,27 @@ def isolated(device: torch.device) -> Iterator[None]:
             yield
     finally:
         random_state.restore()
+
+
+@contextmanager
+def without_trace(structure: Structure, device: torch.device) -> Iterator[None]:
+    """No user's hook sees the pass, and nothing that it changes stays. No layer is skipped at random."""
+    noise_outside = noise_settings([structure.modules[0], *structure.outside])
+    wrappers = structure.checkpoints
+    if structure.config is None:  # one around a plain model's SDPA would run that again without us, and must fail
+        inside = {module for unit in structure.layers for module in unit.modules}
+        wrappers = [wrapper for wrapper in wrappers if wrapper not in inside]
+    with (
+        torch.no_grad(),
+        isolated(device),
+        private.without_hooks(structure.modules[1:], hooks.is_foreign),
+        checkpoints.turned_off((unit.module for unit in structure.layers), wrappers),
+        all_swapped((*setting, 0.0) for setting in noise_outside),
+        Rollback(structure.modules),
+        warnings.catch_warnings(),
+    ):
+        warnings.filterwarnings("ignore", "None of the inputs have requires_grad")  # of a reentrant checkpoint
+        yield
 
 
 def has_fp8_classes(modules: list[nn.Module]) -> bool:

@@ -4,9 +4,7 @@ A layer that passes goes on with a sample of the rows. One that fails runs on th
 The pass goes through all layers whatever it finds, as other ranks may wait for them.
 """
 
-import warnings
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -18,10 +16,9 @@ from centrifuge._hf.interface import engaged
 from centrifuge._hf.masks import DeferredMask
 from centrifuge._runtime import private
 from centrifuge._runtime.private import pytree
-from centrifuge._runtime.rollback import Rollback
-from centrifuge._runtime.swapping import all_swapped, swapped
+from centrifuge._runtime.swapping import swapped
 from centrifuge._training.history import History
-from centrifuge._training.layers import checkpoints, parallelism
+from centrifuge._training.layers import parallelism
 from centrifuge._training.layers.attention import (
     MaskBinder,
     OurMask,
@@ -31,11 +28,9 @@ from centrifuge._training.layers.attention import (
     as_stock,
     is_left_to_stock,
 )
-from centrifuge._training.layers.noise import noise_settings
 from centrifuge._training.layers.parts import call_by_token
 from centrifuge._training.layers.survey import Survey
 from centrifuge._training.layers.unit import Code, Unit, has_convolution, has_matrix, parts_of, running
-from centrifuge._training.packing import hooks
 from centrifuge._training.packing.arguments import (
     Arguments,
     NeedsParts,
@@ -52,7 +47,7 @@ from centrifuge._training.packing.packer import Packer, PackingRules
 from centrifuge._training.packing.request import Request
 from centrifuge._training.packing.rows import Packing
 from centrifuge._training.probe.causality import NOT_CAUSAL, check_mixer
-from centrifuge._training.probe.conditions import isolated
+from centrifuge._training.probe.conditions import without_trace
 from centrifuge._training.probe.facts import Facts, Packable
 from centrifuge._training.probe.row_checks import Fails, KeepsStatistics, NeedsEveryRow, check_rows
 from centrifuge._training.probe.trials import Sample, Trials
@@ -105,33 +100,12 @@ class ProbePass:
     def run(self, backbone: Code, device: torch.device) -> Facts:
         args, kwargs = _copied((self.request.args, self.request.kwargs))
         kwargs |= {name: False for name in _SIDE_OUTPUTS if kwargs.get(name)}
-        with self._without_trace(device), ExitStack() as stack:
+        with without_trace(self.structure, device), ExitStack() as stack:
             stack.callback(running.reset, running.set(self))
             if self.facts.route is Route.INTERFACE:
                 self._made_masks = stack.enter_context(engaged(self.structure.config, self._attention, OwnAttention))
             backbone(*args, **kwargs)
         return replace(self.facts, packable=self._packable, batch_axes=self._batch_axes)
-
-    @contextmanager
-    def _without_trace(self, device: torch.device) -> Iterator[None]:
-        """No user's hook sees the pass, and nothing that it changes stays. No layer is skipped at random."""
-        structure = self.structure
-        noise_outside = noise_settings([structure.modules[0], *structure.outside])
-        wrappers = structure.checkpoints
-        if structure.config is None:  # one around a plain model's SDPA would run that again without us, and must fail
-            inside = {module for unit in structure.layers for module in unit.modules}
-            wrappers = [wrapper for wrapper in wrappers if wrapper not in inside]
-        with (
-            torch.no_grad(),
-            isolated(device),
-            private.without_hooks(structure.modules[1:], hooks.is_foreign),
-            checkpoints.turned_off((unit.module for unit in structure.layers), wrappers),
-            all_swapped((*setting, 0.0) for setting in noise_outside),
-            Rollback(structure.modules),
-            warnings.catch_warnings(),
-        ):
-            warnings.filterwarnings("ignore", "None of the inputs have requires_grad")  # of a reentrant checkpoint
-            yield
 
     def _note(self, **found: Any) -> None:
         self.facts = replace(self.facts, **found)

@@ -20,6 +20,7 @@ from centrifuge._training.packing.request import Request
 from centrifuge._training.probe.facts import Facts
 from centrifuge._training.probe.probe_pass import ProbePass
 from centrifuge._training.probe.row_checks import FAULTS, FEWEST_ROWS
+from centrifuge._training.probe.shifts import shiftable_length
 
 _RECHECK_FACTOR = 8
 _MOST_ROWS = 2**15  # of a trial, unless one sequence or an earlier pass has had more
@@ -71,7 +72,8 @@ def probe(survey: Survey, request: Request, backbone: Code, device: torch.device
         try:
             facts = with_ours.run(backbone, device)
             if with_ours.attention_calls or facts.refuses_all:
-                return facts
+                length = shiftable_length(structure, backbone, device)  # on every rank, whatever its batch
+                return facts if facts.mixes else replace(facts, shiftable_length=length)
         except torch.OutOfMemoryError:
             raise
         except OwnAttention as reason:

@@ -19,11 +19,9 @@ from centrifuge._runtime.swapping import all_swapped
 from centrifuge._training.filtering.graph import steps_behind
 from centrifuge._training.filtering.step import FilteredStep
 from centrifuge._training.layers import parallelism
-from centrifuge._training.model.new_patch import new_patch
 from centrifuge._training.model.state import Patch
-from centrifuge._training.settings import Settings
 from centrifuge._training.step import Batch
-from centrifuge._training.trainers import record, sampling
+from centrifuge._training.trainers import others, record, sampling
 from centrifuge._training.trainers.steps import Steps
 
 
@@ -84,21 +82,6 @@ def _was_exact(trainer: Any) -> bool:
     return earlier is None or earlier["exact"]
 
 
-def _compact_reference(trainer: Any, joined: _Joined, settings: Settings) -> None:
-    """TRL's reference model, for as long as the run lasts."""
-    reference = getattr(trainer, "ref_model", None)
-    if isinstance(reference, nn.Module) and patch_of(reference, TRAINING) is None:
-        options = {"backend": settings.backend, "whole_step": settings.whole_step}
-        try:
-            parallelism.check_parameters(reference, filters=False)
-            state = new_patch(reference, Settings.of(0, None, None, **options), None)
-            state.join_trainer = join_trainer
-            state.history.warnings = joined.history.warnings
-            joined.undo.append(state.remove)
-        except (NotImplementedError, TypeError) as error:
-            joined.history.warn_once(f"Centrifuge computes every row of the reference model: {error}")
-
-
 def _thin(output: Any, labels: Any, is_causal: bool) -> None:
     logits = output.get("logits") if isinstance(output, dict) else output[0]
     if isinstance(logits, Tensor) and isinstance(labels, Tensor) and logits.requires_grad and logits.dim() == 3:
@@ -148,7 +131,7 @@ def joined(trainer: Any, patch: Patch) -> _Joined:
         callback.undo.append(callback.steps.remove)
         callback.undo.append(_thin_own_loss(trainer).close)
         if patch.settings.compact is not False:
-            _compact_reference(trainer, callback, patch.settings)
+            callback.undo.append(others.patched(trainer, patch.settings, patch.history).close)
             sampling.suggest(trainer, patch.history)
     return callback
 

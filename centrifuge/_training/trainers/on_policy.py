@@ -13,12 +13,12 @@ from centrifuge._runtime import private
 from centrifuge._runtime.private import modules_of
 from centrifuge._training import provenance
 from centrifuge._training.layers.noise import noise_settings
-from centrifuge._training.prefixes.rotary import rotary_limits
+from centrifuge._training.packing.rotary import rotary_limits
 
 
 def trains_on_generations(trainer: Any) -> bool:
-    """Whether it is TRL's GRPO or RLOO trainer, or a subclass. Their private names are then taken for granted."""
-    homes = "trl.trainer.grpo_trainer", "trl.trainer.rloo_trainer"
+    """Whether it is TRL's GRPO, RLOO or distillation trainer, or a subclass. Their private names are then relied on."""
+    homes = "trl.trainer.grpo_trainer", "trl.trainer.rloo_trainer", "trl.trainer.distillation_trainer"
     return any(kind.__module__ in homes for kind in type(trainer).__mro__)
 
 
@@ -58,3 +58,14 @@ class OldPolicy:
             batch["old_per_token_logps"] = log_probs.detach()
         if "old_logps" in batch:
             batch["old_logps"] = (log_probs.detach() * batch["completion_mask"]).sum(1)
+
+
+def count_idle(trainer: Any, batches: list[dict[str, Any]]) -> int:
+    """The sequences that can get no gradient: they have no advantage, and the loss has no other term."""
+    has_entropy_term = getattr(trainer.args, "entropy_coef", 0) or getattr(trainer.args, "use_adaptive_entropy", False)
+    # RLOO's KL term is a part of its reward.
+    has_kl_term = getattr(trainer, "beta", 0) and not any("old_logps" in batch for batch in batches)
+    if has_entropy_term or has_kl_term or getattr(trainer, "aux_loss_enabled", False):
+        return 0
+    advantages = [batch["advantages"] for batch in batches if "advantages" in batch]
+    return sum(int((x.reshape(len(x), -1) == 0).all(1).sum()) for x in advantages)

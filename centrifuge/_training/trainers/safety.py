@@ -8,18 +8,20 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
-
 from centrifuge._hf.wrapper import TRAINING, patch_of
 from centrifuge._training import provenance
 from centrifuge._training.model import order
 from centrifuge._training.prefixes import gradients
+from centrifuge._training.trainers import others
 
 # The modules of the trainers whose step is a sum over the micro-batches, with nothing carried from one to the next.
 _ADDS_UP = {
     *("transformers.trainer", "transformers.trainer_seq2seq", "transformers.trainer_pt_utils"),
     *("trl.extras.profiling", "contextlib", "builtins"),
-    *(f"trl.trainer.{name}_trainer" for name in ("base", "sft", "dpo", "kto", "grpo", "rloo", "reward")),
+    *(
+        f"trl.trainer.{name}_trainer"
+        for name in ("base", "sft", "dpo", "kto", "grpo", "rloo", "reward", "distillation")
+    ),
     "centrifuge._training.trainers.wrapping",
 }
 # Their trainers and callbacks leave the gradients alone until the step's last backward.
@@ -122,7 +124,7 @@ def _is_a_mean_over_the_batch(trainer: Any) -> str | None:
 
 def obstacles(trainer: Any, code: TrainerCode, batches: list[Any], items: object) -> Obstacles:
     """For one step's micro-batches, whose losses are divided by `items`."""
-    models = [x for x in (trainer.model, getattr(trainer, "ref_model", None)) if isinstance(x, nn.Module)]
+    models = others.on_the_micro_batches(trainer)
     patches = [(patch, model) for model in models if (patch := patch_of(model, TRAINING)) is not None]
 
     holding = _callback_obstacle(trainer) or gradients.hook_obstacle(trainer.model.parameters())

@@ -14,12 +14,13 @@ import torch
 from centrifuge._hf.wrapper import TRAINING, patch_of
 from centrifuge._runtime import active_trainer, private
 from centrifuge._runtime.swapping import all_swapped, swapped
+from centrifuge._training.filtering import idle
 from centrifuge._training.history import PREFIX_AGAIN
 from centrifuge._training.model import order
 from centrifuge._training.prefixes import planning, ranks
 from centrifuge._training.prefixes.accumulation import Accumulation
 from centrifuge._training.prefixes.plan import LEAST_GAIN
-from centrifuge._training.trainers import groups, on_policy, safety, verifying
+from centrifuge._training.trainers import groups, on_policy, others, safety, verifying
 from centrifuge._training.trainers.safety import Obstacles
 
 _IN_PLACE = "some shared prefixes more than once, and leaves the samples in their micro-batches and their order"
@@ -50,11 +51,14 @@ class Steps:
         self._kept_in_place: str | None = None  # why, if moving them would have paid
         self._turn = ExitStack()  # ends the one that runs
         self._train_on: Callable[[Any], Any] = lambda _: None
+        self._has_idle_rows = False
         self._is_verifying = False
         self._old_policy = on_policy.OldPolicy(trainer, self._patch.config)
         wrappers: dict[str, Callable[..., Any]] = {"training_step": self._train}
         if self.generates:
-            wrappers |= {private.TRL_PREPARE: self._prepare, private.TRL_SCORE: self._score}
+            wrappers[private.TRL_PREPARE] = self._prepare
+        if self.generates and hasattr(trainer, private.TRL_SCORE):
+            wrappers[private.TRL_SCORE] = self._score
         self._wrappers = all_swapped(
             (vars(trainer), name, functools.partial(wrapper, getattr(trainer, name)))
             for name, wrapper in wrappers.items()
@@ -71,8 +75,8 @@ class Steps:
         self._queue.clear()
 
     def _patches(self, *models: Any) -> list[Any]:
-        """By default, those of the model and its reference."""
-        models = models or (self.trainer.model, getattr(self.trainer, "ref_model", None))
+        """By default, those of the model, its reference and its teachers."""
+        models = models or tuple(others.on_the_micro_batches(self.trainer))
         found = (patch_of(model, TRAINING) for model in models if isinstance(model, torch.nn.Module))
         return [patch for patch in found if patch is not None]
 
@@ -134,12 +138,20 @@ class Steps:
         if accumulation is not None and accumulation.only_watches and accumulation.plans:
             self._watched = _Watched(accumulation.saw_use)
 
+    def _has_enough_idle_rows(self, batches: list[Any]) -> bool:
+        """Only under TRL's own loss, as a filtered backward refuses some others."""
+        is_trls = self._code.may_depend_on_order is None and not getattr(self.trainer, "use_liger_kernel", False)
+        count = on_policy.count_idle(self.trainer, batches) if is_trls else 0
+        sequences = sum(len(batch["completion_ids"]) for batch in batches)
+        return idle.are_enough(count, sequences, private.modules_of(self.trainer.model), self.trainer.args.device)
+
     def _begin_step(self, given: list[Any]) -> None:
         """Callbacks have begun the step by now, and may have added hooks."""
         obstacles = Obstacles(None, None, None, None)
         if self.generates or len(given) > 1:
             obstacles = safety.obstacles(self.trainer, self._code, given, self._items)
         arranged = self._arranged(given, obstacles) if len(given) > 1 else given
+        self._has_idle_rows = self.generates and self._has_enough_idle_rows(arranged)
         self._old_policy.begin_step(is_safe=not obstacles.reordering)
         if self._patch.verifies:
             self._verify(given, arranged, obstacles)
@@ -204,7 +216,8 @@ class Steps:
 
     def _train(self, stock: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         def train_on(batch: Any) -> Any:
-            with active_trainer.running(self.trainer):  # a subclass may call neither of the methods that note it
+            # A subclass may call neither of the methods that note the trainer.
+            with active_trainer.running(self.trainer), swapped(vars(self._patch), "has_idle_rows", False):
                 return stock(model, batch, *args, **kwargs)
 
         self._train_on = train_on
@@ -219,6 +232,7 @@ class Steps:
 
     def _prepare(self, stock: Callable[..., Any], batch: Any) -> Any:
         if self._is_verifying:
+            self._patch.has_idle_rows = self._has_idle_rows
             return self._old_policy.trains_on(batch)
         trainer = self.trainer
         before = private.generation(self.trainer)[0]
@@ -232,9 +246,10 @@ class Steps:
         if batches is not before:
             self._old_policy.has_generated()
         if not self._queue:
-            passes = len(batches) * trainer.num_iterations
+            passes = len(batches) * getattr(trainer, "num_iterations", 1)
             count = max(min(self._left, passes - done % passes), 1)  # in this step, from this generation
             self._begin_step([batches[(done + i) % len(batches)] for i in range(count)])
+        self._patch.has_idle_rows = self._has_idle_rows
         return self._old_policy.trains_on(self._next_turn(inputs))
 
     def _score(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -55,7 +55,7 @@ class _Clock(TrainerCallback):
             self.metrics[ABOVE] = self.peak.bytes
 
 
-class _LayerGemms(TorchDispatchMode):
+class LayerGemms(TorchDispatchMode):
     """Counts the products that take a matrix in the shape of a layer's weight, or give one."""
 
     def __init__(self, model: Any) -> None:
@@ -143,7 +143,7 @@ def _trained(name: str, stock: Any, ids: Tensor, drop: float | None, steps: int)
     tokenizer.pad_token, tokenizer.eos_token = "w0", "w1"
     for config in (model.config, model.generation_config):
         config.pad_token_id, config.eos_token_id, config.bos_token_id = 0, 1, None
-    clock, counter = _Clock(ids.device, steps == 3), _LayerGemms(model)
+    clock, counter = _Clock(ids.device, steps == 3), LayerGemms(model)
     parts = {"model": model if drop is None else centrifuge.patch(model, drop), "processing_class": tokenizer}
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "You are using 'rollout_func'")

@@ -14,6 +14,7 @@ from transformers.trainer import Trainer
 from transformers.trainer_callback import CallbackHandler
 
 from centrifuge._runtime import active_trainer
+from centrifuge._runtime.imports import import_after
 from centrifuge.cli._run.command import SETTINGS
 
 _settings = json.loads(os.environ[SETTINGS])
@@ -120,3 +121,6 @@ def _on_train_begin(self: Any, *args: Any, **kwargs: Any) -> Any:
 
 CallbackHandler.on_train_begin = _on_train_begin
 Trainer.train = _train
+active_trainer.will_patch_all = True
+import_after("trl.trainer.dpo_trainer", "centrifuge._training.trainers.of_dpo")
+import_after("trl.trainer.kto_trainer", "centrifuge._training.trainers.of_kto")

@@ -37,7 +37,8 @@ def too_long(what: object, way: str = "pass a part of it") -> UsageError:
 
 
 def _checked(path: Path, text: str, line: int = 1) -> str:
-    if bad := _BAD_BYTE.search(text):
+    is_plain = text.isascii() and "\0" not in text  # which is far quicker to tell
+    if not is_plain and (bad := _BAD_BYTE.search(text)):
         line += text.count("\n", 0, bad.start())
         fault = "has NUL bytes, so it is binary or UTF-16," if bad[0] == "\0" else "is not UTF-8"
         raise UsageError(f"{path} {fault} in line {line}; save it as UTF-8, or give it the suffix of its format")

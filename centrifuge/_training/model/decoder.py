@@ -1,0 +1,46 @@
+"""The patch of a decoder with no head, as `AutoModel` gives it and sentence-transformers trains it."""
+
+from typing import Any
+
+from torch import nn
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, PreTrainedModel
+
+from centrifuge._training.layers.survey import LayerClasses
+from centrifuge._training.model.backbone import BackbonePatch
+from centrifuge._training.settings import Settings
+
+
+def is_bare_decoder(model: PreTrainedModel) -> bool:
+    """BERT has a causal language model too, but is a decoder only if its config says so."""
+    config = model.config
+    generates = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    is_decoder = generates and not config.is_encoder_decoder and vars(config).get("is_decoder", True)
+    return bool(is_decoder) and model.base_model is model and not model.can_generate()
+
+
+def _check(settings: Settings) -> None:
+    if settings.reference is not None or settings.fused_head:
+        raise NotImplementedError("reference and fused_head=True need a language model's head; leave them out.")
+
+
+class DecoderPatch(BackbonePatch):
+    """The model is its own backbone. No labels say which padding a loss reads, so only `compact=True` skips that."""
+
+    def __init__(self, model: PreTrainedModel, settings: Settings, layers: LayerClasses | None) -> None:
+        _check(settings)
+        super().__init__(model, settings, layers)
+
+    def configure(self, settings: Settings) -> None:
+        _check(settings)
+        super().configure(settings)
+
+    def _before(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        return None
+
+    def _after(self, _: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> None:
+        return None
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], compiler: Any) -> Any:
+        output = super().run(args, kwargs, compiler)
+        self.latest.packer = None  # it is for a head
+        return output

@@ -1,0 +1,54 @@
+"""A pass that returns a cache runs on packed rows only where a trial shows that it leaves the stock model's."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import Cache
+
+from centrifuge._training.cuts import states
+from centrifuge._training.layers.survey import Structure
+from centrifuge._training.layers.unit import Code
+from centrifuge._training.packing.copies import LEAST_RUN
+from centrifuge._training.packing.lazy import materialize
+from centrifuge._training.packing.request import Request
+from centrifuge._training.probe.conditions import tolerance, without_trace
+from centrifuge._training.probe.row_checks import FAULTS
+
+
+def _results(output: Any) -> dict[object, Tensor]:
+    found: dict[object, Tensor] = {"hidden": materialize(output[0])}
+    for x in output.values():
+        if isinstance(x, Cache):
+            found.update(states.tensors(x).items())
+    return found
+
+
+def _is_close(found: Tensor, wanted: Tensor) -> bool:
+    """A fault would be in the layout, and far beyond rounding."""
+    if (found.shape, found.dtype) != (wanted.shape, wanted.dtype):
+        return False
+    bound = 8 * tolerance([wanted], wanted.device, 1e-4)
+    return bool((found.float() - wanted.float()).norm() <= bound * wanted.float().norm())
+
+
+def is_stocks(structure: Structure, backbone: Code, packed: Callable[[Request], Any], request: Request) -> bool:
+    """Tries two short sequences with one prefix, in the form of the `request`. `packed` runs a pass our way."""
+    device = request.kwargs["input_ids"].device
+    columns = torch.arange(LEAST_RUN + 4, device=device).repeat(2, 1)
+    ids = columns % 16 + 3
+    ids[1, LEAST_RUN:] += 1
+    kwargs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "use_cache": True}
+    if (positions := request.kwargs.get("position_ids")) is not None:
+        kwargs["position_ids"] = columns.expand(*positions.shape[:-2], -1, -1)
+    try:
+        with without_trace(structure, device):
+            found = _results(packed(replace(request, kwargs=kwargs, shape=tuple(ids.shape))))
+            wanted = _results(backbone(**kwargs))
+    except torch.OutOfMemoryError:
+        raise
+    except (NotImplementedError, *FAULTS):
+        return False
+    return found.keys() == wanted.keys() and all(_is_close(found[name], x) for name, x in wanted.items())

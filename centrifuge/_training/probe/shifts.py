@@ -1,0 +1,105 @@
+"""Finds whether a model depends on the distances between its tokens alone, and not on their positions.
+
+Rotary embeddings do. Then a sequence may be counted from its first real token, and left padding parts no prompts.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from centrifuge._hf.interface import engaged
+from centrifuge._runtime.private import pytree
+from centrifuge._runtime.swapping import all_swapped
+from centrifuge._training.layers.attention import OwnAttention
+from centrifuge._training.layers.survey import Structure
+from centrifuge._training.layers.unit import Code, Unit, running
+from centrifuge._training.packing.arguments import tensors_in
+from centrifuge._training.packing.rotary import rotary_limits
+from centrifuge._training.probe.conditions import tolerance, without_trace
+from centrifuge._training.probe.row_checks import FAULTS
+from centrifuge._training.provenance import first_unknown
+
+_TOKENS = 16
+_FURTHEST = 2**17
+_ROUNDING_OF_ANGLES = 0.03  # in the scores, at the furthest position or in 16 bits
+
+
+class _Attention(NamedTuple):
+    """What one layer gave attention. Each is [batch, heads, seq, dim]."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+
+    def scores(self) -> Tensor:
+        return self.q.float() @ self.k.float().repeat_interleave(self.q.shape[1] // self.k.shape[1], 1).mT
+
+
+class _Call:
+    """A call in which attention hands on its values alone. So positions must reach nothing but queries and keys."""
+
+    def __init__(self, structure: Structure, backbone: Code, kwargs: dict[str, Any]) -> None:
+        self._layers = structure.layers
+        self.attentions: list[_Attention] = []
+        self.forms: list[object] = []  # of the layers' arguments
+        token = running.set(self)
+        try:
+            with engaged(structure.config, self._attend, OwnAttention):
+                self.output = tensors_in(backbone(**kwargs, use_cache=False))[0]
+        finally:
+            running.reset(token)
+
+    def _attend(self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, **options: Any) -> tuple[Tensor, None]:
+        self.attentions.append(_Attention(q, k, v))
+        return v.repeat_interleave(q.shape[1] // v.shape[1], 1).transpose(1, 2).contiguous(), None
+
+    def takes(self, unit: Unit) -> bool:
+        return unit in self._layers
+
+    def call(self, unit: Unit, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.forms.append([x.dim() if isinstance(x, Tensor) else None for x in pytree.tree_leaves((args, kwargs))])
+        return unit.stock(*args, **kwargs)
+
+
+def _is_close(found: Tensor, wanted: Tensor, bound: float) -> bool:
+    """For each sequence."""
+    errors = (found.float() - wanted.float()).flatten(1).norm(dim=1)
+    return bool((errors <= bound * wanted.float().flatten(1).norm(dim=1)).all())
+
+
+def _is_unchanged(shifted: _Call, stock: _Call) -> bool:
+    """The first sequence has its columns for positions, which must be what the model gives it by itself."""
+    if shifted.forms != stock.forms or len(shifted.attentions) != len(stock.attentions) or not stock.attentions:
+        return False
+    bound = tolerance([stock.attentions[0].q], stock.output.device, 1e-5) / 4
+    for found, wanted in zip(shifted.attentions, stock.attentions, strict=True):
+        lengths = [[x.float().norm(dim=-1) for x in (each.q, each.k)] for each in (found, wanted)]
+        pairs = (found.q[:1], wanted.q[:1]), (found.v, wanted.v), *zip(*lengths, strict=True)
+        if not all(_is_close(a, b, bound) for a, b in pairs):
+            return False
+        if not _is_close(found.scores(), wanted.scores(), _ROUNDING_OF_ANGLES):
+            return False
+    return _is_close(shifted.output, stock.output, bound)
+
+
+def shiftable_length(structure: Structure, backbone: Code, device: torch.device) -> int:
+    """Up to how many tokens a shift of all positions changes nothing. 0 if any does."""
+    config = structure.config
+    if not getattr(config, "rope_parameters", None) or first_unknown(structure.modules) is not None:
+        return 0
+    limits = [limit.length - 1 for limit in rotary_limits(config)]
+    length = min(getattr(config, "max_position_embeddings", _FURTHEST), _FURTHEST, *limits)
+    columns = torch.arange(_TOKENS, device=device)
+    mask = (columns > 2) & ((columns < 7) | (columns > 10))  # a model may count its positions from this
+    kwargs = {"input_ids": (columns + 3).repeat(3, 1), "attention_mask": mask.long().repeat(3, 1)}
+    positions = columns + columns.new_tensor([[0], [1], [max(length - _TOKENS, 0)]])
+    try:
+        with without_trace(structure, device), all_swapped((*x, 0.0) for x in structure.noise if x.is_on):
+            stock = _Call(structure, backbone, kwargs)
+            shifted = _Call(structure, backbone, kwargs | {"position_ids": positions})
+            return length if _is_unchanged(shifted, stock) else 0
+    except torch.OutOfMemoryError:
+        raise
+    except (OwnAttention, *FAULTS):
+        return 0
