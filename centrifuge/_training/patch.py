@@ -34,7 +34,7 @@ def patch(
     Patching again changes the settings.
 
     Args:
-        model: a transformers language model or classifier, bare or wrapped; with `layers`, any PyTorch one.
+        model: a transformers language model, classifier or decoder, also in a wrapper; with `layers`, any PyTorch one.
         drop: the share of real tokens that the backward skips, at least 0 and below 1.
         select: how labelled tokens are chosen. "sample", the default, favours those with a high loss, and "random"
             is uniform; both weigh a kept loss by 1/probability. "loss", "excess_loss" and "entropy"
@@ -46,7 +46,7 @@ def patch(
             None does so wherever the head allows it, and True raises where it does not.
         compact: whether to skip the rows that change nothing. None computes copies once, and skips padding where
             labels show that nothing reads it. True skips all padding without a label, and acts in eval mode and
-            under `no_grad` too, with `use_cache=False`. False computes every row.
+            under `no_grad` too. There a pass that returns a cache skips no padding. False computes every row.
         whole_step: whether a `Trainer`'s micro-batches share their prefixes, within each optimizer step.
         check_recomputation: whether to compare each checkpointed layer's output with its recomputation, and to raise
             before the optimizer's step where they differ, as they do on faulty hardware.

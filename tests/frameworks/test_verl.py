@@ -160,6 +160,7 @@ def compare():
         torch.testing.assert_close(scores, wanted, rtol=1e-4, atol=1e-4)
         found[name] = {"error": float((got - want).norm() / want.norm()), "work": work / theirs}
         found[name]["computed"] = metrics["rows/computed"][0]
+        found[name]["idle"] = metrics["rows/no_gradient"][0]
     engines(PLUGIN, "fsdp2", 0).save_checkpoint("checkpoint")
     Path(f"results-{dist.get_rank()}.json").write_text(json.dumps(found))
 
@@ -177,6 +178,13 @@ def test_the_update_and_the_log_probabilities_are_stocks(case, folder):
         result = json.loads((folder / f"results-{rank}.json").read_text())[case]
         assert result["error"] < 1e-4
         assert (max(result["work"], result["computed"]) <= 0.36) == CASES[case].moves_samples
+
+
+def test_groups_with_no_advantage_have_no_backward_under_fsdp2(folder):
+    results = [json.loads((folder / f"results-{rank}.json").read_text()) for rank in range(2)]
+    idle = {case: sum(each[case]["idle"] for each in results) / 2 for case in CASES}
+    assert idle.pop("groups with no advantage") > 0.08
+    assert not any(idle.values())
 
 
 def test_a_checkpoint_has_the_record(folder):

@@ -13,6 +13,6 @@ Before a pass:
 
 In a pass:
 - `strategy` runs the segments, and `outputs` puts their results together.
-- `calls` makes one call, with checkpoints that keep the cache. `states` copies a cache.
+- `calls` makes one call, with checkpoints that keep the cache.
 - `held` is a prefix between two micro-batches. `gradients` keeps a pass of several calls within one pass's memory.
 """

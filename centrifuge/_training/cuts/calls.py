@@ -17,8 +17,8 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from centrifuge._runtime import private
 from centrifuge._runtime.private import version_of
-from centrifuge._training.cuts.states import Snapshot, WorkingCache
 from centrifuge._training.layers import checkpoints
+from centrifuge._training.layers.states import Snapshot, WorkingCache
 from centrifuge._training.layers.survey import Structure
 from centrifuge._training.layers.unit import Code, Unit, running
 from centrifuge._training.packing.arguments import Arguments, flatten, mapped

@@ -10,12 +10,12 @@ from torch import Tensor
 from centrifuge._training.choose import Wishes, reads_padding
 from centrifuge._training.cuts import nodes, obstacles, proof, trial
 from centrifuge._training.cuts.costs import Costs, Uncut, costs_of
-from centrifuge._training.cuts.inputs import POSITIONS, CannotCut, Inputs, has_multimodal_positions, keywords_of
+from centrifuge._training.cuts.inputs import MASK, POSITIONS, CannotCut, Inputs, has_multimodal_positions, keywords_of
 from centrifuge._training.cuts.offer import KINDS, Cuts, Job, Kind, Offer
 from centrifuge._training.cuts.planning import plan_cuts
 from centrifuge._training.cuts.proof import Proof
 from centrifuge._training.cuts.ranks import Ranks
-from centrifuge._training.cuts.schedule import LEAST_WIDTH, Segment, schedule
+from centrifuge._training.cuts.schedule import LEAST_WIDTH, Segment, in_one_chain, schedule
 from centrifuge._training.layers.survey import Structure, Survey
 from centrifuge._training.layers.unit import Code
 from centrifuge._training.packing.copies import LEAST_RUN
@@ -95,10 +95,11 @@ class Cutter:
         return Uncut(not (tower_trains and now.wishes.trains), bool(now.facts.layers_in_parts))
 
     def replan(self, now: Pass) -> Replan:
-        return Replan(cuts=True, fit=functools.partial(self._plan, self._costs_for(now), self._uncut(now)))
+        return Replan(cuts=True, fit=functools.partial(self._plan, now))
 
-    def _plan(self, costs: Costs, uncut: Uncut, plan: Plan) -> Plan:
-        cuts = plan_cuts(plan, self._placeholders, costs, uncut)
+    def _plan(self, now: Pass, plan: Plan) -> Plan:
+        longest = now.facts.shiftable_length if self._may_skip_left_padding(now) else 0
+        cuts = plan_cuts(plan, self._placeholders, self._costs_for(now), self._uncut(now), longest)
         if not any(cuts.nodes):
             self._sharing.history.note(_TOO_SHORT)
         return cuts
@@ -118,10 +119,24 @@ class Cutter:
             return scored
         return no_rows if settings.compact else None
 
+    def _may_skip_left_padding(self, now: Pass) -> bool:
+        """Not if the first token has a loss. The row before may then have one too, here or in another micro-batch."""
+        needed = self._needed(now, None)
+        mask = now.request.stock_kwargs.get(MASK)
+        if needed is None or needed.shape[-1] > now.facts.shiftable_length:
+            return False
+        if not isinstance(mask, Tensor) or mask.shape != needed.shape:
+            return True
+        up_to_the_first = (mask != 0).cumsum(1) <= 1
+        return not (needed.to(mask.device) & up_to_the_first).any()
+
     def _inputs(self, now: Pass, backbone: Code, turn: CacheTurn | None) -> Inputs:
         structure = now.survey.structure
         kwargs = keywords_of(now.request, backbone)
-        inputs = Inputs(kwargs, structure.modules[0], self._placeholders, self._needed(now, turn))
+        planned = None if turn is None else turn.cache.plan.batches[turn.turn]
+        may_skip = (turn is not None and turn.flush_later is None) or self._may_skip_left_padding(now)
+        with_left_padding = not may_skip or (planned is not None and planned.reads_left_padding)
+        inputs = Inputs(kwargs, structure.modules[0], self._placeholders, self._needed(now, turn), with_left_padding)
         if any(inputs.last_position() + LEAST_WIDTH >= limit.length for limit in rotary_limits(structure.config)):
             raise CannotCut("the rotary table depends on the length of the call")
         return inputs
@@ -164,6 +179,30 @@ class Cutter:
             if not ranks.on_any(found[-1].failure is not None)[0]:
                 return found[-1]
         return Proof(found[0].failure or "the model's cache has failed its trial on another rank")
+
+    def offer_for_a_cache(self, now: Pass, backbone: Code) -> Offer:
+        """For a pass that returns its cache, with no other rank in it. Its last call must have every sequence."""
+        if obstacles.in_the_call(now.request, now.step.settings, now.wishes) or obstacles.in_the_model(
+            now.facts, now.survey
+        ):
+            return Offer()
+        try:
+            inputs = self._inputs(now, backbone, None)
+            costs = self._costs_for(now)
+            found = in_one_chain(inputs.sequences, inputs.keys(), costs)
+            nodes.check_copies(inputs, found, None)
+        except CannotCut:
+            return Offer()
+        uncut = Uncut(shares_copies=False, runs_in_parts=False).cost(inputs.sequences, [], costs)
+        if len(found.segments) < 2 or found.cost >= uncut:
+            return Offer()
+        proofs = self._prober.proofs()
+        form = trial.form_of(inputs)
+        if form not in proofs:
+            proofs[form] = self._prove(now, backbone, inputs, Ranks(now.survey.structure.modules, now.device))
+        if proofs[form].failure:
+            return Offer()
+        return Offer(Cuts(inputs, proofs[form], dict.fromkeys(found.segments, Job.COMPUTE), returns_cache=True))
 
     # All ranks.
 

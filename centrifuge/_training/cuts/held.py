@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache
 
-from centrifuge._training.cuts import states
 from centrifuge._training.cuts.inputs import Prefix
 from centrifuge._training.cuts.outputs import OutputForm
+from centrifuge._training.layers import states
 from centrifuge._training.prefixes.cache import PrefixCache
 from centrifuge._training.prefixes.plan import Node
 

@@ -63,7 +63,12 @@ class Inputs:
     """
 
     def __init__(
-        self, kwargs: dict[str, Any], backbone: nn.Module, placeholders: list[int], needed: Tensor | None
+        self,
+        kwargs: dict[str, Any],
+        backbone: nn.Module,
+        placeholders: list[int],
+        needed: Tensor | None,
+        with_left_padding: bool = True,
     ) -> None:
         ids = kwargs[IDS]
         self.given = kwargs
@@ -84,7 +89,7 @@ class Inputs:
         self.is_placeholder = numpy.isin(self.ids, placeholders)
         is_needed = numpy.ones_like(self.real) if needed is None else needed.flatten().cpu().numpy()
         self.reads_padding = bool((is_needed & ~self.real).any())
-        self.sequences = sequences.find(self._starts(), self.real, is_needed, self.is_placeholder)
+        self.sequences = sequences.find(self._starts(), self.real, is_needed, self.is_placeholder, with_left_padding)
         self.has_documents = len(self.sequences) > self.shape[0]
         self.has_media = bool(all_media)
         self.media = self._split(all_media)

@@ -30,6 +30,7 @@ class Cuts(NamedTuple):
     proof: Proof
     jobs: dict[Segment, Job]  # parents first
     turn: CacheTurn | None = None  # if some are nodes
+    returns_cache: bool = False  # that of the last segment, which has every sequence
 
     def of_kind(self, kind: Kind) -> list[Segment]:
         return [x for x, job in self.jobs.items() if Kind(job, self.inputs.has_images(x)) == kind]

@@ -14,17 +14,18 @@ from centrifuge._training.prefixes.tokens import Tokens, stirred
 
 
 class _Turn(NamedTuple):
-    tokens: Tokens  # in which left padding belongs to its document, as a recurrence reads it
+    tokens: Tokens  # whose documents are the sequences
     sequences: list[Sequence]
     keys: list[bytes]
 
 
-def _turn(tokens: Tokens, placeholders: list[int]) -> _Turn:
-    tokens = tokens.by_column()
+def _turn(tokens: Tokens, placeholders: list[int], with_left_padding: bool) -> _Turn:
+    if with_left_padding:
+        tokens = tokens.by_column()._replace(reads_left_padding=True)
     real = tokens.documents >= 0
     columns = numpy.arange(real.shape[1])
     starts = (tokens.documents == columns) | (columns == 0)
-    found = sequences.find(starts, real, real, numpy.isin(tokens.ids, placeholders))
+    found = sequences.find(starts, real, real, numpy.isin(tokens.ids, placeholders), with_left_padding)
     documents = numpy.full(real.size, -1)
     for each in found:
         documents[each.places(each.real)] = each.start % real.shape[1]
@@ -34,8 +35,8 @@ def _turn(tokens: Tokens, placeholders: list[int]) -> _Turn:
 
 
 class _Planner:
-    def __init__(self, batches: list[Tokens | None], placeholders: list[int], costs: Costs, uncut: Uncut) -> None:
-        self.turns = {i: _turn(tokens, placeholders) for i, tokens in enumerate(batches) if tokens is not None}
+    def __init__(self, turns: dict[int, _Turn], costs: Costs, uncut: Uncut) -> None:
+        self.turns = turns
         self.costs = costs
         self.uncut = uncut
 
@@ -81,16 +82,18 @@ class _Planner:
 
 def rows_in_pass(tokens: Tokens, nodes: list[Node], turn: int, costs: Costs) -> int:
     """The distinct rows of a micro-batch in a model that runs in parts, with those of its nodes."""
-    _, own, keys = _turn(tokens, [])
+    _, own, keys = _turn(tokens, [], with_left_padding=tokens.left_padding is None)
     found = schedule(own, keys, nodes, turn, costs)
     if nodes or (found.shares and found.cost < Uncut(True, True).cost(own, keys, costs)):
         return sum(len(segment.rows) * segment.width for segment in found.segments)
     return packed_length(keys)
 
 
-def plan_cuts(plan: Plan, placeholders: list[int], costs: Costs, uncut: Uncut) -> Plan:
-    """Takes the plan that a packed model would follow."""
-    planner = _Planner(list(plan.batches), placeholders, costs, uncut)
+def plan_cuts(plan: Plan, placeholders: list[int], costs: Costs, uncut: Uncut, shiftable_length: int) -> Plan:
+    """Takes the plan that a packed model would follow. Left padding is left out, in batches up to that length."""
+    given = {i: tokens for i, tokens in enumerate(plan.batches) if tokens is not None}
+    with_left_padding = any(tokens.ids.shape[1] > shiftable_length for tokens in given.values())
+    planner = _Planner({i: _turn(x, placeholders, with_left_padding) for i, x in given.items()}, costs, uncut)
     batches = [planner.turns[i].tokens if i in planner.turns else None for i in range(len(plan.batches))]
     cuts = Plan(batches, planner.is_worth_a_cut)
     return cuts if planner.pays(cuts) else Plan([None] * len(batches))

@@ -16,13 +16,13 @@ from transformers import Cache
 from centrifuge._runtime import private
 from centrifuge._runtime.rollback import Rollback
 from centrifuge._runtime.swapping import all_swapped
-from centrifuge._training.cuts import outputs, states, wiring
+from centrifuge._training.cuts import outputs, wiring
 from centrifuge._training.cuts.calls import CachedCall
 from centrifuge._training.cuts.inputs import CannotCut, Inputs
 from centrifuge._training.cuts.schedule import Segment
-from centrifuge._training.cuts.states import WorkingCache
 from centrifuge._training.cuts.trial import Form, Trial, trial_of
-from centrifuge._training.layers import parallelism
+from centrifuge._training.layers import parallelism, states
+from centrifuge._training.layers.states import WorkingCache
 from centrifuge._training.layers.survey import Structure
 from centrifuge._training.layers.unit import Code, Unit
 from centrifuge._training.packing.arguments import Arguments, first_tensor, mapped, rows_first, tensors_in

@@ -132,6 +132,13 @@ def _runs(numbers: list[int], joins_next: list[bool]) -> list[list[int]]:
     return runs
 
 
+def in_one_chain(sequences: list[Sequence], keys: list[bytes], costs: Costs) -> Schedule:
+    """For sequences of one length. Each segment then stands for all of them."""
+    scheduler = _Scheduler(sequences, keys, costs)
+    chain = scheduler.chain(list(range(len(sequences))), 0)
+    return Schedule(scheduler.segments(chain, None), chain.cost)
+
+
 def sequences_at(node: Node, turn: int, sequences: list[Sequence]) -> list[int]:
     """The numbers of the sequences that have this node."""
     starts = [each.start for each in sequences]

@@ -8,7 +8,7 @@ from centrifuge._training.prefixes.tokens import Array
 
 
 class Sequence(NamedTuple):
-    """A row of the batch with its left padding, or one of the documents that are packed into a row."""
+    """A row of the batch, or one of the documents that are packed into a row."""
 
     start: int  # its first place, counted through the batch
     room: int  # the places up to the end of its row or its document
@@ -35,9 +35,12 @@ def _sequence(start: int, real: Array, needed: Array, is_placeholder: Array) -> 
     return Sequence(start, len(real), real_length, length, least_cut, int(is_placeholder.sum()))
 
 
-def find(starts: Array, real: Array, needed: Array, is_placeholder: Array) -> list[Sequence]:
-    """Each argument is a mask [batch, seq]. Padding that is `needed` is computed."""
+def find(starts: Array, real: Array, needed: Array, is_placeholder: Array, with_left_padding: bool) -> list[Sequence]:
+    """Each array is a mask [batch, seq]. Padding that is `needed` is computed."""
     begins = numpy.flatnonzero(starts).tolist()
     masks = [x.ravel() for x in (real, needed, is_placeholder)]
-    bounds = zip(begins, [*begins[1:], real.size], strict=True)
+    bounds = list(zip(begins, [*begins[1:], real.size], strict=True))
+    if not with_left_padding:
+        is_used = masks[0] | masks[1] | masks[2]
+        bounds = [(start + int(is_used[start:stop].argmax()), stop) for start, stop in bounds]
     return [_sequence(start, *(x[start:stop] for x in masks)) for start, stop in bounds]

@@ -9,14 +9,14 @@ from torch import Tensor
 
 from centrifuge._runtime import private
 from centrifuge._runtime.sharding import has_other_ranks
-from centrifuge._training.cuts import calls, gradients, held, outputs, states
+from centrifuge._training.cuts import calls, gradients, held, outputs
 from centrifuge._training.cuts.calls import CachedCall
 from centrifuge._training.cuts.held import HeldPrefix, Results
 from centrifuge._training.cuts.inputs import IDS, keywords_of
 from centrifuge._training.cuts.offer import KINDS, Cuts, Job, Kind, Offer
 from centrifuge._training.cuts.outputs import OutputForm
 from centrifuge._training.cuts.schedule import LEAST_WIDTH, Segment
-from centrifuge._training.layers import parallelism
+from centrifuge._training.layers import parallelism, states
 from centrifuge._training.layers.unit import Code, Unit
 from centrifuge._training.ops.visibility import Visibility
 from centrifuge._training.packing.request import Request
@@ -124,7 +124,8 @@ class Cut(Strategy):
     def _run(self, cuts: Cuts, segment: Segment, job: Job) -> Results:
         kwargs = cuts.inputs.for_segment(segment, cuts.proof.counts_positions)
         parent = segment.parent
-        kwargs["use_cache"] = segment.leaves_cache or parent is not None
+        leaves_cache = segment.leaves_cache or cuts.returns_cache
+        kwargs["use_cache"] = leaves_cache or parent is not None
         if parent is not None:
             cache = self._results[parent].cache
             kwargs[cuts.proof.cache_keyword] = states.with_rows(cache, segment.parent_rows(), len(parent.rows))
@@ -133,7 +134,7 @@ class Cut(Strategy):
                 stack.enter_context(held.same_dropout(cuts.turn.cache, segment.node))
             output, cache = self._call(kwargs, job)
         rows = outputs.rows_of(output, len(segment.rows) * segment.width)
-        return Results(rows, cache if segment.leaves_cache else None, OutputForm.of(output))
+        return Results(rows, cache if leaves_cache else None, OutputForm.of(output))
 
     def _fill(self, cuts: Cuts, segment: Segment) -> Results:
         assert cuts.turn is not None
@@ -182,7 +183,14 @@ class Cut(Strategy):
         packing = arrangement.packing
         self._note_rows(cuts, arrangement)
         hidden = self.context.packer.unpack(hidden, packing, is_in_graph=True, leaves_layer=True)
-        return results[0].form.filled(hidden, [packing.expand(x, checked=True) for x in routers])
+        output = results[0].form.filled(hidden, [packing.expand(x, checked=True) for x in routers])
+        if cuts.returns_cache:
+            last = list(cuts.jobs)[-1]
+            every_sequence = Segment([[i] for i in range(len(cuts.inputs.sequences))], last.stop, last.stop, last)
+            output[cuts.proof.cache_keyword] = states.with_rows(
+                results[-1].cache, every_sequence.parent_rows(), len(last.rows)
+            )
+        return output
 
     def _note_rows(self, cuts: Cuts, arrangement: outputs.Arrangement) -> None:
         """For the head, which runs on the distinct rows, and for `last_step`."""

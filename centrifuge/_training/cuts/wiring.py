@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from centrifuge._runtime.private import version_of
-from centrifuge._training.cuts import calls, states
-from centrifuge._training.cuts.states import Path, Snapshot, name_of
+from centrifuge._training.cuts import calls
+from centrifuge._training.layers import states
+from centrifuge._training.layers.states import Path, Snapshot, name_of
 from centrifuge._training.layers.unit import Code
 from centrifuge._training.packing.arguments import Arguments, first_tensor, mapped, rows_first, tensors_in
 

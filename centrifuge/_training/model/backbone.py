@@ -1,35 +1,25 @@
 """The patch of a transformers model's backbone, whatever its head."""
 
-import inspect
 import warnings
 from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
-from transformers import Cache, DynamicCache, PreTrainedModel
+from transformers import Cache, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from centrifuge._hf.wrapper import PREFILL, Hook
 from centrifuge._runtime.private import modules_of
-from centrifuge._training.history import History
-from centrifuge._training.layers import parallelism
 from centrifuge._training.layers.survey import LayerClasses, find_layers
-from centrifuge._training.layers.unit import first_with_running_statistics, has_convolution
-from centrifuge._training.model import prefill
 from centrifuge._training.model.state import Patch, take_batch
 from centrifuge._training.packing import masks
 from centrifuge._training.packing.arguments import Unsupported
-from centrifuge._training.packing.copies import LEAST_RUN
 from centrifuge._training.packing.documents import settle_documents
-from centrifuge._training.packing.inputs import first_not_by_token
 from centrifuge._training.packing.lazy import materialize
 from centrifuge._training.packing.request import Request, shape_of_tokens
-from centrifuge._training.probe.schedule import may_use_interface
-from centrifuge._training.provenance import first_unknown, first_with_unknown_hook
 from centrifuge._training.settings import Settings
-from centrifuge._training.step import Batch, Step
+from centrifuge._training.step import Batch
 
 
 class Arriving(NamedTuple):
@@ -105,83 +95,12 @@ class BackbonePatch(Patch):
         has_cache = any(isinstance(x, Cache) for x in (*args, *kwargs.values()))
         return not (is_sparse or has_cache or any(self._wants(kwargs, name) for name in _NOT_WITH_PACKING))
 
-    def _fills_a_cache(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        """Whether this call reads several sequences into an empty cache, and returns no more than that and the rows."""
-        if torch.compiler.is_compiling() or PREFILL in vars(self.model):
-            return False
-        ids = args[0] if args else kwargs.get("input_ids")
-        if not isinstance(ids, Tensor) or ids.dim() != 2 or min(ids.shape) < 2:
-            return False
-        if any(self._wants(kwargs, f"output_{name}") for name in ("hidden_states", "attentions", "router_logits")):
-            return False
-        cache = next((x for x in (*args, *kwargs.values()) if isinstance(x, Cache)), None)
-        if cache is None:
-            return bool(self._wants(kwargs, "use_cache"))
-        return type(cache) is DynamicCache and not cache.get_seq_length()
+    @property
+    def _shares_in_eval(self) -> bool:
+        return bool(self.settings.compact or self.shares_without_gradient)
 
     def acts(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        if self.trains:
-            return True
-        shares = bool(self.settings.compact or self.shares_without_gradient)
-        if (shares or self.latest.is_scoring) and self.can_compact(args, kwargs):
-            return True
-        generates = self.reads_prompts_once and not torch.is_grad_enabled()
-        return (shares or generates) and self._fills_a_cache(args, kwargs)
-
-    def _packed_prefill(self, kwargs: dict[str, Any]) -> Any:
-        """None if the pass cannot be packed. While a trainer generates, no row of padding is read but the last."""
-        ids = kwargs["input_ids"]
-        structure = self.runner.surveyor.refresh()
-        is_noisy = self.backbone.module.training and any(setting.is_on for setting in structure.noise)
-        # Ranks that share weights would probe together, and need not generate equally often.
-        if is_noisy or ids.shape[1] < LEAST_RUN or parallelism.has_ranks_in_common(structure.modules):
-            return None
-        cache = {name: x for name, x in kwargs.items() if isinstance(x, Cache)} | {"use_cache": True}
-        others = {name: x for name, x in kwargs.items() if name not in cache and x is not None}
-        mask = others.setdefault("attention_mask", torch.ones_like(ids))  # with a cache, positions start no document
-        batch = Batch()
-        request = self._request((), others | {"use_cache": False}, batch)
-        is_plain = isinstance(mask, Tensor) and mask.shape == ids.shape and others.get("return_dict") is not False
-        if not is_plain or first_not_by_token(request, ids.shape[1]) is not None:
-            return None
-        if self.reads_prompts_once and not self.settings.compact and kwargs.get("labels") is None:
-            batch.scored = (torch.arange(ids.shape[1], device=ids.device) == ids.shape[1] - 1).expand(ids.shape)
-        settings = replace(self.settings, compact=None)
-        result = self.runner.run_for_a_cache(Step(settings, History(), batch), request, cache)
-        if result is None:
-            return None
-        self.latest.packer = result.packer
-        return result.output
-
-    def _prefill(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Shares any prefix if the layers take packed rows. Else equal prompts are still read once."""
-        forward = self.backbone.__wrapped__
-        named = dict(zip(inspect.signature(forward).parameters, args, strict=False)) | kwargs
-        self.latest.packer = None
-        output = self._packed_prefill(named)
-        keeps_state = self._has_encoders and named.get("position_ids") is None
-        if output is None and not keeps_state:
-            placeholders = self.sharing.placeholders
-            output = prefill.read_once(forward, named, placeholders, self._may_mix_tokens, self._treats_rows_alone)
-        return forward(*args, **kwargs) if output is None else output
-
-    def _may_mix_tokens(self) -> bool:
-        """Whether tokens may meet by other means than attention. Generation can start before any probe."""
-        if any(facts.mixes for facts in self.runner.prober.all_facts()):
-            return True
-        return any(has_convolution(unit.modules) or not may_use_interface(unit.modules) for unit in self.layers)
-
-    def _treats_rows_alone(self) -> bool:
-        """Generation starts before any probe, so only code that we know may be given fewer sequences."""
-        in_layers = [module for unit in self.layers for module in unit.modules]
-        modules = modules_of(self.backbone.module)
-        module = first_unknown(modules) or first_with_unknown_hook(in_layers) or first_with_running_statistics(modules)
-        if module is not None:
-            self.history.note(
-                f"Centrifuge lets generate read every copy of a prompt, as code in a {type(module).__name__} may "
-                "depend on the other sequences."
-            )
-        return module is None
+        return self.trains or ((self._shares_in_eval or self.latest.is_scoring) and self.can_compact(args, kwargs))
 
     def _has_frozen_encoder(self) -> bool:
         if not self._has_encoders:
@@ -224,16 +143,16 @@ class BackbonePatch(Patch):
         )
         return _with_callers_mask(request)
 
+    def _run_backbone(self, args: tuple[Any, ...], kwargs: dict[str, Any], batch: Batch, compiler: Any) -> Any:
+        return self.run_step(batch, self._request(args, kwargs, batch), compiler)
+
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], compiler: Any) -> Any:
         """The output stays packed only on its way to the model's own head."""
         from_model = arriving.get()
         batch, defers_logits = from_model or Arriving(take_batch(kwargs))
         arriving.set(None)
         self.latest.is_scoring = False
-        if self.trains or self.can_compact(args, kwargs):
-            output = self.run_step(batch, self._request(args, kwargs, batch), compiler)
-        else:
-            output = self._prefill(args, kwargs)
+        output = self._run_backbone(args, kwargs, batch, compiler)
         self.latest.defer_logits = defers_logits
         hidden = self.for_head(output[0])
         if from_model is None or compiler is not None:

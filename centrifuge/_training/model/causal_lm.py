@@ -16,7 +16,8 @@ from centrifuge._runtime.sharding import is_sharded
 from centrifuge._training.filtering.graph import steps_behind
 from centrifuge._training.layers.survey import LayerClasses
 from centrifuge._training.model import scoring, trl_head
-from centrifuge._training.model.backbone import Arriving, BackbonePatch, arriving, warn_of_eval_mode
+from centrifuge._training.model.backbone import Arriving, arriving, warn_of_eval_mode
+from centrifuge._training.model.caching import CachingPatch
 from centrifuge._training.model.deferred import DeferredLogits, resolved, resolving_output
 from centrifuge._training.model.head import HeadWrapper, Latest
 from centrifuge._training.model.state import take_batch
@@ -125,7 +126,7 @@ def _causal_lm_loss(
     return step.mean_loss(source, targets.reshape(shape), num_items_in_batch, ignore_index)
 
 
-class CausalLMPatch(BackbonePatch):
+class CausalLMPatch(CachingPatch):
     head: HeadWrapper | None = None
 
     def __init__(self, model: PreTrainedModel, settings: Settings, layers: LayerClasses | None) -> None:

@@ -8,7 +8,8 @@ from transformers import PreTrainedModel
 
 from centrifuge._training.filtering.step import FilteredStep
 from centrifuge._training.layers.survey import LayerClasses
-from centrifuge._training.model.backbone import Arriving, BackbonePatch, arriving, warn_of_eval_mode
+from centrifuge._training.model.backbone import Arriving, arriving, warn_of_eval_mode
+from centrifuge._training.model.caching import CachingPatch
 from centrifuge._training.model.state import take_batch
 from centrifuge._training.settings import Settings
 
@@ -29,7 +30,7 @@ def _check(settings: Settings) -> None:
         raise NotImplementedError("reference and fused_head=True need a language model's head; leave them out.")
 
 
-class ClassifierPatch(BackbonePatch):
+class ClassifierPatch(CachingPatch):
     """The patch of a classifier, whose head is small, and stays as it is."""
 
     def __init__(self, model: PreTrainedModel, settings: Settings, layers: LayerClasses | None) -> None:

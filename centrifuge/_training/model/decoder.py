@@ -6,7 +6,7 @@ from torch import nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, PreTrainedModel
 
 from centrifuge._training.layers.survey import LayerClasses
-from centrifuge._training.model.backbone import BackbonePatch
+from centrifuge._training.model.caching import CachingPatch
 from centrifuge._training.settings import Settings
 
 
@@ -23,7 +23,7 @@ def _check(settings: Settings) -> None:
         raise NotImplementedError("reference and fused_head=True need a language model's head; leave them out.")
 
 
-class DecoderPatch(BackbonePatch):
+class DecoderPatch(CachingPatch):
     """The model is its own backbone. No labels say which padding a loss reads, so only `compact=True` skips that."""
 
     def __init__(self, model: PreTrainedModel, settings: Settings, layers: LayerClasses | None) -> None:

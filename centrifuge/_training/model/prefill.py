@@ -10,6 +10,7 @@ from transformers import DynamicCache
 
 from centrifuge._runtime.generators import RandomState
 from centrifuge._training.packing.arguments import tensors_in
+from centrifuge._training.packing.copies import LEAST_RUN
 from centrifuge._training.prefixes import media
 
 _BY_ROW = "input_ids", "attention_mask", "position_ids", "token_type_ids", "mm_token_type_ids"
@@ -17,6 +18,14 @@ _BY_ROW = "input_ids", "attention_mask", "position_ids", "token_type_ids", "mm_t
 
 def _batch_axis(x: Tensor) -> int:
     return x.dim() - 2
+
+
+def has_common_starts(ids: Tensor, mask: Tensor, without_equal_rows: bool) -> bool:
+    """Whether two sequences begin with a run of the same tokens, behind any padding."""
+    first = (mask != 0).byte().argmax(1, keepdim=True)
+    columns = (first + torch.arange(LEAST_RUN, device=mask.device)).clamp(max=ids.shape[1] - 1)
+    starts = ids.gather(1, columns.to(ids.device)).unique(dim=0)
+    return len(starts) < len(ids.unique(dim=0) if without_equal_rows else ids)
 
 
 def read_once(

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import Cache
 
-from centrifuge._training.cuts import states
+from centrifuge._training.layers import states
 from centrifuge._training.layers.survey import Structure
 from centrifuge._training.layers.unit import Code
 from centrifuge._training.packing.copies import LEAST_RUN

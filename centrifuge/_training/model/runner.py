@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from transformers import Cache
 
 from centrifuge._hf.masks import MaskRead
 from centrifuge._hf.wrapper import Wrapper
@@ -25,7 +26,7 @@ from centrifuge._training.model import returned_cache
 from centrifuge._training.model.recomputation import RecomputationCheck
 from centrifuge._training.packing import positions
 from centrifuge._training.packing.arguments import NeedsParts, NotRowWise, tensors_in
-from centrifuge._training.packing.packer import Packer
+from centrifuge._training.packing.packer import Packer, PackingRules
 from centrifuge._training.packing.request import Request
 from centrifuge._training.prefixes.accumulation import Replan
 from centrifuge._training.prefixes.sharing import CacheTurn, Sharing
@@ -113,7 +114,7 @@ class Runner:
             raise decision.error
 
         turn = turn if decision.uses_prefix_cache else None
-        if decision.rules.saves_rows and (turn is None or turn.counts_from_first_token):
+        if decision.rules.saves_rows and not facts.mixes and (turn is None or turn.counts_from_first_token):
             request = positions.from_first_token(request, facts.shiftable_length)
         context = Context(step, survey, facts, request, decision.rules, compiler)
         is_cut = decision.strategy is StrategyName.CUT
@@ -138,10 +139,13 @@ class Runner:
 
         The `request` is without the arguments about the `cache`.
         """
-        _, survey, facts, _, wishes, _ = self._probe(step, request, trains=False, compiler=None)
+        now = self._probe(step, request, trains=False, compiler=None)
+        _, survey, facts, _, wishes, _ = now
         decision = choose(facts, survey, request, step.settings, wishes)
-        if not (decision.rules.saves_rows and facts.layers_form_a_chain) or survey.compiled or survey.hooked:
+        if not decision.rules.saves_rows or survey.compiled or survey.hooked:
             return None
+        if not facts.layers_form_a_chain:
+            return self._cut_for_a_cache(now, cache)
 
         def packed(request: Request, step: Step) -> Result:
             context = Context(step, survey, facts, request, decision.rules, None)
@@ -157,6 +161,20 @@ class Runner:
         if not proofs[FillingCache]:
             return None
         return packed(replace(request, kwargs=request.kwargs | cache), step)
+
+    def _cut_for_a_cache(self, now: Pass, cache: dict[str, Any]) -> Result | None:
+        now.step.batch.scored = None  # a cache has all rows
+        offer = self.cutter.offer_for_a_cache(now, self.backbone.__wrapped__)
+        if offer.cuts is None:
+            return None
+        context = Context(now.step, now.survey, now.facts, now.request, PackingRules(saves_rows=False), None)
+        output = Driver(Cut(context, offer)).run(self.backbone.__wrapped__, now.request)
+        keyword = offer.cuts.proof.cache_keyword
+        for given in cache.values():
+            if isinstance(given, Cache):  # the caller may read their own
+                vars(given).update(vars(output[keyword]))
+                output[keyword] = given
+        return _result(output, context)
 
     def _drive(self, strategy: Strategy, request: Request) -> Any:
         """After any error, the next pass is probed anew."""

@@ -13,6 +13,7 @@ from centrifuge._training.packing.mask_reader import is_square
 from centrifuge._training.packing.request import UNREAD, Request
 
 _TOKENS = "argument 0", "input_ids", "inputs_embeds"
+_OWN_POSITIONS = "position, with no position_ids given,"
 
 
 class ModelInputs(NamedTuple):
@@ -38,7 +39,9 @@ def model_inputs(request: Request, layout: Layout) -> ModelInputs:
             elif x.dim() and not is_square(x, seq) and not request.has_frozen_encoder:
                 obstacle = f"{name} has no row for each token, and may bear on a gradient"
     if request.kwargs.get("position_ids") is None:
-        by_token["position, with no position_ids given,"] = layout.positions(layout.device)[:1]
+        by_token[_OWN_POSITIONS] = layout.positions(layout.device)[:1]
+    elif request.stock_kwargs.get("position_ids") is None:  # they are ours, from the first real token
+        by_token[_OWN_POSITIONS] = by_token.pop("position_ids")
     return ModelInputs(by_token, obstacle)
 
 

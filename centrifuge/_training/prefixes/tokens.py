@@ -28,6 +28,7 @@ class Tokens(NamedTuple):
 
     # With a mask and no positions, they count from each row's first real token. This is [batch, 1]: its column.
     left_padding: Array | None = None
+    reads_left_padding: bool = False  # which then belongs to its document, as in some models that are cut
 
     def by_column(self) -> "Tokens":
         """With the positions that a model gives them by itself."""

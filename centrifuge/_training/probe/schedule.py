@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from centrifuge._training.layers import parallelism
 from centrifuge._training.layers.attention import OwnAttention, Route
 from centrifuge._training.layers.survey import Structure, Survey
-from centrifuge._training.layers.unit import Code
+from centrifuge._training.layers.unit import Code, has_convolution
 from centrifuge._training.packing.request import Request
 from centrifuge._training.probe.facts import Facts
 from centrifuge._training.probe.probe_pass import ProbePass
@@ -72,8 +72,8 @@ def probe(survey: Survey, request: Request, backbone: Code, device: torch.device
         try:
             facts = with_ours.run(backbone, device)
             if with_ours.attention_calls or facts.refuses_all:
-                length = shiftable_length(structure, backbone, device)  # on every rank, whatever its batch
-                return facts if facts.mixes else replace(facts, shiftable_length=length)
+                mixes = facts.mixes or any(has_convolution(unit.modules) for unit in structure.layers)
+                return replace(facts, shiftable_length=shiftable_length(structure, backbone, device, mixes))
         except torch.OutOfMemoryError:
             raise
         except OwnAttention as reason:

@@ -6,17 +6,19 @@ Rotary embeddings do. Then a sequence may be counted from its first real token, 
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import Cache
 
 from centrifuge._hf.interface import engaged
 from centrifuge._runtime.private import pytree
 from centrifuge._runtime.swapping import all_swapped
+from centrifuge._training.layers import checkpoints, parallelism, states
 from centrifuge._training.layers.attention import OwnAttention
 from centrifuge._training.layers.survey import Structure
 from centrifuge._training.layers.unit import Code, Unit, running
 from centrifuge._training.packing.arguments import tensors_in
 from centrifuge._training.packing.rotary import rotary_limits
-from centrifuge._training.probe.conditions import tolerance, without_trace
+from centrifuge._training.probe.conditions import perturbed, tolerance, without_trace
 from centrifuge._training.probe.row_checks import FAULTS
 from centrifuge._training.provenance import first_unknown
 
@@ -46,7 +48,8 @@ class _Call:
         token = running.set(self)
         try:
             with engaged(structure.config, self._attend, OwnAttention):
-                self.output = tensors_in(backbone(**kwargs, use_cache=False))[0]
+                self.whole_output = backbone(**{"use_cache": False} | kwargs)
+                self.output = tensors_in(self.whole_output)[0]
         finally:
             running.reset(token)
 
@@ -59,7 +62,8 @@ class _Call:
 
     def call(self, unit: Unit, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.forms.append([x.dim() if isinstance(x, Tensor) else None for x in pytree.tree_leaves((args, kwargs))])
-        return unit.stock(*args, **kwargs)
+        with parallelism.whole_weights([*unit.chain[:-1], *unit.modules], reshards=True), perturbed(unit.modules):
+            return unit.stock(*args, **kwargs)
 
 
 def _is_close(found: Tensor, wanted: Tensor, bound: float) -> bool:
@@ -83,10 +87,27 @@ def _is_unchanged(shifted: _Call, stock: _Call) -> bool:
     return _is_close(shifted.output, stock.output, bound)
 
 
-def shiftable_length(structure: Structure, backbone: Code, device: torch.device) -> int:
-    """Up to how many tokens a shift of all positions changes nothing. 0 if any does."""
+def _leaves_no_state(padding: _Call) -> bool:
+    """Whether each recurrence and convolution is still exactly at zero after padding. Keys are masked anyway."""
+    caches = [x for x in padding.whole_output.values() if isinstance(x, Cache)]
+    found = [x for cache in caches for path, x in states.tensors(cache).items() if path[-1] not in ("keys", "values")]
+    found = [x for x in found if x.is_floating_point()]
+    return bool(found) and not any(x.any() for x in found)
+
+
+def _has_table_of_positions(structure: Structure) -> bool:
+    """One that starts at zero would pass the trial."""
+    tables = [module for module in structure.outside if isinstance(module, nn.Embedding)]
+    return len(tables) > 1 and not getattr(structure.config, "rope_parameters", None)
+
+
+def shiftable_length(structure: Structure, backbone: Code, device: torch.device, mixes: bool) -> int:
+    """Up to how many tokens left padding changes nothing, nor a shift of all positions. 0 if any does.
+
+    In a model that `mixes` tokens by other means than attention, no mask hides the padding from later tokens.
+    """
     config = structure.config
-    if not getattr(config, "rope_parameters", None) or first_unknown(structure.modules) is not None:
+    if _has_table_of_positions(structure) or first_unknown(structure.modules) is not None:
         return 0
     limits = [limit.length - 1 for limit in rotary_limits(config)]
     length = min(getattr(config, "max_position_embeddings", _FURTHEST), _FURTHEST, *limits)
@@ -95,10 +116,16 @@ def shiftable_length(structure: Structure, backbone: Code, device: torch.device)
     kwargs = {"input_ids": (columns + 3).repeat(3, 1), "attention_mask": mask.long().repeat(3, 1)}
     positions = columns + columns.new_tensor([[0], [1], [max(length - _TOKENS, 0)]])
     try:
-        with without_trace(structure, device), all_swapped((*x, 0.0) for x in structure.noise if x.is_on):
+        with (
+            without_trace(structure, device),
+            checkpoints.turned_off(structure.modules, []),  # under which a model would drop its cache
+            all_swapped((*setting, 0.0) for setting in structure.noise if setting.is_on),
+        ):
             stock = _Call(structure, backbone, kwargs)
             shifted = _Call(structure, backbone, kwargs | {"position_ids": positions})
-            return length if _is_unchanged(shifted, stock) else 0
+            padding = kwargs | {"attention_mask": torch.zeros_like(positions), "use_cache": True}
+            reads_padding = mixes and not _leaves_no_state(_Call(structure, backbone, padding))
+            return length if _is_unchanged(shifted, stock) and not reads_padding else 0
     except torch.OutOfMemoryError:
         raise
     except (OwnAttention, *FAULTS):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import centrifuge
-from centrifuge._training.cuts import states
+from centrifuge._training.layers import states
 from centrifuge.cli._bench.compact_suite import ABOVE, GROUP, with_prompts
 from centrifuge.cli._shared.cases import Candidate, Case, Skip, llama, twin
 from centrifuge.cli._shared.machine import now, peak_memory

@@ -1,5 +1,6 @@
 """Lays samples out in micro-batches as a trainer would, and counts the rows by the plan that training follows."""
 
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -43,9 +44,10 @@ class Model(NamedTuple):
         config = config.get_text_config()
         kinds = set(getattr(config, "layer_types", None) or ())
         has_attention = hasattr(config, "num_attention_heads")
+        is_rotary = bool(getattr(config, "rope_parameters", None))
         if kinds <= _ATTENTION and has_attention and not getattr(config, "num_kv_shared_layers", 0):
-            return cls(None, bool(getattr(config, "rope_parameters", None)))
-        return cls(Costs(call_cost(device, _WEIGHTS_PER_SQUARE * config.hidden_size**2), 0), False)
+            return cls(None, is_rotary)
+        return cls(Costs(call_cost(device, _WEIGHTS_PER_SQUARE * config.hidden_size**2), 0), is_rotary)
 
 
 @dataclass
@@ -96,7 +98,8 @@ def _count_step(batches: list[Batch], model: Model, counts: Counts) -> None:
     if model.costs is None:
         distinct = sum(packed_length([key_by_token(words) for words in turn.words()]) for turn in turns)
     else:
-        plan = cuts.plan_cuts(plan, [], model.costs, Uncut(shares_copies=True, runs_in_parts=True))
+        longest = sys.maxsize if model.depends_on_distances else 0
+        plan = cuts.plan_cuts(plan, [], model.costs, Uncut(shares_copies=True, runs_in_parts=True), longest)
         distinct = sum(cuts.rows_in_pass(turn, plan.nodes[i], i, model.costs) for i, turn in enumerate(turns))
     nodes = {node for of_a_turn in plan.nodes for node in of_a_turn}
     counts.padded += sum(turn.ids.size for turn in turns)

@@ -14,7 +14,8 @@ from models import checkpointed, gradient_error, gradients, is_before, tokens
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
 
 import centrifuge
-from centrifuge._training.cuts import costs, states
+from centrifuge._training.cuts import costs
+from centrifuge._training.layers import states
 from centrifuge.cli._shared.machine import peak_memory
 
 FAMILIES = "qwen3_5_text", "gemma4_text", "nemotron_h", "qwen4_text", "deepseek_v32"
@@ -96,6 +97,29 @@ def test_any_tree_with_any_padding(seed, calls):
     rows = step_of(checkpointed(stock) if seed > 1 else stock, batches, bound=BOUND)
     assert sum(rows) > 0
     assert min(width for _, width, _ in calls) >= 2
+
+
+def _behind_other_padding():
+    batches = []
+    for i, batch in enumerate(answers()):
+        batch["attention_mask"] = torch.ones_like(batch["input_ids"])
+        batches.append({name: F.pad(x, (3 * i, 0), value=-100 * (name == "labels")) for name, x in batch.items()})
+    return batches
+
+
+@needs_recent
+@pytest.mark.parametrize("kind", ["qwen3_5_text", "gemma4_text", "lfm2"])
+def test_left_padding_parts_no_prompts(kind):
+    assert step_of(checkpointed(hybrid(kind)), _behind_other_padding(), bound=BOUND) == SHARED
+
+
+@needs_recent
+def test_left_padding_that_a_convolution_reads_stays():
+    """Its bias gives the padding values, even where that bias starts at zero."""
+    stock = hybrid("qwen3_5_text")
+    conv = stock.model.layers[0].linear_attn.conv1d
+    conv.bias = torch.nn.Parameter(torch.zeros(len(conv.weight)))
+    assert not any(step_of(stock, _behind_other_padding(), bound=BOUND))
 
 
 def test_a_micro_batch_is_cut_where_that_pays(calls):

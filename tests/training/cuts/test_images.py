@@ -30,7 +30,8 @@ def test_two_images_in_a_step(kind, calls):
     """Their prompts have the same tokens."""
     stock, describe = vision_model(kind)
     batches = about_images(describe, [(0, 4)] * 4 + [(1, 4)] * 4, 1, left_padding=3 * (not is_before("5.27")))
-    assert step_of(checkpointed(stock), batches, bound=BOUND) == SHARED * 2
+    rows = step_of(checkpointed(stock), batches, bound=BOUND)
+    assert rows == pytest.approx(SHARED * 2, abs=3)  # most models can leave the padding out
     assert sum(has_images for _, _, has_images in calls) == 4
 
 

@@ -16,7 +16,7 @@ IMAGE = 9
 def scheduled(rows, call):
     ids = numpy.array([row + [0] * (max(map(len, rows)) - len(row)) for row in rows])
     starts = numpy.broadcast_to(numpy.arange(ids.shape[1]) == 0, ids.shape)
-    found = sequences.find(starts, ids > 0, ids > 0, ids == IMAGE)
+    found = sequences.find(starts, ids > 0, ids > 0, ids == IMAGE, with_left_padding=True)
     return schedule(found, [key_by_token(numpy.array(row)) for row in rows], [], 0, Costs(call, 0))
 
 

@@ -12,7 +12,7 @@ import pytest
 import torch
 from models import build, gradient_error, gradients, grouped, pair, step_error, tokens
 from torch.nn.utils import parameters_to_vector
-from transformers import AutoModel, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForQuestionAnswering
 
 import centrifuge
 
@@ -72,8 +72,8 @@ def test_a_callable_needs_a_drop_only_for_its_scores():
 def test_only_causal_language_models_are_patched():
     with pytest.raises(TypeError, match=r"got Linear.*centrifuge\.nn"):
         centrifuge.patch(torch.nn.Linear(2, 2), 0.5)
-    with pytest.raises(TypeError, match="LlamaModel is not a causal language model"):
-        centrifuge.patch(AutoModel.from_config(build().config), 0.5)
+    with pytest.raises(TypeError, match="LlamaForQuestionAnswering is not a causal language model"):
+        centrifuge.patch(AutoModelForQuestionAnswering.from_config(build().config), 0.5)
 
 
 def test_a_model_whose_get_decoder_is_its_head():

@@ -11,7 +11,7 @@ from transformers import DynamicCache
 
 import centrifuge
 from centrifuge._hf.wrapper import TRAINING, patch_of
-from centrifuge._training.cuts import states
+from centrifuge._training.layers import states
 from centrifuge._training.strategies import filling_cache
 
 
@@ -21,7 +21,7 @@ def continuations(count=8, prompt=192, length=16):
     return ids
 
 
-def both(stock, ids, **inputs):
+def both(stock, ids, bound=1e-4, **inputs):
     """Our work over stock's, after checking the logits, the cache, and one more token from that cache."""
     model, outputs, work = centrifuge.patch(copy.deepcopy(stock.eval()), compact=True), [], []
     model(ids, **inputs)  # which probes
@@ -29,13 +29,13 @@ def both(stock, ids, **inputs):
         with Work() as counter:
             outputs.append(each(ids, **inputs))
         work.append(counter.total)
-    torch.testing.assert_close(*(x.logits for x in outputs), rtol=1e-4, atol=1e-4)
-    torch.testing.assert_close(*(states.tensors(x[CACHE]) for x in outputs), rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(*(x.logits for x in outputs), rtol=bound, atol=bound)
+    torch.testing.assert_close(*(states.tensors(x[CACHE]) for x in outputs), rtol=bound, atol=bound)
     if not inputs:
         following = (
             each(ids[:, :1], **{CACHE: x[CACHE]}).logits for each, x in zip((model, stock), outputs, strict=True)
         )
-        torch.testing.assert_close(*following, rtol=1e-4, atol=1e-4)
+        torch.testing.assert_close(*following, rtol=bound, atol=bound)
     return work[0] / work[1]
 
 
@@ -43,6 +43,14 @@ def both(stock, ids, **inputs):
 @torch.no_grad()
 def test_scoring_as_callers_write_it(family):
     assert both(build(family, max_position_embeddings=256), continuations()) < 0.25
+
+
+@pytest.mark.parametrize("kind", ["qwen3_5_text", "gemma4_text"])
+@torch.no_grad()
+def test_a_model_in_parts_is_cut(kind):
+    ids = continuations()
+    ids[3] = ids[5]
+    assert both(without_noise(tiny(kind)), ids, bound=1e-3) < 0.25
 
 
 @pytest.mark.parametrize("kind", ["deepseek_v3", "gpt_oss"])

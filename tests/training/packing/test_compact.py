@@ -262,7 +262,7 @@ def test_compact_true_acts_in_eval_mode(family, mode):
     del inputs["labels"]
     with mode():
         want = stock(**inputs).logits
-        assert torch.equal(model(**inputs).logits, want)  # with a cache
+        torch.testing.assert_close(model(**inputs).logits, want, atol=1e-4, rtol=0)  # with a cache, no row is skipped
         got = model(**inputs, use_cache=False).logits
         torch.testing.assert_close(got[real], want[real], atol=1e-4, rtol=0)
     assert seen[-1] == (1, 75)
