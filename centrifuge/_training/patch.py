@@ -96,5 +96,3 @@ def last_step(model: nn.Module) -> StepView:
 
 import_after("peft", "centrifuge._training.model.peft")
 import_after("transformers.trainer", "centrifuge._training.trainers.wrapping")
-import_after("trl.trainer.dpo_trainer", "centrifuge._training.trainers.of_dpo")
-import_after("trl.trainer.kto_trainer", "centrifuge._training.trainers.of_kto")

@@ -124,6 +124,14 @@ def test_a_sample_stands_for_a_large_file(folder, capsys, monkeypatch):
         assert sampled["orders"][order] == pytest.approx(wanted, abs=0.02)
 
 
+def test_a_spreadsheet_with_a_title_gives_the_same(folder, capsys):
+    wanted = estimate(folder, pairs(), capsys, "--batch-size", 2)
+    rows = ["My pairs", "Prompt;Chosen;Rejected", *(";".join(record.values()) for record in pairs())]
+    (path := folder / "pairs.csv").write_text("\r\n".join(rows), encoding="utf-8-sig")
+    assert main(["estimate", str(folder), "--data", str(path), "--batch-size", "2", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out) == wanted
+
+
 def test_it_says_where_nothing_would_be_saved(folder, capsys):
     (path := folder / "data.jsonl").write_text("".join(f"{json.dumps({'text': words(x)})}\n" for x in tokens(16, 50)))
     assert main(["estimate", str(folder), "--data", str(path), "--batch-size", "4"]) == 0

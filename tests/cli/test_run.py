@@ -68,6 +68,27 @@ def test_under_and_around_a_launcher(tmp_path, saved_llama, launch, ranks):
     assert "nothing was patched" not in done.stderr
 
 
+PRECOMPUTING = """
+import sys, torch, trl
+from datasets import Dataset
+from transformers import AutoModelForCausalLM, AutoTokenizer
+models = [AutoModelForCausalLM.from_pretrained(sys.argv[1]) for _ in range(2)]
+tokenizer, shapes, linear = AutoTokenizer.from_pretrained(sys.argv[1], eos_token="w2"), [], torch.nn.functional.linear
+torch.nn.functional.linear = lambda x, *others: shapes.append(tuple(x.shape[:2])) or linear(x, *others)
+data = Dataset.from_list([{"prompt": "w3 " * 40, "chosen": "w4", "rejected": "w5"}])
+arguments = trl.DPOConfig("out", use_cpu=True, bf16=False, precompute_ref_log_probs=True, report_to=[])
+trl.DPOTrainer(*models, arguments, train_dataset=data, processing_class=tokenizer)
+print("rows", shapes[-2])
+"""
+
+
+def test_dpos_precomputed_reference_shares_before_any_training(tmp_path, saved_llama):
+    pytest.importorskip("trl")
+    (tmp_path / "train.py").write_text(PRECOMPUTING)
+    done = python(tmp_path, *RUN, "train.py", saved_llama)
+    assert "rows (1, 44)" in done.stdout, done.stdout + done.stderr
+
+
 def test_the_bare_command_is_exact_whatever_the_default_callbacks(tmp_path, saved_llama):
     rebinding = "from transformers import trainer\ntrainer.DEFAULT_CALLBACKS = trainer.DEFAULT_CALLBACKS[:1]"
     (tmp_path / "train.py").write_text(rebinding + SCRIPT)

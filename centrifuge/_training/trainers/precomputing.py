@@ -4,7 +4,6 @@
 """
 
 import functools
-import sys
 from contextlib import ExitStack
 from typing import Any
 
@@ -13,8 +12,6 @@ from centrifuge._runtime import active_trainer, private
 from centrifuge._training.history import History
 from centrifuge._training.settings import Settings
 from centrifuge._training.trainers import others
-
-TRAINERS = {"trl.trainer.dpo_trainer": "DPOTrainer", "trl.trainer.kto_trainer": "KTOTrainer"}
 
 
 def _wrapped(stock: Any) -> Any:
@@ -31,8 +28,9 @@ def _wrapped(stock: Any) -> Any:
     return precompute
 
 
-def wrap(module: str) -> None:
-    trainer = getattr(sys.modules[module], TRAINERS[module])
-    stock = vars(trainer).get(private.TRL_PRECOMPUTE)
-    if stock is not None and stock.__globals__ is not globals():
-        setattr(trainer, private.TRL_PRECOMPUTE, _wrapped(stock))
+def wrap(kind: type) -> None:
+    """Takes the class of a trainer that is being built. TRL may be half imported at any earlier time."""
+    for base in kind.__mro__:
+        stock = vars(base).get(private.TRL_PRECOMPUTE)
+        if stock is not None and base.__module__.startswith("trl.") and stock.__globals__ is not globals():
+            setattr(base, private.TRL_PRECOMPUTE, _wrapped(stock))

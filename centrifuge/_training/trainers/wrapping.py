@@ -12,11 +12,19 @@ from transformers.trainer import Trainer
 
 from centrifuge._hf.wrapper import TRAINING, patch_of
 from centrifuge._runtime import active_trainer
+from centrifuge._training.trainers import precomputing
 from centrifuge._training.trainers.joining import joined_to
 
+_stock_init = Trainer.__init__
 _stock_train = Trainer.train
 _stock_training_step = Trainer.training_step
 _stock_get_batch_samples = Trainer.get_batch_samples
+
+
+@functools.wraps(_stock_init)
+def init(self: Any, *args: Any, **kwargs: Any) -> None:
+    precomputing.wrap(type(self))
+    _stock_init(self, *args, **kwargs)
 
 
 @functools.wraps(_stock_train)
@@ -40,6 +48,7 @@ def get_batch_samples(self: Any, *args: Any, **kwargs: Any) -> Any:
     return batches, items
 
 
+Trainer.__init__ = init
 Trainer.train = train
 Trainer.training_step = training_step
 Trainer.get_batch_samples = get_batch_samples

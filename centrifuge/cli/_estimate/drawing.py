@@ -28,6 +28,10 @@ class Drawn(NamedTuple):
     by_prefix: list[Record]  # runs of those that would follow each other if the file were sorted
 
 
+def _records(path: Path, fields: list[str] | None) -> Iterator[Record]:
+    return iter(layouts.records(path, fields, others=({"chosen", "rejected"}, {"prompt"})))
+
+
 def _start_of(record: Any) -> str:
     """Sorting by this brings the records with one prefix together, with no tokenizer."""
     if isinstance(record, dict):
@@ -75,7 +79,7 @@ def _with_whole_groups(part: list[Record]) -> list[Record]:
 
 def draw(path: Path, fields: list[str] | None, step: int) -> Drawn:
     """`step` is the number of records in an optimizer step."""
-    count, sample = _at_random(iter(layouts.records(path, fields)), step)
+    count, sample = _at_random(_records(path, fields), step)
     if count == len(sample):
         return Drawn(count, sample, sample, sample)
     steps = count // step
@@ -85,7 +89,7 @@ def draw(path: Path, fields: list[str] | None, step: int) -> Drawn:
     in_order = []
     parts: dict[int, list[Record]] = defaultdict(list)
     room = 4 * len(sample)
-    for number, record in enumerate(layouts.records(path, fields)):
+    for number, record in enumerate(_records(path, fields)):
         if number // step in chosen:
             in_order.append(record)
         place = bisect.bisect_right(bounds, _start_of(record[1]))

@@ -20,7 +20,7 @@ class Kind(enum.Enum):
 def kind_of(record: Any, generates: bool) -> Kind:
     if generates:
         return Kind.PROMPTS
-    names = layouts.filled(record).keys() if isinstance(record, dict) else set()
+    names = layouts.filled(layouts.with_known_names(record)).keys()
     return Kind.PAIRS if {"chosen", "rejected"} <= names else Kind.TEXTS
 
 
@@ -52,7 +52,7 @@ class Samples:
         return [self._ids(text, is_chat, ends=True)] if text else []
 
     def _pair(self, place: str, record: Any) -> Sample:
-        given = layouts.filled(record) if isinstance(record, dict) else {}
+        given = layouts.filled(layouts.with_known_names(record))
         if not {"chosen", "rejected"} <= given.keys():
             raise UsageError(f"{place} lacks chosen or rejected, which the first record has")
         layouts.check_readable(place, given, ("prompt", "chosen", "rejected"))

@@ -13,8 +13,7 @@ from transformers import TrainerCallback
 from transformers.trainer import Trainer
 from transformers.trainer_callback import CallbackHandler
 
-from centrifuge._runtime import active_trainer
-from centrifuge._runtime.imports import import_after
+from centrifuge._runtime import active_trainer, private
 from centrifuge.cli._run.command import SETTINGS
 
 _settings = json.loads(os.environ[SETTINGS])
@@ -102,6 +101,17 @@ class RunCallback(TrainerCallback):
 
 
 _stock, _stock_train = CallbackHandler.on_train_begin, Trainer.train
+_stock_init = Trainer.__init__
+
+
+@functools.wraps(_stock_init)
+def _init(self: Any, *args: Any, **kwargs: Any) -> None:
+    """DPO and KTO may run their reference before their training begins."""
+    if hasattr(self, private.TRL_PRECOMPUTE):
+        from centrifuge._training.trainers import precomputing
+
+        precomputing.wrap(type(self))
+    _stock_init(self, *args, **kwargs)
 
 
 @functools.wraps(_stock_train)
@@ -120,7 +130,6 @@ def _on_train_begin(self: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 CallbackHandler.on_train_begin = _on_train_begin
+Trainer.__init__ = _init
 Trainer.train = _train
 active_trainer.will_patch_all = True
-import_after("trl.trainer.dpo_trainer", "centrifuge._training.trainers.of_dpo")
-import_after("trl.trainer.kto_trainer", "centrifuge._training.trainers.of_kto")

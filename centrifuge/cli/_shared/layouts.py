@@ -15,7 +15,7 @@ CHATS = "messages", "conversations"
 _SINGLE = "text", *CHATS, "content"
 _KNOWN = {*_PROMPTS, *_ANSWERS, *_SINGLE, "instruction"}
 _ALPACA_INPUTS, _ALPACA_OUTPUTS = ("input", "context"), ("output", "response")
-_IN_ANY_CASE = {*_KNOWN, *_ALPACA_INPUTS, *_ALPACA_OUTPUTS, "history", *chats.BESIDE}
+_IN_ANY_CASE = {*_KNOWN, *_ALPACA_INPUTS, *_ALPACA_OUTPUTS, "history", "chosen", "rejected", *chats.BESIDE}
 
 
 class _PlainTurns(list[chats.Message]):
@@ -28,7 +28,7 @@ def checked(place: str, name: str, text: str) -> str:
     return text
 
 
-def _with_known_names(record: Any) -> dict[str, Any]:
+def with_known_names(record: Any) -> dict[str, Any]:
     """A string is a text, and a list a chat. A spreadsheet's headings may have capitals."""
     if not isinstance(record, dict):
         return {"messages": record} if isinstance(record, list) else {"text": record} if isinstance(record, str) else {}
@@ -113,7 +113,7 @@ def _from_preference(place: str, given: dict[str, Any]) -> dict[str, Any]:
 
 def standard(place: str, given: Any, fields: Sequence[str] | None) -> dict[str, Any]:
     """The record under the usual names. Unless `fields` are named, a layout that stands for a chat becomes one."""
-    record = _with_known_names(given)
+    record = with_known_names(given)
     names = filled(record).keys()
     if fields or pair_in(names) or not names.isdisjoint(_SINGLE):
         return record
@@ -122,13 +122,18 @@ def standard(place: str, given: Any, fields: Sequence[str] | None) -> dict[str, 
     return _from_preference(place, record) if _is_a_preference(record) else record
 
 
-def records(path: Path, fields: Sequence[str] | None) -> reading.Records:
-    """A table's header is the first row that has the `fields`, or without them the columns of a layout."""
+def records(path: Path, fields: Sequence[str] | None, others: Sequence[set[str]] = ()) -> reading.Records:
+    """A table's header is the first row that has the `fields`, or without them the columns of a layout.
+
+    `others` are the columns of more layouts.
+    """
 
     def is_header(given: list[str]) -> bool:
         names = {name.lower() for name in given}
         if fields:
             return all(name.lower() in names for name in fields)
+        if any(columns <= names for columns in others):
+            return True
         has_single = not names.isdisjoint((*_SINGLE, "input_ids"))
         return has_single or bool(pair_in(names)) or _is_alpaca(names) or _is_a_preference(names)
 

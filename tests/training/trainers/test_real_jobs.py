@@ -10,7 +10,6 @@ from transformers import AutoModelForSequenceClassification, LlamaConfig, Traine
 
 import centrifuge
 from centrifuge._hf.wrapper import TRAINING, patch_of
-from centrifuge._runtime import active_trainer
 from centrifuge.cli._bench.trainer_cases import LayerGemms
 
 trl = pytest.importorskip("trl")
@@ -128,14 +127,12 @@ def test_with_a_kl_term_they_have_one(tmp_path):
     assert logged(trainer, "rows/no_gradient") == [0, 0]
 
 
-@pytest.mark.parametrize("way", ["patched", "launched"])
-def test_dpos_precomputed_reference(way, tmp_path, monkeypatch):
+def test_dpos_precomputed_reference(tmp_path):
     data = [x | {"chosen": " w5 w6 w7", "rejected": " w8 w9"} for x in questions(count=64)]
     found, work = [], []
     for is_ours in (False, True):
-        monkeypatch.setattr(active_trainer, "will_patch_all", is_ours and way == "launched")
         policy, reference = (
-            centrifuge.patch(model()) if is_ours and way == "patched" else model(),
+            centrifuge.patch(model()) if is_ours else model(),
             model(initializer_range=0.08),
         )
         arguments = trl.DPOConfig(
