@@ -25,13 +25,12 @@ from verl.workers.utils.losses import ppo_loss, sft_loss
 
 from centrifuge._hf.wrapper import TRAINING, patch_of
 from centrifuge._runtime.swapping import swapped
-from centrifuge._training.filtering import idle
 from centrifuge._training.model import order
 from centrifuge._training.patch import patch
 from centrifuge._training.prefixes import gradients, planning, ranks, tokens
 from centrifuge._training.prefixes.grouping import Summary, depth_first
 from centrifuge._training.provenance import is_known
-from centrifuge._training.trainers import record
+from centrifuge._training.trainers import idle_rows, record
 
 # The policy losses that are sums over the samples, each divided by a count that is the same on all ranks.
 _SUMS = "vanilla", "dppo_tv", "dppo_kl", "gspo", "sapo", "gpg", "dro", "cispo"
@@ -149,8 +148,11 @@ class CentrifugeEngine(transformer_impl.FSDPEngineWithLMHead):
         config = getattr(loss, "keywords", {}).get("config")
         if getattr(loss, "func", None) is not ppo_loss or config is None or config.use_kl_loss or config.entropy_coeff:
             return False
-        count = sum(not x.any() for x in data["advantages"].unbind()) if _is_a_sum(loss) else 0
-        return idle.are_enough(count, len(data), [*self.module.modules()], torch.device(get_device_name()))
+        learns = [bool(x.any()) for x in data["advantages"].unbind()]
+        share = (
+            idle_rows.share([ids[None] for ids in data["input_ids"].cpu().unbind()], learns) if _is_a_sum(loss) else 0
+        )
+        return idle_rows.is_enough(share, self.module, torch.device(get_device_name()))
 
     def forward_backward_batch(self, data: Any, loss_function: Any, forward_only: bool = False) -> Any:
         def get(name: str, default: Any) -> Any:

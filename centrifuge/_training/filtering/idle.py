@@ -4,8 +4,6 @@ A filtered step that drops nothing finds them, and has the stock gradient. It ta
 exact one, and refuses more. So it is used only where enough rows are idle, and nothing is in its way.
 """
 
-import torch
-
 from centrifuge._training.layers import checkpoints, parallelism
 from centrifuge._training.layers.survey import Survey
 from centrifuge._training.packing.inputs import first_not_by_token
@@ -13,13 +11,6 @@ from centrifuge._training.packing.request import Request
 from centrifuge._training.probe.facts import Facts
 from centrifuge._training.provenance import first_unknown, first_with_unknown_hook
 from centrifuge._training.settings import Settings
-
-LEAST_SHARE = 1 / 8  # of a step's sequences
-
-
-def are_enough(idle: int, sequences: int, modules: list[torch.nn.Module], device: torch.device) -> bool:
-    """For one optimizer step. Ranks that share these modules' weights must all call it, and get one answer."""
-    return bool(parallelism.largest_over_ranks([int(idle >= LEAST_SHARE * sequences > 0)], modules, device)[0])
 
 
 def obstacle(facts: Facts, survey: Survey, request: Request, settings: Settings) -> str | None:

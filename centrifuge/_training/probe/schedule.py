@@ -73,7 +73,8 @@ def probe(survey: Survey, request: Request, backbone: Code, device: torch.device
             facts = with_ours.run(backbone, device)
             if with_ours.attention_calls or facts.refuses_all:
                 mixes = facts.mixes or any(has_convolution(unit.modules) for unit in structure.layers)
-                return replace(facts, shiftable_length=shiftable_length(structure, backbone, device, mixes))
+                length = shiftable_length(structure, backbone, device, mixes)  # on every rank, as it calls the layers
+                return replace(facts, shiftable_length=0 if survey.hooked else length)  # a hook may read positions
         except torch.OutOfMemoryError:
             raise
         except OwnAttention as reason:

@@ -58,14 +58,3 @@ class OldPolicy:
             batch["old_per_token_logps"] = log_probs.detach()
         if "old_logps" in batch:
             batch["old_logps"] = (log_probs.detach() * batch["completion_mask"]).sum(1)
-
-
-def count_idle(trainer: Any, batches: list[dict[str, Any]]) -> int:
-    """The sequences that can get no gradient: they have no advantage, and the loss has no other term."""
-    has_entropy_term = getattr(trainer.args, "entropy_coef", 0) or getattr(trainer.args, "use_adaptive_entropy", False)
-    # RLOO's KL term is a part of its reward.
-    has_kl_term = getattr(trainer, "beta", 0) and not any("old_logps" in batch for batch in batches)
-    if has_entropy_term or has_kl_term or getattr(trainer, "aux_loss_enabled", False):
-        return 0
-    advantages = [batch["advantages"] for batch in batches if "advantages" in batch]
-    return sum(int((x.reshape(len(x), -1) == 0).all(1).sum()) for x in advantages)

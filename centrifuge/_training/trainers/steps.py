@@ -14,13 +14,12 @@ import torch
 from centrifuge._hf.wrapper import TRAINING, patch_of
 from centrifuge._runtime import active_trainer, private
 from centrifuge._runtime.swapping import all_swapped, swapped
-from centrifuge._training.filtering import idle
 from centrifuge._training.history import PREFIX_AGAIN
 from centrifuge._training.model import order
 from centrifuge._training.prefixes import planning, ranks
 from centrifuge._training.prefixes.accumulation import Accumulation
 from centrifuge._training.prefixes.plan import LEAST_GAIN
-from centrifuge._training.trainers import groups, on_policy, others, safety, verifying
+from centrifuge._training.trainers import groups, idle_rows, on_policy, others, safety, verifying
 from centrifuge._training.trainers.safety import Obstacles
 
 _IN_PLACE = "some shared prefixes more than once, and leaves the samples in their micro-batches and their order"
@@ -141,9 +140,8 @@ class Steps:
     def _has_enough_idle_rows(self, batches: list[Any]) -> bool:
         """Only under TRL's own loss, as a filtered backward refuses some others."""
         is_trls = self._code.may_depend_on_order is None and not getattr(self.trainer, "use_liger_kernel", False)
-        count = on_policy.count_idle(self.trainer, batches) if is_trls else 0
-        sequences = sum(len(batch["completion_ids"]) for batch in batches)
-        return idle.are_enough(count, sequences, private.modules_of(self.trainer.model), self.trainer.args.device)
+        share = idle_rows.share_in_trl(self.trainer, batches) if is_trls else 0
+        return idle_rows.is_enough(share, self.trainer.model, self.trainer.args.device)
 
     def _begin_step(self, given: list[Any]) -> None:
         """Callbacks have begun the step by now, and may have added hooks."""

@@ -38,6 +38,16 @@ def test_within_a_micro_batch_and_across_the_step(family):
     assert cached_rows(centrifuge.patch(copy.deepcopy(stock)), stock, padded()) == [0, 40, 40, 0]
 
 
+@pytest.mark.filterwarnings("ignore:Centrifuge computes")
+def test_a_hook_that_reads_the_positions_gets_the_stock_ones():
+    def hook(_, __, kwargs, output):
+        return output * (1 + kwargs["position_ids"][..., None] / 50)
+
+    stock = build()
+    stock.model.layers[0].register_forward_hook(hook, with_kwargs=True)
+    assert shared_rows(stock) == 0
+
+
 def test_in_bf16():
     model = centrifuge.patch(build().bfloat16())
     own_loss(model, padded()[1])
