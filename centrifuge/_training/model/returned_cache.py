@@ -35,17 +35,25 @@ def _is_close(found: Tensor, wanted: Tensor) -> bool:
 
 
 def is_stocks(structure: Structure, backbone: Code, packed: Callable[[Request], Any], request: Request) -> bool:
-    """Tries two short sequences with one prefix, in the form of the `request`. `packed` runs a pass our way."""
+    """Tries two short sequences with one prefix, in the form of the `request`.
+
+    `packed` runs a pass our way, and returns None if that shared no row.
+    """
     device = request.kwargs["input_ids"].device
     columns = torch.arange(LEAST_RUN + 4, device=device).repeat(2, 1)
     ids = columns % 16 + 3
     ids[1, LEAST_RUN:] += 1
-    kwargs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "use_cache": True}
-    if (positions := request.kwargs.get("position_ids")) is not None:
-        kwargs["position_ids"] = columns.expand(*positions.shape[:-2], -1, -1)
+    own = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "position_ids": columns}
+    kwargs = request.kwargs | {"use_cache": True}
+    for name, x in request.kwargs.items():
+        if isinstance(x, Tensor) and x.dim() > 1:
+            kwargs[name] = own.get(name, torch.zeros_like(ids)).to(x).expand(*x.shape[:-2], -1, -1)
     try:
         with without_trace(structure, device):
-            found = _results(packed(replace(request, kwargs=kwargs, shape=tuple(ids.shape))))
+            output = packed(replace(request, kwargs=kwargs, shape=tuple(ids.shape)))
+            if output is None:
+                return False
+            found = _results(output)
             wanted = _results(backbone(**kwargs))
     except torch.OutOfMemoryError:
         raise

@@ -152,12 +152,13 @@ class Runner:
             strategy = FillingCache(Packed(context))
             return _result(Driver(strategy).run(self.backbone.__wrapped__, request), context)
 
+        def trial(request: Request) -> Any:
+            result = packed(request, Step(step.settings, History(), Batch()))
+            return None if result.packer is None else result.output
+
         proofs = self.prober.proofs()
         if FillingCache not in proofs:
-            trial = Step(step.settings, History(), Batch())
-            proofs[FillingCache] = returned_cache.is_stocks(
-                survey.structure, self.backbone.__wrapped__, lambda short: packed(short, trial).output, request
-            )
+            proofs[FillingCache] = returned_cache.is_stocks(survey.structure, self.backbone.__wrapped__, trial, request)
         if not proofs[FillingCache]:
             return None
         return packed(replace(request, kwargs=request.kwargs | cache), step)

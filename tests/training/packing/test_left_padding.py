@@ -33,7 +33,7 @@ def shared_rows(stock):
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "mixtral"])
 def test_within_a_micro_batch_and_across_the_step(family):
-    stock = without_noise(build(family))
+    stock = without_noise(build(family, attn_logit_softcapping=None))  # which older SDPA leaves out
     assert shared_rows(stock) == 3 * 40
     assert cached_rows(centrifuge.patch(copy.deepcopy(stock)), stock, padded()) == [0, 40, 40, 0]
 
