@@ -148,10 +148,11 @@ class CentrifugeEngine(transformer_impl.FSDPEngineWithLMHead):
         config = getattr(loss, "keywords", {}).get("config")
         if getattr(loss, "func", None) is not ppo_loss or config is None or config.use_kl_loss or config.entropy_coeff:
             return False
+        if not _is_a_sum(loss):
+            return False
+        samples = [ids[None] for ids in data["input_ids"].cpu().unbind()]
         learns = [bool(x.any()) for x in data["advantages"].unbind()]
-        share = (
-            idle_rows.share([ids[None] for ids in data["input_ids"].cpu().unbind()], learns) if _is_a_sum(loss) else 0
-        )
+        share = idle_rows.share(samples, learns)
         return idle_rows.is_enough(share, self.module, torch.device(get_device_name()))
 
     def forward_backward_batch(self, data: Any, loss_function: Any, forward_only: bool = False) -> Any:

@@ -3,7 +3,7 @@
 - `new_patch`: picks the kind of patch for a model.
 - `state`: the patch itself, which makes a `Step` for each pass. `runner` takes the pass through its stages.
 - `backbone`: for a transformers model, with a `causal_lm` or a `classifier` around it, or as a bare `decoder`.
-  `plain` is for any other model.
+  The last two are `headless`. `plain` is for any other model.
 - `caching`: passes that return a cache. `returned_cache` tries whether that is stock's. `prefill` is for equal prompts.
 - `head`, `deferred`, `trl_head`: the head on the packed rows, and logits that wait for the loss. `head` also has
   `Latest`, through which the backbone hands its pass to the head and the loss.

@@ -7,11 +7,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from centrifuge._training.filtering.step import FilteredStep
-from centrifuge._training.layers.survey import LayerClasses
 from centrifuge._training.model.backbone import Arriving, arriving, warn_of_eval_mode
-from centrifuge._training.model.caching import CachingPatch
+from centrifuge._training.model.headless import HeadlessPatch
 from centrifuge._training.model.state import take_batch
-from centrifuge._training.settings import Settings
 
 _SEQUENCES = "ForSequenceClassification"
 _TOKENS = "ForTokenClassification"
@@ -25,21 +23,8 @@ def is_classifier(model: PreTrainedModel) -> bool:
     return _is_for(model, _SEQUENCES, _TOKENS) and not model.config.is_encoder_decoder
 
 
-def _check(settings: Settings) -> None:
-    if settings.reference is not None or settings.fused_head:
-        raise NotImplementedError("reference and fused_head=True need a language model's head; leave them out.")
-
-
-class ClassifierPatch(CachingPatch):
+class ClassifierPatch(HeadlessPatch):
     """The patch of a classifier, whose head is small, and stays as it is."""
-
-    def __init__(self, model: PreTrainedModel, settings: Settings, layers: LayerClasses | None) -> None:
-        _check(settings)
-        super().__init__(model, settings, layers)
-
-    def configure(self, settings: Settings) -> None:
-        _check(settings)
-        super().configure(settings)
 
     def _before(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.trains:

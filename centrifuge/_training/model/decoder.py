@@ -5,9 +5,7 @@ from typing import Any
 from torch import nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, PreTrainedModel
 
-from centrifuge._training.layers.survey import LayerClasses
-from centrifuge._training.model.caching import CachingPatch
-from centrifuge._training.settings import Settings
+from centrifuge._training.model.headless import HeadlessPatch
 
 
 def is_bare_decoder(model: PreTrainedModel) -> bool:
@@ -18,21 +16,8 @@ def is_bare_decoder(model: PreTrainedModel) -> bool:
     return bool(is_decoder) and model.base_model is model and not model.can_generate()
 
 
-def _check(settings: Settings) -> None:
-    if settings.reference is not None or settings.fused_head:
-        raise NotImplementedError("reference and fused_head=True need a language model's head; leave them out.")
-
-
-class DecoderPatch(CachingPatch):
+class DecoderPatch(HeadlessPatch):
     """The model is its own backbone. No labels say which padding a loss reads, so only `compact=True` skips that."""
-
-    def __init__(self, model: PreTrainedModel, settings: Settings, layers: LayerClasses | None) -> None:
-        _check(settings)
-        super().__init__(model, settings, layers)
-
-    def configure(self, settings: Settings) -> None:
-        _check(settings)
-        super().configure(settings)
 
     def _before(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         return None

@@ -34,8 +34,12 @@ class Estimate(NamedTuple):
 
     @classmethod
     def of(cls, counts: Counts) -> "Estimate":
-        computed, real, padded = counts.computed, counts.real, counts.padded
-        return cls(computed / real, computed / padded, counts.work / padded, counts.work / real)
+        return cls(
+            tokens_computed=counts.computed / counts.real,
+            rows_computed=counts.computed / counts.padded,
+            work_over_stock=counts.work / counts.padded,
+            work_over_packing=counts.work / counts.real,
+        )
 
 
 def _job(options: argparse.Namespace) -> Job:
