@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
 from centrifuge._bof4 import on_cpu, products, reference, shards, stored
-from centrifuge._bof4.products import INT8
+from centrifuge._bof4.checks import ExpertsVariant
+from centrifuge._bof4.launching import FUSED_ROWS, INT8
 from centrifuge._bof4.reference import Packed
 from centrifuge._bof4.storage import check_layout
 from centrifuge._runtime import private
@@ -18,7 +19,7 @@ from centrifuge._runtime.library import define, is_unobserved
 
 def _on_cpu(x: Tensor, packed: Packed, ends: Tensor, columns: int, transposed: bool, backend: str) -> Tensor:
     """Few rows take one call of the fused kernel. Many go through PyTorch's GEMM, an expert at a time."""
-    experts, most = len(ends), products.FUSED_ROWS[backend]
+    experts, most = len(ends), FUSED_ROWS[INT8 if backend == INT8 else "cpu"]
     if not transposed and (len(x) <= most or int(ends.diff(prepend=ends[:1] * 0).max()) <= most):
         return on_cpu.grouped(x, packed, ends, backend == INT8)
     y, start = x.new_zeros(len(x), columns if transposed else len(packed.codes) // experts), 0
@@ -43,12 +44,12 @@ def _product(x: Tensor, tensors: list[Tensor], ends: Tensor, columns: int, trans
         raise ValueError(f"{list(x.shape)} does not fit {experts} experts of {[rows, columns]}")
     if ends.dtype != torch.int32 or ends.device != x.device:
         raise ValueError(f"the shares' ends must be int32 on {x.device}; got {ends.dtype} on {ends.device}")
-    backend = products.choose("triton" if backend == "cuda" else backend, x.device, x.dtype)
+    chosen = products.choose(backend, x.device, ExpertsVariant.of(packed, columns, x.dtype))
     with without_autocast(x.device):
-        if backend == "reference" or not len(x):
+        if chosen == "reference" or not len(x):
             stack = reference.dequantize(packed, columns, x.dtype).unflatten(0, (experts, -1))
             return reference.grouped(x, stack.mT if transposed else stack, ends)
-        if backend in ("cpu", INT8):
+        if chosen in ("cpu", INT8):
             return _on_cpu(x.contiguous(), packed, ends.contiguous(), columns, transposed, backend)
         from centrifuge.kernels.bof4 import _launch
 

@@ -1,33 +1,27 @@
 """Products with a BOF4 matrix: dispatch, and the ops that autograd and `torch.compile` see."""
 
 import operator
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Parameter
 from torch.overrides import handle_torch_function, has_torch_function, has_torch_function_unary
 
-from centrifuge._bof4 import on_cpu, on_cuda, reference, shards
+from centrifuge._bof4 import on_cpu, on_cuda, shards
+from centrifuge._bof4.checks import DequantizeVariant, ProductVariant
+from centrifuge._bof4.launching import FUSED_ROWS, INT8, Product, dense_linear, fused_rows, product, slices
 from centrifuge._bof4.reference import Packed
 from centrifuge._bof4.storage import check_layout
 from centrifuge._runtime import backends, native, private
 from centrifuge._runtime.inputs import without_autocast
 from centrifuge._runtime.library import define, is_unobserved
-from centrifuge.kernels import _tuning
+from centrifuge._runtime.proofs import verdicts
+from centrifuge._runtime.proofs.variant import Variant
 
-# The most rows of x for each fused kernel. More go through the dense GEMM. The CPU's are measured without AMX; AMX's
-# and Triton's are estimated, until a GPU has a tuning table. `centrifuge bench --suite bof4` times both ways around it.
-_HAS = torch.cpu.get_capabilities().get
-FUSED_ROWS = {"cpu": 16 if _HAS("amx_bf16") else 32 if _HAS("avx512_bf16") else 64, "triton": 64, "cuda": 16}
-INT8 = "int8"  # as a back end: the CPU's, with inputs of 8 bits wherever its kernel is fused
-FUSED_ROWS[INT8] = 64
-_CPU_SLICE = 2**23  # bytes that are dequantized at a time, so that the GEMM finds them in cache
 _MOST_CHECKED, _BYTES = 2**14, operator.attrgetter("nbytes")
 
-Product = Callable[[Tensor, Sequence[Tensor], Tensor | None], Tensor]  # of x, the matrix's tensors and the bias
 _checked: dict[Hashable, Product] = {}
 
 
@@ -37,73 +31,53 @@ def declines(backend: str, device: torch.device, dtype: torch.dtype) -> str | No
     return backends.declines(backend, device, dtype, head_size=0)
 
 
-def choose(backend: str, device: torch.device, dtype: torch.dtype) -> str:
+def check_int8(device: torch.device, dtype: torch.dtype) -> None:
+    if backends.declines("cpu", device, dtype, 0) or not native.best_isa():
+        raise NotImplementedError('compute_dtype="int8" is for x86 CPUs with AVX2; leave it out here')
+
+
+def choose(backend: str, device: torch.device, variant: Variant) -> str:
+    """As `backends.choose`, with two more back ends: `INT8`, and the CUDA kernel, which takes plain products alone."""
     if backend == INT8:
-        if backends.declines("cpu", device, dtype, 0) or not native.best_isa():
-            raise NotImplementedError('compute_dtype="int8" is for x86 CPUs with AVX2; leave it out here')
+        check_int8(device, variant.dtype)
+        if failure := verdicts.of(INT8, device, variant).failure:
+            raise RuntimeError(f'Leave out compute_dtype="int8", as {backends.fault(INT8, variant, failure)}.')
         return backend
-    backends.check_name(backend)
-    wanted = backend
-    if backend == "auto":
-        wanted = "cuda" if on_cuda.is_preferred(device, dtype) else backends.native_to(device)
-    return backends.settle(backend, wanted, declines(wanted, device, dtype))
-
-
-def _slices(
-    packed: Packed, columns: int, dtype: torch.dtype, backend: str, whole: bool
-) -> Iterator[tuple[slice, Tensor]]:
-    """Some rows of the matrix at a time, in one buffer."""
-    rows, backend = len(packed.codes), "cpu" if backend == INT8 else backend
-    if backend == "reference":
-        yield slice(rows), reference.dequantize(packed, columns, dtype)
-        return
-    step = rows if whole or backend != "cpu" else max(512, _CPU_SLICE // dtype.itemsize // columns // 64 * 64)
-    buffer = packed.codes.new_empty(min(step, rows), columns, dtype=dtype)
-    for first in range(0, rows, step):
-        part = buffer[: rows - first]
-        if backend == "cpu":
-            on_cpu.dequantize(packed, first, part)
-        else:
-            from centrifuge.kernels.bof4 import _launch
-
-            _launch.dequantize(packed, part)
-        yield slice(first, first + step), part
-
-
-def dense_linear(x: Tensor, packed: Packed, bias: Tensor | None, backend: str) -> Tensor:
-    dtype = on_cpu.gemm_dtype(x.dtype) if backend in ("cpu", INT8) else x.dtype
-    wide, y = x.to(dtype), None
-    if backend in ("cpu", INT8) and packed.column_scales is not None and packed.groups == 1:  # x is the smaller
-        wide, packed = (wide * packed.column_scales.view(torch.bfloat16)[0, :, 0]).to(dtype), Packed(*packed[:-1])
-    for rows, weight in _slices(packed, x.shape[-1], dtype, backend, whole=False):
-        part = F.linear(wide, weight, None if bias is None else bias[rows].to(dtype))
-        if len(weight) == len(packed.codes):
-            return part.to(x.dtype).contiguous()
-        y = x.new_empty(*x.shape[:-1], len(packed.codes)) if y is None else y
-        y[..., rows] = part
-    assert y is not None
-    return y
-
-
-def fused_rows(backend: str, device: torch.device) -> int:
-    most = FUSED_ROWS.get(backend, 0)
-    return _tuning.setting(device, "bof4.fused_rows", most) if backend == "triton" else most
-
-
-def product(packed: Packed, columns: int, dtype: torch.dtype, backend: str) -> Product:
-    if backend == "triton":
-        from centrifuge.kernels.bof4 import _launch
-
-        return _launch.Product(packed, columns, dtype)
+    if not isinstance(variant, ProductVariant):
+        return backends.choose("triton" if backend == "cuda" else backend, device, variant)
     if backend == "cuda":
-        return on_cuda.Product(packed, columns, dtype)
-    return on_cpu.Product(packed, columns, dtype, backend == INT8)
+        backends.check_runs(backend, on_cuda.declines(device, variant.dtype))
+        backends.check_named(backend, device, variant)
+        return backend
+    if backend == "auto" and on_cuda.is_preferred(device, variant.dtype) and backends.is_right("cuda", device, variant):
+        return "cuda"
+    return backends.choose(backend, device, variant)
 
 
-def fused_linear(x: Tensor, packed: Packed, bias: Tensor | None, backend: str) -> Tensor:
-    return product(packed, x.shape[-1], x.dtype, backend)(
-        x.contiguous(), packed.tensors(), None if bias is None else bias.contiguous()
-    )
+def _for_dequantizing(backend: str, packed: Packed, columns: int, dtype: torch.dtype) -> str:
+    if backend == INT8:
+        check_int8(packed.codes.device, dtype)
+    own = "cpu" if backend == INT8 else backend
+    return choose(own, packed.codes.device, DequantizeVariant.of(packed, columns, dtype))
+
+
+def _for_fusing(backend: str, x: Tensor, packed: Packed, bias: Tensor | None) -> str | None:
+    """The back end whose fused kernel takes this product. None if it has too many rows for one, or none is right."""
+    device = x.device
+    count = x.numel() // x.shape[-1]
+    fits_cuda = count <= FUSED_ROWS["cuda"] and packed.groups == 1
+    if backend == "cuda" and not fits_cuda:
+        backends.check_runs(backend, on_cuda.declines(device, x.dtype))
+        backend = "triton"
+    wanted = backends.native_to(device) if backend == "auto" else backend
+    if not 0 < count <= fused_rows(wanted, device):
+        return None
+    variant = ProductVariant.of(packed, x.shape[-1], x.dtype, biased=bias is not None)
+    if backend == "auto" and not fits_cuda:
+        chosen = backends.choose(backend, device, variant)
+    else:
+        chosen = choose(backend, device, variant)
+    return None if chosen == "reference" else chosen
 
 
 def _key(x: Tensor, tensors: Sequence[Tensor], bias: Tensor | None, backend: str) -> Hashable:
@@ -120,31 +94,29 @@ def multiply(x: Tensor, tensors: list[Tensor], bias: Tensor | None, backend: str
     check_layout(packed, columns, device)
     if bias is not None and (bias.shape != packed.codes.shape[:1] or bias.device != device or bias.dtype != x.dtype):
         raise ValueError(f"bias must be [{len(packed.codes)}] on {device}; got {list(bias.shape)} on {bias.device}")
-    backend, count = choose(backend, device, x.dtype), x.numel() // columns
-    if backend == "cuda" and (count > FUSED_ROWS["cuda"] or packed.groups > 1):
-        backend = choose("triton", device, x.dtype)
-    if backend in ("cpu", INT8) and packed.groups > 1:
+    if packed.groups > 1 and x.is_cpu and backend in ("auto", "cpu", INT8):  # its kernel has one set of column scales
         parts = [shards.part(packed, i, packed.groups).tensors() for i in range(packed.groups)]
         biases = [None] * len(parts) if bias is None else bias.chunk(len(parts))
         return torch.cat([multiply(x, *each, backend) for each in zip(parts, biases, strict=True)], -1)
-    if not 0 < count <= fused_rows(backend, device):
+    fused = _for_fusing(backend, x, packed, bias)
+    if fused is None:
         with without_autocast(device):
-            return dense_linear(x, packed, bias, backend)
+            return dense_linear(x, packed, bias, _for_dequantizing(backend, packed, columns, x.dtype))
     if len(_checked) >= _MOST_CHECKED:
         _checked.clear()
-    checked = _checked[key] = product(packed, columns, x.dtype, backend)
+    checked = _checked[key] = product(packed, columns, x.dtype, fused)
     return checked(x.contiguous(), tensors, contiguous_bias)
 
 
 def input_gradient(dy: Tensor, tensors: list[Tensor], columns: int, backend: str) -> Tensor:
     packed = Packed(*tensors)
     check_layout(packed, columns, dy.device)
-    backend = choose(backend, dy.device, dy.dtype)
-    dtype = on_cpu.gemm_dtype(dy.dtype) if backend in ("cpu", INT8) else dy.dtype
+    backend = _for_dequantizing(backend, packed, columns, dy.dtype)
+    dtype = on_cpu.gemm_dtype(dy.dtype) if backend == "cpu" else dy.dtype
     flat, dx = dy.reshape(-1, dy.shape[-1]), None
     with without_autocast(dy.device):
         # A sum over slices in 16 bits would round many times.
-        for rows, weight in _slices(packed, columns, dtype, backend, whole=dtype != torch.float32):
+        for rows, weight in slices(packed, columns, dtype, backend, whole=dtype != torch.float32):
             dx = flat[:, rows].to(dtype) @ weight if dx is None else dx.addmm_(flat[:, rows].to(dtype), weight)
     assert dx is not None
     return dx.to(dy.dtype).view(*dy.shape[:-1], columns)
@@ -153,7 +125,8 @@ def input_gradient(dy: Tensor, tensors: list[Tensor], columns: int, backend: str
 def _dequantize(tensors: list[Tensor], columns: int, dtype: torch.dtype, backend: str) -> Tensor:
     packed, device = Packed(*tensors), tensors[0].device
     check_layout(packed, columns, device)
-    return next(_slices(packed, columns, dtype, choose(backend, device, dtype), whole=True))[1]
+    backend = _for_dequantizing(backend, packed, columns, dtype)
+    return next(slices(packed, columns, dtype, backend, whole=True))[1]
 
 
 _LINEAR = define(

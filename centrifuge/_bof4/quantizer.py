@@ -7,26 +7,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from centrifuge._bof4 import feedback as bof4_feedback
-from centrifuge._bof4 import on_cpu, reference, shards
-from centrifuge._bof4.levels import BOF4, NF4
+from centrifuge._bof4 import launching, reference, shards
+from centrifuge._bof4.checks import QuantizeVariant
+from centrifuge._bof4.methods import method_of
 from centrifuge._bof4.options import Recipe
 from centrifuge._bof4.reference import Method, Packed
 from centrifuge._runtime import backends
 from centrifuge._runtime.sharding import is_sharded
 
-# Four times as many starts lower the error by about 0.1% more. BOF4-S's lopsided levels gain from the other sign.
-_FACTORS = tuple(0.82 + 0.025 * i for i in range(18))
-_TURNED_FACTORS = tuple(-0.95 - 0.04 * i for i in range(10))
 _OF_USE = 0.1  # the power of a column's mean squared input in its scale. A higher one makes more outliers
-
-
-def method_of(recipe: Recipe, dtype: torch.dtype = torch.float32) -> Method:
-    recipe.check()  # it may have been changed since it was built
-    levels = NF4 if recipe.variant == "nf4" else BOF4[recipe.variant, recipe.metric, recipe.block_size]
-    signed = recipe.variant == "bof4-s"
-    factors = (*_FACTORS, *(_TURNED_FACTORS if signed else ())) if recipe.search else ()
-    rest = recipe.metric == "mae", factors, recipe.outlier_quantile, reference.largest(dtype)
-    return Method(levels, recipe.block_size, signed, *rest)
 
 
 def check_weight(weight: Tensor, name: str) -> None:
@@ -80,22 +69,9 @@ def _column_scales(weight: Tensor, moments: Tensor | None, limit: float) -> tupl
 
 
 def _blocks(weight: Tensor, importance: Tensor, method: Method, backend: str) -> tuple[Tensor, Tensor, Tensor]:
-    # No kernel computes in bf16 here, so Triton's interpreter serves it too.
-    backend = backends.choose("triton" if backend == "cuda" else backend, weight.device, torch.float32, 0)
-    if backend == "reference":
-        pieces = [reference.quantize(x, importance, method) for x in weight.split(1 + 2**22 // weight.shape[1])]
-        codes, scales, outliers = map(torch.cat, zip(*pieces, strict=True))
-        return codes, scales, outliers
-    weight, shape = weight.contiguous(), (len(weight), -(-weight.shape[1] // method.block))
-    codes, scales = (weight.new_empty(*shape, n, dtype=torch.uint8) for n in (method.block // 2, 2))
-    out = codes, scales, torch.zeros_like(weight, dtype=torch.bool)
-    if backend == "cpu":
-        on_cpu.quantize(weight, importance, method, out)
-    else:
-        from centrifuge.kernels.bof4 import _launch
-
-        _launch.quantize(weight, importance, method, out)
-    return out
+    variant = QuantizeVariant(weight.dtype, method.block, method.signed, method.absolute, bool(method.factors))
+    backend = backends.choose("triton" if backend == "cuda" else backend, weight.device, variant)
+    return launching.blocks(weight, importance, method, backend)
 
 
 @torch.no_grad()

@@ -6,18 +6,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from centrifuge._quoka import on_cpu, reference
-from centrifuge._quoka.op import check_inputs, choose_backend, launch, wants_gradient
+from centrifuge._quoka import reference
+from centrifuge._quoka.checks import DecodeVariant
+from centrifuge._quoka.launching import index_keys, launch
+from centrifuge._quoka.op import check_inputs, wants_gradient
 from centrifuge._quoka.options import BUDGET, INDEXED, decode_rule
-from centrifuge._quoka.planning import Plan
+from centrifuge._quoka.planning import Plan, plan_step, row_words
 from centrifuge._quoka.reference import Softmax
+from centrifuge._runtime import backends
 from centrifuge._runtime.inputs import autocast_inputs, check_mask, check_options
 from centrifuge._runtime.library import define, is_unobserved
-
-
-def row_words(dim: int) -> int:
-    """The number of words in the index for a page of keys."""
-    return 48 * -(-dim // 16)
 
 
 class QuokaIndex:
@@ -53,36 +51,11 @@ class QuokaIndex:
                 self._rows = F.pad(rows, (0, 0, 0, pages * 9 // 8 - rows.shape[2]))
 
 
-def chunks_of(lengths: Tensor, shifts: Tensor, budget: int) -> Tensor:
-    """The rows of a `Plan`, for one query in each sequence that has keys."""
-    past, each = (lengths - 1).clamp(min=0), torch.arange(lengths.shape[0], device=lengths.device)
-    columns = each, past, lengths > 0, past.clamp(max=budget - 1), shifts
-    return torch.stack([x.int() for x in columns], 1)
-
-
-def plan_step(batch: int, keys: int, key_mask: Tensor | None, budget: int, device: torch.device) -> tuple[Tensor, Any]:
-    """The chunks and the table for SDPA's layout. A model's layers share them."""
-    if key_mask is None:
-        lengths = torch.full((batch,), keys, device=device)
-        return chunks_of(lengths, 1 - lengths, budget), None
-    counts, place = key_mask.cumsum(1), torch.arange(keys, device=device, dtype=torch.int32).expand(batch, -1)
-    table = place.new_zeros(batch, keys + 1).scatter_(1, torch.where(key_mask, counts - 1, keys), place)
-    return chunks_of(counts[:, -1], -(place * key_mask).amax(1), budget), table
-
-
-def index_keys(backend: str, k: Tensor, rows: Tensor, spans: Tensor, plan: Plan) -> None:
-    """`spans` [sequences, 2] has the first page to index and the end."""
-    if backend == "cpu":
-        on_cpu.index_keys(k, rows, spans, plan)
-    else:
-        from centrifuge.kernels.quoka import _launch
-
-        _launch.index_keys(k, rows, spans, plan)
-
-
 def _decode(q: Tensor, k: Tensor, v: Tensor, rows: Tensor, pages: Tensor, chunks: Tensor, *others: Any) -> Tensor:
     table, sink_logits, budget, scale, softcap, backend = others
-    rule, softmax, backend = decode_rule(budget), Softmax(scale, softcap, sink_logits), choose_backend(backend, q, v)
+    rule = decode_rule(budget)
+    softmax = Softmax(scale, softcap, sink_logits)
+    backend = backends.choose(backend, q.device, DecodeVariant.like(q, k, v, budget, softmax, padded=table is not None))
     out = q.new_zeros(*q.shape[:3], v.shape[3])
     if backend == "reference" or not out.numel():
         with torch.autocast(q.device.type, enabled=False):

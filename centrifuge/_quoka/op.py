@@ -9,7 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
 
-from centrifuge._quoka import on_cpu, reference
+from centrifuge._quoka import reference
+from centrifuge._quoka.checks import PrefillVariant
+from centrifuge._quoka.launching import launch
 from centrifuge._quoka.options import ALL, BUDGET, CHUNK, MAX_KEYS, Rule, rule_of, split_queries
 from centrifuge._quoka.planning import Plan, keeps_all, plan_batch, tuned
 from centrifuge._quoka.reference import Softmax
@@ -70,22 +72,10 @@ def _output(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> Tensor:
     return q.new_empty(batch, heads, queries, v.shape[3])
 
 
-def choose_backend(backend: str, q: Tensor, v: Tensor) -> str:
-    return backends.choose(backend, q.device, q.dtype, max(q.shape[-1], v.shape[-1]))
-
-
-def launch(backend: str, q: Tensor, k: Tensor, v: Tensor, out: Tensor, plan: Plan, softmax: Softmax) -> None:
-    if backend == "cpu":
-        on_cpu.attention(q, k, v, out, plan, softmax)
-    else:
-        from centrifuge.kernels.quoka import _launch
-
-        _launch.attention(q, k, v, out, plan, softmax)
-
-
 def _dense(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
     queries, keys, group = q.shape[2], k.shape[2], q.shape[1] // k.shape[1]
-    if group > 1 and q.is_cuda and q.element_size() > 2:  # else SDPA would hold all the scores
+    has_flash = q.element_size() == 2 and q.shape[3] <= backends.LARGEST_FLASH_HEAD
+    if group > 1 and q.is_cuda and not has_flash:  # else SDPA would hold all the scores
         k, v, group = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1), 1
     mask = None if queries in (1, keys) else causal_lower_right(queries, keys)
     return F.scaled_dot_product_attention(q, k, v, mask, is_causal=queries == keys, scale=scale, enable_gqa=group > 1)
@@ -104,7 +94,10 @@ class Prefill:
         return _without_gradient(self._attend, *inputs) if wants_gradient(q, k, v) else self._attend(*inputs)
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, softmax: Softmax, rule: Rule) -> Tensor:
-        backend, (batch, _, queries, _), keys = choose_backend(self.backend, q, v), q.shape, k.shape[2]
+        batch, _, queries, _ = q.shape
+        keys = k.shape[2]
+        variant = PrefillVariant.of(q, k, v, rule, softmax, padded=self.key_mask is not None)
+        backend = backends.choose(self.backend, q.device, variant)
         out = _output(q, k, v) if self.key_mask is None else _output(q, k, v).zero_()
         if not out.numel():
             return out

@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from centrifuge._quoka import reference
-from centrifuge._quoka.op import OPTIONS, check_inputs, choose_backend, launch, wants_gradient
+from centrifuge._quoka.checks import PrefillVariant
+from centrifuge._quoka.launching import launch
+from centrifuge._quoka.op import OPTIONS, check_inputs, wants_gradient
 from centrifuge._quoka.options import ALL, BUDGET, CHUNK, MAX_KEYS, Rule, rule_of, split_queries
 from centrifuge._quoka.planning import Plan, plan_paged, tuned
 from centrifuge._quoka.reference import Softmax
-from centrifuge._runtime import private
+from centrifuge._runtime import backends, private
 from centrifuge._runtime.inputs import check_options
 from centrifuge._runtime.library import define, is_unobserved
 
@@ -65,6 +67,9 @@ class PagedPrefill:
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, softmax: Softmax, backend: str) -> None:
         rule, table, starts, keys, page = self.rule, self.table, self.starts, self.keys, k.shape[1]
+        by_head = q[None].transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        variant = PrefillVariant.of(*by_head, rule, softmax, page=MAX_KEYS if self.end_to_end else page)
+        backend = backends.choose(backend, q.device, variant)
         if backend != "reference":
             if self.end_to_end:  # a page begins at every token, and is longer than any sequence
                 page, (k, v) = (
@@ -88,7 +93,8 @@ class PagedPrefill:
 
 def _attention(q: Tensor, k: Tensor, v: Tensor, out: Tensor, *others: Any) -> None:
     table, starts, keys, prompts, longest, scale, softcap, backend, *rule = others
-    chosen, backend = tuned(rule_of(*rule), backend, q.device), choose_backend(backend, q, v)
+    backends.check_device(backend, q.device, q.dtype)
+    chosen = tuned(rule_of(*rule), backend, q.device)
     check_contents(len(q), starts, keys, table, k, longest)
     if len(table) and len(q):
         softmax = Softmax(q.shape[2] ** -0.5 if scale is None else scale, softcap)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -146,3 +147,25 @@ def plan_paged(
     chunks = _chunks(rule, rows, torch.stack((queries, keys, to_come, starts[1:] - keys)).long(), keys.device, backend)
     most_kept = _most_kept(rule, longest, longest if prompts is None else MAX_KEYS)
     return Plan(rule, chunks, longest, most_kept, table.int().contiguous(), page)
+
+
+def row_words(dim: int) -> int:
+    """The number of words in the index for a page of keys."""
+    return 48 * -(-dim // 16)
+
+
+def chunks_of(lengths: Tensor, shifts: Tensor, budget: int) -> Tensor:
+    """The rows of a `Plan`, for one query in each sequence that has keys."""
+    past, each = (lengths - 1).clamp(min=0), torch.arange(lengths.shape[0], device=lengths.device)
+    columns = each, past, lengths > 0, past.clamp(max=budget - 1), shifts
+    return torch.stack([x.int() for x in columns], 1)
+
+
+def plan_step(batch: int, keys: int, key_mask: Tensor | None, budget: int, device: torch.device) -> tuple[Tensor, Any]:
+    """The chunks and the table for SDPA's layout. A model's layers share them."""
+    if key_mask is None:
+        lengths = torch.full((batch,), keys, device=device)
+        return chunks_of(lengths, 1 - lengths, budget), None
+    counts, place = key_mask.cumsum(1), torch.arange(keys, device=device, dtype=torch.int32).expand(batch, -1)
+    table = place.new_zeros(batch, keys + 1).scatter_(1, torch.where(key_mask, counts - 1, keys), place)
+    return chunks_of(counts[:, -1], -(place * key_mask).amax(1), budget), table

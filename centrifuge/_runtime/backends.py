@@ -7,9 +7,14 @@ import warnings
 import torch
 
 from centrifuge._runtime import native
+from centrifuge._runtime.proofs import verdicts
+from centrifuge._runtime.proofs.variant import Variant
 
 NAMES = ("auto", "reference", "cpu", "triton", "cuda")
-_MAX_TRITON_HEAD = 256
+_TITLES = {"cpu": "C++", "triton": "Triton", "cuda": "CUDA"}
+LARGEST_FLASH_HEAD = 256  # that the flash kernels of other libraries take
+_MAX_TRITON_HEAD = 512
+_warned: set[tuple[str, Variant]] = set()
 
 
 def check_name(backend: str) -> None:
@@ -68,17 +73,58 @@ def native_to(device: torch.device) -> str:
     return "cpu" if device.type == "cpu" else "triton"
 
 
-def choose(backend: str, device: torch.device, dtype: torch.dtype, head_size: int | None = None) -> str:
-    check_name(backend)
-    wanted = native_to(device) if backend == "auto" else backend
-    return settle(backend, wanted, declines(wanted, device, dtype, head_size))
-
-
-def settle(backend: str, wanted: str, reason: str | None) -> str:
-    """`wanted`, unless there is a `reason` why it cannot run."""
-    if reason is None:
-        return wanted
-    if backend != "auto":
+def check_runs(backend: str, reason: str | None) -> None:
+    """Raises if there is a `reason` why a back end that the user named cannot run."""
+    if reason is not None:
         raise RuntimeError(f"backend={backend!r} cannot run: {reason}. backend='auto' picks one that can.")
-    _warn_of_reference(reason)
-    return "reference"
+
+
+def title(backend: str) -> str:
+    return _TITLES.get(backend, backend)
+
+
+def fault(backend: str, variant: Variant, failure: str) -> str:
+    return f"the {title(backend)} kernel for {variant} failed its check on this device: it {failure}"
+
+
+def is_right(backend: str, device: torch.device, variant: Variant) -> bool:
+    """Whether the kernel passes its check. The first time that it does not, this warns."""
+    failure = verdicts.of(backend, device, variant).failure
+    if failure is not None and (backend, variant) not in _warned:
+        warnings.warn(
+            f"Centrifuge found that {fault(backend, variant, failure)}. It uses the next best kernel, so results are "
+            "right, and may come more slowly. Run `centrifuge doctor` to check it again.",
+            stacklevel=2,
+        )
+        _warned.add((backend, variant))
+    return failure is None
+
+
+def check_named(backend: str, device: torch.device, variant: Variant) -> None:
+    """Raises if the kernel of a back end that the user named is wrong on this device."""
+    if backend != "reference" and (failure := verdicts.of(backend, device, variant).failure):
+        check_runs(backend, fault(backend, variant, failure))
+
+
+def check_device(backend: str, device: torch.device, dtype: torch.dtype) -> None:
+    """Raises if a back end that the user named can run no kernel on this device."""
+    check_name(backend)
+    if backend != "auto":
+        check_runs(backend, declines(backend, device, dtype))
+
+
+def choose(backend: str, device: torch.device, variant: Variant) -> str:
+    """The back end for this kernel: one that can run it on this device, and has proven right there."""
+    check_name(backend)
+    if backend == "triton" and device.type == "meta":  # where it is compiled, and computes nothing
+        return backend
+    wanted = native_to(device) if backend == "auto" else backend
+    reason = declines(wanted, device, variant.computes_in, variant.head_size)
+    if backend != "auto":
+        check_runs(backend, reason)
+        check_named(backend, device, variant)
+        return backend
+    if reason is not None:
+        _warn_of_reference(reason)
+        return "reference"
+    return wanted if is_right(wanted, device, variant) else "reference"

@@ -71,6 +71,12 @@ def load() -> ctypes.CDLL | str:
     return opened(build, "the CPU kernels", way_out)
 
 
+@functools.cache
+def library_name() -> str:
+    """It holds a digest of the compiler, its flags and the sources."""
+    return build().name
+
+
 def structure(counts: str, floats: str = "", pointers: str = "") -> Any:
     """The class of a C struct with these fields, in this order."""
     kinds = (counts, ctypes.c_int64), (floats, ctypes.c_float), (pointers, ctypes.c_void_p)

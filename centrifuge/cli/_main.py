@@ -311,7 +311,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     options.others = others
     if options.others and options.command != "serve":
         parser.error(f"unrecognized arguments: {' '.join(options.others)}")
-    folder = ".command" * (options.command in ("bench", "compare", "estimate", "run", "serve"))
+    folder = ".command" * (options.command in ("bench", "compare", "doctor", "estimate", "run", "serve"))
     try:
         return importlib.import_module(f"centrifuge.cli._{options.command}{folder}").run(options)
     except (UsageError, OSError, NotImplementedError) as error:

@@ -10,6 +10,7 @@ from centrifuge.kernels._derived import derived
 from centrifuge.kernels._launcher import Launcher, Tiling, ceil_div, dot_precision, is_hopper, launcher, power_of_2
 from centrifuge.kernels.training._attention_backward import attention_dkdv, attention_dq
 from centrifuge.kernels.training._attention_forward import attention_forward
+from centrifuge.kernels.training._tile_masks import tile_masks
 
 _ENOUGH_PROGRAMS = 1024  # several waves on the largest GPUs, which evens out the causal triangle
 
@@ -53,18 +54,9 @@ def _launcher(name: str, q: Tensor, k: Tensor, softcap: float | None) -> Launche
     return launcher(_KERNELS[name], **shape, PRECISION=precision, **tiles._asdict(), **registers)
 
 
-def _extremes(x: Tensor, size: int) -> tuple[Tensor, ...]:
-    """The least and the greatest entry of each tile along the last axis, and where each tile starts."""
-    tiles = torch.cat((x, x[..., -1:].expand(*x.shape[:-1], -x.shape[-1] % size)), -1).unflatten(-1, (-1, size))
-    return *tiles.aminmax(dim=-1), torch.arange(0, x.shape[-1], size, device=x.device, dtype=x.dtype)
-
-
 def _tile_lists(spans: Any, queries: int, keys: int, by_key: bool) -> Tensor:
     """The `Lists` of `_tiles.py`, for tiles of so many queries and keys. Nothing waits for the device."""
-    least, most, query = (x[..., None] for x in _extremes(spans.bounds, queries))
-    soonest, latest, key = _extremes(spans.ends, keys)
-    some = (least[0] < key + keys) & (key < most[1]) & (query < latest)
-    whole = (most[0] <= key) & (key + keys <= least[1]) & (query + queries <= soonest)
+    some, whole = tile_masks(spans, queries, keys)
     some, whole = (some.T, whole.T) if by_key else (some, whole)
     order = (some.byte() + whole).argsort(dim=1, descending=True, stable=True)
     return torch.cat([x.int() for x in (whole.sum(1, keepdim=True), some.sum(1, keepdim=True), order)], 1)

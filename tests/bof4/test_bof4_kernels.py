@@ -15,10 +15,10 @@ import torch
 from backends import KERNELS, ON_GPU, TRITON, device_of, relative_error
 from bof4_tensors import at_the_edge, matrix
 
+from centrifuge._bof4 import launching, products, quantizer, reference, storage
 from centrifuge._bof4 import on_cuda as bof4_on_cuda
-from centrifuge._bof4 import products, quantizer, reference, storage
+from centrifuge._bof4.methods import method_of
 from centrifuge._bof4.options import Recipe
-from centrifuge._bof4.quantizer import method_of
 from centrifuge._bof4.reference import Packed
 from centrifuge._runtime import native
 
@@ -26,7 +26,7 @@ TOLERANCE = {torch.float32: 2e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3}
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 seeds = pytest.mark.parametrize("seeds", [range(4, 12), pytest.param(range(25), marks=pytest.mark.exhaustive)])
 needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc") and not os.environ.get("CI"), reason="needs nvcc")
-on_cpu, on_cuda = (functools.partial(products.fused_linear, backend=name) for name in ("cpu", "cuda"))
+on_cpu, on_cuda = (functools.partial(launching.fused_linear, backend=name) for name in ("cpu", "cuda"))
 
 
 def check_product(product, packed, columns, count, dtype):
@@ -111,7 +111,7 @@ def test_triton(backend, seed, poisoned_empty):
         got, want = (products.dequantize(packed.tensors(), columns, dtype, name) for name in (backend, "reference"))
         assert torch.equal(got, want)
         for count in (1, (3, 17, 33)[seed % 3]):
-            check_product(functools.partial(products.fused_linear, backend=backend), packed, columns, count, dtype)
+            check_product(functools.partial(launching.fused_linear, backend=backend), packed, columns, count, dtype)
 
 
 def run_ptx(text, operands):
@@ -200,7 +200,7 @@ def test_wild_outlier_indices_touch_nothing_outside(backend):
     none = packed._replace(outlier_starts=0 * packed.outlier_starts, outlier_columns=0 * packed.outlier_columns)
     want = reference.dequantize(none, 64, torch.float32)
     assert torch.equal(products.dequantize(packed.tensors(), 64, torch.float32, backend), want)
-    assert relative_error(products.fused_linear(x, packed, None, backend), x @ want.T) < 1e-5
+    assert relative_error(launching.fused_linear(x, packed, None, backend), x @ want.T) < 1e-5
 
 
 @pytest.mark.parametrize(("rows", "columns"), [(1, 1), (17, 32), (18, 96), (33, 200)])
@@ -226,6 +226,6 @@ def test_codes_past_two_to_the_31_bytes(backend):
     codes[-16:], scales[-16:] = last.codes, last.scales
     starts = torch.nn.functional.pad(last.outlier_starts, (rows - 16, 0))
     x = torch.randn(1, columns, device=device).bfloat16()
-    got = products.fused_linear(x, last._replace(codes=codes, scales=scales, outlier_starts=starts), None, backend)
+    got = launching.fused_linear(x, last._replace(codes=codes, scales=scales, outlier_starts=starts), None, backend)
     assert not got[:, :-16].any()
     assert relative_error(got[:, -16:], x.float() @ reference.dequantize(last, columns, torch.float32).T) < 1e-2

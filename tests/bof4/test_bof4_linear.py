@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from backends import ALL, device_of, relative_error
 from torch import nn
 
-from centrifuge._bof4 import on_cpu, products
+from centrifuge._bof4 import launching, on_cpu, products
 from centrifuge._bof4.options import Recipe
 from centrifuge.nn import BOF4Linear
 
@@ -41,9 +41,9 @@ def test_values_and_gradients_for_any_shape_and_strides(backend, shape):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_few_rows_are_fused_and_many_go_through_slices(dtype, spy, monkeypatch):
-    monkeypatch.setattr(products, "_CPU_SLICE", 1)
+    monkeypatch.setattr(launching, "_CPU_SLICE", 1)
     fused, slices, ours = spy(on_cpu.Product, "__call__"), spy(on_cpu, "dequantize"), layer(70, 1100)
-    weight, most = ours.dequantize().double(), products.FUSED_ROWS["cpu"]
+    weight, most = ours.dequantize().double(), launching.FUSED_ROWS["cpu"]
     for count, calls in ((most, (1, 0)), (most + 1, (0, 3))):
         del fused[:], slices[:]
         x = torch.randn(count, 70).to(dtype).requires_grad_()

@@ -10,8 +10,8 @@ from torch import nn
 
 from centrifuge._bof4 import levels as bof4_levels
 from centrifuge._bof4 import quantizer, reference, solver
+from centrifuge._bof4.methods import method_of
 from centrifuge._bof4.options import Recipe
-from centrifuge._bof4.quantizer import method_of
 
 PLAIN = {"search": False, "outlier_quantile": None}
 # Blumenberg, Graave and Fingscheidt, arXiv 2505.06653, appendix C.

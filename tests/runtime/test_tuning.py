@@ -8,7 +8,7 @@ import pytest
 import torch
 from backends import TRITON, device_of, relative_error, results
 
-from centrifuge._bof4 import products
+from centrifuge._bof4 import launching
 from centrifuge._quoka import planning
 from centrifuge._quoka.options import make_rule
 from centrifuge.kernels import _tuning
@@ -40,7 +40,7 @@ def test_version_1_reaches_each_launcher(use, monkeypatch):
     assert [options[name] for name in ("ROWS", "STEP", "num_warps", "num_stages")] == [16, 32, 4, 2]
     assert _attention._launcher("dkdv", q, q, None).options["ROWS"] == 128
     assert quoka.tilings(q.dtype, CPU, 16)[1] == (32, 16, 4, 2)
-    assert (bof4.parts(8, 64, CPU), bof4.parts(16, 64, CPU), products.fused_rows("triton", CPU)) == (4, 8, 32)
+    assert (bof4.parts(8, 64, CPU), bof4.parts(16, 64, CPU), launching.fused_rows("triton", CPU)) == (4, 8, 32)
     monkeypatch.setattr("centrifuge._runtime.backends.native_to", lambda _: "triton")
     rule = make_rule(64, 16, 4, None, None, None, "pooled")
     assert planning.tuned(rule, "auto", CPU).exact_up_to == 5120

@@ -10,7 +10,7 @@ from transformers.masking_utils import causal_mask_function, sdpa_mask
 from centrifuge._hf.interface import stock_attention, stock_mask_for, unknown_tensors
 from centrifuge._hf.masks import ENTRIES_AT_ONCE, HIDDEN, DeferredMask
 from centrifuge._quoka.heads import Heads, queries_of
-from centrifuge._quoka.op import Prefill, check_inputs, choose_backend
+from centrifuge._quoka.op import Prefill, check_inputs
 from centrifuge._quoka.options import Rule
 from centrifuge._quoka.paged import PagedPrefill, check_contents
 from centrifuge._quoka.planning import keeps_all
@@ -195,5 +195,5 @@ class BatchedCall(Call):
             self.paged = PagedPrefill(self.rule, first[:, None], starts, keys, None, self.keys, end_to_end=True)
         out = q.new_zeros(*q.shape[:2], v.shape[3])
         self.paged.rule = self.own_rule
-        self.paged(q, k, v, out, softmax_of(q, options), choose_backend(self.backend, q, v))
+        self.paged(q, k, v, out, softmax_of(q, options), self.backend)
         return out[None], None

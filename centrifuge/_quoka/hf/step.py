@@ -15,6 +15,7 @@ from centrifuge._hf.interface import NAME, eager_attention, stock_attention, sto
 from centrifuge._hf.masks import HIDDEN, DeferredMask
 from centrifuge._quoka import decoding
 from centrifuge._quoka.hf.call import checked, is_local, softmax_of
+from centrifuge._quoka.planning import plan_step
 from centrifuge._runtime import private
 
 _INDEX, KEYWORD = "_centrifuge_index", "centrifuge_step"
@@ -103,9 +104,7 @@ class Step:
         for known, plan in self.plans:
             if known is mask and plan[0].device == k.device:
                 return plan
-        self.plans.append(
-            (mask, decoding.plan_step(len(k), k.shape[2], self._key_mask(mask, k), self.budget, k.device))
-        )
+        self.plans.append((mask, plan_step(len(k), k.shape[2], self._key_mask(mask, k), self.budget, k.device)))
         return self.plans[-1][1]
 
     def sparse(self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: object, options: dict[str, Any]) -> Any:

@@ -14,13 +14,13 @@ from vllm.v1.attention.backend import AttentionCGSupport, AttentionType, CommonA
 from vllm.v1.attention.backends import flash_attn, triton_attn
 
 from centrifuge._quoka.heads import queries_of
-from centrifuge._quoka.op import choose_backend
 from centrifuge._quoka.options import INDEXED, Rule
 from centrifuge._quoka.paged import quoka_paged_attention
 from centrifuge._quoka.planning import keeps_all, tuned
 from centrifuge._quoka.reference import Softmax
 from centrifuge._quoka.vllm import finding, step
 from centrifuge._quoka.vllm.settings import settings
+from centrifuge._runtime import backends
 
 _WAY_OUT = "Choose another --attention-backend."
 _LARGEST_HEAD = 256
@@ -181,7 +181,8 @@ class _Impl:
         """Allocates the selection's scratch in the run by which vLLM sizes its cache, which so leaves room for the
         selection's memory.
         """
-        if choose_backend(self.settings.backend, query[None], query[None]) == "triton":
+        takes_triton = self.settings.backend in ("auto", "triton") and backends.native_to(query.device) == "triton"
+        if takes_triton and backends.declines("triton", query.device, query.dtype, self.head_size) is None:
             from centrifuge.kernels.quoka._launch import WAVE_BYTES
 
             query.new_empty(WAVE_BYTES, dtype=torch.uint8)
@@ -215,9 +216,14 @@ class _Impl:
         if kv_cache.dim() != 4 or kv_cache.shape[1::2] != (self.num_kv_heads, 2 * self.head_size):
             raise NotImplementedError(f"QUOKA does not know this vLLM's cache of {list(kv_cache.shape)}. {_WAY_OUT}")
         if now is not None:
-            now.index(kv_cache, backend := choose_backend(self.settings.backend, query[None], query[None]))
-            if attn_metadata.quoka_decodes:
-                now.attend(query, kv_cache, output, Softmax(self.scale, self.logits_soft_cap or None), backend)
+            softmax = Softmax(self.scale, self.logits_soft_cap or None)
+            backend = now.backend(self.settings.backend, query, kv_cache, softmax)
+            if backend != "reference":
+                now.index(kv_cache, backend)
+                if attn_metadata.quoka_decodes:
+                    now.attend(query, kv_cache, output, softmax, backend)
+            elif attn_metadata.quoka_decodes:
+                runs = None  # they leave out the requests that decode
         if runs is None:
             return stock(layer, query, key, value, kv_cache, attn_metadata, output, *scales, **named_scales)
         k_cache, v_cache = kv_cache.transpose(1, 2).split(self.head_size, -1)

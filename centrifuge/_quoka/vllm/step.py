@@ -8,15 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from centrifuge._quoka import decoding
-from centrifuge._quoka.op import launch
+from centrifuge._quoka.checks import DecodeVariant
+from centrifuge._quoka.launching import index_keys, launch
 from centrifuge._quoka.options import INDEXED, decode_rule
-from centrifuge._quoka.planning import Plan
+from centrifuge._quoka.planning import Plan, chunks_of, row_words
 from centrifuge._quoka.reference import Softmax
+from centrifuge._runtime import backends
 
 
 def index_bytes(spec: Any) -> int:
-    return spec.num_kv_heads * spec.block_size * 4 * decoding.row_words(spec.head_size) // INDEXED
+    return spec.num_kv_heads * spec.block_size * 4 * row_words(spec.head_size) // INDEXED
 
 
 def with_index(spec: Any) -> Any:
@@ -34,7 +35,7 @@ def check_room(spec: Any) -> None:
 def _index_of(cache: Tensor) -> Tensor:
     """`cache` is [blocks, kv_heads, block_size, keys and values]."""
     (blocks, heads, size, both), words = cache.shape, cache.view(torch.int32)
-    pages, row = size // INDEXED, decoding.row_words(both // 2)
+    pages, row = size // INDEXED, row_words(both // 2)
     strides = words.stride(0), pages * row, row, 1
     return words.as_strided((blocks, heads, pages, row), strides, words.storage_offset() + words[0].numel())
 
@@ -60,15 +61,19 @@ class Step:
 
     @functools.cached_property
     def _plan(self) -> Plan:
-        chunks = decoding.chunks_of(
-            self.lengths * (self.starts.diff() == 1), self.starts[1:] - self.lengths, self.budget
-        )
+        chunks = chunks_of(self.lengths * (self.starts.diff() == 1), self.starts[1:] - self.lengths, self.budget)
         table, most = self.table.int().contiguous(), min(self.longest, self.budget - 1)
         return Plan(decode_rule(self.budget), chunks, self.longest, most, table, self.block_size)
 
+    def backend(self, wanted: str, q: Tensor, cache: Tensor, softmax: Softmax) -> str:
+        """If it is "reference", which reads no paged index, vLLM's dense kernel must decode."""
+        k, v = cache.chunk(2, -1)
+        variant = DecodeVariant.like(q.transpose(0, 1)[None], k, v, self.budget, softmax, page=self.block_size)
+        return backends.choose(wanted, q.device, variant)
+
     def index(self, cache: Tensor, backend: str) -> None:
         """The pages that this step completes."""
-        decoding.index_keys(backend, cache.chunk(2, -1)[0], _index_of(cache), self._spans, self._plan)
+        index_keys(backend, cache.chunk(2, -1)[0], _index_of(cache), self._spans, self._plan)
 
     def attend(self, q: Tensor, cache: Tensor, out: Tensor, softmax: Softmax, backend: str) -> None:
         """Fills the rows of the requests that have one new token."""

@@ -86,7 +86,7 @@ class Choice:
             if self._listens is None:
                 self._listens = self._has_prompts()
             if self._listens:
-                backend = self.layout.backend(record.tensors[0].device)
+                backend = self.layout.backend
                 self._received.note(record.attention, Saved(*record.tensors), packing, self.layout.shape[1], backend)
 
     def flushed_rows(self, device: torch.device) -> Tensor:

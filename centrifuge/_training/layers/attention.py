@@ -12,7 +12,6 @@ from torch.overrides import TorchFunctionMode
 
 from centrifuge._hf.interface import stock_attention, stock_mask_for, stock_name, unknown_tensors
 from centrifuge._hf.masks import Attending
-from centrifuge._runtime import backends
 from centrifuge._runtime.inputs import autocast_inputs
 from centrifuge._training.layers.unit import Code
 from centrifuge._training.ops.attention import check_inputs
@@ -124,7 +123,7 @@ class TreeMask(OurMask):
 
     def kernels(self, q: Tensor, scale: float, softcap: float | None) -> Attention:
         """The same attention, for a caller that runs its forward and its backward itself."""
-        return Attention(self.spans, scale, softcap, backends.choose(self.backend, q.device, q.dtype, q.shape[3]))
+        return Attention(self.spans, scale, softcap, self.backend)
 
     def compute(self, q: Tensor, k: Tensor, v: Tensor, sinks: Any, scale: float, softcap: float | None) -> Tensor:
         return tree_attention(q, k, v, self.spans, scale, softcap, sinks, self.backend)

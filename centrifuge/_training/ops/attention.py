@@ -18,7 +18,7 @@ def _attention(q: Tensor, first: Tensor | None, key_mask: Tensor | None, *option
     scale, softcap, backend = options
     scale = q.shape[-1] ** -0.5 if scale is None else scale
     spans = Visibility(first, key_mask).spans(q.shape[0], q.shape[2], q.device)
-    return Attention(spans, scale, softcap, backends.choose(backend, q.device, q.dtype, q.shape[-1]))
+    return Attention(spans, scale, softcap, backend)
 
 
 def _outputs(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:

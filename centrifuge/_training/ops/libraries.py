@@ -1,4 +1,4 @@
-"""Causal attention with its log-sum-exp from the fastest library, and where a library beats our own kernels."""
+"""Causal attention with its log-sum-exp from the fastest library."""
 
 import functools
 import importlib
@@ -10,9 +10,6 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 from centrifuge._runtime import private
-from centrifuge._training.ops import spans_merged
-from centrifuge._training.ops.visibility import Spans
-from centrifuge.kernels import _tuning
 
 
 @functools.cache
@@ -27,6 +24,10 @@ def _flash_attn() -> Callable[..., Any] | None:
         return None
 
 
+def has_flash_attn() -> bool:
+    return _flash_attn() is not None
+
+
 def provider(q: Tensor, k: Tensor, v: Tensor, scale: float) -> str | None:
     """Follows SDPA's own choice, so `sdpa_kernel` applies. None where it has no kernel with an LSE."""
     if q.is_cpu:
@@ -35,7 +36,7 @@ def provider(q: Tensor, k: Tensor, v: Tensor, scale: float) -> str | None:
     if choice == SDPBackend.CUDNN_ATTENTION:
         return "cuDNN"
     if choice == SDPBackend.FLASH_ATTENTION and q.shape[-1] % 8 == 0:
-        return "flash-attn" if _flash_attn() else "PyTorch flash"
+        return "flash-attn" if has_flash_attn() else "PyTorch flash"
     return None
 
 
@@ -55,17 +56,8 @@ def forward(name: str, q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[T
     return out.transpose(1, 2).contiguous(), (lse if lse.dim() == 3 else lse.reshape(q.shape[:3])).transpose(1, 2)
 
 
-def is_faster_merged(q: Tensor, spans: Spans) -> bool:
-    """Whether PyTorch's flash kernels take this tree, and beat ours on it. q is [rows, heads, dim].
-
-    Never cuDNN's: torch rules it out for causal runs, and it would build a plan for each new shape.
-    """
-    if q.is_cpu:  # ours have won at every size, where the CPU has no 16-bit products
-        return _tuning.setting(q.device, "attention.merged", False) and spans_merged.nodes(spans) is not None
-    has_flash = torch.backends.cuda.flash_sdp_enabled() and torch.backends.cuda.is_flash_attention_available()
-    if not has_flash or q.itemsize != 2 or q.shape[2] % 8 or torch.cuda.is_current_stream_capturing():
-        return False
-    trees = _tuning.setting(q.device, "attention.merged", False)
-    documents = _tuning.setting(q.device, "attention.varlen", True)
-    nodes = spans_merged.nodes(spans) if trees or documents else None
-    return nodes is not None and (trees if any(depth for *_, depth in nodes) else documents)
+def version(name: str) -> str:
+    """Of a library that does not come with torch."""
+    if name == "cuDNN":
+        return str(torch.backends.cudnn.version())
+    return importlib.import_module("flash_attn").__version__ if name == "flash-attn" else ""

@@ -36,7 +36,7 @@ def _gradients(
     rows_of: Any, dy: Tensor, x: Any, weight: Tensor, keep: Tensor, backend: str, needed: Any
 ) -> list[Tensor]:
     """The gradients that are `needed`."""
-    rows = rows_of(keep, backends.choose(backend, dy.device, dy.dtype))
+    rows = rows_of(keep, backend)
     x = None if x is None else rows.gather(x.reshape(*rows.keep.shape, weight.shape[1]))
     dx, *others = linear_gradients(rows.gather(dy.reshape(*rows.keep.shape, len(weight))), x, weight, needed)
     return [
@@ -96,5 +96,6 @@ def filtered_linear(x: Tensor, weight: Tensor, bias: Tensor | None, keep: Tensor
     if x.is_complex():
         raise TypeError("filtered_linear takes real tensors; split complex ones with torch.view_as_real")
     keep = check_mask("keep", keep, x.shape[:-1]).to(x.device)
-    backend = backend if torch.compiler.is_compiling() else backends.choose(backend, x.device, x.dtype)
+    if not torch.compiler.is_compiling():
+        backends.check_device(backend, x.device, x.dtype)
     return _FilteredLinear.apply(x, weight, bias, keep, backend)

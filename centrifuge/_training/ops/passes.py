@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from types import ModuleType
 from typing import NamedTuple
 
 import torch
@@ -11,8 +10,10 @@ from torch import Tensor
 
 from centrifuge._runtime import backends
 from centrifuge._runtime.inputs import without_autocast
-from centrifuge._training.ops import libraries, spans_cpu, spans_merged, spans_reference
+from centrifuge._training.ops import candidates, libraries
+from centrifuge._training.ops.attention_checks import AttentionVariant, CausalForwardVariant, Kernels, kernels_of
 from centrifuge._training.ops.rows import Rows
+from centrifuge._training.ops.sinks import with_sinks
 from centrifuge._training.ops.visibility import Spans
 
 
@@ -29,17 +30,6 @@ class Saved(NamedTuple):
         return Saved(rows.gather(self.q), self.k, self.v, rows.gather(self.out), rows.gather(self.lse))
 
 
-def with_sinks(out: Tensor, lse: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
-    """`sinks` [heads] are logits that only swell the softmax's sum."""
-    if sinks is None:
-        return out, lse
-    return (out * torch.sigmoid(lse - sinks)[..., None]).to(out.dtype), torch.logaddexp(lse, sinks)
-
-
-def sink_gradient(sinks: Tensor, out: Tensor, lse: Tensor, dout: Tensor) -> Tensor:
-    return -((sinks - lse).exp() * (dout.to(lse.dtype) * out).sum(-1)).sum(0)
-
-
 def _listed(*tensors: Tensor) -> list[Tensor]:
     return [x.flatten(0, 1).contiguous() for x in tensors]
 
@@ -49,22 +39,18 @@ class Attention:
     spans: Spans
     scale: float
     softcap: float | None
-    backend: str
+    backend: str  # as the user gave it
 
-    def own_kernels(self) -> ModuleType:
-        if self.backend == "triton":
-            from centrifuge.kernels.training import _attention
+    def _variant(self, q: Tensor, k: Tensor, has_sinks: bool = False) -> AttentionVariant:
+        return AttentionVariant(q.dtype, q.shape[1], k.shape[1], q.shape[2], self.softcap is not None, has_sinks)
 
-            return _attention
-        return spans_cpu if self.backend == "cpu" else spans_reference
+    def own_kernels(self, q: Tensor, k: Tensor) -> Kernels:
+        """Those that take any queries, and can leave out keys' gradients. q and k are [rows, heads, dim]."""
+        return kernels_of(backends.choose(self.backend, q.device, self._variant(q, k)))
 
-    def _suits_libraries(self, q: Tensor) -> bool:
-        return self.backend == backends.native_to(q.device) and self.softcap is None and self.scale > 0
-
-    def kernels(self, q: Tensor) -> ModuleType:
-        """The kernels that suit a pass on all rows, q [rows, heads, dim]."""
-        merges = self._suits_libraries(q) and libraries.is_faster_merged(q, self.spans)
-        return spans_merged if merges else self.own_kernels()
+    def kernels(self, q: Tensor, k: Tensor, has_sinks: bool) -> Kernels:
+        """The fastest for a pass on all rows."""
+        return candidates.choose(self.backend, q, self._variant(q, k, has_sinks), self.spans, self.scale)
 
     def _as_sequences(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """In SDPA's layout, with one of the spans' plain sequences in each row of the batch."""
@@ -75,8 +61,13 @@ class Attention:
 
     def library(self, q: Tensor, k: Tensor, v: Tensor) -> str | None:
         """The library for a plain causal forward of q, k and v in SDPA's layout, if this is one."""
-        is_plain = self.spans.sequences and self._suits_libraries(q)
-        return libraries.provider(*self._as_sequences(q, k, v), self.scale) if is_plain else None
+        own = backends.native_to(q.device)
+        is_plain = self.spans.sequences and self.softcap is None and self.scale > 0
+        if not is_plain or self.backend not in ("auto", own) or backends.declines(own, q.device, q.dtype, q.shape[3]):
+            return None
+        name = libraries.provider(*self._as_sequences(q, k, v), self.scale)
+        variant = CausalForwardVariant(q.dtype, q.shape[1], k.shape[1], q.shape[3])
+        return name if name and backends.is_right(name, q.device, variant) else None
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None) -> Saved:
         """q, k and v in SDPA's layout."""
@@ -90,7 +81,8 @@ class Attention:
                 out, lse = libraries.forward(library, *self._as_sequences(q, k, v), self.scale)
             else:
                 inputs = _listed(*by_token)
-                out, lse = self.kernels(inputs[0]).forward(*inputs, self.spans, self.scale, self.softcap)
+                kernels = self.kernels(inputs[0], inputs[1], has_sinks=False)  # which only a backward must know
+                out, lse = kernels.forward(*inputs, self.spans, self.scale, self.softcap)
             if out.shape != shape:
                 out = out.view(shape)
                 lse = lse.reshape(shape[:3])
@@ -107,7 +99,8 @@ class Attention:
         with torch.no_grad(), without_autocast(q.device):
             q = q.detach().contiguous()
             options = (self.of_queries(rows), self.scale, self.softcap)
-            out, lse = self.own_kernels().forward(q, *_listed(k, v), *options)
+            keys, values = _listed(k, v)
+            out, lse = self.own_kernels(q, keys).forward(q, keys, values, *options)
             return Saved(q, k, v, *with_sinks(out, lse, sinks))
 
     def backward(self, saved: Saved, rows: Rows, dout: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -116,8 +109,10 @@ class Attention:
             dq, dk, dv = (x.new_zeros(rows.count, *x.shape[-2:]) for x in saved[:3])
             return dq, dk, dv
         with without_autocast(dout.device):
-            inputs = dout.contiguous(), saved.q, *_listed(saved.k, saved.v), saved.out, saved.lse
-            return self.own_kernels().backward(*inputs, self.of_queries(rows), self.scale, self.softcap, rows.index)
+            keys, values = _listed(saved.k, saved.v)
+            inputs = dout.contiguous(), saved.q, keys, values, saved.out, saved.lse
+            options = self.of_queries(rows), self.scale, self.softcap
+            return self.own_kernels(saved.q, keys).backward(*inputs, *options, rows.index)
 
     def received(self, rows: Rows, q: Tensor, k: Tensor, lse: Tensor, weight: Tensor) -> Tensor:
         """For each key and KV head, the sum of its probabilities from the queries at `rows`, times their `weight`.
@@ -129,4 +124,5 @@ class Attention:
             q = q.contiguous()
             (keys,) = _listed(k)
             inputs = dout, q, keys, keys, q, lse.contiguous(), self.of_queries(rows)
-            return self.own_kernels().backward(*inputs, self.scale, self.softcap)[2][..., 0].float().view(k.shape[:3])
+            _, _, dv = self.own_kernels(q, keys).backward(*inputs, self.scale, self.softcap)
+            return dv[..., 0].float().view(k.shape[:3])

@@ -11,18 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from centrifuge._runtime.private import backward_pass
 from centrifuge._runtime.sharding import map_rows
-
-
-def gather(x: Tensor, index: Tensor, backend: str) -> Tensor:
-    """A contiguous copy of the rows `index` of x [batch, seq, ...], counted through the whole batch."""
-    if backend == "triton" and x.numel() and 2 < x.dim() <= 4 and x.is_floating_point():
-        from centrifuge.kernels.training import _rows
-
-        return _rows.gather(x, index)
-    batch, seq = x.shape[:2]
-    if batch == 1 or x.stride(0) == seq * x.stride(1):
-        return x.flatten(0, 1).index_select(0, index)
-    return x[index // seq, index % seq].contiguous()
+from centrifuge._training.ops.gathering import by_triton, gather, takes_triton
 
 
 class Rows:
@@ -55,12 +44,10 @@ class Rows:
         return map_rows(x, 1, self._scatter)
 
     def _scatter(self, x: Tensor) -> Tensor:
-        if self.backend == "triton" and x.numel():
-            from centrifuge.kernels.training import _rows
-
+        if x.numel() and takes_triton(flat := x.reshape(1, self.count, -1), self.backend):
             if "slots" not in self.derived:
                 self.derived["slots"] = torch.where(self.keep.flatten(), self.keep.flatten().cumsum(0) - 1, -1)
-            dense = _rows.gather(x.reshape(1, self.count, -1), self.derived["slots"])
+            dense = by_triton(flat, self.derived["slots"])
         else:
             dense = x.new_zeros(self.keep.numel(), *x.shape[1:]).index_copy_(0, self.index, x)
         return dense.view(*self.keep.shape, *x.shape[1:])

@@ -11,31 +11,31 @@ from centrifuge._runtime import backends
 from centrifuge._runtime.inputs import without_autocast
 from centrifuge._runtime.library import define, is_unobserved
 from centrifuge._training.ops import spans_reference
-from centrifuge._training.ops.passes import Attention, sink_gradient, with_sinks
+from centrifuge._training.ops.passes import Attention
 from centrifuge._training.ops.rows import by_autograd
+from centrifuge._training.ops.sinks import sink_gradient, with_sinks
 from centrifuge._training.ops.visibility import Spans
 from centrifuge.kernels._derived import derived
 
 
-def _kernels(q: Tensor, bounds: Tensor, ends: Tensor, scale: float, softcap: float | None, backend: str) -> Any:
-    """The module that computes it, and the last arguments of its functions. All layers share the choice."""
+def _kernels(q: Tensor, k: Tensor, has_sinks: bool, bounds: Tensor, ends: Tensor, *options: Any) -> Any:
+    """The kernels that compute it, and the last arguments of their functions. All layers share the choice."""
+    scale, softcap, backend = options
     spans = Spans(bounds, ends)
-
-    def choose() -> Any:
-        return Attention(spans, scale, softcap, backends.choose(backend, q.device, q.dtype, q.shape[2])).kernels(q)
-
-    return derived(bounds, (q.dtype, q.shape[2], scale, softcap, backend), choose), (spans, scale, softcap)
+    kind = q.dtype, q.shape[1:], k.shape[1], has_sinks, *options
+    kernels = derived(bounds, kind, lambda: Attention(spans, scale, softcap, backend).kernels(q, k, has_sinks))
+    return kernels, (spans, scale, softcap)
 
 
 def _forward(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, *options: Any) -> tuple[Tensor, Tensor]:
-    kernels, rest = _kernels(q, *options)
+    kernels, rest = _kernels(q, k, sinks is not None, *options)
     with without_autocast(q.device):
         out, lse = kernels.forward(q.contiguous(), k.contiguous(), v.contiguous(), *rest)
         return with_sinks(out, lse, sinks)
 
 
 def _gradients(*inputs: Any) -> tuple[Tensor, ...]:
-    kernels, rest = _kernels(inputs[1], *inputs[6:])
+    kernels, rest = _kernels(inputs[1], inputs[2], *inputs[6:])
     with without_autocast(inputs[0].device):
         return kernels.backward(*map(Tensor.contiguous, inputs[:6]), *rest)
 
@@ -50,7 +50,8 @@ _FORWARD = define(
 )
 _GRADIENTS = define(
     "_tree_attention_gradients",
-    f"(Tensor dout, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, {_OPTIONS}) -> (Tensor, Tensor, Tensor)",
+    f"(Tensor dout, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, bool has_sinks, {_OPTIONS})"
+    " -> (Tensor, Tensor, Tensor)",
     _gradients,
     lambda dout, *inputs: tuple(x.new_empty(x.shape) for x in inputs[:3]),
     capturable=False,
@@ -70,7 +71,7 @@ def _all_gradients(
 
         return by_autograd(compute, (q, k, v, sinks), needed[:4], dout)
     gradients = _gradients if is_unobserved(dout) else _GRADIENTS
-    dq, dk, dv = gradients(dout, q, k, v, out, lse, *options)
+    dq, dk, dv = gradients(dout, q, k, v, out, lse, sinks is not None, *options)
     return dq, dk, dv, sink_gradient(sinks, out, lse, dout) if needed[3] else None
 
 
@@ -139,7 +140,10 @@ def tree_attention(
     if spans.sequences and has_flash and softcap is None and sinks is None and backend == "auto":
         if spans.sequences != batch:
             q, k, v = (as_rows(x).unflatten(0, (spans.sequences, -1)).transpose(1, 2) for x in (q, k, v))
-        out = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
+        takes_groups = q.is_cpu or dim <= backends.LARGEST_FLASH_HEAD
+        if not takes_groups:  # SDPA's one tiled kernel for such heads needs keys for each
+            k, v = (x.repeat_interleave(heads // x.shape[1], 1) for x in (k, v))
+        out = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=takes_groups)
         return out.transpose(1, 2).reshape(batch, seq, heads, dim)
     options = spans.bounds, spans.ends, scale, softcap, backend
     if is_unobserved(q):

@@ -6,7 +6,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from centrifuge._runtime import backends
 from centrifuge._training.ops.rows import Rows
 from centrifuge._training.ops.visibility import Visibility, document_starts
 from centrifuge._training.packing.rows import Packing
@@ -47,8 +46,7 @@ class Layout:
         self.cached: CachedRows | None = None
         self.reused_rows = 0  # that an earlier micro-batch has computed
         self.computed_padding = 0  # rows that the packing skips, and that filled up a call of the model
-        self._wanted_backend = backend
-        self._backends: dict[torch.device, str] = {}
+        self.backend = backend  # as the user gave it
 
     def padded(self, x: Any) -> Any:
         """The caller's rows, after the virtual tokens that it does not know of."""
@@ -123,11 +121,5 @@ class Layout:
         """The packing, if it has copies."""
         return self.packing.on(device) if self.packing.copies else None
 
-    def backend(self, device: torch.device) -> str:
-        """The back end for gather and scatter."""
-        if device not in self._backends:
-            self._backends[device] = backends.choose(self._wanted_backend, device, torch.float32)
-        return self._backends[device]
-
     def rows(self, keep: Tensor, count: int) -> Rows:
-        return Rows(keep, self.backend(keep.device), count)
+        return Rows(keep, self.backend, count)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from centrifuge._runtime import backends
 from centrifuge._training.ops.head import CrossEntropy
+from centrifuge._training.ops.head_check import HeadVariant
 from centrifuge._training.ops.rows import Rows, by_autograd
 from centrifuge._training.packing.rows import ON_PADDING, Packing
 
@@ -64,11 +65,11 @@ class _Losses(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dloss: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, bias, rows, targets, lse = ctx.saved_tensors
-        op, repeats, on_gradient, _ = ctx.options
+        op, repeats, on_gradient, _, backend = ctx.options
         needed = ctx.needs_input_grad[:3]
         if torch.is_grad_enabled():  # for a second derivative
             found = by_autograd(functools.partial(_plainly, op, rows, targets), (x, weight, bias), needed, dloss)
-            return *found, *(None,) * 6
+            return *found, *(None,) * 7
         if on_gradient:
             active = dloss.nonzero()[:, 0]
             rows, targets, lse, dloss = (each[active] for each in (rows, targets, lse, dloss))
@@ -85,8 +86,8 @@ class _Losses(torch.autograd.Function):
             dx = (zeros.index_add_ if repeats else zeros.index_copy_)(0, rows, dx).to(x.dtype).view(x.shape)
             if on_gradient and weight is None:
                 keep = rows.new_zeros(len(zeros), dtype=torch.bool).index_fill_(0, rows, True)
-                on_gradient(dx, Rows(keep.view(x.shape[:2]), op.backend, len(rows)))
-        return dx, dweight, dbias, *(None,) * 6
+                on_gradient(dx, Rows(keep.view(x.shape[:2]), backend, len(rows)))
+        return dx, dweight, dbias, *(None,) * 7
 
 
 def token_losses(
@@ -117,10 +118,11 @@ def token_losses(
         raise IndexError(f"{outside} labels are neither {ignore} nor in the vocabulary of {classes} tokens")
     if skipped:
         raise RuntimeError(f"The loss has labels on {skipped} rows of padding, which were not computed. {ON_PADDING}")
-    op = CrossEntropy(backends.choose(backend, x.device, x.dtype, 0), logits.scale, logits.cap)
+    variant = HeadVariant(x.dtype, capped=logits.cap is not None)
+    op = CrossEntropy(backends.choose(backend, x.device, variant), logits.scale, logits.cap)
     places = torch.nonzero_static(wanted.flatten(), size=count)[:, 0]
     pairs = packing.source.flatten()[places], targets.flatten()[places]
-    found = _Losses.apply(x, logits.weight, logits.bias, *pairs, op, packing.copies > 0, on_gradient, keeps)
+    found = _Losses.apply(x, logits.weight, logits.bias, *pairs, op, packing.copies > 0, on_gradient, keeps, backend)
     found = [each.new_zeros(targets.numel()).index_copy(0, places, each).view(targets.shape) for each in found]
     loss, entropy = found if twins is None else (torch.where(twins, packing.spread(each), each) for each in found)
     return loss, entropy

@@ -98,7 +98,8 @@ class CachedAttention(Attention):
         keys, values = (x[0] for x in self._merged(saved.k, saved.v))
         with without_autocast(dout.device):
             inputs = dout.contiguous(), saved.q, keys, values, saved.out, saved.lse
-            dq, dk, dv = self.own_kernels().backward(*inputs, self.of_queries(rows), self.scale, self.softcap)
+            kernels = self.own_kernels(saved.q, keys)
+            dq, dk, dv = kernels.backward(*inputs, self.of_queries(rows), self.scale, self.softcap)
         return dq, self._of_own_rows(self.names[0], dk, rows), self._of_own_rows(self.names[1], dv, rows)
 
     def _of_own_rows(self, name: Hashable, gradient: Tensor, rows: Rows) -> Tensor:

@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModel
 
 import centrifuge
-from centrifuge._bof4 import products
+from centrifuge._bof4 import launching, products
 from centrifuge._bof4.hf import replacing
-from centrifuge._runtime import native, private
+from centrifuge._runtime import backends, native, private
 from centrifuge.cli._bench import llama_cpp
 from centrifuge.cli._shared.cases import SMOLLM2_360M, Candidate, Case, Skip, llama, twin
 from centrifuge.cli._shared.machine import now
@@ -136,7 +136,7 @@ def _work(layer: nn.Module, rows: int, weights: int, share: float = 1) -> dict[s
 
 def as_if_decoding(rows: int) -> None:
     """Sends up to this many rows through the kernel that `compute_dtype="int8"` has for a few."""
-    products.FUSED_ROWS[products.INT8] = rows
+    launching.FUSED_ROWS[launching.INT8] = rows
 
 
 def layer(case: Case, skip: Skip) -> Iterator[Candidate]:
@@ -149,11 +149,12 @@ def layer(case: Case, skip: Skip) -> Iterator[Candidate]:
 
     yield from (baselines := (candidate(_DENSE), *_peer(lambda: candidate(_PEER), skip)))
     yield candidate(_OURS, *baselines)
-    backend, ways = products.choose("auto", case.device, case.dtype), {}
-    if backend != "reference" and 16 < len(x) <= 128:  # around the crossover
-        ways = {"fused": (products.fused_linear, backend), "dequantized": (products.dense_linear, backend)}
+    backend = backends.native_to(case.device)
+    ways = {}
+    if 16 < len(x) <= 128:  # around the crossover
+        ways = {"fused": (launching.fused_linear, backend), "dequantized": (launching.dense_linear, backend)}
     elif case.device.type == "cuda" and len(x) <= 16:
-        ways = {name: (products.fused_linear, name) for name in ("triton", "cuda")}
+        ways = {name: (launching.fused_linear, name) for name in ("triton", "cuda")}
     for name, (way, backend) in ways.items():
         if reason := products.declines(backend, case.device, case.dtype):
             skip(f"BOF4, {name}: not measured, as {reason}")
@@ -242,7 +243,7 @@ def generate(case: Case, skip: Skip) -> Iterator[Candidate]:
     yield from (baselines := (candidate(_DENSE, stock), *peer, *_llama_cpp(stock, case, skip)))
     yield candidate(_OURS, centrifuge.quantize(twin(stock)), *baselines)
     if case.device.type == "cpu" and native.best_isa():
-        config = centrifuge.BOF4Config(compute_dtype=products.INT8)
+        config = centrifuge.BOF4Config(compute_dtype=launching.INT8)
         yield candidate(_INT8, centrifuge.quantize(twin(stock), config), *baselines)
 
 

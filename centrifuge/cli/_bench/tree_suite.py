@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-from centrifuge._runtime import backends
 from centrifuge._training.ops import spans_merged
 from centrifuge._training.ops.passes import Attention
 from centrifuge._training.ops.visibility import Spans
@@ -45,7 +44,7 @@ def tree(case: Case, skip: Skip) -> Iterator[Candidate]:
     every = torch.arange(rows, device=device)
     index = torch.cat((every[: case.tokens].expand(case.batch, -1), every[case.tokens :].view(-1, BRANCH)), 1)
     inputs = [torch.randn(rows, count, dim, device=device, dtype=case.dtype) for count in heads]
-    spans, backend = as_tree(index, rows, None, None)[2], backends.choose("auto", device, case.dtype, dim)
+    spans = as_tree(index, rows, None, None)[2]
 
     def by(kernels: object) -> Callable[[], object]:
         forward, backward, options = kernels.forward, kernels.backward, (spans, dim**-0.5, None)  # type: ignore[attr-defined]
@@ -63,7 +62,7 @@ def tree(case: Case, skip: Skip) -> Iterator[Candidate]:
     yield from peers
     pairs = int((spans.ends - every).sum())  # each has two products in the forward, and five in the backward
     work = {"operations": 2.0 * 7 * pairs * heads[0] * dim}
-    own = by(Attention(spans, dim**-0.5, None, backend).own_kernels())
+    own = by(Attention(spans, dim**-0.5, None, "auto").own_kernels(inputs[0], inputs[1]))
     yield Candidate(OWN, functools.partial(_timed, own, device), 0.0, peers, work)
     whole = _by_autograd(functools.partial(shared_attention, index=index), inputs)
     yield Candidate(TREE, functools.partial(_timed, whole, device), 0.0, peers[:1], work)

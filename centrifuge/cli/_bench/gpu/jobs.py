@@ -13,13 +13,14 @@ import torch
 
 from centrifuge._bof4 import on_cuda, products
 from centrifuge._runtime import native
-from centrifuge.cli import _doctor, _report
+from centrifuge.cli import _report
 from centrifuge.cli._bench import bof4_suites, prefill_suites
 from centrifuge.cli._bench import command as bench_command
 from centrifuge.cli._bench.gpu import profile, variants
 from centrifuge.cli._bench.gpu.tune import knobs, trial
 from centrifuge.cli._bench.gpu.variants import of_the_benchmarks as launches
 from centrifuge.cli._bench.suites import SUITES
+from centrifuge.cli._doctor import command as doctor
 from centrifuge.cli._main import _parser
 from centrifuge.cli._shared import cases, writing
 from centrifuge.cli._shared.results import Results
@@ -51,11 +52,11 @@ def with_settings(device: torch.device, settings: dict[str, Any]) -> AbstractCon
 
 
 def check_names(device: torch.device) -> list[str]:
-    return [f"{check.op}, {check.dtype}, {check.backend}" for check in _doctor.checks(device)]
+    return [f"{check.name}, {check.dtype}, {check.backend}, {check.details}" for check in doctor.checks(device)]
 
 
 def passes_check(device: torch.device, number: int) -> bool:
-    return bool(list(_doctor.checks(device))[number].run())
+    return bool(list(doctor.checks(device))[number].run())
 
 
 def lengths(suite: str) -> list[str]:

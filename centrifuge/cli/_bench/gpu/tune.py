@@ -8,7 +8,7 @@ import math
 import statistics
 import warnings
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -17,12 +17,11 @@ from torch import Tensor
 from triton.runtime.errors import OutOfResources
 
 import centrifuge
+from centrifuge._bof4 import launching
 from centrifuge._bof4 import products as bof4_products
 from centrifuge._training.ops.passes import Attention
 from centrifuge._training.ops.rows import Rows
-from centrifuge._training.ops.tree import tree_attention
 from centrifuge._training.ops.visibility import Visibility
-from centrifuge._training.packing.shared import as_tree
 from centrifuge.cli._bench import bof4_suites, prefill_suites
 from centrifuge.cli._bench import command as bench_command
 from centrifuge.cli._bench.gpu import variants
@@ -71,7 +70,7 @@ def _ahead_of_the_host(device: torch.device, work: Callable[[], object]) -> Call
     return graph.replay
 
 
-def _checked_ratio(device: torch.device, ours: Work, theirs: Work, graphs: bool = True) -> float:
+def _checked_ratio(device: torch.device, ours: Work, theirs: Work) -> float:
     """The time of ours over theirs. Both must give the same result."""
     try:
         got, want = ours().float(), theirs().float()
@@ -79,7 +78,7 @@ def _checked_ratio(device: torch.device, ours: Work, theirs: Work, graphs: bool 
         return math.inf
     if not (error := (got - want).norm() / want.norm()) < _TOLERANCE:
         raise AssertionError(f"the result differs by {error:.1e}")
-    return _ratio(device, *(_ahead_of_the_host(device, work) if graphs else work for work in (ours, theirs)))
+    return _ratio(device, *(_ahead_of_the_host(device, work) for work in (ours, theirs)))
 
 
 def _with_setting(build: Callable[[torch.device], Work], device: torch.device, knob: Knob, value: Any) -> float:
@@ -89,7 +88,7 @@ def _with_setting(build: Callable[[torch.device], Work], device: torch.device, k
         with _tuning.trying(device, {knob.name: value}):
             return work()
 
-    return _checked_ratio(device, changed, work, graphs=getattr(build, "func", None) is not _tree)
+    return _checked_ratio(device, changed, work)
 
 
 def _qkv(device: torch.device, heads: variants.Heads, batch: int, length: int) -> list[Tensor]:
@@ -112,27 +111,6 @@ def _attention(kernel: str, heads: variants.Heads, device: torch.device) -> Work
     if kernel == "forward":
         return lambda: op.forward_on(rows, saved.q, saved.k, saved.v, None).out
     return lambda: torch.cat(op.backward(saved, rows, dout), 1)
-
-
-def _tree(shared: float, device: torch.device) -> Work:
-    """Forward and backward, on eight documents of unequal length with a `shared` part."""
-    length, heads = _batch(device)[1], variants.heads_of(TINYLLAMA)
-    position = torch.arange(length, device=device)
-    real = position < torch.linspace(length * 7 // 8, length, 8, device=device)[:, None]
-    own = real & ((position >= shared * length) | (torch.arange(8, device=device)[:, None] == 0))
-    index = torch.where(own, own.flatten().cumsum(0).view_as(own) - 1, position).where(real, -1)
-    count = int(own.sum())
-    spans_for = cache(lambda *_: as_tree(index, count, None, None)[2])  # spans remember their kernels
-    inputs = [x[0].transpose(0, 1).contiguous().requires_grad_() for x in _qkv(device, heads, 1, count)]
-
-    @torch.enable_grad()
-    def step() -> Tensor:
-        spans = spans_for(*(_tuning.setting(device, f"attention.{x}", None) for x in ("merged", "varlen")))
-        q, k, v = (x.transpose(0, 1)[None] for x in inputs)
-        out = tree_attention(q, k, v, spans, heads[2] ** -0.5, backend="triton")[0]
-        return torch.cat(torch.autograd.grad(out, inputs, inputs[0].detach()), 1)
-
-    return step
 
 
 def _prefill(heads: variants.Heads, device: torch.device) -> Work:
@@ -159,7 +137,7 @@ def _products(shape: tuple[int, int], count: int, way: Any, backend: str, device
 
 
 def _fused_over_dense(device: torch.device, _: Knob, count: int) -> float:
-    ways = bof4_products.fused_linear, bof4_products.dense_linear
+    ways = launching.fused_linear, launching.dense_linear
     fused, dense = (_products(bof4_suites.SHAPE, count, way, "triton", device) for way in ways)
     return _checked_ratio(device, fused, dense)
 
@@ -168,7 +146,7 @@ def _cuda_over_triton(device: torch.device, _: Knob, count: int) -> float:
     if reason := bof4_products.declines("cuda", device, torch.bfloat16):
         print(f"not measured, as {reason}")
         return math.inf
-    product = partial(_products, bof4_suites.SHAPE, count, bof4_products.fused_linear)
+    product = partial(_products, bof4_suites.SHAPE, count, launching.fused_linear)
     return _checked_ratio(device, product("cuda", device), product("triton", device))
 
 
@@ -242,7 +220,7 @@ def knobs(device: torch.device) -> list[Knob]:
     def products(size: str, shape: tuple[int, int], *counts: int) -> list[Knob]:
         found = []
         for count in counts:
-            build = partial(_products, shape, 1 if count == 8 else count, bof4_products.fused_linear, "triton")
+            build = partial(_products, shape, 1 if count == 8 else count, launching.fused_linear, "triton")
             launch = partial(variants.product, shape, count, True)
             found.append(tiles(f"bof4.{count}.{size}", (4, 8, 16), build, launch))
         return found
@@ -258,14 +236,12 @@ def knobs(device: torch.device) -> list[Knob]:
     first = [*attention(narrow, "dq", "dkdv"), *prefill(wide)]
     first += products("many", bof4_suites.SHAPE, 8, 16, 32) if full else products("few", few, 8)
     first += [
-        Knob("attention.merged", (True,), partial(_with_setting, partial(_tree, 3 / 4)), fastest),
         Knob("bof4.cuda", (1, 8, 16), _cuda_over_triton, always_faster),
         Knob("bof4.fused_rows", sizes(32, 64, 128, 256), _fused_over_dense, last_faster),
         crossover("quoka.crossover", "pooled", 2048, 4096, 6144, 8192, 12288, 16384, 24576),
         crossover("quoka.crossover.all", "all", 4096, 8192, 12288, 16384, 32768, 65536),
         Knob("training.least_work", sizes(1024, 2048, 4096, 8192, 16384), _patched_over_stock, _least_work),
         *attention(narrow, "forward"),
-        Knob("attention.varlen", (False,), partial(_with_setting, partial(_tree, 0)), fastest),
     ]
     return first + ([*attention(wide, "dq", "dkdv", "forward"), *products("few", few, 8, 16, 32)] if full else [])
 

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from centrifuge._bof4 import products, storage
+from centrifuge._bof4 import launching, storage
+from centrifuge._bof4.methods import method_of
 from centrifuge._bof4.options import Recipe
-from centrifuge._bof4.quantizer import method_of
 from centrifuge._bof4.reference import Packed
-from centrifuge._quoka import decoding, planning
-from centrifuge._quoka import op as quoka_op
+from centrifuge._quoka import planning
 from centrifuge._quoka.heads import queries_of
+from centrifuge._quoka.launching import index_keys, launch
 from centrifuge._quoka.options import BUDGET, HEADS, RULES, decode_rule, model_rule
 from centrifuge._quoka.reference import Softmax
 from centrifuge._training.ops.head import CrossEntropy
@@ -79,17 +79,17 @@ def prefill(heads: Heads, rule: str, length: int = 32768, paged: bool = False) -
         plan = planning.plan_paged(chosen, length, starts, starts[1:], None, table, 16, length, "triton")
     else:
         plan = planning.plan_batch(chosen, q, length, None, 0, "triton")
-    quoka_op.launch("triton", q, k, k, q, plan, Softmax(0.1))
+    launch("triton", q, k, k, q, plan, Softmax(0.1))
 
 
 def decode(heads: Heads, length: int = 131072, page: int = 0) -> None:
     q, k = _empty(1, heads[0], 1, heads[2]), _empty(1, heads[1], length, heads[2])
-    index, table = _empty(1, heads[1], length // 32, decoding.row_words(heads[2]), dtype=torch.int32), None
+    index, table = _empty(1, heads[1], length // 32, planning.row_words(heads[2]), dtype=torch.int32), None
     if page:
         table = _empty(1, length // page, dtype=torch.int32)
     plan = planning.Plan(decode_rule(BUDGET), _empty(1, 5, dtype=torch.int32), length, BUDGET - 1, table, page, index)
-    decoding.index_keys("triton", k, index, _empty(1, 2, dtype=torch.int32), plan)
-    quoka_op.launch("triton", q, k, k, q, plan, Softmax(0.1))
+    index_keys("triton", k, index, _empty(1, 2, dtype=torch.int32), plan)
+    launch("triton", q, k, k, q, plan, Softmax(0.1))
 
 
 def _packed(shape: tuple[int, int], block: int, experts: int = 1) -> Packed:
@@ -105,7 +105,7 @@ def experts(shape: tuple[int, int], count: int, transposed: bool) -> None:
 
 def product(shape: tuple[int, int], count: int, biased: bool, dtype: torch.dtype = BF16, block: int = 64) -> None:
     x, bias = _empty(count, shape[1], dtype=dtype), _empty(shape[0], dtype=dtype) if biased else None
-    products.fused_linear(x, _packed(shape, block), bias, "triton")
+    launching.fused_linear(x, _packed(shape, block), bias, "triton")
 
 
 def codes(shape: tuple[int, int], dtype: torch.dtype = BF16, block: int = 64) -> None:
