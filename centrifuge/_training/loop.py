@@ -42,7 +42,7 @@ def _turns(batches: list[Batch], patches: list[Any], reorder: bool) -> Generator
 
 
 def _checked(batches: list[Batch]) -> list[Batch]:
-    if not all(map(tokens.read, batches)):
+    if not all(map(tokens.is_readable, batches)):
         raise TypeError(
             "whole_step needs each micro-batch's token ids as [batch, seq]: under input_ids in a dict, with any "
             "attention_mask in the same shape; or as a tensor, alone or first in a tuple."

@@ -1,5 +1,6 @@
 """One forward pass with its backward: what the caller passed for it, where its rows lie, and what it computed."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -7,14 +8,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from centrifuge._runtime.transfers import Numbers
 from centrifuge._training.history import History
 from centrifuge._training.packing.layout import Layout
-from centrifuge._training.packing.loss import Logits, token_losses
+from centrifuge._training.packing.loss import Labels, Logits, token_losses
 from centrifuge._training.packing.rows import Packing
 from centrifuge._training.settings import Settings
 
 # So many logits are worth keeping for each layer and hidden unit. A layer saves over twenty numbers for each.
 _LOGITS_PER_UNIT = 4
+
+
+class Targets(NamedTuple):
+    """The labels that the model's own loss is expected to get."""
+
+    values: Tensor  # [batch, seq], already shifted
+    ignore: int
+    source: Hashable  # tells whether the loss did get those
 
 
 @dataclass
@@ -25,6 +35,7 @@ class Batch:
     reference_loss: Tensor | None = None
     labelled: Tensor | None = None  # `scored` again if the model's own loss will be computed; else None
     scored: Tensor | None = None  # the rows with a label, whoever computes the loss
+    targets: Targets | None = None
     columns: Tensor | None = None  # the positions that have logits, if not all
     masks_side_losses: bool = False  # as TRL does its balancing loss
     has_idle_rows: bool = False  # enough of its step's rows will get no gradient, as a trainer knows beforehand
@@ -62,6 +73,7 @@ class Step:
         self.layout = Layout(settings.backend, virtual_tokens)
         self.uncheckpointed_layers = 0  # that keep their activations for the backward
         self._report = Report()
+        self._labels: Labels | None = None
 
     def enter(self, hidden: Tensor) -> None:
         """Takes the batch's shape from the first layer's input."""
@@ -96,13 +108,21 @@ class Step:
         """The rows that the caller has named since the forward pass, as the ones to carry gradient."""
         return None
 
+    def count_labels(self) -> Numbers | None:
+        """For a caller that is about to wait for the device. The loss then need not wait for the whole forward."""
+        targets = self.batch.targets
+        if targets is None or self.filters or targets.values.shape != self.layout.shape:
+            return None
+        self._labels = Labels(targets.values, targets.ignore, self.layout.packing)
+        return self._labels.numbers
+
     def mean_loss(self, logits: Logits, targets: Tensor, items: Tensor | int | None, ignore: int) -> Tensor:
         """`targets` is [batch, seq], already shifted. `items` divides the sum; None is the number of labels."""
         keeps_logits = False
         if logits.weight is not None:
             vocabulary, width = logits.weight.shape
             keeps_logits = vocabulary <= _LOGITS_PER_UNIT * self.uncheckpointed_layers * width
-        loss, _ = token_losses(logits, targets, ignore, self.settings.backend, keeps=keeps_logits)
+        loss, _ = token_losses(logits, targets, ignore, self.settings.backend, keeps=keeps_logits, labels=self._labels)
         labelled = (targets != ignore).to(loss.device)
         divisor = loss_divisor(items, labelled)
         self._report = self._report._replace(token_loss=loss.detach(), weight=labelled / divisor)

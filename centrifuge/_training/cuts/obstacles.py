@@ -10,7 +10,7 @@ from centrifuge._training.layers.unit import first_with_running_statistics
 from centrifuge._training.packing import hooks
 from centrifuge._training.packing.arguments import tensors_in
 from centrifuge._training.packing.request import Request
-from centrifuge._training.prefixes import gradients, media
+from centrifuge._training.prefixes import media
 from centrifuge._training.probe.facts import Facts
 from centrifuge._training.provenance import first_unknown
 from centrifuge._training.settings import Settings
@@ -28,7 +28,7 @@ def in_the_call(request: Request, settings: Settings, wishes: Wishes) -> str | N
         return "output_hidden_states needs every layer's output for the whole batch"
     if request.kwargs.get("return_dict") is False:
         return "the model is called with return_dict=False"
-    if media.among(request.kwargs) and not request.has_frozen_encoder and gradients.is_under_deepspeed():
+    if media.among(request.kwargs) and not request.has_frozen_encoder and parallelism.is_under_deepspeed():
         return "DeepSpeed needs the tower's gradient in each micro-batch"
     return None
 

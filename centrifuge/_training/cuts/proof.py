@@ -79,7 +79,7 @@ class _Prover:
 
     @contextmanager
     def in_layer(self, unit: Unit) -> Iterator[None]:
-        with parallelism.whole_weights([*unit.chain[:-1], *unit.modules], reshards=True), perturbed(unit.modules):
+        with parallelism.whole_weights(unit.with_wrappers, reshards=True), perturbed(unit.modules):
             yield
 
     def check_whole(self, unit: Unit, arguments: Arguments, batch_axis: int) -> None:

@@ -1,6 +1,7 @@
 """The kinds of parallelism around a model: which calls are collectives, and which kinds are refused."""
 
 import itertools
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -25,6 +26,17 @@ def on_device_of(module: nn.Module, arguments: Any) -> Any:
     """The arguments on the module's device. Under a `device_map`, accelerate moves them only inside its `forward`."""
     device = getattr(private.device_hook(module), "execution_device", None)
     return arguments if device is None else send_to_device(arguments, device)
+
+
+def is_under_deepspeed() -> bool:
+    """DeepSpeed takes the gradients away from the parameters, so they cannot be watched there."""
+    deepspeed = sys.modules.get("deepspeed")
+    return deepspeed is not None and deepspeed.comm.is_initialized()
+
+
+def has_ranks_under_deepspeed() -> bool:
+    """ZeRO-1 and 2 keep the weights whole, but reduce the gradients inside a backward. So no rank may run one alone."""
+    return is_under_deepspeed() and has_other_ranks() and dist.get_world_size() > 1
 
 
 def _is_under_zero3(module: nn.Module) -> bool:
@@ -89,15 +101,22 @@ def _is_fsdp_hook(hook: object) -> bool:
     return ".fsdp." in str(getattr(hook, "__module__", ""))
 
 
+def start_gathering(modules: list[nn.Module]) -> None:
+    """Starts FSDP2's all-gathers beside the compute stream. Outside its own hooks, it would put them on that stream."""
+    for module in _fsdp2_among(modules):
+        module.unshard(async_op=True)
+
+
 @contextmanager
 def whole_weights(modules: list[nn.Module], reshards: bool) -> Iterator[None]:
     """Gathers FSDP2's weights once, so that no call inside is a collective.
 
     Without `reshards` they stay whole, for the module's real call that is about to come.
     """
+    start_gathering(modules)
     with ExitStack() as stack:
         for module in _fsdp2_among(modules):
-            module.unshard()
+            module.unshard()  # which waits for that
             if reshards:
                 stack.callback(module.reshard)
             stack.callback(private.drop_hooks(module, _is_fsdp_hook))

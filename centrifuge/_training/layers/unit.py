@@ -60,6 +60,7 @@ class Unit:
         self.chain = chain
         self.module = chain[-1]
         self.modules = modules_of(self.module)  # itself first
+        self.with_wrappers = [*chain[:-1], *self.modules]
         self.path = path
         self.name = f"{path} ({type(self.module).__name__})"
         self.compiled: Code | None = None  # what `Module.compile` had put in this place

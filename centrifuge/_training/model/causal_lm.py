@@ -1,6 +1,7 @@
 """The patch of a transformers causal language model: hooks on the model, and its head and loss."""
 
 import inspect
+from collections.abc import Hashable
 from contextvars import ContextVar
 from typing import Any
 
@@ -21,18 +22,23 @@ from centrifuge._training.model.caching import CachingPatch
 from centrifuge._training.model.deferred import DeferredLogits, resolved, resolving_output
 from centrifuge._training.model.head import HeadWrapper, Latest
 from centrifuge._training.model.state import take_batch
-from centrifuge._training.packing.arguments import tensors_in
+from centrifuge._training.packing.arguments import fingerprint, tensors_in
 from centrifuge._training.packing.lazy import LazyBatch
 from centrifuge._training.packing.loss import Logits
 from centrifuge._training.packing.rows import Packing
 from centrifuge._training.settings import Settings
-from centrifuge._training.step import Batch, Step
+from centrifuge._training.step import Batch, Step, Targets
 
 _head_rows: ContextVar[trl_head.HeadRows | None] = ContextVar("centrifuge_head_rows", default=None)
 
 
 def _targets(labels: Tensor, shift_labels: Tensor | None = None, ignore_index: int = -100, **_: Any) -> Tensor:
     return F.pad(labels, (0, 1), value=ignore_index)[..., 1:] if shift_labels is None else shift_labels
+
+
+def _source(labels: Tensor, shift_labels: Tensor | None = None, ignore_index: int = -100, **_: Any) -> Hashable:
+    """Equal only for arguments that give the same `_targets`."""
+    return shift_labels is None, fingerprint(labels if shift_labels is None else shift_labels), ignore_index
 
 
 def _columns(args: tuple[Any, ...], kwargs: dict[str, Any], targets: Tensor) -> tuple[Tensor, int] | None:
@@ -96,7 +102,11 @@ def _causal_lm_loss(
     shift_labels: Tensor | None = None,
     **_: Any,
 ) -> Tensor | None:
-    targets = _targets(labels, shift_labels, ignore_index)
+    expected = step.batch.targets
+    if expected is not None and expected.source == _source(labels, shift_labels, ignore_index):
+        targets = expected.values
+    else:
+        targets = _targets(labels, shift_labels, ignore_index)
     shape = step.layout.shape
     source = logits.for_loss() if isinstance(logits, DeferredLogits) else Logits(logits)
     if step.settings.fused_head and source.weight is None:
@@ -123,7 +133,9 @@ def _causal_lm_loss(
         )
     if targets.shape not in (shape, (shape[0] * shape[1],)):
         raise ValueError(f"labels must have shape {list(shape)}, as the input; got {list(targets.shape)}")
-    return step.mean_loss(source, targets.reshape(shape), num_items_in_batch, ignore_index)
+    if targets.dim() == 1:
+        targets = targets.reshape(shape)
+    return step.mean_loss(source, targets, num_items_in_batch, ignore_index)
 
 
 class CausalLMPatch(CachingPatch):
@@ -200,6 +212,8 @@ class CausalLMPatch(CachingPatch):
             batch.masks_side_losses = bool(kwargs.get("fused_lm_head"))
             if not kwargs.get("fused_lm_head"):  # TRL's loss is not known before the backward
                 batch.labelled = batch.scored
+                if batch.columns is None:
+                    batch.targets = Targets(targets, kwargs.get("ignore_index", -100), _source(**kwargs))
                 as_tuple = kwargs.get("return_dict", self.model.config.return_dict) is False
                 defers_logits = self.settings.fused_head is not False and not as_tuple
         arriving.set(Arriving(batch, defers_logits))

@@ -9,10 +9,12 @@ from torch import Tensor, nn
 from centrifuge._hf.wrapper import Wrapper
 from centrifuge._runtime import private
 from centrifuge._runtime.private import modules_of
+from centrifuge._runtime.transfers import Numbers
 from centrifuge._training.filtering.graph import steps_behind
 from centrifuge._training.filtering.head import run_head
 from centrifuge._training.filtering.step import FilteredStep
 from centrifuge._training.model.deferred import DeferredLogits
+from centrifuge._training.packing import logits
 from centrifuge._training.packing.arguments import tensors_in
 from centrifuge._training.packing.hooks import hooked_among
 from centrifuge._training.packing.lazy import materialize
@@ -53,10 +55,12 @@ class Latest:
 
 def _those_that_are_read(rows: Tensor, packing: Packing, read: Tensor) -> tuple[Tensor, Packing]:
     packing = packing.on(rows.device)
-    index = packing.take(packing.any(read.to(rows.device)))[0].nonzero()[:, 0]
+    is_read = packing.take(packing.any(read.to(rows.device)))[0]
+    count, count_in_batch = Numbers(is_read.sum(), packing.count_in_batch(is_read)).read()
+    index = torch.nonzero_static(is_read, size=count)[:, 0]
     if not packing.saves:
         rows = packing.take(rows)
-    return rows[:, index], Subset(packing, index)
+    return rows[:, index], Subset(packing, index, count_in_batch)
 
 
 class HeadWrapper(Wrapper):
@@ -93,6 +97,8 @@ class HeadWrapper(Wrapper):
         def project(x: Tensor) -> Tensor:
             if isinstance(step, FilteredStep):
                 y = run_head(step, self.module, self.__wrapped__, x, kwargs)
+            elif not kwargs and self._is_plain(x) and logits.are_large(self.module, packing):
+                return logits.expanded_linear(x, self.module, packing)
             else:
                 y = self.__wrapped__(x, **kwargs)
             return packing.expand(y, checked=True) if packing.saves else y

@@ -14,7 +14,7 @@ from centrifuge._training.prefixes import tokens
 
 def longest(batches: list[Any]) -> float:
     """The most positions that any of the micro-batches has; infinite if one cannot be read."""
-    read = [tokens.read(batch) for batch in batches]
+    read = tokens.read_all(batches)
     if not all(read):
         return float("inf")
     return max((x.last_position() + 1 for each in read for x in each.values()), default=0)

@@ -116,6 +116,8 @@ class Runner:
         turn = turn if decision.uses_prefix_cache else None
         if decision.rules.saves_rows and not facts.mixes and (turn is None or turn.counts_from_first_token):
             request = positions.from_first_token(request, facts.shiftable_length)
+        if turn is not None:
+            request = replace(request, has_prefix_cache=True)
         context = Context(step, survey, facts, request, decision.rules, compiler)
         is_cut = decision.strategy is StrategyName.CUT
         strategy = Cut(context, offer) if is_cut else STRATEGIES[decision.strategy](context)

@@ -12,9 +12,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from centrifuge._runtime import backends
+from centrifuge._runtime.transfers import Numbers
 from centrifuge._training.ops.head import CrossEntropy
 from centrifuge._training.ops.head_check import HeadVariant
 from centrifuge._training.ops.rows import Rows, by_autograd
+from centrifuge._training.packing.arguments import fingerprint
 from centrifuge._training.packing.rows import ON_PADDING, Packing
 
 OnGradient = Callable[[Tensor, Rows], None]  # is told outside which rows the input's gradient is zero
@@ -90,6 +92,43 @@ class _Losses(torch.autograd.Function):
         return dx, dweight, dbias, *(None,) * 7
 
 
+class Labels:
+    """Which rows of a packing need a loss of their own. `targets` is [batch, seq]. Nothing waits before `count`."""
+
+    def __init__(self, targets: Tensor, ignore: int, packing: Packing) -> None:
+        if targets.dtype != torch.int64:
+            raise TypeError(f"labels must be token ids, as int64; got {targets.dtype}")
+        self._source = fingerprint(targets), ignore
+        self.targets = targets = targets.to(packing.device)
+        self.ignore = ignore
+        self.packing = packing
+        labelled = targets != ignore
+        self.twins = (targets == packing.spread(targets)) & ~packing.computed if packing.copies else None
+        self.wanted = labelled if self.twins is None else labelled & ~self.twins
+        tokens = F.pad((targets * labelled).flatten(), (0, 1))  # which is never empty
+        self.numbers = Numbers(self.wanted.sum(), (labelled & ~packing.present).sum(), *tokens.aminmax())
+
+    def are_of(self, targets: Tensor, ignore: int, packing: Packing) -> bool:
+        has_same_rows = packing is self.packing or not (packing.saves or self.packing.saves)
+        return (
+            has_same_rows and packing.device == self.packing.device and self._source == (fingerprint(targets), ignore)
+        )
+
+    def count(self, classes: int) -> int:
+        """Of the wanted rows. Raises for a label that can have no loss."""
+        count, skipped, least, most = self.numbers.read()
+        if least < 0 or most >= classes:
+            outside = ((self.targets != self.ignore) & ((self.targets < 0) | (self.targets >= classes))).sum()
+            raise IndexError(
+                f"{int(outside)} labels are neither {self.ignore} nor in the vocabulary of {classes} tokens"
+            )
+        if skipped:
+            raise RuntimeError(
+                f"The loss has labels on {skipped} rows of padding, which were not computed. {ON_PADDING}"
+            )
+        return count
+
+
 def token_losses(
     logits: Logits,
     targets: Tensor,
@@ -97,32 +136,25 @@ def token_losses(
     backend: str,
     on_gradient: OnGradient | None = None,
     keeps: bool = False,
+    labels: Labels | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Each row's loss and entropy, as `targets` [batch, seq], and 0 where it has no label.
 
     With `on_gradient`, the backward waits for the device, to leave out the rows whose loss has no weight. With `keeps`,
-    it does not compute a head's logits again.
+    it does not compute a head's logits again. `labels` that were counted earlier spare this call its wait.
     """
     x = logits.x
-    targets = targets.to(logits.x.device)
     packing = logits.packing.on(x.device) if logits.packing else Packing(tuple(targets.shape), x.device)
-    classes = x.shape[-1] if logits.weight is None else len(logits.weight)
-    labelled = targets != ignore
-    if targets.dtype != torch.int64:
-        raise TypeError(f"labels must be token ids, as int64; got {targets.dtype}")
-    twins = (targets == packing.spread(targets)) & ~packing.computed if packing.copies else None
-    wanted = labelled if twins is None else labelled & ~twins
-    sums = wanted, labelled & ((targets < 0) | (targets >= classes)), labelled & ~packing.present
-    count, outside, skipped = torch.stack(sums).sum((1, 2)).tolist()
-    if outside:
-        raise IndexError(f"{outside} labels are neither {ignore} nor in the vocabulary of {classes} tokens")
-    if skipped:
-        raise RuntimeError(f"The loss has labels on {skipped} rows of padding, which were not computed. {ON_PADDING}")
+    if labels is None or not labels.are_of(targets, ignore, packing):
+        labels = Labels(targets, ignore, packing)
+    count = labels.count(classes=x.shape[-1] if logits.weight is None else len(logits.weight))
     variant = HeadVariant(x.dtype, capped=logits.cap is not None)
     op = CrossEntropy(backends.choose(backend, x.device, variant), logits.scale, logits.cap)
-    places = torch.nonzero_static(wanted.flatten(), size=count)[:, 0]
-    pairs = packing.source.flatten()[places], targets.flatten()[places]
+    places = torch.nonzero_static(labels.wanted.flatten(), size=count)[:, 0]
+    pairs = packing.source.flatten()[places], labels.targets.flatten()[places]
     found = _Losses.apply(x, logits.weight, logits.bias, *pairs, op, packing.copies > 0, on_gradient, keeps, backend)
     found = [each.new_zeros(targets.numel()).index_copy(0, places, each).view(targets.shape) for each in found]
-    loss, entropy = found if twins is None else (torch.where(twins, packing.spread(each), each) for each in found)
+    if labels.twins is not None:
+        found = [torch.where(labels.twins, packing.spread(each), each) for each in found]
+    loss, entropy = found
     return loss, entropy

@@ -25,6 +25,7 @@ class MaskReader:
         self._layout = layout
         self._read_before = request.read_masks
         self._shape_before = request.shape
+        self._assumes_padding = request.has_prefix_cache  # such a pass gains nothing from a mask with none
         self._boundaries = [request.boundaries.places]
         if request.boundaries.reads_cu_seq_lens:
             self._boundaries.insert(0, request.kwargs.get("cu_seq_lens_q"))
@@ -42,7 +43,7 @@ class MaskReader:
         if id(mask) in self._read_before and layout.shape == self._shape_before:
             found = self._read_before[id(mask)]
         else:
-            found = masks.read(mask, *layout.shape)
+            found = masks.read(mask, *layout.shape, assumes_padding=self._assumes_padding)
         found = found.to(layout.device)
         for boundaries in self._boundaries:
             if boundaries is not None:

@@ -9,6 +9,7 @@ from transformers.masking_utils import bidirectional_mask_function, causal_mask_
 
 from centrifuge._hf.masks import ENTRIES_AT_ONCE, HIDDEN, DeferredMask
 from centrifuge._training.ops.visibility import Visibility
+from centrifuge._training.packing import mask_ranges
 from centrifuge._training.packing.arguments import Unsupported
 
 _UNSUPPORTED = (
@@ -22,8 +23,23 @@ class _WrongShape(Unsupported, ValueError):
     pass
 
 
-def _read(rows_of: Callable[[int, int], Tensor], batch: int, seq: int, real: Tensor | None) -> list[Tensor | None]:
-    """Each row's first and last visible key. Checks every entry, a band of rows at a time."""
+class _Bounds(NamedTuple):
+    """Each row's first and last visible key, as a `Visibility` has them."""
+
+    first: Tensor | None = None
+    last: Tensor | None = None
+
+
+def _checked(first: Tensor, last: Tensor, has_fault: Tensor) -> _Bounds | None:
+    """None if there is a fault, or the bounds are not those of documents, windows and blocks."""
+    row = torch.arange(first.shape[1], device=first.device)
+    faults = has_fault, (first.diff() < 0).any(), (last.diff() < 0).any(), (last.gather(1, last) != last).any()
+    unsupported, restricts, widens = torch.stack((torch.stack(faults).any(), first.any(), (last > row).any())).tolist()
+    return None if unsupported else _Bounds(first if restricts else None, last if widens else None)
+
+
+def _from_entries(rows_of: Callable[[int, int], Tensor], batch: int, seq: int, real: Tensor | None) -> _Bounds:
+    """Checks every entry, a band of rows at a time. That takes quadratic time."""
     band = max(1, ENTRIES_AT_ONCE // (batch * seq))
     ends = []
     faults = []
@@ -37,16 +53,26 @@ def _read(rows_of: Callable[[int, int], Tensor], batch: int, seq: int, real: Ten
         expected = (first[..., None] <= key) & (key <= last[..., None])
         faults.append((mask != (expected if real is None else expected & real[:, None])).any())
         ends.append(torch.stack((first, last)))
-    first, last = both = torch.cat(ends, 2).long()
-    faults += (both.diff() < 0).any(), (last.gather(1, last) != last).any()
-    unsupported, restricts, widens = torch.stack((torch.stack(faults).any(), first.any(), (last > key).any())).tolist()
-    if unsupported:
+    first, last = torch.cat(ends, 2).long()
+    bounds = _checked(first, last, torch.stack(faults).any())
+    if bounds is None:
         raise Unsupported(_UNSUPPORTED)
-    return [first if restricts else None, last if widens else None]
+    return bounds
 
 
-def _padding(real: Tensor | None) -> Tensor | None:
-    return None if real is None or real.all() else real.clone()
+def _from_ranges(function: Any, batch: int, seq: int, device: torch.device) -> _Bounds | None:
+    """None where only the mask's entries can tell."""
+    ranges = mask_ranges.of_function(function, batch, seq, device)
+    if ranges is None:
+        return None
+    row = torch.arange(seq, device=device)
+    sees_itself = (ranges.start <= row) & (row < ranges.stop)
+    return _checked(ranges.start, (ranges.stop - 1).maximum(row), ~(ranges.is_exact & sees_itself).all())
+
+
+def _padding(real: Tensor | None, assumes_padding: bool = False) -> Tensor | None:
+    """To see that a mask has no padding, the host must wait for the device."""
+    return None if real is None or (not assumes_padding and real.all()) else real.clone()
 
 
 class Padding(NamedTuple):
@@ -60,22 +86,30 @@ def is_for_cross_attention(mask: object) -> bool:
     return isinstance(mask, DeferredMask) and mask.arguments["mask_function"] is bidirectional_mask_function
 
 
-def read(mask: object, batch: int, seq: int) -> Visibility:
+def read(mask: object, batch: int, seq: int, *, assumes_padding: bool = False) -> Visibility:
     if mask is None:
         return Visibility()
     if isinstance(mask, Padding):
-        return Visibility(None, _padding(mask.real.bool()))
-    return _from_function(**mask.arguments) if isinstance(mask, DeferredMask) else _from_tensor(mask, batch, seq)
+        return Visibility(None, _padding(mask.real.bool(), assumes_padding))
+    if not isinstance(mask, DeferredMask):
+        return _from_tensor(mask, batch, seq)
+    first, last = _from_function(**mask.arguments)
+    return Visibility(first, _padding(mask.arguments["attention_mask"], assumes_padding), last)
 
 
 def _from_function(
     batch_size: int, q_length: int, kv_length: int, mask_function: Any, attention_mask: Tensor | None, **options: Any
-) -> Visibility:
+) -> _Bounds:
     """Takes the arguments of an `AttentionMaskInterface` function."""
     if attention_mask is not None and attention_mask.shape != (batch_size, q_length):
         raise _WrongShape(f"attention_mask must have shape {[batch_size, q_length]}; got {list(attention_mask.shape)}")
     if q_length != kv_length:
         raise Unsupported(_UNSUPPORTED)
+    if mask_function is causal_mask_function:
+        return _Bounds()
+    use_vmap = options.get("use_vmap", False)  # for a function that takes one index at a time
+    if not use_vmap and (bounds := _from_ranges(mask_function, batch_size, q_length, options["device"])) is not None:
+        return bounds
 
     def rows_of(start: int, stop: int) -> Tensor:
         band = sdpa_mask(
@@ -85,14 +119,13 @@ def _from_function(
             q_offset=start,
             mask_function=mask_function,
             allow_is_causal_skip=False,
-            use_vmap=options.get("use_vmap", False),
+            use_vmap=use_vmap,
             device=options["device"],
         )
         assert band is not None
         return band[:, 0]
 
-    first, last = (None, None) if mask_function is causal_mask_function else _read(rows_of, batch_size, q_length, None)
-    return Visibility(first, _padding(attention_mask), last)
+    return _from_entries(rows_of, batch_size, q_length, None)
 
 
 def _from_tensor(mask: object, batch: int, seq: int) -> Visibility:
@@ -107,7 +140,7 @@ def _from_tensor(mask: object, batch: int, seq: int) -> Visibility:
         mask = mask == 0
     visible = mask[:, 0].expand(batch, seq, seq)
     real = visible.diagonal(dim1=1, dim2=2)
-    first, last = _read(lambda start, stop: visible[:, start:stop], batch, seq, real)
+    first, last = _from_entries(lambda start, stop: visible[:, start:stop], batch, seq, real)
     return Visibility(first, _padding(real), last)
 
 

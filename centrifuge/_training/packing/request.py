@@ -23,6 +23,7 @@ class Request:
     returns_hidden_states: bool = False
     returns_unmasked_side_outputs: bool = False  # such as router logits, which a loss may read on padding too
     has_frozen_encoder: bool = False  # so arguments that are not by token reach the layers with no gradient
+    has_prefix_cache: bool = False
     unsupported: Unsupported | None = None  # why only the stock model can take it
 
     def named_arguments(self) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from centrifuge._runtime.sharding import map_rows
+from centrifuge._runtime.sharding import local, map_rows
 from centrifuge._training.ops.visibility import Spans, Visibility, document_starts
 
 ON_PADDING = "Mask the loss with attention_mask, or patch with compact=False."
@@ -87,7 +87,7 @@ class Packing:
         return self.present & (self.first == self._places)
 
     @functools.cached_property
-    def _skipped(self) -> Tensor:
+    def skipped_places(self) -> Tensor:
         return torch.nonzero_static(~self.present.flatten(), size=self.skipped)[:, 0]
 
     def take(self, x: Tensor) -> Tensor:
@@ -105,6 +105,10 @@ class Packing:
         if self.index is None:
             return x.reshape(*self.shape, *x.shape[2:])
         return Expand.apply(x, self.on(x.device), checked)
+
+    def count_in_batch(self, mask: Tensor) -> Tensor:
+        """How many of the batch's rows take their values from the packed rows in this mask."""
+        return (mask[self.source] & self.present).sum()
 
     def summed(self, x: Tensor) -> Tensor:
         """For x [batch, seq], the sum over the copies at the first, and zero at the others."""
@@ -145,12 +149,9 @@ class Packing:
 class Subset(Packing):
     """The `rows` of another packing, a rising index. To it the others are skipped, but attention still sees them."""
 
-    def __init__(self, whole: Packing, rows: Tensor) -> None:
+    def __init__(self, whole: Packing, rows: Tensor, count_in_batch: int) -> None:
         index = rows if whole.index is None else whole.index[rows]
-        copies = 0
-        if whole.copies:
-            copies = int(torch.isin(whole.source, rows).sum()) - len(rows)
-        super().__init__(whole.shape, whole.device, index, whole.tree, copies)
+        super().__init__(whole.shape, whole.device, index, whole.tree, count_in_batch - len(rows))
         self.whole = whole
         self.rows = rows
 
@@ -178,40 +179,48 @@ class _Take(torch.autograd.Function):
         return map_rows(gradient, 2, placed), None
 
 
+def refuse_stray(gradient: Tensor, packing: Packing) -> None:
+    """Raises if a gradient [batch, seq, ...] reaches a skipped row. It copies none, as logits may fill the memory."""
+    if not packing.skipped or not gradient.numel():
+        return
+    rows = gradient.detach().reshape(*packing.shape, -1)
+    stray = ((rows.amax(2) > 0) | (rows.amin(2) < 0)) & ~packing.present
+    if count := int(stray.sum()):
+        raise RuntimeError(f"Gradient reached {count} rows of padding, which were not computed. {ON_PADDING}")
+
+
+def expanded(x: Tensor, packing: Packing) -> Tensor:
+    """`Packing.expand`, with no graph of its own."""
+    dense = x[0].index_select(0, packing.source.flatten().clamp(min=0))
+    return (dense.index_fill_(0, packing.skipped_places, 0) if packing.skipped else dense).unflatten(0, packing.shape)
+
+
+def sum_of_copies(gradient: Tensor, packing: Packing) -> Tensor:
+    """The backward of `expanded`: from [batch, seq, ...] to [1, packed, ...]. It adds in at least fp32."""
+    assert packing.index is not None
+    if not packing.copies:
+        return _select(gradient, packing.index)
+    wide = torch.promote_types(gradient.dtype, torch.float32)
+    sums = gradient.new_zeros(packing.count + 1, *gradient.shape[2:], dtype=wide)  # the first takes the skipped rows
+    at_once = max(1, _WIDENED_AT_ONCE // gradient[0, 0].numel())
+    places = (packing.source.flatten() + 1).split(at_once)
+    for some_places, rows in zip(places, gradient.flatten(0, 1).split(at_once), strict=True):
+        sums.index_add_(0, some_places, rows.to(wide))
+    return sums[None, 1:].to(gradient.dtype)
+
+
 class Expand(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, packing: Packing, checked: bool) -> Tensor:
-        def expanded(part: Tensor) -> Tensor:
-            dense = part[0].index_select(0, packing.source.flatten().clamp(min=0))
-            return (dense.index_fill_(0, packing._skipped, 0) if packing.skipped else dense).unflatten(0, packing.shape)
-
         ctx.packing = packing
         ctx.checked = checked
         ctx.set_materialize_grads(False)
-        return map_rows(x, 2, expanded).detach()
+        return map_rows(x, 2, lambda part: expanded(part, packing)).detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
         if gradient is None:
             return None, None, None
-        packing = ctx.packing
-
-        def total(part: Tensor) -> Tensor:
-            if ctx.checked and packing.skipped:
-                stray = (_select(part.detach(), packing._skipped)[0].reshape(packing.skipped, -1).abs() > 0).any(1)
-                if count := int(stray.sum()):
-                    raise RuntimeError(
-                        f"Gradient reached {count} rows of padding, which were not computed. {ON_PADDING}"
-                    )
-            if not packing.copies:
-                return _select(part, packing.index)
-            wide = torch.promote_types(part.dtype, torch.float32)
-            sums = part.new_zeros(packing.count + 1, *part.shape[2:], dtype=wide)  # the first takes the skipped rows
-            at_once = max(1, _WIDENED_AT_ONCE // part[0, 0].numel())
-            places = (packing.source.flatten() + 1).split(at_once)
-            rows = part.flatten(0, 1).split(at_once)
-            for each in zip(places, rows, strict=True):
-                sums.index_add_(0, each[0], each[1].to(wide))
-            return sums[None, 1:].to(part.dtype)
-
-        return map_rows(gradient, 2, total), None, None
+        if ctx.checked:
+            refuse_stray(local(gradient), ctx.packing)
+        return map_rows(gradient, 2, lambda part: sum_of_copies(part, ctx.packing)), None, None

@@ -12,10 +12,12 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from centrifuge._runtime import private
 from centrifuge._runtime.sharding import has_other_ranks
+from centrifuge._training.layers import parallelism
 from centrifuge._training.prefixes import gradients
 from centrifuge._training.prefixes.cache import PrefixCache
 from centrifuge._training.prefixes.gradients import TURN_OFF, Change, GradientWatch
 from centrifuge._training.prefixes.plan import Plan
+from centrifuge._training.prefixes.tokens import Array
 
 _WHILE_PENDING = "between the micro-batches of one step, while the gradient of a shared prefix was still pending"
 
@@ -60,7 +62,7 @@ class Accumulation:
     def join(self, model: Hashable, parameters: list[nn.Parameter], watched: list[nn.Parameter]) -> None:
         """The `watched` parameters are those whose gradient a prefix's backward adds to."""
         self.parameters[model] = parameters
-        watched = [] if gradients.is_under_deepspeed() else [p for p in watched if p.requires_grad]
+        watched = [] if parallelism.is_under_deepspeed() else [p for p in watched if p.requires_grad]
         self._watches[model] = GradientWatch(watched, functools.partial(self._on_use, model))
 
     def count_pass(self, model: Hashable, trains: bool) -> PassKey:
@@ -73,13 +75,12 @@ class Accumulation:
             self._own_plans[key] = replan.fit(plan)
         return self._own_plans[key]
 
-    def cache(self, key: PassKey, ids: Tensor, replan: Replan, seed: Callable[[], int]) -> PrefixCache | None:
+    def cache(self, key: PassKey, ids: Array, replan: Replan, seed: Callable[[], int]) -> PrefixCache | None:
         """The pass's cache, if these are the tokens that were planned for this turn, and they have a shared prefix."""
         if self.is_over or self.turn >= self.turns:
             return None
-        given = ids.cpu().numpy()
         for of_rows in self.plans:
-            if (tokens := of_rows.batches[self.turn]) is not None and numpy.array_equal(tokens.ids, given):
+            if (tokens := of_rows.batches[self.turn]) is not None and numpy.array_equal(tokens.ids, ids):
                 self.has_matched = True
                 plan = self._replanned(key.model, of_rows, replan)
                 if not plan.nodes[self.turn] or (key.trains and not self.holds_gradient):

@@ -3,13 +3,11 @@
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
 
-import numpy
 import torch
 from torch import Tensor
 
 from centrifuge._training.layers.snapshot import ModelSnapshot
 from centrifuge._training.prefixes.plan import Node, Plan
-from centrifuge._training.prefixes.tokens import Array
 
 
 class Table(NamedTuple):
@@ -71,10 +69,6 @@ class Merge(NamedTuple):
         return self.values.index_select(0, self.slots).to(x.dtype).index_put_((self.rows,), x)  # which saves no x
 
 
-def joined(arrays: Iterable[Array]) -> Array:
-    return numpy.concatenate([numpy.arange(0), *arrays])
-
-
 class PrefixCache:
     """The cached prefixes of one model in one state, such as the reference's, with or without gradient."""
 
@@ -101,15 +95,18 @@ class PrefixCache:
             self.tables[name] = Table(values, pending_grad)
         return self.tables[name]
 
+    def slots_of(self, nodes: list[Node], device: torch.device) -> Tensor:
+        slots = self.plan.on(device).slots
+        return torch.cat([slots[node] for node in nodes])
+
     def clear_pending_grad(self, nodes: list[Node]) -> None:
         """Clears the pending gradient of these nodes, once a backward has carried it."""
         if not nodes:
             return
-        slots = torch.from_numpy(joined(node.slots for node in nodes))
         gradients = [table.pending_grad for table in self.tables.values() if table.pending_grad is not None]
-        on_device = {device: slots.to(device) for device in {x.device for x in gradients}}
+        slots = {device: self.slots_of(nodes, device) for device in {x.device for x in gradients}}
         for gradient in gradients:
-            gradient.index_fill_(0, on_device[gradient.device], 0)
+            gradient.index_fill_(0, slots[gradient.device], 0)
 
     def drop_values(self, names: Iterable[Hashable]) -> None:
         """Frees the values of these tables, once no pass will read them. They read as zeros."""

@@ -50,7 +50,7 @@ class SeededDropout(TorchFunctionMode):
             seed = hash((self.split.cache.seed, node.number, self.layer, self._calls))
             generator = torch.Generator(x.device).manual_seed(seed)
             kept = torch.rand(node.length, *x.shape[2:], generator=generator, device=x.device) >= p
-            rows = torch.searchsorted(among, torch.from_numpy(self.split.rows[node]).to(x.device))
+            rows = torch.searchsorted(among, self.split.rows[node].to(x.device))
             noise[0, rows] = kept.to(x.dtype) / (1 - p)
         return noise
 

@@ -46,7 +46,9 @@ class Filling:
         split = self._split
         sides: dict[str, list[Tensor]] = {key: [] for key in side_outputs()}
         with torch.no_grad(), isolated(first_tensor(arguments).device), ExitStack() as stack:
-            stack.enter_context(parallelism.whole_weights([*unit.chain[:-1], *unit.modules], reshards=False))
+            stack.enter_context(parallelism.whole_weights(unit.with_wrappers, reshards=False))
+            for following in self._context.facts.layers[number + 1 : number + 2]:  # to overlap with this layer
+                parallelism.start_gathering(following.with_wrappers)
             if self._context.facts.packable[unit].behaviour.writes_attributes:
                 stack.enter_context(Rollback(unit.modules, in_place=False))
             result = self._run(unit, number, self._bound(unit, number, arguments), sides)

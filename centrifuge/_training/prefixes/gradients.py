@@ -1,7 +1,6 @@
 """Finds out who reads or changes the gradients between two micro-batches, while a prefix's part is held back."""
 
 import enum
-import sys
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, NoReturn
 
@@ -53,12 +52,6 @@ def hook_obstacle(parameters: Iterable[nn.Parameter], with_accumulators: bool = 
                 name = getattr(hook, "__name__", type(hook).__name__)
                 return f"a hook on a parameter ({name}) sees each micro-batch's gradient"
     return None
-
-
-def is_under_deepspeed() -> bool:
-    """DeepSpeed takes the gradients away from the parameters, so they cannot be watched there."""
-    deepspeed = sys.modules.get("deepspeed")
-    return deepspeed is not None and deepspeed.comm.is_initialized()
 
 
 class _Incomplete(Tensor):

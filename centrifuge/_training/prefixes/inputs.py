@@ -3,13 +3,18 @@
 from collections.abc import Hashable
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from centrifuge._runtime import transfers
+from centrifuge._runtime.transfers import Numbers
 from centrifuge._training.packing.arguments import Arguments, by_token, fingerprint, flatten, token_axis
 from centrifuge._training.packing.packer import Packer
 from centrifuge._training.packing.request import UNREAD
 from centrifuge._training.prefixes.split import CannotShare, Split
+from centrifuge._training.prefixes.tokens import documents_of
+
+OTHER_DOCUMENTS = "the model is called with other padding or documents than the micro-batch has"
+_OTHER_INPUTS = "the layers' inputs for the same tokens differ from one to the next"
 
 
 class InputCheck:
@@ -20,15 +25,33 @@ class InputCheck:
         self._split = split
         self._compared: dict[Hashable, object] = {}  # each is held, so that its mark stays its own
 
-    def first_layer(self, arguments: Arguments, later_masks: list[object]) -> None:
-        """Also takes the model's own inputs and the later layers' masks, while the pass can do without a cache."""
+    def first_layer(self, arguments: Arguments, later_masks: list[object], others: Numbers | None) -> None:
+        """Also takes the model's own inputs and the later layers' masks, while the pass can do without a cache.
+
+        Its one wait for the device also checks the split, and brings over the `others`.
+        """
         inputs = self._layer_inputs(arguments, skipped=None)
         for mask in later_masks:
             inputs += self._keys_seen(mask)
-        self._compare(0, [*inputs, *self._packer.model_inputs().by_token.values()])
+        inputs += self._packer.model_inputs().by_token.values()
+        faults = Numbers(self._has_other_documents(), *self._differences(0, inputs))
+        transfers.fetch(faults, self._split.numbers, others)
+        has_other_documents, *differences = faults.read()
+        if has_other_documents:
+            raise CannotShare(OTHER_DOCUMENTS)
+        self._split.check()
+        if any(differences):
+            raise CannotShare(_OTHER_INPUTS)
 
     def later_layer(self, number: int, arguments: Arguments, hidden: Tensor) -> None:
-        self._compare(number, self._layer_inputs(arguments, skipped=hidden))
+        differences = self._differences(number, self._layer_inputs(arguments, skipped=hidden))
+        if differences and any(Numbers(*differences).read()):
+            raise CannotShare(_OTHER_INPUTS)
+
+    def _has_other_documents(self) -> Tensor:
+        layout = self._packer.layout
+        planned = self._split.cache.plan.on(layout.device).documents[self._split.turn]
+        return (documents_of(layout.real(layout.device), layout.starts(layout.device)) != planned).any()
 
     def _is_new(self, mark: Hashable, x: object) -> bool:
         if mark in self._compared:
@@ -42,7 +65,7 @@ class InputCheck:
             raise CannotShare("some rows see later ones")
         if not self._is_new(id(visibility), visibility):
             return []
-        self._packer.spans(mask, self._split.own)  # raises if it shows copies different rows
+        self._packer.spans(mask, self._split.packing)  # raises if it shows copies different rows
         return [self._packer.layout.keys_seen(visibility)]
 
     def _layer_inputs(self, arguments: Arguments, skipped: Tensor | None) -> list[Tensor]:
@@ -61,8 +84,6 @@ class InputCheck:
                     inputs.append(by_token(x, axis))
         return inputs
 
-    def _compare(self, layer: int, inputs: list[Tensor]) -> None:
+    def _differences(self, layer: int, inputs: list[Tensor]) -> list[Tensor]:
         split = self._split
-        faults = [split.differs((layer, i), split.packing.take(x.detach())[0]) for i, x in enumerate(inputs)]
-        if faults and torch.stack([x.to(split.packing.device) for x in faults]).any():
-            raise CannotShare("the layers' inputs for the same tokens differ from one to the next")
+        return [split.differs((layer, i), split.packing.take(x.detach())[0]) for i, x in enumerate(inputs)]

@@ -100,9 +100,9 @@ class Outputs:
         return self._watched(self._split.read_all(OUTPUT)[None])
 
     def _compare_with_cache(self, own: Tensor) -> None:
-        slots = self._split.index(own.device).flushed_slots
-        wanted = self._split.cache.tables[OUTPUT].values[slots[slots != 0]]
-        check_recomputed(own[0, slots != 0], wanted, self._step.history)
+        rows = self._split.flushed_among_own(own.device)
+        slots = self._split.index(own.device).flushed_slots[rows]
+        check_recomputed(own.detach()[0, rows], self._split.cache.tables[OUTPUT].values[slots], self._step.history)
 
     def _watched(self, joined: Tensor) -> Tensor:
         if not joined.requires_grad:

@@ -7,7 +7,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy
+import torch
+from torch import Tensor
 
+from centrifuge._runtime import transfers
 from centrifuge._training.packing.copies import LEAST_RUN
 from centrifuge._training.prefixes.finder import key_by_token, sort_by_prefix
 from centrifuge._training.prefixes.tokens import Array, Tokens
@@ -27,6 +30,14 @@ class Node:
     @property
     def last(self) -> int:
         return max(self.places)
+
+
+class PlanTensors(NamedTuple):
+    """A plan's arrays on a device."""
+
+    slots: dict[Node, Tensor]
+    places: dict[tuple[Node, int], Tensor]  # by node and turn
+    documents: dict[int, Tensor]  # of each turn that has a node
 
 
 class _Document(NamedTuple):
@@ -88,6 +99,21 @@ class Plan:
         self.pays = saved > 0 and saved >= LEAST_GAIN * sum(len(x.words) for x in documents)
         self.saved = saved if self.pays else 0  # rows
         self.capacity = self._assign_slots()
+        self._tensors: dict[torch.device, PlanTensors] = {}
+
+    def on(self, device: torch.device) -> PlanTensors:
+        """One upload serves the whole step."""
+        if device not in self._tensors:
+            slots = {node: node.slots for nodes in self.nodes for node in nodes}
+            places = {(node, turn): x for node in slots for turn, x in node.places.items()}
+            documents = {turn: x.documents for turn, x in enumerate(self.batches) if x is not None and self.nodes[turn]}
+            arrived = iter(transfers.upload([*slots.values(), *places.values(), *documents.values()], device))
+            self._tensors[device] = PlanTensors(
+                slots={node: next(arrived) for node in slots},
+                places={key: next(arrived) for key in places},
+                documents={turn: next(arrived) for turn in documents},
+            )
+        return self._tensors[device]
 
     def _assign_slots(self) -> int:
         """A node has its slots from its first turn to its last. Returns how many slots that takes."""

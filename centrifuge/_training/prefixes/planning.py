@@ -25,14 +25,14 @@ def _saved(plans: list[Plan]) -> int:
 
 def rows_to_compute(batches: list[Any], sharing: Sharing) -> int:
     """An estimate, for micro-batches that run in this order."""
-    read = [tokens.read(batch, sharing.placeholders) for batch in batches]
+    read = tokens.read_all(batches, sharing.placeholders)
     distinct = sum(grouping.distinct_rows([grouping.Summary.of(x)]) for batch in read for x in batch.values())
     return distinct - _saved(plans_for(read))
 
 
 def in_order(batches: list[Any], sharing: Sharing) -> list[Any]:
     """Those with one prefix after each other. The same list, if they have no prefix to share."""
-    read = [tokens.read(batch, sharing.placeholders) for batch in batches]
+    read = tokens.read_all(batches, sharing.placeholders)
     places = grouping.depth_first(read)
     is_better = places != sorted(places) and plans_for([read[i] for i in places])
     return [batches[i] for i in places] if is_better else batches
@@ -43,7 +43,7 @@ def plan(
 ) -> Accumulation:
     """Plans a step for these models. With an `obstacle`, or a hook on a parameter, no gradient is held back."""
     first = sharings[0]
-    given = [tokens.read(batch, first.placeholders) for batch in batches]
+    given = tokens.read_all(batches, first.placeholders)
     read = rotary.by_rotary_table(given, first.config)
     accumulation = Accumulation(plans_for(read), len(batches))
     has_lost_some = sum(map(len, read)) < sum(map(len, given))

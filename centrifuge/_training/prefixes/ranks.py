@@ -50,13 +50,12 @@ def exchange(parcels: list[Any], device: torch.device, group: Any = None) -> lis
     return [torch.load(io.BytesIO(x.numpy().tobytes()), "cpu", weights_only=False) for x in got.cpu().split(lengths)]
 
 
-def _summary(batch: Any) -> Summary | None:
-    """The micro-batch's summary, or None for one that should stay, as it holds images or objects."""
-    is_text = isinstance(batch, Mapping) and all(
+def _is_text(batch: Any) -> bool:
+    """A micro-batch that holds images or objects should stay."""
+    return isinstance(batch, Mapping) and all(
         type(x) in (int, float, bool) or (isinstance(x, Tensor) and x.dim() <= 2 and "pixel" not in name)
         for name, x in batch.items()
     )
-    return Summary.of(next(iter(found.values()))) if is_text and (found := tokens.read(batch)) else None
 
 
 def _moved(batch: Any, device: torch.device) -> dict[str, Any]:
@@ -69,7 +68,8 @@ def balanced(batches: list[Any], device: torch.device, may_move: bool) -> list[A
 
     All ranks must call it. Nothing moves unless all say that it may.
     """
-    if (leaving := deal([_summary(batch) if may_move else None for batch in batches])) is None:
+    read = tokens.read_all(batch if may_move and _is_text(batch) else None for batch in batches)
+    if (leaving := deal([Summary.of(next(iter(each.values()))) if each else None for each in read])) is None:
         return batches
     parcels = [[_moved(batches[i], torch.device("cpu")) for i in each] for each in leaving]
     return [_moved(batch, device) for parcel in exchange(parcels, device) for batch in parcel]

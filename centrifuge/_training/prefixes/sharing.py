@@ -6,13 +6,15 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from centrifuge._runtime import transfers
 from centrifuge._runtime.generators import RandomState
 from centrifuge._runtime.private import modules_of, version_of
 from centrifuge._runtime.rollback import Rollback
 from centrifuge._runtime.sharding import is_sharded
 from centrifuge._training.history import PREFIX_AGAIN, History
+from centrifuge._training.layers import parallelism
 from centrifuge._training.layers.snapshot import ModelSnapshot
 from centrifuge._training.packing.arguments import tensors_in
 from centrifuge._training.packing.request import UNREAD, Request
@@ -60,13 +62,11 @@ def _keywords(request: Request) -> dict[str, Any]:
     return found
 
 
-def _sample_of_weights(parameters: list[nn.Parameter], are_sharded: bool) -> list[Any]:
+def _first_values(parameters: list[nn.Parameter]) -> Tensor:
     """Fused optimizers and `.data` change a weight without changing its version, so one value of each is read too."""
-    if are_sharded:
-        return [version_of(p) for p in parameters if is_sharded(p)]
     plain = [p.data for p in parameters if type(p) is nn.Parameter and p.numel() and p.dim() > 1 and not p.is_meta]
     values = [x.as_strided((1,), (1,)).to(plain[0].device) for x in plain if x.itemsize > 1]
-    return [*map(version_of, parameters), torch.cat(values).double().cpu().numpy().tobytes() if values else None]
+    return torch.cat(values) if values else torch.zeros(0)
 
 
 class Sharing:
@@ -97,9 +97,17 @@ class Sharing:
         self.obstacle = self.obstacle or str(cause)
         self.warn(cause)
 
-    def _weights(self) -> list[Any]:
+    def _weights_and(self, *others: Tensor) -> tuple[list[Any], list[Tensor]]:
+        """A sample of the weights, and the `others` on the host. All take one wait for the device."""
         assert self.accumulation is not None
-        return _sample_of_weights(self.accumulation.parameters[self], self.is_sharded)
+        parameters = self.accumulation.parameters[self]
+        if self.is_sharded:
+            return [version_of(p) for p in parameters if is_sharded(p)], transfers.download(others)
+        values, *arrived = transfers.download([_first_values(parameters), *others])
+        return [*map(version_of, parameters), values.double().numpy().tobytes()], arrived
+
+    def _weights(self) -> list[Any]:
+        return self._weights_and()[0]
 
     def count_pass(self) -> PassKey | None:
         """None outside a planned step."""
@@ -112,9 +120,9 @@ class Sharing:
             accumulation.saw_use |= weights != accumulation.first_weights.setdefault(self, weights)
         return accumulation.count_pass(self, torch.is_grad_enabled())
 
-    def _has_same_weights(self, cache: PrefixCache) -> bool:
+    def _has_same_weights(self, cache: PrefixCache, weights: list[Any]) -> bool:
         """Whether the weights are those that the cache was computed with. Raises if its pending gradient needs them."""
-        is_same = cache.state.weights == self._weights()
+        is_same = cache.state.weights == weights
         if cache.pending and not is_same:
             raise RuntimeError(
                 "The model's weights changed between the micro-batches of one step, while the gradient of a shared "
@@ -142,8 +150,9 @@ class Sharing:
         given = tensors_in((request.args[:1], request.kwargs.get("input_ids")))
         if key is None or accumulation is None or self.obstacle or not given or given[0].dim() != 2:
             return None
-        ids = given[0]
-        cache = accumulation.cache(key, ids, replan, seed=lambda: zlib.crc32(RandomState.of(ids.device).as_bytes()))
+        device = given[0].device
+        weights, (ids,) = self._weights_and(given[0])
+        cache = accumulation.cache(key, ids.numpy(), replan, lambda: zlib.crc32(RandomState.of(device).as_bytes()))
         if cache is None:
             return None
         if key.trains and not trains:
@@ -153,17 +162,17 @@ class Sharing:
         if key.trains and not cache.held and (hook := gradients.hook_obstacle(parameters, with_accumulators=False)):
             self.warn(hook)  # it has come since the plan
             return None
-        if cache.held and not self._is_usable(cache, request):
+        if cache.held and not self._is_usable(cache, request, weights):
             return None
         if not cache.held:
             snapshot = ModelSnapshot(modules_of(self.backbone), parameters, parameters[0].device.type)
-            cache.state = ModelState(snapshot, _keywords(request), self._weights())
+            cache.state = ModelState(snapshot, _keywords(request), weights)
         flush_later = functools.partial(self._flush, cache, accumulation.turn, request)
         return CacheTurn(cache, accumulation.turn, flush_later)
 
-    def _is_usable(self, cache: PrefixCache, request: Request) -> bool:
+    def _is_usable(self, cache: PrefixCache, request: Request, weights: list[Any]) -> bool:
         """Empties a cache that the model has outdated, unless gradient is pending in it."""
-        has_same_weights = self._has_same_weights(cache)
+        has_same_weights = self._has_same_weights(cache, weights)
         change = cache.state.snapshot.difference()
         if change is None and cache.state.keywords != _keywords(request):
             change = "a keyword of the model"
@@ -191,11 +200,11 @@ class Sharing:
         """Runs the micro-batch of an earlier turn again, for nothing but the pending gradient."""
         why = self.obstacle or "the last micro-batch that has it did not come as planned"
         failure = f"Centrifuge cannot finish the gradient of a shared prefix, as {why}."
-        if self.is_sharded:
+        if self.is_sharded or parallelism.has_ranks_under_deepspeed():
             raise RuntimeError(f"{failure} One rank of a sharded model cannot make up for that alone. {TURN_OFF}")
         assert self.accumulation is not None
         self.warn(why)
-        self._has_same_weights(cache)
+        self._has_same_weights(cache, self._weights())
         self.accumulation.before_pass(self)
         cache.turn = None
         with torch.enable_grad(), Rollback(modules_of(self.model)), cache.state.snapshot.restored():

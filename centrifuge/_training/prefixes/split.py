@@ -3,12 +3,12 @@
 from collections.abc import Hashable
 from typing import NamedTuple
 
-import numpy
 import torch
 from torch import Tensor
 
+from centrifuge._runtime.transfers import Numbers
 from centrifuge._training.packing.rows import Packing, Subset
-from centrifuge._training.prefixes.cache import Merge, PrefixCache, joined, read
+from centrifuge._training.prefixes.cache import Merge, PrefixCache, read
 from centrifuge._training.prefixes.plan import Node
 
 OUTPUT = "the last layer's output"
@@ -33,11 +33,26 @@ class Index(NamedTuple):
     all_slots: Tensor  # of each packed row
 
 
+def _length(nodes: list[Node]) -> int:
+    return sum(node.length for node in nodes)
+
+
+def _where(mask: Tensor, count: int) -> Tensor:
+    """The rows at which it holds. If the plan is not this batch's, they are some rows, and `check` will raise."""
+    return torch.nonzero_static(mask, size=count, fill_value=0)[:, 0]
+
+
 class Split:
     """A pass's rows, split into cached ones and its own.
 
+    It is worked out on the device, in sizes that the plan gives. So nothing waits before `check`.
     With `flushes_all`, the pass flushes all that the cache holds of it, whatever turns are still to come.
     """
+
+    own: Subset  # these four are set by `check`
+    new: Subset | None
+    reused: int  # rows that are not computed at all
+    filled: int
 
     def __init__(self, cache: PrefixCache, turn: int, packing: Packing, flushes_all: bool = False) -> None:
         self.cache = cache
@@ -45,43 +60,65 @@ class Split:
         self.packing = packing
         ending = {node for node in cache.plan.nodes[turn] if flushes_all or node.last == turn}
         nodes = [node for node in cache.plan.nodes[turn] if node in cache.held or node not in ending]
-        source = packing.source.flatten().cpu().numpy()
-        copies = {node: source[node.places[turn]] for node in nodes}
-        if any((rows != rows[0]).any() for rows in copies.values()):
-            raise CannotShare("its copies within one micro-batch differ")
-        self.rows = {node: rows[0] for node, rows in copies.items()}  # among the packed ones
         self.flushing = [node for node in nodes if cache.trains and node in ending]  # computed under autograd
         self.reading = [node for node in nodes if node not in self.flushing]
         self.filling = [node for node in nodes if node not in cache.held]  # computed with no graph, and then read
+        self.is_all_cached = _length(self.reading) == packing.count
 
+        places = cache.plan.on(packing.device).places
+        copies = {node: packing.source.take(places[node, turn]) for node in nodes}
+        self.rows = {node: rows[0].clamp(min=0) for node, rows in copies.items()}  # among the packed ones
+        index = self._new_index()
+        self._index = {packing.device: index}
+
+        faults = [(rows != self.rows[node]).any() for node, rows in copies.items()]
+        faults.append(index.all_slots.count_nonzero() != _length(nodes))
+        is_new = torch.zeros_like(index.slots, dtype=torch.bool).index_fill_(0, index.new, True)
+        self.numbers = Numbers(
+            torch.stack(faults).any(),
+            packing.count_in_batch(index.slots == 0),
+            packing.count_in_batch(is_new),
+            ((index.slots != 0) & ~is_new).sum(),
+        )
+
+    def _slots(self, nodes: list[Node]) -> Tensor:
+        slots = torch.zeros(self.packing.count, dtype=torch.int64, device=self.packing.device)
+        if nodes:
+            rows = torch.cat([self.rows[node] for node in nodes])
+            slots.index_copy_(0, rows, self.cache.slots_of(nodes, self.packing.device))
+        return slots
+
+    def _new_index(self) -> Index:
         read_slots = self._slots(self.reading)
         flushed_slots = self._slots(self.flushing)
         new_slots = self._slots(self.filling)
         all_slots = read_slots + flushed_slots
-        self.is_all_cached = bool(read_slots.all())
-        if (read_slots == 0).sum() < _LEAST_OWN:
-            read_slots[-_LEAST_OWN:] = 0
-        own = numpy.flatnonzero(read_slots == 0)
-        new = numpy.flatnonzero(new_slots)
-        old = numpy.flatnonzero(all_slots - new_slots)
-        parts = own, read_slots, flushed_slots[own], new, new_slots[new], old, all_slots[old], all_slots
-        self._index = {torch.device("cpu"): Index(*map(torch.from_numpy, parts))}
+        own_count = self.packing.count - _length(self.reading)
+        if own_count < _LEAST_OWN:  # the last cached rows make up the number
+            own_count = _LEAST_OWN
+            read_slots.index_fill_(0, (read_slots == 0).byte().argsort(stable=True)[-_LEAST_OWN:], 0)
+        own = _where(read_slots == 0, own_count)
+        new = _where(new_slots != 0, _length(self.filling))
+        old = _where(all_slots != new_slots, _length(self.reading + self.flushing) - _length(self.filling))
+        return Index(own, read_slots, flushed_slots[own], new, new_slots[new], old, all_slots[old], all_slots)
 
-        index = self.index(packing.device)
-        self.own = Subset(packing, index.own)
-        self.new = Subset(packing, index.new) if len(new) else None
-        self.reused = int(((read_slots != 0) & (new_slots == 0)).sum())  # rows that are not computed at all
-        self.filled = packing.count - len(own) - self.reused
-
-    def _slots(self, nodes: list[Node]) -> numpy.ndarray:
-        slots = numpy.zeros(self.packing.count, dtype=numpy.int64)
-        slots[joined(self.rows[node] for node in nodes)] = joined(node.slots for node in nodes)
-        return slots
+    def check(self) -> None:
+        """Reads the `numbers`. Raises unless the batch's copies are those of the plan."""
+        differs, own_in_batch, new_in_batch, self.reused = self.numbers.read()
+        if differs:
+            raise CannotShare("its copies within one micro-batch differ")
+        index = self.index(self.packing.device)
+        self.own = Subset(self.packing, index.own, own_in_batch)
+        self.new = Subset(self.packing, index.new, new_in_batch) if self.filling else None
+        self.filled = self.packing.count - self.own.count - self.reused
 
     def index(self, device: torch.device) -> Index:
         if device not in self._index:
-            self._index[device] = Index(*(x.to(device) for x in self._index[torch.device("cpu")]))
+            self._index[device] = Index(*(x.to(device) for x in self._index[self.packing.device]))
         return self._index[device]
+
+    def flushed_among_own(self, device: torch.device) -> Tensor:
+        return _where(self.index(device).flushed_slots != 0, _length(self.flushing))
 
     def write(self, name: Hashable, x: Tensor, has_gradient: bool = True) -> Tensor:
         """Takes the new rows, and returns the table's values."""

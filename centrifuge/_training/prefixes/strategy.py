@@ -8,7 +8,6 @@ import functools
 from collections.abc import Hashable
 from typing import Any
 
-import numpy
 import torch
 from torch import Tensor
 
@@ -27,11 +26,10 @@ from centrifuge._training.prefixes.attention import CachedMask, table_names
 from centrifuge._training.prefixes.dropout import SeededDropout
 from centrifuge._training.prefixes.filling import Comparing, Filling
 from centrifuge._training.prefixes.gradients import TURN_OFF
-from centrifuge._training.prefixes.inputs import InputCheck
+from centrifuge._training.prefixes.inputs import OTHER_DOCUMENTS, InputCheck
 from centrifuge._training.prefixes.outputs import Outputs
 from centrifuge._training.prefixes.sharing import CacheTurn, Sharing
 from centrifuge._training.prefixes.split import CannotShare, Split
-from centrifuge._training.prefixes.tokens import documents_of
 from centrifuge._training.strategies.context import Call
 from centrifuge._training.strategies.packed_calls import PackedCall
 from centrifuge._training.strategies.strategy import Prepared, Strategy, Wrapping
@@ -127,6 +125,7 @@ class Cached(Wrapping):
             try:
                 self._split = self._new_split(call)
             except (CannotShare, CopiesDiffer, Unsupported) as cause:
+                self._turn.cache.release([])  # which forgets this pass's inputs, if they are all that it has
                 self._sharing.warn(cause)
         elif self._split is not None:
             hidden = first_tensor(call.arguments)
@@ -140,15 +139,14 @@ class Cached(Wrapping):
         packer = self.context.packer
         leaves = pytree.tree_leaves(call.arguments)
         planned = self._turn.cache.plan.batches[self._turn.turn]
-        documents = documents_of(layout.real(layout.device), layout.starts(layout.device))
         if self._random_state.has_moved():
             return "dropout or noise changes the embeddings"
         if not layout.compact:
             return "the batch's mask cannot be read"
         if any(map(is_sharded, leaves)):
             return "the layers' input is sharded"
-        if planned is None or not numpy.array_equal(documents, planned.documents):
-            return "the model is called with other padding or documents than the micro-batch has"
+        if planned is None or planned.ids.shape != layout.shape:
+            return OTHER_DOCUMENTS
         return packer.model_inputs().obstacle or packer.obstacle_in_graph(leaves, packer.packing)
 
     def _new_split(self, call: Call) -> Split | None:
@@ -160,7 +158,8 @@ class Cached(Wrapping):
         if not split.rows:
             return None
         self._inputs = InputCheck(context.packer, split)
-        self._inputs.first_layer(call.arguments, [context.made_masks[i] for i in context.facts.later_masks or ()])
+        later_masks: list[object] = [context.made_masks[i] for i in context.facts.later_masks or ()]
+        self._inputs.first_layer(call.arguments, later_masks, context.step.count_labels())
         self._outputs = Outputs(split, context.step)
         if split.new is not None:
             self._filling = Filling(context, split, split.new, self._comparing)

@@ -1,6 +1,6 @@
 """Reads the documents of a micro-batch, before the model has seen it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy
@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from centrifuge._runtime import transfers
 from centrifuge._training.ops.visibility import document_starts
 from centrifuge._training.prefixes import media
 
@@ -61,27 +62,47 @@ def stirred(digest: Array | int, x: Array) -> Array:
     return mixed ^ (mixed >> 29)
 
 
-def documents_of(real: Tensor, starts: Tensor) -> Array:
-    return document_starts(starts).masked_fill(~real, -1).cpu().numpy()
+def documents_of(real: Tensor, starts: Tensor) -> Tensor:
+    return document_starts(starts).masked_fill(~real, -1)
 
 
-def _read(ids: object, mask: object = None, positions: object = None, *others: object) -> Tokens | None:
+def _is_readable(ids: object, mask: object = None, *_: object) -> bool:
     if not isinstance(ids, Tensor) or ids.dim() != 2 or ids.dtype not in (torch.int32, torch.int64) or not ids.numel():
-        return None
-    if mask is not None and not (isinstance(mask, Tensor) and mask.shape == ids.shape):
-        return None
+        return False
+    return mask is None or (isinstance(mask, Tensor) and mask.shape == ids.shape)
+
+
+def _columns(batch: object) -> dict[str, list[Any]]:
+    """The arguments of `_read`, for each input that is readable."""
+    if not isinstance(batch, Mapping):
+        ids, *others = batch if isinstance(batch, tuple | list) and batch else (batch,)
+        found = {"": [ids, None, None, *(x for x in others if isinstance(x, Tensor) and not x.is_floating_point())]}
+    elif all(isinstance(batch.get(f"{a}_{b}"), Tensor) for a in ("prompt", "completion") for b in ("ids", "mask")):
+        found = {"": [torch.cat((batch[f"prompt_{x}"], batch[f"completion_{x}"]), 1) for x in ("ids", "mask")]}
+    else:
+        names = [name.removesuffix(_IDS) for name in batch if str(name).endswith(_IDS)]
+        found = {x: [batch.get(x + end) for end in _COLUMNS] for x in names}
+    return {name: columns for name, columns in found.items() if _is_readable(*columns)}
+
+
+def is_readable(batch: object) -> bool:
+    return bool(_columns(batch))
+
+
+def _read(ids: Tensor, mask: Tensor | None = None, positions: object = None, *others: object) -> Tokens:
+    """All are on the host."""
     column = torch.arange(ids.shape[1])
     if isinstance(positions, Tensor):
         positions = positions[0] if positions.dim() == 3 else positions  # with several axes, the text's comes first
     is_given = isinstance(positions, Tensor) and positions.shape in (ids.shape, (1, ids.shape[1]))
-    counted = (torch.as_tensor(positions).cpu().long() if is_given else column).expand(ids.shape)
+    counted = (torch.as_tensor(positions).long() if is_given else column).expand(ids.shape)
     jumps = (counted.roll(1, 1) + 1 != counted) & (mask is None)
-    real = torch.ones_like(jumps) if mask is None else mask.cpu() != 0
+    real = torch.ones_like(jumps) if mask is None else mask != 0
     digest: Any = ((mask is not None) + 2 * is_given) << 60  # a cache holds the inputs that it was computed from
     for x in others:
         if isinstance(x, Tensor) and x.shape == ids.shape and not x.is_floating_point():
-            digest = stirred(digest, x.cpu().numpy())
-    tokens = Tokens(ids.cpu().long().numpy().copy(), counted.numpy().copy(), documents_of(real, jumps), digest)
+            digest = stirred(digest, x.numpy())
+    tokens = Tokens(ids.long().numpy().copy(), counted.numpy().copy(), documents_of(real, jumps).numpy(), digest)
     if mask is None or is_given:
         return tokens
     left_padding = real.numpy().argmax(1, keepdims=True)
@@ -106,20 +127,22 @@ def _with_images(tokens: Tokens, batch: Mapping[Any, Any], placeholders: list[in
     return tokens._replace(others=stirred(tokens.others, digests.reshape(tokens.ids.shape)), has_images=True)
 
 
-def read(batch: object, placeholders: list[int] | None = None) -> dict[str, Tokens]:
-    """One entry for each input that a model may be called on, as KTO's `input_ids` and `KL_input_ids`.
+def read_all(batches: Iterable[object], placeholders: list[int] | None = None) -> list[dict[str, Tokens]]:
+    """For each batch, one entry for each input that a model may be called on, as KTO's `input_ids` and `KL_input_ids`.
 
-    With the model's `placeholders`, the batch's images are read too.
+    With the model's `placeholders`, the images are read too. The tokens of all batches take one wait for the device.
     """
-    if not isinstance(batch, Mapping):
-        ids, *others = batch if isinstance(batch, tuple | list) and batch else (batch,)
-        found = {"": _read(ids, None, None, *others)}
-    elif all(isinstance(batch.get(f"{a}_{b}"), Tensor) for a in ("prompt", "completion") for b in ("ids", "mask")):
-        found = {"": _read(*(torch.cat((batch[f"prompt_{x}"], batch[f"completion_{x}"]), 1) for x in ("ids", "mask")))}
-    else:
-        names = [name.removesuffix(_IDS) for name in batch if str(name).endswith(_IDS)]
-        found = {x: _read(*(batch.get(x + end) for end in _COLUMNS)) for x in names}
-    readable = {name: tokens for name, tokens in found.items() if tokens is not None}
-    if not placeholders or not isinstance(batch, Mapping):
-        return readable
-    return {name: _with_images(tokens, batch, placeholders) for name, tokens in readable.items()}
+    given = [(batch, _columns(batch)) for batch in batches]
+    tensors = [x for _, inputs in given for columns in inputs.values() for x in columns if isinstance(x, Tensor)]
+    on_host = dict(zip(map(id, tensors), transfers.download(tensors), strict=True))
+    found = []
+    for batch, inputs in given:
+        read = {name: _read(*(on_host.get(id(x), x) for x in columns)) for name, columns in inputs.items()}
+        if placeholders and isinstance(batch, Mapping):
+            read = {name: _with_images(tokens, batch, placeholders) for name, tokens in read.items()}
+        found.append(read)
+    return found
+
+
+def read(batch: object, placeholders: list[int] | None = None) -> dict[str, Tokens]:
+    return read_all([batch], placeholders)[0]

@@ -143,7 +143,7 @@ class ProbePass:
         collector = private.output_collector()
         token = collector.set(None)
         try:
-            with parallelism.whole_weights([*unit.chain[:-1], *unit.modules], reshards=True):
+            with parallelism.whole_weights(unit.with_wrappers, reshards=True):
                 return self._layer(unit, (args, kwargs))
         finally:
             collector.reset(token)

@@ -62,7 +62,7 @@ class _Call:
 
     def call(self, unit: Unit, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.forms.append([x.dim() if isinstance(x, Tensor) else None for x in pytree.tree_leaves((args, kwargs))])
-        with parallelism.whole_weights([*unit.chain[:-1], *unit.modules], reshards=True), perturbed(unit.modules):
+        with parallelism.whole_weights(unit.with_wrappers, reshards=True), perturbed(unit.modules):
             return unit.stock(*args, **kwargs)
 
 

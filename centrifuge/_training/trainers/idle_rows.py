@@ -17,7 +17,7 @@ def share(batches: list[Any], learns: list[bool]) -> float:
     """Takes a flag for each sequence. A prompt is idle only if all of its completions are."""
     if all(learns):
         return 0
-    keys = [key_by_token(words) for batch in batches for words in tokens.read(batch)[""].words()]
+    keys = [key_by_token(words) for batch in tokens.read_all(batches) for words in batch[""].words()]
     return 1 - packed_length(list(itertools.compress(keys, learns))) / packed_length(keys)
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from centrifuge._hf.wrapper import TRAINING, patch_of
 from centrifuge._training import provenance
+from centrifuge._training.layers import parallelism
 from centrifuge._training.model import order
 from centrifuge._training.prefixes import gradients
 from centrifuge._training.trainers import others
@@ -128,7 +129,7 @@ def obstacles(trainer: Any, code: TrainerCode, batches: list[Any], items: object
     patches = [(patch, model) for model in models if (patch := patch_of(model, TRAINING)) is not None]
 
     holding = _callback_obstacle(trainer) or gradients.hook_obstacle(trainer.model.parameters())
-    if code.may_touch_gradients and gradients.is_under_deepspeed():
+    if code.may_touch_gradients and parallelism.is_under_deepspeed():
         holding = holding or f"{code.may_touch_gradients} may use the gradient, and DeepSpeed hides whether it does"
 
     reordering = holding

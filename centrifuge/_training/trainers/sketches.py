@@ -130,10 +130,10 @@ def sketching(model: nn.Module) -> Iterator[Sketch]:
     """
     sketch: Sketch = {}
     parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
-    is_hidden = gradients.is_under_deepspeed() or parallelism.is_sharded_model(model)
+    is_hidden = parallelism.is_under_deepspeed() or parallelism.is_sharded_model(model)
     with ExitStack() as stack:
         for p in parameters.values():
-            if not gradients.is_under_deepspeed():
+            if not parallelism.is_under_deepspeed():
                 stack.callback(setattr, p, "grad", p.grad)
                 p.grad = None
         has_hooks = _without_own_hooks(list(parameters.values()), stack)

@@ -9,8 +9,9 @@ from torch import Tensor
 from centrifuge._runtime import private
 from centrifuge._runtime.private import TorchDispatchMode
 from centrifuge._training.ops.linear import linear_gradients
-from centrifuge._training.ops.passes import Attention, Saved, sink_gradient
+from centrifuge._training.ops.passes import Attention, Saved
 from centrifuge._training.ops.rows import Rows
+from centrifuge._training.ops.sinks import sink_gradient
 
 
 class RecordedLinear(torch.autograd.Function):
