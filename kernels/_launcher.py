@@ -1,5 +1,6 @@
 """Launches a compiled Triton kernel without working out, each time, which variant it needs."""
 
+import enum
 import functools
 import operator
 from collections.abc import Hashable, Sequence
@@ -72,9 +73,18 @@ def dot_precision(dtype: torch.dtype) -> str:
     return "tf32" if dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"
 
 
+class Family(enum.Enum):
+    """GPUs that take the same tiles."""
+
+    HOPPER = enum.auto()  # wgmma, which needs 64 rows for every four warps, and 227 KiB of shared memory
+    BLACKWELL = enum.auto()  # of data centres: as much shared memory, and the sums lie in 512 columns of tensor memory
+    OTHER = enum.auto()  # mma, and as little as the 99 KiB of sm_86, sm_89 and sm_120
+
+
 @functools.cache
-def is_hopper(device: torch.device) -> bool:
+def family(device: torch.device) -> Family:
     if triton.knobs.runtime.interpret:
-        return True
+        return Family.HOPPER
     with torch.cuda.device(device if device.type == "cuda" else -1):
-        return bool(triton.runtime.driver.active.get_current_target().arch == 90)
+        major = triton.runtime.driver.active.get_current_target().arch // 10
+    return {9: Family.HOPPER, 10: Family.BLACKWELL, 11: Family.BLACKWELL}.get(major, Family.OTHER)

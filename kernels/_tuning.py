@@ -16,7 +16,7 @@ VARIABLE = "CENTRIFUGE_TUNING"
 SHIPPED = Path(__file__).parent / "tuned"
 _TILE = "(16|32|64|128|256)"
 _FORMS = {  # of each setting's name, and of its value in JSON
-    rf"(attention\.(forward|dq|dkdv)|quoka\.(score|attend))\.{_TILE}": rf"\[{_TILE}, {_TILE}, (4|8|16), [1-6]\]",
+    rf"(attention\.(forward|dq|dkdv)|quoka\.(score|attend))\.({_TILE}|512)": rf"\[{_TILE}, {_TILE}, (4|8|16), [1-6]\]",
     r"bof4\.(8|16|32)\.(few|many)": "4|8|16",
     r"attention\.(varlen|merged)|bof4\.cuda": "true|false",
     r"quoka\.crossover(\.all)?|bof4\.fused_rows|training\.least_work": r"\d+",

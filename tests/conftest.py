@@ -17,6 +17,8 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"
 
+from centrifuge._runtime import backends
+from centrifuge._runtime.proofs import store, timings, verdicts
 from centrifuge._training.ops.passes import Attention
 
 
@@ -53,6 +55,36 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def trusted_kernels(tmp_path_factory):
+    """A test must meet a wrong kernel, and not the one that would stand in for it. Nor should a spy see a check.
+
+    Yields what that replaces.
+    """
+    real = [(verdicts, "_stored", verdicts._stored), (timings, "_stored", timings._stored)]
+    folder = tmp_path_factory.mktemp("verdicts")
+    with pytest.MonkeyPatch.context() as patches:
+        patches.setattr(verdicts, "_stored", lambda *_: verdicts.Verdict(None, 0.0))
+        patches.setattr(timings, "_stored", lambda names, *_: dict.fromkeys(names, 1.0))
+        patches.setattr(store, "root", lambda: folder)
+        yield real
+
+
+@pytest.fixture
+def new_run(trusted_kernels, monkeypatch, tmp_path):
+    """Kernels are checked as they are for users, with an empty cache. `new_run()` forgets all but that cache."""
+
+    def forget():
+        for owner, name, empty in ((verdicts, "_known", {}), (timings, "_known", {}), (backends, "_warned", set())):
+            monkeypatch.setattr(owner, name, empty)
+
+    for each in trusted_kernels:
+        monkeypatch.setattr(*each)
+    monkeypatch.setattr(store, "root", lambda: tmp_path / "verdicts")
+    forget()
+    return forget
 
 
 @pytest.fixture

@@ -79,6 +79,8 @@ def describe(kernel: Any) -> dict[str, Any]:
         "warps": kernel.metadata.num_warps,
         "mma": sum(name.startswith("HMMA") for name in names),
         "wgmma": len(wgmma),
+        "tcgen05": sum(name.startswith("UTC") and "MMA" in name for name in names),
+        "tensor memory": getattr(kernel.metadata, "tmem_size", 0) or 0,  # in columns
         "wgmma waits": sum("gsb0" in rest for rest in wgmma),  # if each has one, they are serialized
         "wide loads": sum(".128" in name for name in loads),
         "2-byte loads": sum(".U16" in name or ".S16" in name for name in loads),

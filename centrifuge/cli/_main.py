@@ -221,7 +221,7 @@ def _parser() -> argparse.ArgumentParser:
     demo.add_argument("--batch", type=_count, help=f"sequences in a step (default: {by_device(DEMO_BATCH)})")
     demo.add_argument("--drop", type=_share, default=TRIAL_DROP, help="of the filtered run (default: %(default)s)")
 
-    doctor = commands.add_parser("doctor", help="say which back end each op gets, and check it")
+    doctor = commands.add_parser("doctor", help="check each kernel on this machine, and keep the verdicts")
 
     bench = commands.add_parser(
         "bench", help="time the filtered backward, sparse prefill or BOF4 against stock and peers"

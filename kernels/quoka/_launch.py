@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from centrifuge.kernels import _tuning
-from centrifuge.kernels._launcher import Tiling, dot_precision, is_hopper, power_of_2
+from centrifuge.kernels._launcher import Family, Tiling, dot_precision, family, power_of_2
 from centrifuge.kernels.quoka import _index
 from centrifuge.kernels.quoka._attend import attend
 from centrifuge.kernels.quoka._choose import choose_keys
@@ -28,18 +28,26 @@ _MOST_SETS, _MOST_SLOTS = 4096, 128
 _INDEXED_SPAN, _SHARES = 512, 16
 _SHARES_OF_BLOCKS = 32
 
-
-# The tilings of scoring and of attention for 16-bit inputs, by padded head size. wgmma needs 64 rows
-# for every four warps. The other table fits the 99 KiB of shared memory of sm_86 and sm_89.
-_HOPPER = {
-    64: (Tiling(128, 64, 4, 4), Tiling(128, 64, 8, 3)),
-    128: (Tiling(128, 64, 4, 4), Tiling(128, 64, 8, 3)),
-    256: (Tiling(64, 64, 4, 3), Tiling(128, 32, 8, 3)),
-}
-_OTHERS = {
-    64: (Tiling(128, 32, 8, 3), Tiling(128, 32, 8, 3)),
-    128: (Tiling(128, 32, 8, 3), Tiling(64, 32, 4, 3)),
-    256: (Tiling(64, 32, 8, 3), Tiling(64, 32, 8, 2)),
+# The tilings of scoring and of attention for 16-bit inputs, by padded head size.
+_TILINGS = {
+    Family.HOPPER: {
+        64: (Tiling(128, 64, 4, 4), Tiling(128, 64, 8, 3)),
+        128: (Tiling(128, 64, 4, 4), Tiling(128, 64, 8, 3)),
+        256: (Tiling(64, 64, 4, 3), Tiling(128, 32, 8, 3)),
+        512: (Tiling(32, 32, 8, 2), Tiling(32, 32, 8, 2)),
+    },
+    Family.BLACKWELL: {
+        64: (Tiling(128, 128, 8, 3), Tiling(128, 128, 8, 3)),
+        128: (Tiling(128, 128, 8, 3), Tiling(128, 64, 8, 3)),
+        256: (Tiling(128, 64, 8, 3), Tiling(128, 32, 8, 3)),
+        512: (Tiling(32, 32, 8, 2), Tiling(32, 32, 8, 2)),
+    },
+    Family.OTHER: {
+        64: (Tiling(128, 32, 8, 3), Tiling(128, 32, 8, 3)),
+        128: (Tiling(128, 32, 8, 3), Tiling(64, 32, 4, 3)),
+        256: (Tiling(64, 32, 8, 3), Tiling(64, 32, 8, 2)),
+        512: (Tiling(32, 16, 8, 2), Tiling(32, 16, 8, 2)),
+    },
 }
 
 
@@ -48,7 +56,7 @@ def tilings(dtype: torch.dtype, device: torch.device, padded: int) -> tuple[Tili
         return (Tiling(64, 32, 4 if padded <= 64 else 8, 2),) * 2
     if dtype == torch.float32:
         return (Tiling(32 if padded <= 64 else 16, 16, 8, 1),) * 2
-    scoring, attending = (_HOPPER if is_hopper(device) else _OTHERS)[max(64, padded)]
+    scoring, attending = _TILINGS[family(device)][max(64, padded)]
     return (
         _tuning.setting(device, f"quoka.score.{padded}", scoring),
         _tuning.setting(device, f"quoka.attend.{padded}", attending),

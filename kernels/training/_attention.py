@@ -7,35 +7,41 @@ from torch import Tensor
 
 from centrifuge.kernels import _tuning
 from centrifuge.kernels._derived import derived
-from centrifuge.kernels._launcher import Launcher, Tiling, ceil_div, dot_precision, is_hopper, launcher, power_of_2
+from centrifuge.kernels._launcher import Family, Launcher, Tiling, ceil_div, dot_precision, family, launcher, power_of_2
 from centrifuge.kernels.training._attention_backward import attention_dkdv, attention_dq
 from centrifuge.kernels.training._attention_forward import attention_forward
 from centrifuge.kernels.training._tile_masks import tile_masks
 
 _ENOUGH_PROGRAMS = 1024  # several waves on the largest GPUs, which evens out the causal triangle
 
-
 # The forward, dq and dkdv tilings of 16-bit inputs, by padded head size. They come from a table, not
-# an autotuner, as the number of kept rows changes with every step. wgmma needs 64 rows for every four
-# warps. The other table fits the 99 KiB of shared memory of sm_86 and sm_89.
-_HOPPER = {
-    64: (Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 3)),
-    128: (Tiling(128, 64, 8, 3), Tiling(128, 32, 8, 3), Tiling(128, 32, 8, 3)),
-    256: (Tiling(128, 32, 8, 2), Tiling(64, 32, 8, 2), Tiling(64, 32, 8, 2)),
+# an autotuner, as the number of kept rows changes with every step.
+_TILINGS = {
+    Family.HOPPER: {
+        64: (Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 3)),
+        128: (Tiling(128, 64, 8, 3), Tiling(128, 32, 8, 3), Tiling(128, 32, 8, 3)),
+        256: (Tiling(128, 32, 8, 2), Tiling(64, 32, 8, 2), Tiling(64, 32, 8, 2)),
+        512: (Tiling(32, 32, 8, 2), Tiling(32, 32, 8, 2), Tiling(16, 32, 8, 2)),
+    },
+    Family.BLACKWELL: {
+        64: (Tiling(128, 128, 8, 3), Tiling(128, 128, 8, 2), Tiling(128, 64, 8, 3)),
+        128: (Tiling(128, 128, 8, 2), Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 2)),
+        256: (Tiling(128, 64, 8, 2), Tiling(128, 32, 8, 2), Tiling(32, 32, 8, 2)),
+        512: (Tiling(32, 32, 8, 2), Tiling(32, 32, 8, 2), Tiling(16, 32, 8, 2)),
+    },
+    Family.OTHER: {
+        64: (Tiling(128, 64, 8, 3), Tiling(128, 32, 8, 3), Tiling(128, 32, 8, 3)),
+        128: (Tiling(64, 32, 4, 3), Tiling(64, 32, 8, 2), Tiling(64, 32, 8, 2)),
+        256: (Tiling(64, 32, 8, 2), Tiling(32, 32, 8, 2), Tiling(32, 32, 8, 2)),
+        512: (Tiling(32, 16, 8, 2), Tiling(16, 16, 8, 2), Tiling(16, 16, 8, 2)),
+    },
 }
-_OTHERS = {
-    64: (Tiling(128, 64, 8, 3), Tiling(128, 32, 8, 3), Tiling(128, 32, 8, 3)),
-    128: (Tiling(64, 32, 4, 3), Tiling(64, 32, 8, 2), Tiling(64, 32, 8, 2)),
-    256: (Tiling(64, 32, 8, 2), Tiling(32, 32, 8, 2), Tiling(32, 32, 8, 2)),
-}
-
-
 _KERNELS = {"forward": attention_forward, "dq": attention_dq, "dkdv": attention_dkdv}
 
 
 def tiling(name: str, padded: int, device: torch.device) -> Tiling:
     """The kernel's tile sizes for 16-bit inputs."""
-    default = (_HOPPER if is_hopper(device) else _OTHERS)[max(64, padded)][list(_KERNELS).index(name)]
+    default = _TILINGS[family(device)][max(64, padded)][list(_KERNELS).index(name)]
     return _tuning.setting(device, f"attention.{name}.{padded}", default)
 
 
@@ -45,7 +51,7 @@ def _launcher(name: str, q: Tensor, k: Tensor, softcap: float | None) -> Launche
     if q.dtype != torch.float32:
         tiles = tiling(name, padded, q.device)
     elif precision == "tf32" and padded <= 128:
-        tiles = Tiling(64, 32, 4, 2) if padded <= 64 and is_hopper(q.device) else Tiling(64, 16, 8, 2)
+        tiles = Tiling(64, 32, 4, 2) if padded <= 64 and family(q.device) is Family.HOPPER else Tiling(64, 16, 8, 2)
     else:
         tiles = Tiling(32 if padded <= 64 else 16, 16, 8, 1)
     shape = {"HEADS": heads, "KV_HEADS": k.shape[1], "DIM": dim, "PADDED": padded, "CAPPED": softcap is not None}

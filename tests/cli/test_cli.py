@@ -5,13 +5,8 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 from models import build
 
-from centrifuge._bof4 import on_cpu
-from centrifuge._quoka import on_cpu as quoka_on_cpu
-from centrifuge._runtime import native
-from centrifuge._training.ops import logits_cpu, spans_cpu
 from centrifuge.cli._main import _parser, main
 from centrifuge.cli._shared import layouts, machine, reading
 from centrifuge.cli._shared.errors import UsageError
@@ -92,51 +87,6 @@ def test_bad_data_files(tmp_path, monkeypatch, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(UsageError, match=message):
         layouts.documents(tmp_path / name)
-
-
-def test_doctor(capsys):
-    assert main(["doctor", "--device", "cpu"]) == 0
-    printed = capsys.readouterr().out
-    assert printed.count("ok, error") == 55
-    assert f"backward: C++ ({native.ISAS[native.best_isa()]})" in printed
-
-
-@pytest.mark.parametrize("factor", [1.2, torch.nan])
-@pytest.mark.rare(when=lambda factor: factor == 1.2)
-def test_doctor_finds_a_wrong_kernel(capsys, monkeypatch, factor):
-    right = spans_cpu.backward
-    monkeypatch.setattr(spans_cpu, "backward", lambda *args: tuple(factor * x for x in right(*args)))
-    assert main(["doctor", "--device", "cpu"]) == 1
-    assert len(re.findall("(attention|patch).*(WRONG|FAILED)", capsys.readouterr().out)) == 21
-
-
-def test_doctor_prints_as_it_goes(capsys, monkeypatch):
-    def interrupted(*_):
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr(spans_cpu, "backward", interrupted)
-    assert main(["doctor", "--device", "cpu"]) == 130
-    assert capsys.readouterr().out.count("ok, error") == 3
-
-
-def test_doctor_finds_a_wrong_prefill_kernel(capsys, monkeypatch):
-    right = quoka_on_cpu.attention
-    monkeypatch.setattr(quoka_on_cpu, "attention", lambda q, *rest: right(q.flip(1), *rest))
-    assert main(["doctor", "--device", "cpu"]) == 1
-    assert len(re.findall("quoka_.*WRONG", capsys.readouterr().out)) == 18
-
-
-def test_doctor_finds_a_wrong_bof4_kernel(capsys, monkeypatch):
-    right = on_cpu.Product.__call__
-    monkeypatch.setattr(on_cpu.Product, "__call__", lambda *args: right(*args) * 1.1)
-    assert main(["doctor", "--device", "cpu"]) == 1
-    assert len(re.findall("BOF4Linear.*WRONG", capsys.readouterr().out)) == 3
-
-
-def test_doctor_finds_a_wrong_head_kernel(capsys, monkeypatch):
-    monkeypatch.setattr(logits_cpu, "gradient", lambda z, *_: None)
-    assert main(["doctor", "--device", "cpu"]) == 1
-    assert len(re.findall("fused head.*WRONG", capsys.readouterr().out)) == 3
 
 
 def test_help_imports_no_heavy_library():

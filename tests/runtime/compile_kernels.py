@@ -12,11 +12,11 @@ from pathlib import Path
 import torch
 import triton
 
-from centrifuge._quoka.options import make_rule
-
 sys.path.insert(1, str(Path(__file__).parents[2] / "benchmarks"))
 
-from centrifuge._quoka import op, planning
+from centrifuge._quoka import planning
+from centrifuge._quoka.launching import launch
+from centrifuge._quoka.options import make_rule
 from centrifuge._quoka.reference import Softmax
 from centrifuge.cli._bench.gpu import variants
 from centrifuge.cli._shared.cases import TINYLLAMA
@@ -35,7 +35,7 @@ def padded_prefill(dtype, heads, dim, rule):
     q, k = (torch.empty(1, count, 4096, dim, dtype=dtype, device="meta") for count in heads)
     chosen, real = make_rule(0.5, rule=rule), q[:, 0, :, 0].bool()
     plan = planning.plan_batch(chosen, q, 4096, real, 0, "triton")
-    op.launch("triton", q, k, k, q, plan, Softmax(0.1, 30.0, q[0, :, 0, 0].float()))
+    launch("triton", q, k, k, q, plan, Softmax(0.1, 30.0, q[0, :, 0, 0].float()))
 
 
 def bof4(dtype, columns, block):
@@ -60,6 +60,10 @@ VARIANTS = variants.of_the_benchmarks() | {
     "other: bf16, 32": partial(training, 32, torch.bfloat16),
     "other: fp16, 80": partial(training, 80, torch.float16),
     "other: bf16, 256, capped": partial(training, 256, torch.bfloat16, 30.0),
+    "other: bf16, 512": partial(training, 512, torch.bfloat16),
+    "other: QuoKA, 512": partial(padded_prefill, torch.bfloat16, (8, 2), 512, "all"),
+    "other: QuoKA, pooled, 512": partial(padded_prefill, torch.bfloat16, (8, 2), 512, "pooled"),
+    "other: QuoKA, decoding, 512": partial(variants.decode, (8, 2, 512)),
     "other: QuoKA, MQA": partial(padded_prefill, torch.bfloat16, (28, 1), 256, "pooled"),
     "other: QuoKA, all queries": partial(padded_prefill, torch.bfloat16, (28, 1), 256, "all"),
     "other: QuoKA, all queries in fp32": partial(padded_prefill, torch.float32, (8, 8), 80, "all"),
@@ -71,11 +75,11 @@ VARIANTS = variants.of_the_benchmarks() | {
 
 def main(arch, *prefixes):
     triton.runtime.driver.set_active(assembly.AbsentGPU(int(arch)))
-    for name, launch in VARIANTS.items():
+    for name, run in VARIANTS.items():
         if name.startswith(prefixes or ""):
             torch.backends.cuda.matmul.fp32_precision = "tf32" if name == "tf32" else "ieee"
             with assembly.compiling_only() as kernels:
-                launch()
+                run()
             for kernel in kernels:
                 print(json.dumps({"variant": name, "triton": triton.__version__, **assembly.describe(kernel)}))
 

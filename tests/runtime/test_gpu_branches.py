@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend
 from centrifuge._quoka import op
 from centrifuge._training.ops import libraries, reference
 from centrifuge._training.ops.head import CrossEntropy
-from centrifuge.cli import _doctor
+from centrifuge.cli._doctor import command as doctor
 from centrifuge.kernels import _tuning
 from centrifuge.nn import BOF4Linear
 from centrifuge.ops import filtered_attention, quoka_attention, quoka_paged_attention, shared_attention
@@ -183,8 +183,10 @@ def test_bad_pages_are_refused_on_the_device(gpu, monkeypatch):
     assert torch.ops.aten._local_scalar_dense.default not in ops.calls
 
 
-def test_doctor_names_and_checks_the_gpus_paths(gpu):
-    checks = {(check.op, check.dtype): check for check in _doctor.checks(CPU)}
-    assert checks["filtered_attention, packed", torch.float16].why.startswith("forward: PyTorch's flash kernel")
-    assert checks["filtered_attention, masked", torch.float16].why == "forward: Triton; backward: Triton"
-    assert checks["patch, filtered", torch.float16].run()
+def test_doctor_checks_the_gpus_paths(gpu, new_run):
+    checks = {(x.name, x.backend): x for x in doctor.checks(CPU) if x.dtype == torch.float16}
+    attention = {backend for name, backend in checks if name == "attention"}
+    assert attention == {"triton", "PyTorch flash"}
+    assert checks["attention", "PyTorch flash"].run()
+    assert checks["causal attention", "PyTorch flash"].run()
+    assert set(gpu) == {"_flash_attention_forward", "_flash_attention_backward", "_scaled_dot_product_flash_attention"}

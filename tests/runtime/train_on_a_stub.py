@@ -12,6 +12,7 @@ import functools
 import sys
 import warnings
 from collections import Counter
+from pathlib import Path
 
 import conftest
 import pytest
@@ -25,7 +26,8 @@ from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction, mangle_type
 
 import centrifuge
-from centrifuge.cli import _doctor
+from centrifuge._runtime.proofs import store, verdicts
+from centrifuge.cli._doctor import command
 from centrifuge.kernels._launcher import Launcher
 
 ctypes.CDLL(sys.argv[1], ctypes.RTLD_GLOBAL)
@@ -85,7 +87,7 @@ InterpretedFunction.run, Launcher.__call__ = run, noting
 
 
 def doctor():
-    checks = [check for check in _doctor.checks(torch.device("cpu")) if check.backend == "triton"]
+    checks = [check for check in command.checks(torch.device("cpu")) if check.backend == "triton"]
     assert {check.dtype for check in checks} >= {torch.float32, torch.float16}  # the interpreter has no bf16
     assert all([check.run() for check in checks])
 
@@ -112,6 +114,8 @@ def step(family):
 
 
 with pytest.MonkeyPatch.context() as patches, pretending(patches):
+    patches.setattr(verdicts, "_stored", lambda *_: verdicts.Verdict(None, 0.0))  # `doctor` checks all the same
+    patches.setattr(store, "root", lambda: Path(sys.argv[1]).parent)
     for case in sys.argv[2:]:
         before = cached.total()
         step(case) if case in FAMILIES else {"doctor": doctor, "lora": lora}[case]()

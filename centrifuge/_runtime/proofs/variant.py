@@ -55,7 +55,7 @@ class Variant:
     @classmethod
     def from_fields(cls, fields: dict[str, Any]) -> Self:
         """Inverse of `fields`, after a round trip through JSON."""
-        values = {name: tuple(x) if isinstance(x, list) else x for name, x in fields.items()}
+        values: dict[str, Any] = {name: tuple(x) if isinstance(x, list) else x for name, x in fields.items()}
         return cls(**values | {"dtype": getattr(torch, fields["dtype"])})
 
     def details(self) -> str:

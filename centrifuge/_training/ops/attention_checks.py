@@ -98,7 +98,8 @@ class AttentionVariant(_OfHeads):
     ) -> tuple[Tensor, ...]:
         kernels = kernels_of(backend, self.sinks)
         options = spans, self.dim**-0.5, _SOFTCAP if self.capped else None
-        out, lse = with_sinks(*kernels.forward(*inputs, *options), sinks)
+        out, lse = kernels.forward(*inputs, *options)
+        out, lse = with_sinks(out, lse, sinks)
         only = () if kept is None else (kept,)
         return out, lse, *kernels.backward(dout, *inputs, out, lse, *options, *only)
 

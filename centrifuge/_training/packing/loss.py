@@ -110,9 +110,8 @@ class Labels:
 
     def are_of(self, targets: Tensor, ignore: int, packing: Packing) -> bool:
         has_same_rows = packing is self.packing or not (packing.saves or self.packing.saves)
-        return (
-            has_same_rows and packing.device == self.packing.device and self._source == (fingerprint(targets), ignore)
-        )
+        has_same_targets = self._source == (fingerprint(targets), ignore)
+        return has_same_rows and has_same_targets and packing.device == self.packing.device
 
     def count(self, classes: int) -> int:
         """Of the wanted rows. Raises for a label that can have no loss."""

@@ -172,22 +172,19 @@ class _Tracing(TorchFunctionMode):
         if relation not in _MIRRORED or kwargs or len(args) != 2 or not all(map(_is_plain, args)):
             raise _Unknown
         left, right = args
-        return (
-            _Comparison(left, relation, right)
-            if _varies(left, _KEYS)
-            else _Comparison(right, _MIRRORED[relation], left)
-        )
+        if _varies(left, _KEYS):
+            return _Comparison(left, relation, right)
+        return _Comparison(right, _MIRRORED[relation], left)
 
 
 def of_function(function: Callable[..., Any], batch: int, seq: int, device: torch.device) -> Ranges | None:
     """None for a function that does more than to compare, and to combine that by `&` and `|`."""
     position = torch.arange(seq, device=device)
     sequence = torch.arange(batch, device=device).view(-1, 1, 1, 1)
+    head = position.new_zeros(1, 1, 1, 1)
     try:
         with _Tracing():
-            traced = function(
-                sequence, position.new_zeros(1, 1, 1, 1), position.view(1, 1, -1, 1), position.view(1, 1, 1, -1)
-            )
+            traced = function(sequence, head, position.view(1, 1, -1, 1), position.view(1, 1, 1, -1))
         mask = _as_mask(traced)
     except (_Unknown, TypeError):  # the second comes from any other op on a `_Mask`
         return None

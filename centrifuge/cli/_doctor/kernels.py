@@ -1,4 +1,4 @@
-"""The checks that `"auto"` makes before it trusts a kernel: on some usual variants, and on those that runs have used."""
+"""The checks that `"auto"` makes before it trusts a kernel: on usual variants, and on those that runs have used."""
 
 import functools
 from collections.abc import Iterator
