@@ -25,8 +25,8 @@ _TILINGS = {
     },
     Family.BLACKWELL: {
         64: (Tiling(128, 128, 8, 3), Tiling(128, 128, 8, 2), Tiling(128, 64, 8, 3)),
-        128: (Tiling(128, 128, 8, 2), Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 2)),
-        256: (Tiling(128, 64, 8, 2), Tiling(128, 32, 8, 2), Tiling(32, 32, 8, 2)),
+        128: (Tiling(128, 64, 8, 4), Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 2)),
+        256: (Tiling(128, 32, 8, 3), Tiling(128, 32, 8, 2), Tiling(32, 32, 8, 2)),
         512: (Tiling(32, 32, 8, 2), Tiling(32, 32, 8, 2), Tiling(16, 32, 8, 2)),
     },
     Family.OTHER: {

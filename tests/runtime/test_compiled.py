@@ -14,7 +14,8 @@ pytest.importorskip("triton")
 
 ROOT = Path(__file__).parents[2]
 OLDEST = Path(sys.prefix) / "oldest-triton"
-SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}  # sm_86 and sm_89 run the sm_80 tilings in 99 KiB
+SHARED_MEMORY = {80: 99, 90: 227, 100: 227, 120: 99}  # in KiB. sm_86 and sm_89 run the sm_80 tilings in 99
+TENSOR_CORES = {80: "mma", 90: "wgmma", 100: "tcgen05", 120: "mma"}
 PRODUCTS = "attention_forward", "attention_dq", "attention_dkdv", "score_keys", "attend"
 HEADLINE = "train", "prefill: heads", "bof4: 1 rows"
 THE_REST = (
@@ -46,17 +47,19 @@ def compile_kernels(triton, arch, names):
     kernels = [json.loads(line) for line in subprocess.check_output(command, env=environment(triton)).splitlines()]
     assert [name for name in names if not any(kernel["variant"].startswith(name) for kernel in kernels)] == []
     assert triton != "oldest" or kernels[0]["triton"].startswith("3.6.")
-    assert [kernel for kernel in kernels if kernel["shared"] > SHARED_MEMORY[arch]] == []
+    assert [kernel for kernel in kernels if kernel["shared"] > 1024 * SHARED_MEMORY[arch]] == []
+    assert [kernel for kernel in kernels if kernel["tensor memory"] > 512] == []
     return kernels
 
 
 def faults(kernel, arch):
-    name, on_hopper = kernel["kernel"], arch == 90
-    on_hopper &= not any(x in kernel["variant"] for x in ("decod", "next-token"))  # too few rows for wgmma
+    name = kernel["kernel"]
+    has_few_rows = any(x in kernel["variant"] for x in ("decod", "next-token"))
+    used = {kind for kind in TENSOR_CORES.values() if kernel[kind]}
     if kernel["spilled"]:
         yield "it spills"
     if name in PRODUCTS:
-        if (kernel["wgmma"] > 0, kernel["mma"] > 0) != (on_hopper, not on_hopper):
+        if used != {"mma" if has_few_rows else TENSOR_CORES[arch]}:
             yield "it does not use this GPU's tensor cores"
         if 2 * kernel["wgmma waits"] > kernel["wgmma"]:
             yield "its wgmma is serialized"
@@ -66,7 +69,7 @@ def faults(kernel, arch):
         yield "it loads 2 bytes at a time"
     if name in (*PRODUCTS, "multiply", "logits_statistics", "logits_gradient") and not kernel["wide loads"]:
         yield "it has no wide load"
-    if name in ("multiply", "multiply_shares") and not kernel["mma"] + kernel["wgmma"]:
+    if name in ("multiply", "multiply_shares") and not used:
         yield "it does not use the tensor cores"
     if kernel["variant"] == "bof4: 1 rows" and not 128 < kernel["longest loop"] < 4.5 * 128:  # a thread's weights
         yield "it takes too many instructions for a weight"
@@ -80,7 +83,8 @@ def exhaustive(*values):
     ("triton", "arch", "names"),
     [
         ("oldest", 90, ("train: attention", "train: head", *HEADLINE[1:])),
-        ("installed", 80, ("train: attention",)),
+        *(("installed", arch, ("train: attention",)) for arch in (80, 100, 120)),
+        *(exhaustive("installed", arch, names) for arch in (100, 120) for names in (HEADLINE, THE_REST)),
         *(exhaustive(triton, arch, THE_REST) for triton in ("installed", "oldest") for arch in (80, 90)),
         *(exhaustive(triton, arch, HEADLINE) for triton in ("installed", "oldest") for arch in (80, 90)),
     ],
@@ -92,7 +96,7 @@ def test_wide_loads_tensor_cores_and_no_spills(triton, arch, names):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("arch", [80, 90])
+@pytest.mark.parametrize("arch", TENSOR_CORES)
 @pytest.mark.parametrize("triton", ["installed", "oldest"])
 def test_other_variants_compile_and_fit(triton, arch):
     assert compile_kernels(triton, arch, ["other"])

@@ -140,8 +140,7 @@ def sparse(inputs, backend):
 
 
 @three_faults
-def test_a_wrong_quoka_kernel(fault, spoil, monkeypatch):
-    monkeypatch.setattr("centrifuge._quoka.planning.crossover", lambda *_: 0)
+def test_a_wrong_quoka_kernel(fault, spoil):
     spoil(quoka_on_cpu, "attention", fault, lambda _, q, k, v, out, *others: out)
     inputs = qkv(200)
     with pytest.warns(UserWarning, match=f"QuoKA prefill.*{FAULTS[fault]}"):

@@ -61,14 +61,15 @@ def block_mask(spans: Spans, queries_in_a_tile: int) -> BlockMask:
 
 
 def _attend(
-    q: Tensor, k: Tensor, v: Tensor, mask: BlockMask, scale: float, softcap: float | None, kernel: Any
+    q: Tensor, k: Tensor, v: Tensor, mask: BlockMask, scale: str, softcap: str | None, kernel: Any
 ) -> tuple[Tensor, Tensor]:
+    """The two numbers come as text. The compiler would make a float a variable, and FlexAttention needs constants."""
     if not torch.compiler.is_compiling():
         raise RuntimeError("torch.compile is turned off, and FlexAttention would then hold all the scores")
 
     def capped(score: Tensor, *_: Tensor) -> Tensor:
         assert softcap is not None
-        return softcap * torch.tanh(score / softcap)
+        return float(softcap) * torch.tanh(score / float(softcap))
 
     out, extras = flex_attention(
         q.transpose(0, 1)[None],
@@ -76,7 +77,7 @@ def _attend(
         v.transpose(0, 1)[None],
         score_mod=None if softcap is None else capped,
         block_mask=mask,
-        scale=scale,
+        scale=float(scale),
         enable_gqa=True,
         kernel_options={"BACKEND": kernel},
         return_aux=AuxRequest(lse=True),
@@ -105,8 +106,9 @@ class Flex:
         queries = 2 * _TILE if is_blackwell else _TILE  # FlashAttention-4 takes two tiles at once there
         mask = derived(spans.bounds, ("block mask", queries), lambda: block_mask(spans, queries))
         leaves = [x.clone() if x.is_inference() else x.detach() for x in inputs]
+        numbers = str(scale), None if softcap is None else str(softcap)
         with torch.compiler.set_stance("default"):
-            out, lse = compiled()(*(x.requires_grad_() for x in leaves), mask, scale, softcap, self.kernel)
+            out, lse = compiled()(*(x.requires_grad_() for x in leaves), mask, *numbers, self.kernel)
         return leaves, out, lse
 
     def forward(

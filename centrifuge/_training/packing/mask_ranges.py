@@ -37,14 +37,16 @@ class _Unknown(Exception):
 
 
 class _Mask:
+    device = None  # transformers moves each part of a mask to the device of the others
+
     def within(self, start: Tensor, stop: Tensor) -> Ranges:
         """Those of these keys that each query sees."""
         raise NotImplementedError
 
-    def to(self, device: torch.device) -> "_Mask":
+    def to(self, device: torch.device | None) -> "_Mask":
         return self
 
-    def __getattr__(self, name: str) -> Any:
+    def __eq__(self, other: object) -> bool:
         raise _Unknown
 
     def __bool__(self) -> bool:
@@ -169,6 +171,8 @@ class _Tracing(TorchFunctionMode):
         if not all(any(_varies(x, axis) for x in tensors) for axis in (_QUERIES, _KEYS)):
             return func(*args, **(kwargs or {}))
         relation = func.__name__.strip("_")
+        if relation in ("and", "or"):
+            return (_Both if relation == "and" else _Either)(*map(_as_mask, args))
         if relation not in _MIRRORED or kwargs or len(args) != 2 or not all(map(_is_plain, args)):
             raise _Unknown
         left, right = args
@@ -186,7 +190,7 @@ def of_function(function: Callable[..., Any], batch: int, seq: int, device: torc
         with _Tracing():
             traced = function(sequence, head, position.view(1, 1, -1, 1), position.view(1, 1, 1, -1))
         mask = _as_mask(traced)
-    except (_Unknown, TypeError):  # the second comes from any other op on a `_Mask`
+    except (_Unknown, TypeError, AttributeError):  # the last two come from any other op on a `_Mask`
         return None
     start = position.new_zeros(batch, seq)
     return mask.within(start, start + seq)

@@ -152,16 +152,14 @@ def test_the_block_mask_is_the_one_that_pytorch_would_make(queries_in_a_tile):
     spans = spans.of_queries(torch.arange(100, 1025))
     ours = spans_flex.block_mask(spans, queries_in_a_tile)
     theirs = flex_attention.create_block_mask(ours.mask_mod, 1, 1, 925, 1025, "cpu", (queries_in_a_tile, 128))
-    for count, listed in (("kv_num_blocks", "kv_indices"), ("full_q_num_blocks", "full_q_indices")):
-        tiles = [
-            [
-                row[:n]
-                for row, n in zip(getattr(x, listed)[0, 0].tolist(), getattr(x, count)[0, 0].tolist(), strict=True)
-            ]
-            for x in (ours, theirs)
-        ]
-        assert tiles[0] == tiles[1]
-        assert any(tiles[0])
+
+    def tiles(counts, indices):
+        return [row[:count] for count, row in zip(counts[0, 0].tolist(), indices[0, 0].tolist(), strict=True)]
+
+    for names in (("kv_num_blocks", "kv_indices"), ("full_q_num_blocks", "full_q_indices")):
+        got, want = (tiles(*(getattr(mask, name) for name in names)) for mask in (ours, theirs))
+        assert got == want
+        assert any(want)
 
 
 @pytest.fixture

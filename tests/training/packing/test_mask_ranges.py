@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from models import pair, step_error, tokens
+from models import gradient_error, pair, tokens
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import masking_utils as hf
 
@@ -77,7 +77,10 @@ def test_any_other_function_is_read_by_its_entries(function):
 def test_a_packed_row_is_read_without_its_entries(family, spy):
     dense, ranges = spy(masks, "_from_entries"), spy(mask_ranges, "of_function")
     ids, positions = tokens(1, 40), torch.cat([torch.arange(n) for n in (13, 1, 26)])[None]
-    assert step_error(*pair(family), ids, input_ids=ids, position_ids=positions) < 1e-4
+    model, stock = pair(family, {"drop": 0})
+    for each in (model, stock):
+        each(input_ids=ids, position_ids=positions, labels=ids, use_cache=False).loss.backward()
+    assert gradient_error(model, stock) < 1e-4
     assert (bool(ranges), dense) == (True, [])
 
 
@@ -99,4 +102,4 @@ def test_the_work_is_linear():
         assert first[0, [2999, 3000, 3500]].tolist() == [1976, 3000, 3000]
         return elements.count
 
-    assert work(2**17) <= 8 * work(2**14)
+    assert work(2**15) <= 8 * work(2**12)

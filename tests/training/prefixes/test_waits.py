@@ -36,7 +36,7 @@ def waits_in_a_step(monkeypatch, batches, layers):
         for x in (*model.parameters(), *model.buffers()):
             on_device(x)
         batches = [{name: on_device(x.clone()) for name, x in batch.items()} for batch in batches]
-        for _ in range(2):  # the first has the probe
+        for _ in range(3):  # the probe runs in the first two
             places.clear()
             cached = 0
             for batch in centrifuge.whole_step(batches, model):
