@@ -24,12 +24,29 @@ _WORKER_BYTES = 4 * 2**30  # of a GPU's memory, so that idle workers leave the b
 class Stage(NamedTuple):
     seconds: int  # its share of the budget, to which comes what the stages before it have left
     run: Callable[["Run"], None]
+    may_overrun: bool = False  # it gets all the time that it needs, and the later stages share the rest
 
 
-def _prepare(rehearsal: bool) -> None:
+def deadlines(stages: list[Stage], end: float) -> Iterator[float]:
+    """Each stage's, when it is about to start."""
+    start = time.monotonic()
+    total = sum(stage.seconds for stage in stages)
+    done = 0
+    for stage in stages:
+        done += stage.seconds
+        yield end if stage.may_overrun else start + (end - start) * done / total
+        if stage.may_overrun:
+            start = time.monotonic()
+            total -= done
+            done = 0
+
+
+def _prepare(rehearsal: bool, is_alone: bool) -> None:
     tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a worker that is killed would leave behind
     importlib.import_module("gpu.stages")
     importlib.import_module("transformers.models.llama.modeling_llama")
+    if not is_alone:
+        harness.gpu_jobs.never_time_kernels()
     if rehearsal:
         harness.gpu_jobs.shrink_for_rehearsal()
 
@@ -53,7 +70,8 @@ class Run:
             kind, room = "alone" if kind == "alone" else "crowd", torch.cuda.get_device_properties().total_memory
             size, environment = 1 if kind == "alone" else min(len(os.sched_getaffinity(0)), room // _WORKER_BYTES), {}
         if kind not in self._pools:
-            self._pools[kind] = Pool(max(1, size), environment, functools.partial(_prepare, self.is_rehearsal))
+            prepare = functools.partial(_prepare, self.is_rehearsal, kind == "alone")
+            self._pools[kind] = Pool(max(1, size), environment, prepare)
         return self._pools[kind]
 
     def say(self, text: str, aloud: bool = True) -> None:
@@ -91,13 +109,14 @@ class Run:
         summary, passed = [harness.describe(harness.hardware(self.device)), versions], True
         summary += ["This is a rehearsal at tiny sizes. Its figures mean nothing."] * self.is_rehearsal
         print(*summary, sep="\n", flush=True)
+        if self.is_rehearsal:
+            end += 10 * (end - time.monotonic())
         try:
             for kind in ("crowd", "alone", "compile"):  # all start side by side
                 self._pool(kind)
-            self._deadline = time.monotonic()
-            stretch = (end - self._deadline) / sum(stage.seconds for stage in stages.values())
+            limits = deadlines([*stages.values()], end)
             for self._stage, stage in stages.items():
-                self._deadline += stage.seconds * stretch * (10 if self.is_rehearsal else 1)
+                self._deadline = next(limits)
                 for suffix in ("log", "json"):  # or an earlier run's results would pass for this one's
                     (self.folder / f"{self._stage}.{suffix}").unlink(missing_ok=True)
                 self._verdicts.clear()

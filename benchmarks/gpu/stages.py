@@ -52,8 +52,8 @@ def _compile(run: Run) -> None:
     launches = kernels.launches()
     names = ["train: head"] if run.is_rehearsal else launches
     jobs = [Job(name, build, 120) for name, build in kernels.builds(run.device).items()]
-    if not run.is_rehearsal:  # the layers of `exact` compile alike, however many there are
-        jobs += [_compiling(run, "exact --layers 1"), _compiling(run, "tree")]
+    if not run.is_rehearsal:  # layers compile alike, however many there are
+        jobs += [_compiling(run, "compiled --layers 1"), _compiling(run, "tree")]
     jobs += [Job(name, partial(compile_job, run.device, launches[name]), 60) for name in names]
     list(run.jobs(jobs, "compile", aloud=False))
 
@@ -127,7 +127,18 @@ def _benchmarks(name: str, seconds: int, *cases: str, job: Any = kernels.bench) 
 
 
 def _most(case: str) -> int:
-    return {"peers": 240, "exact": 120, "compact": 120}.get(case, 90 if case in headline_jobs.JOBS else 40)
+    usual = 90 if case in headline_jobs.JOBS else 40
+    return {"exact": 400, "peers": 240, "compiled": 120, "compact": 120, "steps": 90}.get(case.split()[0], usual)
+
+
+def _exact(run: Run) -> None:
+    """The main result. Its worker compiles what it needs, and checks and times the kernels, with the GPU to itself."""
+    _, timing = _benchmarks("exact", 0, "exact")
+    timing.run(run)
+
+
+def _ranks(run: Run) -> None:
+    list(run.jobs(Job(name, partial(kernels.one_rank.run, name, run.device), 60) for name in kernels.one_rank.CASES))
 
 
 def _profile(run: Run) -> None:
@@ -157,30 +168,33 @@ def _tune(run: Run) -> None:
 
 STAGES = dict(
     [
-        ("compile", Stage(55, _compile)),
-        ("doctor", Stage(30, _check)),
-        _benchmarks("exact", 40, "exact", "tree"),
-        _benchmarks("kernels", 25, *KERNELS),
-        _benchmarks("headline", 60, *headline_jobs.JOBS, job=_whole_job),
-        ("profile", Stage(15, _profile)),
-        ("tests", Stage(70, _tests)),
-        ("tune", Stage(45, _tune)),
-        _benchmarks("train", 15, "train", "train --drop 0.5 --batch 1"),
+        ("exact", Stage(90, _exact, may_overrun=True)),
+        ("compile", Stage(50, _compile)),
+        ("doctor", Stage(25, _check)),
+        _benchmarks("steps", 30, "steps --tokens 7168"),
+        ("ranks", Stage(15, _ranks)),
+        _benchmarks("compiled", 20, "compiled", "tree"),
+        _benchmarks("kernels", 20, *KERNELS),
+        _benchmarks("headline", 30, *headline_jobs.JOBS, job=_whole_job),
+        ("profile", Stage(10, _profile)),
+        ("tests", Stage(45, _tests)),
+        ("tune", Stage(30, _tune)),
+        _benchmarks("train", 10, "train", "train --drop 0.5 --batch 1"),
         _benchmarks("compact", 10, "compact", "hybrid --tokens 14336"),
         _benchmarks(
             "prefill",
-            25,
+            20,
             "prefill --tokens 131072",
             "decode --tokens 131072",
             "first-token",
             "next-token",
             *kernels.lengths("prefill")[:-1],
         ),
-        _benchmarks("bof4", 15, *kernels.lengths("bof4"), *kernels.lengths("experts")),
+        _benchmarks("bof4", 10, *kernels.lengths("bof4"), *kernels.lengths("experts")),
         _benchmarks("host", 10, "host"),
         _benchmarks("attention", 5, *kernels.lengths("attention")),
-        _benchmarks("peers", 15, "peers"),
+        _benchmarks("peers", 10, "peers"),
         _benchmarks("generate", 10, "generate", "quantize"),
-        _benchmarks("stacks", 15, "checkpointing", "recomputation", "memory"),
+        _benchmarks("stacks", 10, "checkpointing", "recomputation", "memory"),
     ]
 )

@@ -38,6 +38,8 @@ _SUITES = (
     "memory",
     "host",
     "exact",
+    "compiled",
+    "steps",
     "tree",
     "compact",
     "hybrid",

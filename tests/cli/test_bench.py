@@ -277,12 +277,12 @@ def test_the_hybrid_suite(tmp_path, monkeypatch):
     assert {width for _, width, _ in calls} == {60, 10}
 
 
-def test_the_exact_suite_compiles_its_peer_which_computes_the_stock_loss(tmp_path, monkeypatch):
+def test_the_compiled_suite_compiles_its_peer_which_computes_the_stock_loss(tmp_path, monkeypatch):
     graphs = []
     compile_ = functools.partial(torch.compile, backend=lambda graph, _: graphs.append(graph) or graph)
     monkeypatch.setattr(torch, "compile", compile_)
     torch.compiler.reset()
-    results = bench(tmp_path, "exact")
+    results = bench(tmp_path, "compiled")
     assert graphs
     assert {row.baseline for row in results.rows} >= {f"{exact_suite.COMPILED}, {compact_suite.ONE_PROMPT}"}
     assert results.notes == ["Liger: not measured, as its kernels need a GPU"]

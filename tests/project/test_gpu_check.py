@@ -23,7 +23,7 @@ from gpu.pool import FAILED, HUNG, LEFT_OUT, PASSED, Job, Pool
 pytest.importorskip("triton")
 
 from centrifuge.cli._bench.gpu import tune
-from gpu import stages
+from gpu import run, stages
 
 ROOT = Path(__file__).parents[2]
 ENOUGH = "torch", "triton", "transformers", "accelerate", "numpy", "pytest"
@@ -66,7 +66,9 @@ def test_the_rehearsal_runs_every_stage_with_every_optional_package_hidden(tmp_p
     assert {row.suite for row in whole.rows} == {"long prompt", "4-bit generation", "sharing"}
     assert "GRPO: not measured, as it needs trl and datasets and greenlet" in whole.notes
     exact = Results.read(out / "exact.json")
-    assert all("with compiled layers" in row.baseline or row.suite == "tree" for row in exact.rows)
+    assert all(row.baseline.startswith("padding-free flash attention") for row in exact.rows)
+    assert len(Results.read(out / "steps.json").rows) == 3
+    assert files["ranks.log"].count("works on gloo") == len(stages.kernels.one_rank.CASES)
     assert (len(exact.rows) > 1, "Liger: not measured, as its kernels need a GPU" in exact.notes) == (True, True)
     assert "bitsandbytes: not measured, as it is not installed" in Results.read(out / "bof4.json").notes
     if tuning:
@@ -78,8 +80,17 @@ def test_the_stages_fit_the_budget_with_the_headline_cases_first():
     import gpu_check
 
     assert sum(stage.seconds for stage in stages.STAGES.values()) <= gpu_check.BUDGET_SECONDS < 8 * 60
-    assert list(stages.STAGES)[:5] == ["compile", "doctor", "exact", "kernels", "headline"]
+    assert list(stages.STAGES)[:5] == ["exact", "compile", "doctor", "steps", "ranks"]
     assert [case.split()[0] for case in stages.KERNELS[:3]] == ["train", "prefill", "bof4"]
+
+
+@pytest.mark.parametrize(("taken", "want"), [(20, [40, 100]), (80, [85, 100])])
+def test_the_main_result_may_take_all_the_time_and_the_others_share_the_rest(taken, want, monkeypatch):
+    monkeypatch.setattr(time, "monotonic", lambda: 0)
+    limits = run.deadlines([stages.STAGES["exact"], run.Stage(10, None), run.Stage(30, None)], 100)
+    assert next(limits) == 100
+    monkeypatch.setattr(time, "monotonic", lambda: taken)
+    assert list(limits) == want
 
 
 def test_a_case_that_fails_dies_or_hangs_costs_that_case_alone():

@@ -13,6 +13,8 @@ from torch.nn.attention import SDPBackend
 from centrifuge._quoka import op
 from centrifuge._training.ops import libraries, reference
 from centrifuge._training.ops.head import CrossEntropy
+from centrifuge._training.ops.tree import tree_attention
+from centrifuge._training.ops.visibility import Visibility
 from centrifuge.cli._doctor import command as doctor
 from centrifuge.kernels import _tuning
 from centrifuge.nn import BOF4Linear
@@ -102,6 +104,14 @@ def test_a_tree_goes_to_the_flash_kernel_once_for_each_depth_if_the_table_says_s
     want = results(reference.shared_attention, [x.double() for x in inputs], dout, index)
     assert max(map(relative_error, got, want)) < 3e-3
     assert gpu == [f"_flash_attention_{x}" for x in ("forward", "backward") for _ in range(3 * merged)]
+
+
+@pytest.mark.parametrize(("dim", "kv_heads"), [(256, 1), (512, 2)])
+def test_sdpa_gets_no_groups_of_heads_that_only_its_math_kernel_takes(dim, kv_heads, gpu, spy):
+    q, k, v = (torch.randn(1, heads, 9, dim).half() for heads in (2, 1, 1))
+    want, calls = dense(q, k, v).transpose(1, 2), spy(torch.nn.functional, "scaled_dot_product_attention")
+    assert relative_error(tree_attention(q, k, v, Visibility().spans(1, 9, CPU), dim**-0.5), want) < 3e-3
+    assert [keys.shape[1] for _, keys, _ in calls] == [kv_heads]
 
 
 def test_a_step_with_dropout_and_an_odd_vocabulary(gpu, monkeypatch):

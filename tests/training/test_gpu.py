@@ -25,8 +25,11 @@ from tiny import tiny
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import centrifuge
-from centrifuge._training.ops import libraries, reference, spans_merged
+from centrifuge._runtime.proofs import timings, verdicts
+from centrifuge._training.ops import candidates, libraries, reference, spans_merged
+from centrifuge._training.ops.attention_checks import FLEX, MERGED, TREE, AttentionVariant
 from centrifuge.kernels import _tuning
+from centrifuge.nn import BOF4Linear
 from centrifuge.ops import filtered_attention, shared_attention
 
 pytestmark = pytest.mark.gpu
@@ -76,6 +79,29 @@ def test_a_tree_by_either_kind_of_kernel(merged, spy):
     want = results(reference.shared_attention, [x.double() for x in inputs], dout, index)
     assert max(map(relative_error, got, want)) < 2e-2
     assert len(library) == merged
+
+
+def test_every_candidate_for_a_tree_is_right_and_is_timed(new_run):
+    device, variant = torch.device("cuda", 0), AttentionVariant(torch.bfloat16, 2, 1, 64)
+    names = candidates.usual_order(TREE, device, variant)
+    assert {"triton", MERGED, FLEX} <= set(names)
+    assert [verdicts.of(name, device, variant).failure for name in names] == [None] * len(names)
+    seconds = timings.renew(names, TREE, device, variant)
+    print(seconds)
+    assert list(seconds) == names
+
+
+def test_a_first_use_moves_no_generator_and_a_second_can_be_captured(new_run):
+    layer, x = BOF4Linear(256, 64, device="cuda", dtype=torch.bfloat16), torch.ones(1, 256, device="cuda").bfloat16()
+    before = torch.cuda.get_rng_state()
+    with torch.no_grad():
+        want = layer(x)
+        assert verdicts._known
+        assert torch.equal(before, torch.cuda.get_rng_state())
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            got = layer(x)
+    graph.replay()
+    assert torch.equal(got, want)
 
 
 def test_fp32_attention_follows_pytorchs_tf32_setting(monkeypatch):
@@ -197,6 +223,22 @@ def test_waits_for_the_device_do_not_grow_with_depth(has_copies):
         return sum("called a synchronizing" in str(warning.message) for warning in caught)
 
     assert 0 < waits(1) == waits(4)
+
+
+def test_a_step_with_a_cached_prefix_waits_at_most_16_times():
+    model = centrifuge.patch(checkpointed(build("phi3", head_dim=64)).cuda().bfloat16())
+    batches = [{name: x.cuda() for name, x in batch.items()} for batch in completions()]
+    for mode in ("default", "default", "warn"):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode(mode)
+            try:
+                for batch in centrifuge.whole_step(batches, model):
+                    model(**batch, use_cache=False).loss.backward()
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+    ours = [x for x in caught if x.filename.startswith(centrifuge.__path__[0]) and "synchronizing" in str(x.message)]
+    assert 0 < len(ours) <= 16
 
 
 @pytest.mark.parametrize("kind", ["qwen3_5_text", "gemma3n_text"])

@@ -14,15 +14,22 @@ from centrifuge.cli._bench.compact_suite import GROUP, NOTHING, ONE_PROMPT, with
 from centrifuge.cli._shared.cases import SMOLLM2, TINYLLAMA, Candidate, Case, Skip, llama, twin
 from centrifuge.cli._shared.machine import now
 
-LIGER, COMPILED = "padding-free flash attention with Liger", "padding-free flash attention with compiled layers"
+PLAIN = "padding-free flash attention"
+LIGER = f"{PLAIN} with Liger"
+COMPILED = f"{PLAIN} with compiled layers"
 STOCK_COMPILED = "stock with compiled layers"
 
-# (device, candidate, baseline): the highest ratio.
-TARGETS = {("cpu", f"{ONE_PROMPT}, compiled", f"{STOCK_COMPILED}, {ONE_PROMPT}"): 0.42}
+# (device, suite, candidate, baseline): the highest ratio.
+TARGETS = {("cpu", "compiled", f"{ONE_PROMPT}, compiled", f"{STOCK_COMPILED}, {ONE_PROMPT}"): 0.42}
 TARGETS |= {
-    ("cuda", f"{name}, {ours}", f"{peer}, {name}"): target
+    ("cuda", suite, f"{name}, {ours}", f"{peer}, {name}"): target
     for name, target in ((ONE_PROMPT, 0.42), (NOTHING, 1.02))
-    for ours, peer in (("compiled", STOCK_COMPILED), ("compiled", LIGER), ("with Liger", LIGER))
+    for suite, ours, peer in (
+        ("exact", "with Liger", LIGER),
+        ("compiled", "with Liger", LIGER),
+        ("compiled", "compiled", LIGER),
+        ("compiled", "compiled", STOCK_COMPILED),
+    )
 }
 
 
@@ -38,33 +45,55 @@ def _step(
     return {"step": seconds}
 
 
-def exact(case: Case, skip: Skip) -> Iterator[Candidate]:
+def _flash(stock: nn.Module, device: torch.device) -> Any:
+    return peers.with_flash_attention(twin(stock), device)
+
+
+def _candidates(case: Case, skip: Skip, compiles: bool) -> Iterator[Candidate]:
     stock = llama(case, SMOLLM2 if case.device.type == "cpu" else TINYLLAMA)
     ids = torch.randint(2, stock.config.vocab_size, (case.batch, case.tokens), device=case.device)
-    real, prompt = torch.ones_like(ids, dtype=torch.bool), max(1, case.tokens * 3 // 4)
+    real = torch.ones_like(ids, dtype=torch.bool)
+    prompt = max(1, case.tokens * 3 // 4)
     grouped = with_prompts(ids, prompt, GROUP)
     batches = {ONE_PROMPT: (grouped, grouped.masked_fill(real.cumsum(1) <= prompt, -100)), NOTHING: (ids, ids)}
-    theirs: dict[str, Any] = {COMPILED: (peers.compile_layers(peers.with_flash_attention(twin(stock), case.device)),)}
-    ours: dict[str, Any] = {"compiled": (peers.compile_layers(twin(stock)),)}
-    compiled = peers.compile_layers(twin(stock))
+
+    # Each is a model, and any context in which to run it.
+    padding_free: dict[str, Any] = {}
+    padded: dict[str, Any] = {}
+    ours: dict[str, Any] = {}
+    if compiles:
+        padding_free[COMPILED] = (peers.compile_layers(_flash(stock, case.device)),)
+        padded[STOCK_COMPILED] = (peers.compile_layers(twin(stock)),)
+        ours["compiled"] = (peers.compile_layers(twin(stock)),)
+    else:
+        padding_free[PLAIN] = (_flash(stock, case.device),)
     if reason := peers.liger_declines(case.device):
         skip(f"Liger: not measured, as {reason}")
     else:
-        model = peers.with_flash_attention(twin(stock), case.device)
-        theirs[LIGER] = model, peers.apply_liger(model, fused_loss=True)
-        ours["with Liger"] = (model := twin(stock)), peers.apply_liger(model, fused_loss=False)
+        model = _flash(stock, case.device)
+        padding_free[LIGER] = model, peers.apply_liger(model, fused_loss=True)
+        model = twin(stock)
+        ours["with Liger"] = model, peers.apply_liger(model, fused_loss=False)
+
     for name, (inputs, labels) in batches.items():
-        flat = peers.padding_free(inputs, labels, real)
+        batch = {"input_ids": inputs, "labels": labels}
         baselines = tuple(
-            Candidate(f"{peer}, {name}", functools.partial(_step, model, flat, *around))
+            Candidate(f"{peer}, {name}", functools.partial(_step, model, given, *around))
+            for theirs, given in ((padding_free, peers.padding_free(inputs, labels, real)), (padded, batch))
             for peer, (model, *around) in theirs.items()
         )
-        batch = {"input_ids": inputs, "labels": labels}
-        baselines += (Candidate(f"{STOCK_COMPILED}, {name}", functools.partial(_step, compiled, batch)),)
         yield from baselines
         for drop in case.drops:
             yield Candidate(name, functools.partial(_step, centrifuge.patch(twin(stock), drop), batch), drop, baselines)
         for way, (model, *around) in ours.items():
-            yield Candidate(
-                f"{name}, {way}", functools.partial(_step, centrifuge.patch(model), batch, *around), 0.0, baselines
-            )
+            run = functools.partial(_step, centrifuge.patch(model), batch, *around)
+            yield Candidate(f"{name}, {way}", run, 0.0, baselines)
+
+
+def exact(case: Case, skip: Skip) -> Iterator[Candidate]:
+    return _candidates(case, skip, compiles=False)
+
+
+def compiled(case: Case, skip: Skip) -> Iterator[Candidate]:
+    """It is a suite of its own, as `torch.compile` takes minutes for it."""
+    return _candidates(case, skip, compiles=True)

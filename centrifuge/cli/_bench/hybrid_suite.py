@@ -10,6 +10,7 @@ from torch import Tensor
 import centrifuge
 from centrifuge._training.layers import states
 from centrifuge.cli._bench.compact_suite import ABOVE, GROUP, with_prompts
+from centrifuge.cli._bench.peers import with_checkpointing
 from centrifuge.cli._shared.cases import Candidate, Case, Skip, llama, twin
 from centrifuge.cli._shared.machine import now, peak_memory
 
@@ -70,9 +71,7 @@ def _bytes_held(model: Any, prompt: Tensor) -> int:
 
 def hybrid(case: Case, skip: Skip) -> Iterator[Candidate]:
     """A seventh of each row is its answer."""
-    stock = llama(case, QWEN3_5 | {"full_attention_interval": min(4, case.layers)})
-    enable = getattr(stock, "activation_checkpointing_enable", None) or stock.gradient_checkpointing_enable
-    enable()
+    stock = with_checkpointing(llama(case, QWEN3_5 | {"full_attention_interval": min(4, case.layers)}))
     for p in stock.parameters():
         p.grad = torch.zeros_like(p)
     prompt = case.tokens * 6 // 7

@@ -41,6 +41,13 @@ def apply_liger(model: nn.Module, fused_loss: bool) -> Callable[[], AbstractCont
     return lambda: all_swapped((home, *entry) for entry in ligers.items())
 
 
+def with_checkpointing(model: Any) -> Any:
+    """transformers 5.17 has only the older name."""
+    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+    enable()
+    return model
+
+
 def compile_layers(model: Any) -> Any:
     for layer in model.get_decoder().layers:
         layer.compile(fullgraph=True)

@@ -20,6 +20,7 @@ from centrifuge.cli._bench import (
     host_suite,
     hybrid_suite,
     prefill_suites,
+    steps_suite,
     tree_suite,
 )
 from centrifuge.cli._bench.peers import apply_liger, liger_declines
@@ -53,7 +54,7 @@ TARGETS: dict[tuple[Any, ...], float] = {
         for key, value in compact_suite.TARGETS.items()
     },
     **{("cpu", "hybrid", *key, 0.0): value for key, value in hybrid_suite.TARGETS.items()},
-    **{(device, "exact", *key, "step", 0.0): value for (device, *key), value in exact_suite.TARGETS.items()},
+    **{(*key, "step", 0.0): value for key, value in exact_suite.TARGETS.items()},
     ("cpu", "tree", tree_suite.TREE, STOCK, "step", 0.0): 0.06,
     ("cpu", "train", FILTERED, STOCK, "backward", 0.5): 0.50,
     ("cpu", "train", FILTERED, STOCK, "step", 0.5): 0.67,
@@ -266,6 +267,8 @@ SUITES = {
         cpu_dtype=torch.float32,  # in bf16, a CPU spends longer in each op, which would flatter us
     ),
     "exact": Suite(exact_suite.exact, (0.0,), (512,), compiles=True, cpu_batch=8, gpu_batch=32),
+    "compiled": Suite(exact_suite.compiled, (0.0,), (512,), compiles=True, cpu_batch=8, gpu_batch=32),
+    "steps": Suite(steps_suite.steps, (0.0,), (896,), rounds=(3, 3), gpu_batch=1, gpu_lengths=(7168,)),
     "tree": Suite(
         tree_suite.tree,
         (0.0,),

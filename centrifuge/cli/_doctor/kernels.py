@@ -123,7 +123,7 @@ def check(kernel: Kernel, device: torch.device) -> Check:
     return Check(variant.kernel, variant.dtype, kernel.backend, details, functools.partial(_renew, kernel, device))
 
 
-def forget_timings(device: torch.device) -> list[tuple[str, AttentionVariant]]:
+def _forget_timings(device: torch.device) -> list[tuple[str, AttentionVariant]]:
     """Returns the cases and the variants that had been timed."""
     timed = []
     for question in list(store.questions(device)):
@@ -136,7 +136,7 @@ def forget_timings(device: torch.device) -> list[tuple[str, AttentionVariant]]:
 
 def renew_timings(device: torch.device) -> Iterator[str]:
     """A line for each case of attention that a run has timed, with the fastest kernel first."""
-    for case, variant in forget_timings(device):
+    for case, variant in _forget_timings(device):
         order = candidates.usual_order(case, device, variant)
         right = [name for name in order if verdicts.of(name, device, variant).failure is None]
         seconds = timings.renew(right, case, device, variant)

@@ -397,6 +397,37 @@ def whole_step_ddp():
         torch.testing.assert_close(p.grad, theirs.grad, rtol=1e-4, atol=1e-5)
 
 
+def no_backward_alone_under_zero():
+    """ZeRO-1 and 2 reduce inside each backward. To make up for a last micro-batch, a rank would run one more."""
+    model = centrifuge.patch(build())
+    deepspeed = SimpleNamespace(comm=SimpleNamespace(is_initialized=lambda: True))
+    with pytest.MonkeyPatch.context() as patches:
+        turns = centrifuge.whole_step(completions(2), model)
+        own_loss(model, next(turns)).backward()
+        next(turns)
+        patches.setitem(sys.modules, "deepspeed", deepspeed)
+        with pytest.raises(RuntimeError, match="One rank of a sharded model cannot make up for that alone"):
+            own_loss(model, completions(seed=7)[0])
+
+
+def gathering_ahead_fsdp2():
+    """While one layer fills the cache, the next one's weights are on their way, and none is gathered twice."""
+    model, events = sharded_layers(centrifuge.patch(build())), []
+    assert_whole_step(model, model)
+
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            events.extend(x for x in ("allgather", "aten.silu") if x in str(func))
+            return func(*args, **(kwargs or {}))
+
+    model.zero_grad()
+    for turn, batch in enumerate(centrifuge.whole_step(completions(), model)):
+        with nullcontext() if turn else Watching():
+            loss = own_loss(model, batch)
+        loss.backward()
+    assert events[-6:] == ["allgather"] * 2 + ["aten.silu"] * 4, events
+
+
 def whole_step_fsdp2():
     @contextlib.contextmanager
     def no_sync():

@@ -50,6 +50,8 @@ def verdicts(tmp_path_factory, request):
         "quantized_tp",
         "whole_step_ddp",
         "whole_step_fsdp2",
+        "gathering_ahead_fsdp2",
+        "no_backward_alone_under_zero",
         "whole_step_fsdp1",
         "cuts_ddp",
         "cuts_fsdp2",

@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from backends import ON_GPU, TRITON, device_of, results
+from backends import ON_GPU, TRITON, device_of, relative_error, results
 
 from centrifuge._training.ops import spans_reference
 from centrifuge._training.ops.visibility import Spans
-from centrifuge.ops import filtered_attention
+from centrifuge.ops import filtered_attention, shared_attention
 
 pytest.importorskip("triton")
 
@@ -39,9 +39,20 @@ def test_products_are_done_for_visible_tiles_alone(spy, seq):
 @interpreted
 def test_the_interpreter_refuses_bf16_and_any_refuses_huge_heads():
     keep = torch.ones(1, 2, dtype=torch.bool)
-    for q, message in ((torch.ones(1, 1, 2, 16).bfloat16(), "bf16 wrongly"), (torch.ones(1, 1, 2, 512), "over 256")):
+    for q, message in ((torch.ones(1, 1, 2, 16).bfloat16(), "bf16 wrongly"), (torch.ones(1, 1, 2, 520), "over 512")):
         with pytest.raises(RuntimeError, match=message):
             filtered_attention(q, q, q, keep, backend="triton")
+
+
+@pytest.mark.parametrize("backend", [TRITON])
+def test_heads_of_512_are_tiled(backend, spy):
+    launched = spy(_attention, "backward")
+    index = torch.tensor([[*range(40)], [*range(33), *range(40, 47)]], device=device_of(backend))
+    dout, *inputs = (torch.randn(47, heads, 512).to(index.device, torch.float16) for heads in (2, 2, 1, 1))
+    got = results(shared_attention, inputs, dout, index, backend=backend)
+    want = results(shared_attention, [x.double() for x in inputs], dout, index, backend="reference")
+    assert max(map(relative_error, got, want)) < 3e-3
+    assert len(launched) == 1
 
 
 @pytest.mark.parametrize("backend", [TRITON])

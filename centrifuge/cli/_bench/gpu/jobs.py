@@ -13,10 +13,11 @@ import torch
 
 from centrifuge._bof4 import on_cuda, products
 from centrifuge._runtime import native
+from centrifuge._runtime.proofs import timings
 from centrifuge.cli import _report
 from centrifuge.cli._bench import bof4_suites, prefill_suites
 from centrifuge.cli._bench import command as bench_command
-from centrifuge.cli._bench.gpu import profile, variants
+from centrifuge.cli._bench.gpu import one_rank, profile, variants
 from centrifuge.cli._bench.gpu.tune import knobs, trial
 from centrifuge.cli._bench.gpu.variants import of_the_benchmarks as launches
 from centrifuge.cli._bench.suites import SUITES
@@ -26,7 +27,7 @@ from centrifuge.cli._shared import cases, writing
 from centrifuge.cli._shared.results import Results
 from centrifuge.kernels import _tuning
 
-__all__ = ["knobs", "launches", "trial"]
+__all__ = ["knobs", "launches", "one_rank", "trial"]
 
 
 def shrink_for_rehearsal() -> None:
@@ -36,6 +37,11 @@ def shrink_for_rehearsal() -> None:
         shape.update(tiny, vocab_size=64 * shape["num_hidden_layers"])
     bof4_suites.SHAPE, prefill_suites.HEADS, bench_command._LEAST_SECONDS = (32, 64), (2, 1, 16), 0
     bof4_suites.EXPERTS, bof4_suites.HIDDEN, bof4_suites.INNER = 16, 64, 32
+
+
+def never_time_kernels() -> None:
+    """For a worker that shares the GPU. Its times would be noise, and the user's cache would keep them."""
+    vars(timings)["fastest_first"] = lambda backends, *_: backends
 
 
 def builds(device: torch.device) -> dict[str, Callable[[], object]]:
