@@ -149,6 +149,24 @@ def op_name(func: object) -> str:
     return getattr(func, "_qualified_op_name", "")
 
 
+def load_collectives() -> None:
+    """Importing them gives the functional collectives their backward."""
+    importlib.import_module("torch.distributed._functional_collectives")
+
+
+def all_to_all(parts: Tensor, size: int, group_name: str) -> Tensor:
+    """Of a tensor with one entry on its first axis for each rank. It is differentiable, and compiles."""
+    return wait_for(torch.ops._c10d_functional.all_to_all_single(parts, [1] * size, [1] * size, group_name))
+
+
+def all_gather(x: Tensor, size: int, group_name: str) -> Tensor:
+    return wait_for(torch.ops._c10d_functional.all_gather_into_tensor(x, size, group_name))
+
+
+def reduce_scatter(x: Tensor, size: int, group_name: str) -> Tensor:
+    return wait_for(torch.ops._c10d_functional.reduce_scatter_tensor(x, "sum", size, group_name))
+
+
 def wait_for(collective: Tensor) -> Tensor:
     return torch.ops._c10d_functional.wait_tensor(collective)
 

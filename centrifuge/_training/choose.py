@@ -7,13 +7,14 @@ from centrifuge._training.history import EVERY_ROW, FP8, PREFIX_AGAIN, Reason
 from centrifuge._training.layers.attention import Route
 from centrifuge._training.layers.survey import Survey
 from centrifuge._training.layers.unit import Unit
+from centrifuge._training.packing.arguments import cannot_slice
 from centrifuge._training.packing.copies import LEAST_RUN
 from centrifuge._training.packing.inputs import first_not_by_token
 from centrifuge._training.packing.packer import PackingRules
 from centrifuge._training.packing.request import Request
 from centrifuge._training.probe.facts import Facts
 from centrifuge._training.provenance import first_unknown
-from centrifuge._training.settings import Settings
+from centrifuge._training.settings import NO_FILTERING_IN_SLICES, Settings
 
 BETWEEN_LAYERS = "the model's code reads or changes the hidden states between its layers"
 
@@ -52,6 +53,8 @@ class Decision(NamedTuple):
 def choose(
     facts: Facts, survey: Survey, request: Request, settings: Settings, wishes: Wishes, cutting: Cutting | None = None
 ) -> Decision:
+    if settings.sequence_parallel is not None and (error := _error_in_slices(facts, survey, wishes)):
+        return Decision(StrategyName.STOCK, error=error)
     if wishes.filters and facts.filter_error is not None:
         return Decision(StrategyName.STOCK, error=facts.filter_error)
     if facts.refusal is not None and not wishes.filters:
@@ -77,6 +80,28 @@ def choose(
 
     strategy = StrategyName.IN_PARTS if facts.layers_in_parts else StrategyName.PACKED
     return Decision(strategy, rules, may_cache and cache_obstacle is None, tuple(reasons))
+
+
+def _error_in_slices(facts: Facts, survey: Survey, wishes: Wishes) -> Exception | None:
+    """What sequence parallelism raises, where a rank cannot run the layers on its own slice of the rows."""
+    if wishes.filters:
+        return NotImplementedError(NO_FILTERING_IN_SLICES)
+    cause: str | None
+    if facts.refusal is not None:
+        cause = f"only the stock model can run this pass. {facts.refusal.removesuffix('.')}"
+    elif facts.route is Route.NONE:
+        cause = facts.why_own_attention
+    elif facts.mixes:
+        cause = "it is a hybrid: some layers mix tokens by other means than attention, such as a recurrence"
+    elif facts.layers_in_parts:
+        cause = f"{facts.layers_in_parts[0].name} must see the whole batch"
+    elif facts.keeper_of_statistics is not None:
+        cause = f"{facts.keeper_of_statistics} keeps statistics of all tokens"
+    elif any(each.behaviour.communicates for each in facts.packable.values()):
+        cause = "its layers use tensor or expert parallelism"
+    else:
+        cause = _obstacle_to_packing(facts, survey, wishes)
+    return None if cause is None else cannot_slice(survey.structure.name, cause)
 
 
 def _reasons_in_the_model(facts: Facts, survey: Survey, wishes: Wishes) -> list[Reason]:
@@ -130,6 +155,7 @@ def _packing_rules(
         makes_leaves=survey.makes_leaves,
         has_unknown_code=survey.has_unknown_code_outside or first_unknown(on_batch) is not None,
         obstacle_to_copies=_hook_outside_the_layers(survey),
+        group=settings.sequence_parallel,
     )
 
 

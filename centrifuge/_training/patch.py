@@ -26,6 +26,7 @@ def patch(
     compact: bool | None = None,
     whole_step: bool = True,
     check_recomputation: bool = False,
+    sequence_parallel: Any = None,
     backend: str = "auto",
 ) -> Model:
     """Makes the model train on the rows that matter, each computed once. Works in place, and returns the model.
@@ -50,10 +51,22 @@ def patch(
         whole_step: whether a `Trainer`'s micro-batches share their prefixes, within each optimizer step.
         check_recomputation: whether to compare each checkpointed layer's output with its recomputation, and to raise
             before the optimizer's step where they differ, as they do on faulty hardware.
+        sequence_parallel: a process group, or a one-dimensional device mesh. Its ranks are given the same
+            micro-batches, and each computes an equal slice of the distinct rows. All return the stock loss, and the
+            mean of their gradients is the stock gradient.
         backend: "auto", "cpu", "triton" or "reference".
     """
-    options = {"backend": backend, "fused_head": fused_head, "compact": compact, "whole_step": whole_step}
-    settings = Settings.of(drop, select, reference, check_recomputation=check_recomputation, **options)
+    settings = Settings.of(
+        drop,
+        select,
+        reference,
+        backend=backend,
+        fused_head=fused_head,
+        compact=compact,
+        whole_step=whole_step,
+        check_recomputation=check_recomputation,
+        sequence_parallel=sequence_parallel,
+    )
     state = patch_of(model, TRAINING)
     classes = layers if isinstance(layers, tuple) else () if layers is None else (layers,)
     if not all(isinstance(kind, type) and issubclass(kind, nn.Module) for kind in classes):

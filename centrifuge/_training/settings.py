@@ -9,6 +9,7 @@ import numpy
 from torch import Tensor, nn
 
 from centrifuge._runtime import backends
+from centrifuge._runtime.sequence_group import SequenceGroup
 from centrifuge._training.options import SELECT, TRIAL_DROP, NotGiven
 
 RULES = ("sample", "random", "loss", "excess_loss", "entropy")
@@ -18,6 +19,10 @@ _ADD_DROP = f"by default none is dropped. Add the share to skip, {_AS_IN}; or le
 NO_SECOND_OUTPUT = (
     "check_recomputation needs each layer's whole output a second time, and a filtered backward recomputes only the "
     "kept rows. Leave out drop and keep, or check_recomputation."
+)
+NO_FILTERING_IN_SLICES = (
+    "sequence_parallel gives exact gradients, and cannot be combined with a filtered backward. "
+    "Leave out drop and keep, or sequence_parallel."
 )
 
 
@@ -72,6 +77,7 @@ class Settings:
     compact: bool | None = None
     whole_step: bool = True
     check_recomputation: bool = False
+    sequence_parallel: SequenceGroup | None = None
     has_drop: bool = True  # without one, a callable must return a mask
 
     @classmethod
@@ -83,6 +89,8 @@ class Settings:
         if reference is not None and select is None and not has_drop:
             raise ValueError(f"reference needs select='excess_loss' and a share to skip; add both, {_AS_IN}.")
         options = {"backend": "auto"} | options
+        if options.get("sequence_parallel") is not None:
+            options["sequence_parallel"] = SequenceGroup.of(options["sequence_parallel"])
         made = cls(drop, SELECT if select is None else select, reference=reference, has_drop=has_drop, **options)
         if isinstance(select, str) and not has_drop:
             raise ValueError(f"select={select!r} chooses the tokens to keep, and {_ADD_DROP}")
@@ -105,6 +113,8 @@ class Settings:
                 raise TypeError(f"{name} must be True or False; got {getattr(self, name)!r}")
         if self.check_recomputation and self.filters:
             raise NotImplementedError(NO_SECOND_OUTPUT)
+        if self.sequence_parallel is not None and self.filters:
+            raise NotImplementedError(NO_FILTERING_IN_SLICES)
         backends.check_name(self.backend)
 
     @property

@@ -119,10 +119,14 @@ class Step:
     def mean_loss(self, logits: Logits, targets: Tensor, items: Tensor | int | None, ignore: int) -> Tensor:
         """`targets` is [batch, seq], already shifted. `items` divides the sum; None is the number of labels."""
         keeps_logits = False
+        group = None
         if logits.weight is not None:
+            group = self.settings.sequence_parallel
             vocabulary, width = logits.weight.shape
             keeps_logits = vocabulary <= _LOGITS_PER_UNIT * self.uncheckpointed_layers * width
-        loss, _ = token_losses(logits, targets, ignore, self.settings.backend, keeps=keeps_logits, labels=self._labels)
+        loss, _ = token_losses(
+            logits, targets, ignore, self.settings.backend, keeps=keeps_logits, labels=self._labels, group=group
+        )
         labelled = (targets != ignore).to(loss.device)
         divisor = loss_divisor(items, labelled)
         self._report = self._report._replace(token_loss=loss.detach(), weight=labelled / divisor)

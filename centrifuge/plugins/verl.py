@@ -3,6 +3,8 @@
 verl scatters a group over the ranks, and again over the micro-batches. Within one optimizer step, or one pass with no
 gradient, this engine brings each group to one rank and sorts the samples by their tokens. Results go back to the ranks
 and places that they came from.
+
+With `ulysses_sequence_parallel_size`, verl's group of ranks runs our sequence parallelism in the place of its own.
 """
 
 import itertools
@@ -15,7 +17,6 @@ import torch
 import torch.distributed as dist
 from tensordict import NonTensorData
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 from verl.trainer.ppo.core_algos import get_policy_loss_fn
 from verl.utils import tensordict_utils
 from verl.utils.device import get_device_id, get_device_name, get_vendor
@@ -24,8 +25,10 @@ from verl.workers.engine.fsdp import transformer_impl
 from verl.workers.utils.losses import ppo_loss, sft_loss
 
 from centrifuge._hf.wrapper import TRAINING, patch_of
+from centrifuge._runtime.sequence_group import SequenceGroup
 from centrifuge._runtime.swapping import swapped
 from centrifuge._training.model import order
+from centrifuge._training.model.token_rows import TokenRows
 from centrifuge._training.patch import patch
 from centrifuge._training.prefixes import gradients, planning, ranks, tokens
 from centrifuge._training.prefixes.grouping import Summary, depth_first
@@ -34,6 +37,10 @@ from centrifuge._training.trainers import idle_rows, record
 
 # The policy losses that are sums over the samples, each divided by a count that is the same on all ranks.
 _SUMS = "vanilla", "dppo_tv", "dppo_kl", "gspo", "sapo", "gpg", "dro", "cispo"
+
+
+def _setting(data: Any, name: str, default: Any) -> Any:
+    return tensordict_utils.get_non_tensor_data(data, name, default)
 
 
 def _is_a_sum(loss: Any) -> bool:
@@ -50,12 +57,23 @@ def _sequences(data: Any) -> list[dict[str, tokens.Tokens]]:
 
 
 def _response_rows(batch: Any) -> Tensor:
-    """The rows that predict a response's token, in the layout of the model's input."""
-    prompts, lengths = batch["prompts"], batch["input_ids"].offsets().diff().tolist()
+    """Whether each of the micro-batch's tokens predicts a token of a response."""
+    prompts = batch["prompts"]
+    lengths = batch["input_ids"].offsets().diff().tolist()
     before = prompts.offsets().diff() if prompts.is_nested else batch["attention_mask"][:, : prompts.shape[1]].sum(1)
-    rows = [torch.arange(length) >= prompt - 1 for length, prompt in zip(lengths, before.tolist(), strict=True)]
-    is_packed = tensordict_utils.get_non_tensor_data(batch, "use_remove_padding", True)
-    return torch.cat(rows)[None] if is_packed else pad_sequence(rows, batch_first=True)
+    return torch.cat([torch.arange(n) >= prompt - 1 for n, prompt in zip(lengths, before.tolist(), strict=True)])
+
+
+def _token_rows(batch: Any, only_responses: bool, group: SequenceGroup | None) -> TokenRows:
+    ids = batch["input_ids"]
+    lengths = ids.offsets().diff()
+    targets = ids.values().roll(-1)
+    places = torch.arange(len(targets), device=ids.device)
+    if not _setting(batch, "use_remove_padding", True):
+        places = (torch.arange(int(lengths.max()), device=ids.device) < lengths[:, None]).flatten().nonzero()[:, 0]
+    temperatures = torch.as_tensor(batch["temperature"], dtype=torch.float32, device=ids.device)
+    is_read = _response_rows(batch).to(ids.device) if only_responses else torch.ones_like(targets, dtype=torch.bool)
+    return TokenRows(places, targets, temperatures.expand(len(lengths)).repeat_interleave(lengths), is_read, group)
 
 
 def _runs(lengths: list[int], most: int, group: Any) -> list[list[int]]:
@@ -90,12 +108,13 @@ class _Turns(list[Any]):
 @EngineRegistry.register("language_model", ["fsdp", "fsdp2"], get_device_name(), get_vendor())
 class CentrifugeEngine(transformer_impl.FSDPEngineWithLMHead):
     def initialize(self) -> None:
-        if self.ulysses_sequence_parallel_size > 1:
-            raise NotImplementedError(
-                "Centrifuge does not support sequence parallelism; set ulysses_sequence_parallel_size to 1."
-            )
+        """verl would slice the tokens before the model sees them. We take its group, and slice the distinct rows."""
+        mesh = self.ulysses_device_mesh
+        self.use_ulysses_sp = False
+        self.ulysses_parallel_group = None
         super().initialize()
-        self.patch = patch_of(patch(self.module, compact=True), TRAINING)
+        patch(self.module, compact=True, sequence_parallel=None if mesh is None else mesh["sp"])
+        self.patch = patch_of(self.module, TRAINING)
         if not dist.get_rank():
             name = type(self.patch.model).__name__
             print(f"centrifuge: patched {name}. The gradient is {record.exactness(self.patch)}.", file=sys.stderr)
@@ -130,7 +149,7 @@ class CentrifugeEngine(transformer_impl.FSDPEngineWithLMHead):
     def _obstacle_to_moving(self, data: Any, loss: Any) -> str | None:
         """Why samples must stay in their micro-batches, on any rank. All ranks must call it."""
         samples = [ids[None] for ids in data["input_ids"].unbind()]
-        is_grouped = tensordict_utils.get_non_tensor_data(data, "force_group_size", 1) > 1
+        is_grouped = _setting(data, "force_group_size", 1) > 1
         own = (
             (None if _is_a_sum(loss) and not is_grouped else "this loss depends on the micro-batches")
             or gradients.hook_obstacle(self.module.parameters())
@@ -156,14 +175,16 @@ class CentrifugeEngine(transformer_impl.FSDPEngineWithLMHead):
         return idle_rows.is_enough(share, self.module, torch.device(get_device_name()))
 
     def forward_backward_batch(self, data: Any, loss_function: Any, forward_only: bool = False) -> Any:
-        def get(name: str, default: Any) -> Any:
-            return tensordict_utils.get_non_tensor_data(data, name, default)
-
         def micro_batches(data: Any, dp_group: Any, **options: Any) -> tuple[list[Any], Any]:
-            lengths, most = data["input_ids"].offsets().diff().tolist(), get("max_token_len_per_gpu", None)
-            if moves and get("use_dynamic_bsz", True) and most is not None:
+            lengths = data["input_ids"].offsets().diff().tolist()
+            most = _setting(data, "max_token_len_per_gpu", None)
+            if moves and _setting(data, "use_dynamic_bsz", True) and most is not None:
+                most *= self.ulysses_sequence_parallel_size
                 if max(lengths) > most:
-                    raise ValueError(f"A sample has {max(lengths)} tokens, and max_token_len_per_gpu is {most}.")
+                    raise ValueError(
+                        f"A sample has {max(lengths)} tokens, and a micro-batch may have {most}. "
+                        "Raise max_token_len_per_gpu or ulysses_sequence_parallel_size."
+                    )
                 runs = _runs(lengths, most, dp_group)
                 batches = [tensordict_utils.index_select_tensor_dict(data, run) for run in runs]
             else:
@@ -190,15 +211,42 @@ class CentrifugeEngine(transformer_impl.FSDPEngineWithLMHead):
         output["metrics"] |= {name: [share] for name, share in self.patch.history.shares_since(before).items()}
         return output
 
+    # The head runs once for each distinct token that the loss reads. verl's own code then takes those logits as it
+    # would take one rank's slice of the tokens, and asks for the whole in `_gather_and_unpad_packed`.
+
     def forward_step(self, micro_batch: Any, loss_function: Any, forward_only: bool) -> Any:
-        """The PPO loss reads the responses' logits alone, so an update's head leaves out the prompts."""
-        returns = tensordict_utils.get_non_tensor_data(micro_batch, "return_model_output", False)
-        if getattr(loss_function, "func", None) is ppo_loss and not (forward_only or returns):
-            self.patch.latest.read_rows = _response_rows(micro_batch)
-        try:
+        """The PPO loss reads the responses alone. Top-k distillation lays its teacher's tokens beside all logits."""
+        is_fused = _setting(micro_batch, "use_fused_kernels", False)
+        takes_no_labels = is_fused and not _setting(micro_batch, "use_remove_padding", True)
+        if takes_no_labels or _setting(micro_batch, "distillation_use_topk", False):
             return super().forward_step(micro_batch, loss_function, forward_only)
-        finally:
-            self.patch.latest.read_rows = None
+        micro_batch = micro_batch.to(get_device_id())
+        returns_all = forward_only or _setting(micro_batch, "return_model_output", False)
+        only_responses = getattr(loss_function, "func", None) is ppo_loss and not returns_all
+        rows = _token_rows(micro_batch, only_responses, self.patch.settings.sequence_parallel)
+        with swapped(vars(self.patch), "rows_for_head", rows):
+            return super().forward_step(micro_batch, loss_function, forward_only)
+
+    def prepare_model_inputs(self, micro_batch: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+        inputs, for_outputs = super().prepare_model_inputs(micro_batch)
+        if self.patch.rows_for_head is not None:
+            self.patch.rows_for_head.fused_labels = inputs.get("shift_labels")
+        return inputs, for_outputs
+
+    def prepare_model_outputs(self, output: Any, output_args: Any, micro_batch: Any, logits_processor_func: Any) -> Any:
+        rows = self.patch.rows_for_head
+        if rows is not None and rows.are_picked:
+            own = {"input_ids_rmpad_rolled": rows.own_targets, "temperature_rmpad": rows.own_temperatures}
+            output_args = output_args | own | {"pad_size": 0}
+            micro_batch = micro_batch.copy()
+            tensordict_utils.assign_non_tensor(micro_batch, use_remove_padding=True)
+        return super().prepare_model_outputs(output, output_args, micro_batch, logits_processor_func)
+
+    def _gather_and_unpad_packed(self, tensor: Tensor, pad_size: int) -> Tensor:
+        rows = self.patch.rows_for_head
+        if rows is not None and rows.are_picked:
+            return rows.for_each_token(tensor)
+        return super()._gather_and_unpad_packed(tensor, pad_size)
 
     def save_checkpoint(self, local_path: str, *args: Any, **kwargs: Any) -> None:
         super().save_checkpoint(local_path, *args, **kwargs)

@@ -150,6 +150,14 @@ def _():
     assert private.wait_for(torch.ones(1)) == 1
 
 
+@checks("load_collectives all_to_all all_gather reduce_scatter")
+def _():
+    """tests/training/layers/ranks_sequence.py runs them."""
+    private.load_collectives()
+    for name in ("all_to_all_single", "all_gather_into_tensor", "reduce_scatter_tensor", "wait_tensor"):
+        assert torch._C._dispatch_has_kernel_for_dispatch_key(f"_c10d_functional::{name}", "Autograd")
+
+
 @checks("children_of parameters_of modules_of")
 def _():
     model = nn.Sequential(norm := nn.BatchNorm1d(2), nn.Sequential(norm))

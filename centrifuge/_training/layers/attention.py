@@ -13,10 +13,11 @@ from torch.overrides import TorchFunctionMode
 from centrifuge._hf.interface import stock_attention, stock_mask_for, stock_name, unknown_tensors
 from centrifuge._hf.masks import Attending
 from centrifuge._runtime.inputs import autocast_inputs
+from centrifuge._runtime.sequence_group import SequenceGroup
 from centrifuge._training.layers.unit import Code
 from centrifuge._training.ops.attention import check_inputs
 from centrifuge._training.ops.passes import Attention
-from centrifuge._training.ops.tree import tree_attention
+from centrifuge._training.ops.tree import as_rows, tree_attention
 from centrifuge._training.ops.visibility import Spans
 from centrifuge._training.packing.arguments import NeedsParts, NotRowWise, Unsupported
 from centrifuge._training.packing.packer import PackedArguments, Packer
@@ -80,6 +81,10 @@ class OurMask(Attending):
         """Attention, from SDPA's layout to [batch, seq, heads, dim]."""
         raise NotImplementedError
 
+    def on_own_rows(self, q: Tensor, k: Tensor, v: Tensor, sinks: Any, scale: float, softcap: float | None) -> Tensor:
+        """`compute`, for the rows that this rank has."""
+        return self.compute(q, k, v, sinks, scale, softcap)
+
     def check(self, module: Any, query: Tensor, key: Tensor, options: dict[str, Any]) -> None:
         """Raises unless our kernels can do what is asked."""
         check_causal(module, self.original, options)
@@ -100,17 +105,20 @@ class OurMask(Attending):
         check_inputs(q, k, v)
         scale = options.get("scaling")
         scale = q.shape[-1] ** -0.5 if scale is None else float(scale)
-        out = self.compute(q, k, v, options.get("s_aux"), scale, options.get("softcap") or None)
+        out = self.on_own_rows(q, k, v, options.get("s_aux"), scale, options.get("softcap") or None)
         return out[..., :width].contiguous() if is_latent else out, None
 
 
 class TreeMask(OurMask):
-    """Attention among packed rows."""
+    """Attention among packed rows. With a `group`, the layer has a slice of them, and the spans are those of all."""
 
-    def __init__(self, original: object, passed: frozenset[str], spans: Spans, backend: str) -> None:
+    def __init__(
+        self, original: object, passed: frozenset[str], spans: Spans, backend: str, group: SequenceGroup | None = None
+    ) -> None:
         super().__init__(original, passed)
         self.spans = spans
         self.backend = backend
+        self.group = group
         self._elsewhere: dict[Any, Self] = {}
 
     def to(self, device: Any, **_: Any) -> Self:
@@ -127,6 +135,16 @@ class TreeMask(OurMask):
 
     def compute(self, q: Tensor, k: Tensor, v: Tensor, sinks: Any, scale: float, softcap: float | None) -> Tensor:
         return tree_attention(q, k, v, self.spans, scale, softcap, sinks, self.backend)
+
+    def on_own_rows(self, q: Tensor, k: Tensor, v: Tensor, sinks: Any, scale: float, softcap: float | None) -> Tensor:
+        """Each rank of a group attends with all rows, for its share of the heads."""
+        group = self.group
+        if group is None:
+            return self.compute(q, k, v, sinks, scale, softcap)
+        traded = group.to_heads(as_rows(q), as_rows(k), as_rows(v), self.spans.bounds.shape[1])
+        q, k, v = (x.transpose(0, 1)[None] for x in traded)
+        out = self.compute(q, k, v, None if sinks is None else group.own_slice(sinks), scale, softcap)
+        return group.to_rows(out[0])[None]
 
 
 def is_left_to_stock(query: Tensor, key: Tensor, shape: tuple[int, ...], options: dict[str, Any]) -> bool:

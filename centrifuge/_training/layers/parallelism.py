@@ -17,8 +17,8 @@ from centrifuge._runtime.private import loaded, modules_of, parameters_of
 from centrifuge._runtime.sharding import has_other_ranks, is_sharded
 
 _NO_SEQUENCE_PARALLELISM = (
-    "Centrifuge does not support context or sequence parallelism, as its attention needs a sequence's keys on one "
-    "device. Set {} to 1."
+    "Centrifuge cannot be combined with another library's context or sequence parallelism, which cuts a sequence "
+    "before its shared prefix can be found. Set {} to 1. Centrifuge has its own: patch(model, sequence_parallel=group)."
 )
 
 

@@ -7,6 +7,8 @@
 - `caching`: passes that return a cache. `returned_cache` tries whether that is stock's. `prefill` is for equal prompts.
 - `head`, `deferred`, `trl_head`: the head on the packed rows, and logits that wait for the loss. `head` also has
   `Latest`, through which the backbone hands its pass to the head and the loss.
+- `token_rows`: the head's rows for a caller that works out each token's log-probability itself.
+- `agreement`: under sequence parallelism, that all ranks run the same pass.
 - `recomputation`, `scoring`: the check for faulty hardware, and a reference's losses.
 - `order`: what a model carries from one pass to the next. `peft`: what it must be told under PEFT.
 """

@@ -68,7 +68,7 @@ class CachingPatch(BackbonePatch):
             return None  # and nothing is probed
         if self.reads_prompts_once and not self.settings.compact and kwargs.get("labels") is None:
             batch.scored = (torch.arange(ids.shape[1], device=ids.device) == ids.shape[1] - 1).expand(ids.shape)
-        settings = replace(self.settings, compact=None)
+        settings = replace(self.settings, compact=None, sequence_parallel=None)  # a cache has all heads
         result = self.runner.run_for_a_cache(Step(settings, History(), batch), request, cache)
         if result is None:
             return None

@@ -22,6 +22,7 @@ from centrifuge._training.model.caching import CachingPatch
 from centrifuge._training.model.deferred import DeferredLogits, resolved, resolving_output
 from centrifuge._training.model.head import HeadWrapper, Latest
 from centrifuge._training.model.state import take_batch
+from centrifuge._training.model.token_rows import TokenRows
 from centrifuge._training.packing.arguments import fingerprint, tensors_in
 from centrifuge._training.packing.lazy import LazyBatch
 from centrifuge._training.packing.loss import Logits
@@ -140,6 +141,7 @@ def _causal_lm_loss(
 
 class CausalLMPatch(CachingPatch):
     head: HeadWrapper | None = None
+    rows_for_head: TokenRows | None = None  # of a caller that reads only some rows' logits
 
     def __init__(self, model: PreTrainedModel, settings: Settings, layers: LayerClasses | None) -> None:
         if model.config.is_encoder_decoder or model.get_output_embeddings() is None or not model.can_generate():
@@ -152,7 +154,8 @@ class CausalLMPatch(CachingPatch):
         model.loss_function = _LossWrapper(model, self.latest)
 
     def for_head(self, hidden: Tensor) -> Tensor:
-        return rows.gathered(hidden, self.latest.packer) if (rows := _head_rows.get()) else hidden
+        rows = _head_rows.get() or self.rows_for_head
+        return hidden if rows is None else rows.gathered(hidden, self.latest.packer)
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], compiler: Any) -> Any:
         self._wrap_head()
@@ -212,8 +215,8 @@ class CausalLMPatch(CachingPatch):
             batch.masks_side_losses = bool(kwargs.get("fused_lm_head"))
             if not kwargs.get("fused_lm_head"):  # TRL's loss is not known before the backward
                 batch.labelled = batch.scored
-                if batch.columns is None:
-                    batch.targets = Targets(targets, kwargs.get("ignore_index", -100), _source(**kwargs))
+                source = _source(**kwargs) if batch.columns is None else None
+                batch.targets = Targets(targets, kwargs.get("ignore_index", -100), source)
                 as_tuple = kwargs.get("return_dict", self.model.config.return_dict) is False
                 defers_logits = self.settings.fused_head is not False and not as_tuple
         arriving.set(Arriving(batch, defers_logits))

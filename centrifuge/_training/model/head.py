@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from centrifuge._hf.wrapper import Wrapper
 from centrifuge._runtime import private
 from centrifuge._runtime.private import modules_of
-from centrifuge._runtime.transfers import Numbers
 from centrifuge._training.filtering.graph import steps_behind
 from centrifuge._training.filtering.head import run_head
 from centrifuge._training.filtering.step import FilteredStep
@@ -19,7 +18,7 @@ from centrifuge._training.packing.arguments import tensors_in
 from centrifuge._training.packing.hooks import hooked_among
 from centrifuge._training.packing.lazy import materialize
 from centrifuge._training.packing.packer import Packer
-from centrifuge._training.packing.rows import Packing, Subset
+from centrifuge._training.packing.rows import Packing
 from centrifuge._training.step import Step
 
 
@@ -43,7 +42,6 @@ class Latest:
     packer: Packer | None = _per_thread("packer", None)  # of the latest pass of any kind, if it saved any rows
     is_scoring: bool = _per_thread("is_scoring", False)  # one of TRL's passes with no backward is on its way
     defer_logits: bool = _per_thread("defer_logits", False)  # the head's next call feeds the model's own loss
-    read_rows: Tensor | None = _per_thread("read_rows", None)  # [batch, seq], if the caller reads no other logits
 
     def __init__(self) -> None:
         self.own = threading.local()
@@ -51,16 +49,6 @@ class Latest:
 
     def newest(self) -> Step | None:
         return self.step or self.shared.get("step")
-
-
-def _those_that_are_read(rows: Tensor, packing: Packing, read: Tensor) -> tuple[Tensor, Packing]:
-    packing = packing.on(rows.device)
-    is_read = packing.take(packing.any(read.to(rows.device)))[0]
-    count, count_in_batch = Numbers(is_read.sum(), packing.count_in_batch(is_read)).read()
-    index = torch.nonzero_static(is_read, size=count)[:, 0]
-    if not packing.saves:
-        rows = packing.take(rows)
-    return rows[:, index], Subset(packing, index, count_in_batch)
 
 
 class HeadWrapper(Wrapper):
@@ -89,37 +77,40 @@ class HeadWrapper(Wrapper):
             steps = steps_behind(hidden)
             defers = defers and steps == {step}
             step = steps.pop() if len(steps) == 1 else None
-        rows, packing = self._packed(hidden)
-        read = self.latest.read_rows
-        if read is not None and step and not step.filters and read.shape == packing.shape:
-            rows, packing = _those_that_are_read(rows, packing, read)
+        is_plain = isinstance(self.module, nn.Linear) and not kwargs and self._is_plain()
+        learns = hidden.requires_grad or any(p.requires_grad for p in self.module.parameters())
+        defers = bool(step and defers and learns and is_plain)
+        # Deferred logits may be read on one rank alone, so under sequence parallelism they need all rows at hand.
+        rows, packing = self._packed(hidden, may_be_a_slice=not defers)
+        is_plain &= type(rows) in (Tensor, nn.Parameter)
 
         def project(x: Tensor) -> Tensor:
             if isinstance(step, FilteredStep):
                 y = run_head(step, self.module, self.__wrapped__, x, kwargs)
-            elif not kwargs and self._is_plain(x) and logits.are_large(self.module, packing):
+            elif is_plain and logits.are_large(self.module, packing):
                 return logits.expanded_linear(x, self.module, packing)
             else:
                 y = self.__wrapped__(x, **kwargs)
             return packing.expand(y, checked=True) if packing.saves else y
 
-        learns = any(x.requires_grad for x in (rows, *self.module.parameters()))
-        if step and defers and learns and not kwargs and isinstance(self.module, nn.Linear) and self._is_plain(rows):
+        if defers and is_plain:
+            assert isinstance(self.module, nn.Linear)
             return DeferredLogits.of(self.module, rows, packing, project)
         return project(rows)
 
-    def _packed(self, hidden: Tensor) -> tuple[Tensor, Packing]:
+    def _packed(self, hidden: Tensor, may_be_a_slice: bool) -> tuple[Tensor, Packing]:
         """The backbone's packed rows, if this is its output. Else the batch as it is."""
         packer = self.latest.packer
         is_ours = packer is not None and packer.knows(hidden) and hidden.shape[:2] == packer.packing.shape
         if packer is not None and is_ours and hooked_among(modules_of(self.module)[1:]) is None:
-            return materialize(packer.rows_of(hidden, packer.packing)), packer.packing
+            packing = packer.sliced(packer.packing) if may_be_a_slice else packer.packing
+            if packing.saves:
+                return materialize(packer.rows_of(hidden, packing)), packing
         return materialize(hidden), Packing(tuple(hidden.shape[:2]), hidden.device)
 
-    def _is_plain(self, hidden: Tensor) -> bool:
+    def _is_plain(self) -> bool:
         """Whether a call is `F.linear` and nothing else, so that the weight may be read directly."""
         head = self.module
         extras = private.has_own_forward_hooks(head), private.has_backward_hooks(head), private.children_of(head)
         bare = type(head).forward is nn.Linear.forward and self.previous is None and vars(head)["forward"] is self
-        tensors = hidden, *head.parameters()
-        return bare and not any(extras) and all(type(x) in (Tensor, nn.Parameter) for x in tensors)
+        return bare and not any(extras) and all(type(x) in (Tensor, nn.Parameter) for x in head.parameters())

@@ -22,7 +22,7 @@ from centrifuge._training.filtering.strategy import Filtered
 from centrifuge._training.history import History
 from centrifuge._training.layers.attention import OwnAttention
 from centrifuge._training.layers.survey import Survey, Surveyor
-from centrifuge._training.model import returned_cache
+from centrifuge._training.model import agreement, returned_cache
 from centrifuge._training.model.recomputation import RecomputationCheck
 from centrifuge._training.packing import positions
 from centrifuge._training.packing.arguments import NeedsParts, NotRowWise, tensors_in
@@ -99,9 +99,13 @@ class Runner:
         now = self._probe(step, request, trains, compiler)
         step, survey, facts, _, wishes, device = now
 
+        group = step.settings.sequence_parallel
+        self.sharing.common_seed = None if group is None else agreement.agree(group, now, self.sharing.accumulation)
+
         offer = Offer()
         cutting = None
-        if step.settings.compact is not False and self.cutter.is_in_charge(survey, request, device):
+        may_cut = step.settings.compact is not False and group is None
+        if may_cut and self.cutter.is_in_charge(survey, request, device):
             turn = find_turn(self.cutter.replan(now))
             offer = self.cutter.offer(now, self.backbone.__wrapped__, turn)
             cutting = Cutting(offer.is_cut, offer.obstacle)
@@ -210,7 +214,7 @@ class Runner:
 
 
 def _result(output: Any, context: Context) -> Result:
-    return Result(output, context.packer if context.packer.packing.saves else None, context.step)
+    return Result(output, context.packer if context.packer.leaves_out_rows else None, context.step)
 
 
 def _skipping_idle_rows(step: Step, facts: Facts, survey: Survey, request: Request) -> Step:

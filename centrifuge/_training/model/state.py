@@ -117,6 +117,8 @@ class Patch:
 
     def __reduce__(self) -> tuple[Any, ...]:
         settings = {x.name: getattr(self.settings, x.name) for x in dataclasses.fields(self.settings)}
+        if self.settings.sequence_parallel is None:
+            del settings["sequence_parallel"]
         if isinstance(self.settings.drop, DropSchedule):
             settings["drop"] = dict(vars(self.settings.drop))
         return pickles.record(self.model, "patch", settings | {"layers": self.layer_classes})
@@ -183,7 +185,8 @@ class Patch:
         if not self.trains:  # its rows count towards no run
             return Step(self.settings, History(warnings=self.history.warnings), Batch(scored=batch.scored))
         progress = self.join_trainer(self, batch)
-        batch.has_idle_rows = self.has_idle_rows and self.settings.compact is not False
+        may_skip_idle_rows = self.settings.compact is not False and self.settings.sequence_parallel is None
+        batch.has_idle_rows = self.has_idle_rows and may_skip_idle_rows
         if not self.settings.filters and batch.keep is None:
             return Step(self.settings, self.history, batch)
         return FilteredStep(self.settings, self.history, batch, virtual_tokens, self.settings.next_drop(progress))

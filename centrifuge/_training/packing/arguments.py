@@ -34,6 +34,13 @@ def cannot_replay(name: str, cause: object) -> NotImplementedError:
     )
 
 
+def cannot_slice(name: str, cause: object) -> NotImplementedError:
+    """What a pass under sequence parallelism raises."""
+    return NotImplementedError(
+        f"Centrifuge cannot split the tokens of {name} over ranks, as {cause}. Leave out sequence_parallel."
+    )
+
+
 def tensors_in(tree: Any) -> list[Tensor]:
     leaves: list[Any] = []
     flatten(tree, leaves)

@@ -51,6 +51,17 @@ def _mixed(x: Tensor) -> Tensor:
     return x
 
 
+def digest_of(tensors: list[Tensor], device: torch.device) -> Tensor:
+    """One number for all their shapes and values, on the device."""
+    digest = torch.zeros((), dtype=torch.int64, device=device)
+    for x in tensors:
+        digest = _mixed(digest + hash(x.shape) // 2)
+        if x.numel():
+            words = _bits(x.reshape(1, 1, -1)).flatten().to(device)
+            digest = digest + _mixed(words + _mixed(torch.arange(1, len(words) + 1, device=device))).sum()
+    return digest
+
+
 def _running_sum(x: Tensor, start: Tensor) -> Tensor:
     """Within each document."""
     sums = x.cumsum(1)

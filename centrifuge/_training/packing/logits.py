@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from centrifuge._runtime.inputs import autocast_inputs, without_autocast
-from centrifuge._training.packing.rows import Packing, expanded, refuse_stray, sum_of_copies
+from centrifuge._training.packing.rows import Packing
 
 _LEAST_LOGITS = 2**22  # with fewer, the slices would only take time
 _SLICES = 32
@@ -35,20 +35,20 @@ class _ExpandedLinear(torch.autograd.Function):
         ctx.packing = packing
         logits = x.new_empty(*packing.shape, len(weight))
         for part in _slices(len(weight)):
-            logits[..., part] = expanded(F.linear(x, weight[part], None if bias is None else bias[part]), packing)
+            logits[..., part] = packing.expand(F.linear(x, weight[part], None if bias is None else bias[part]))
         return logits
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        refuse_stray(gradient, ctx.packing)
+        ctx.packing.refuse_stray(gradient)
         needs_x, needs_weight, needs_bias, _ = ctx.needs_input_grad
         dx = torch.zeros_like(x, dtype=torch.promote_types(x.dtype, torch.float32)) if needs_x else None
         dweight = torch.empty_like(weight) if needs_weight else None
         dbias = weight.new_empty(len(weight)) if needs_bias else None
         with without_autocast(x.device):
             for part in _slices(len(weight)):
-                packed = sum_of_copies(gradient[..., part], ctx.packing)[0]
+                packed = ctx.packing.sum_of_copies(gradient[..., part])[0]
                 if dx is not None:
                     dx += packed @ weight[part]
                 if dweight is not None:

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from centrifuge._runtime import backends
+from centrifuge._runtime.sequence_group import SequenceGroup
 from centrifuge._runtime.transfers import Numbers
 from centrifuge._training.ops.head import CrossEntropy
 from centrifuge._training.ops.head_check import HeadVariant
@@ -136,11 +137,13 @@ def token_losses(
     on_gradient: OnGradient | None = None,
     keeps: bool = False,
     labels: Labels | None = None,
+    group: SequenceGroup | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Each row's loss and entropy, as `targets` [batch, seq], and 0 where it has no label.
 
     With `on_gradient`, the backward waits for the device, to leave out the rows whose loss has no weight. With `keeps`,
     it does not compute a head's logits again. `labels` that were counted earlier spare this call its wait.
+    Each rank of a `group` computes a slice of the labelled rows, and all get every loss.
     """
     x = logits.x
     packing = logits.packing.on(x.device) if logits.packing else Packing(tuple(targets.shape), x.device)
@@ -150,8 +153,16 @@ def token_losses(
     variant = HeadVariant(x.dtype, capped=logits.cap is not None)
     op = CrossEntropy(backends.choose(backend, x.device, variant), logits.scale, logits.cap)
     places = torch.nonzero_static(labels.wanted.flatten(), size=count)[:, 0]
-    pairs = packing.source.flatten()[places], labels.targets.flatten()[places]
-    found = _Losses.apply(x, logits.weight, logits.bias, *pairs, op, packing.copies > 0, on_gradient, keeps, backend)
+
+    def losses_at(places: Tensor, repeats: bool) -> Any:
+        pairs = packing.source.flatten()[places], labels.targets.flatten()[places]
+        return _Losses.apply(x, logits.weight, logits.bias, *pairs, op, repeats, on_gradient, keeps, backend)
+
+    if group is None or not count:
+        found = losses_at(places, repeats=packing.copies > 0)
+    else:
+        own = losses_at(places[group.own_index(count, x.device)], repeats=True)
+        found = group.gather(torch.stack(own, 1), count).unbind(1)
     found = [each.new_zeros(targets.numel()).index_copy(0, places, each).view(targets.shape) for each in found]
     if labels.twins is not None:
         found = [torch.where(labels.twins, packing.spread(each), each) for each in found]

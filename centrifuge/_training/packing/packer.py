@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from centrifuge._runtime import private
+from centrifuge._runtime.sequence_group import SequenceGroup
 from centrifuge._training.history import EVERY_ROW, History
 from centrifuge._training.ops.visibility import Spans, Visibility
 from centrifuge._training.packing import copies, hooks, masks, merged, sources
@@ -37,6 +38,7 @@ from centrifuge._training.packing.lazy import LazyBatch
 from centrifuge._training.packing.mask_reader import MaskReader
 from centrifuge._training.packing.request import UNREAD, Request
 from centrifuge._training.packing.rows import Packing, Subset
+from centrifuge._training.packing.slices import Slice
 
 PADDING_DIFFERS = "This model's layers differ in which rows are padding; patch with compact=False."
 _OWN_GRADIENT = "the first layer's input comes from a tensor with a gradient for each copy"
@@ -52,6 +54,7 @@ class PackingRules(NamedTuple):
     makes_leaves: bool = False  # of its embeddings, whose gradients nobody reads
     has_unknown_code: bool = False  # that runs on the batch, outside the packed layers
     obstacle_to_copies: str | None = None  # why the gradients of copies must stay apart
+    group: SequenceGroup | None = None  # each of whose ranks computes a slice of the rows
 
 
 class Signature(NamedTuple):
@@ -133,6 +136,7 @@ class Packer:
         self._made = WeakIdKeyDictionary()  # batches that we made or vetted, and the rows that they were made of
         self._merged: list[weakref.ref[Tensor]] = []  # batches whose copies get one gradient between them
         self._tables: dict[tuple[Any, ...], Tensor] = {}  # packed rows of what every layer gets, such as positions
+        self._slices: dict[Packing, Slice] = {}
         self._repeated: _Repeated | None = None
         self._is_over = False
 
@@ -263,6 +267,18 @@ class Packer:
         if not self.has_packed:
             self.layout.packing = self.every_row
 
+    @property
+    def leaves_out_rows(self) -> bool:
+        return self.packing.saves or self.rules.group is not None
+
+    def sliced(self, packing: Packing) -> Packing:
+        """Those of these rows that this rank computes."""
+        if self.rules.group is None or isinstance(packing, Slice):
+            return packing
+        if packing not in self._slices:
+            self._slices[packing] = Slice(packing, self.rules.group)
+        return self._slices[packing]
+
     def end(self) -> None:
         """Lets go of the caller's tensors."""
         self.request = replace(self.request, args=(), kwargs={}, stock_kwargs={})
@@ -276,7 +292,7 @@ class Packer:
 
     def spans(self, mask: object, packing: Packing) -> Spans:
         """The mask among these packed rows. Raises `CopiesDiffer` if it shows copies different rows."""
-        return self._spans_of(self.masks.visibility(mask), packing)
+        return self._spans_of(self.masks.visibility(mask), packing.unsliced)
 
     def _spans_of(self, visibility: Visibility, packing: Packing) -> Spans:
         key = visibility, packing
@@ -303,11 +319,11 @@ class Packer:
 
     # Whether a tensor's copies are equal.
 
-    def trust(self, x: Tensor, rows: Tensor | None = None) -> Tensor:
-        """Notes that its copies are equal, in the graph too. It may have been expanded from `rows`."""
+    def trust(self, x: Tensor, rows: Tensor | None = None, packing: Packing | None = None) -> Tensor:
+        """Notes that its copies are equal, in the graph too. It may have been expanded from the `rows` of a packing."""
         mark = fingerprint(x)
         self._equal_copies.add(mark)
-        self._made[x] = mark, rows
+        self._made[x] = mark, rows, packing
         if x.grad_fn is not None:
             x.grad_fn.metadata[sources.COPIES_EQUAL] = True  # type: ignore[index]
         return x
@@ -351,15 +367,15 @@ class Packer:
     def rows_of(self, x: Tensor, packing: Packing, axis: int = 1, trusted: bool = True) -> Tensor:
         """[1, packed, ...]. Unless x is `trusted`, this raises `CopiesDiffer` if its copies have different values."""
         if type(x) is LazyBatch:
-            if x.packing is packing and (x.made is None or x.before_reading is not None):
-                return x.rows
+            if x.packing.unsliced is packing.unsliced and (x.made is None or x.before_reading is not None):
+                return x.rows if x.packing is packing else packing.own_rows(x.packing.gathered(x.rows))
             x = x.materialize()
         if not packing.copies:
             return packing.take(by_token(x, axis))
         if not trusted:
             self._vet(x, axis)
-        mark, rows = self._made.get(x, (None, None))
-        if rows is None or mark != fingerprint(x) or private.gradient_hooks(x):
+        mark, rows, made_for = self._made.get(x, (None, None, None))
+        if rows is None or made_for is not packing or mark != fingerprint(x) or private.gradient_hooks(x):
             rows = packing.take(by_token(x, axis))
         elif self.rules.is_observed and rows.requires_grad:
             rows = merged.Tie.apply(rows, x)
@@ -389,6 +405,7 @@ class Packer:
     def pack_for(self, packing: Packing, arguments: Arguments, trusted: bool = False) -> PackedArguments:
         """A call's arguments on these rows. Raises `CopiesDiffer` if copies have different values."""
         args, kwargs = arguments
+        packing = self.sliced(packing)
         if self._unread:
             kwargs = {name: x for name, x in kwargs.items() if name not in self._unread}
         leaves: list[Any] = []
@@ -434,7 +451,7 @@ class Packer:
         return self.pack_for(self.every_row, arguments)
 
     def _expand(self, rows: Tensor, packing: Packing, is_in_graph: bool) -> Tensor:
-        return self.trust(packing.expand(rows, checked=True), rows if is_in_graph else None)
+        return self.trust(packing.expand(rows, checked=True), rows if is_in_graph else None, packing)
 
     def unpack(self, x: Tensor, packing: Packing, is_in_graph: bool, leaves_layer: bool) -> Tensor:
         """A module's output, in the batch's shape.

@@ -87,7 +87,7 @@ class Packing:
         return self.present & (self.first == self._places)
 
     @functools.cached_property
-    def skipped_places(self) -> Tensor:
+    def _skipped(self) -> Tensor:
         return torch.nonzero_static(~self.present.flatten(), size=self.skipped)[:, 0]
 
     def take(self, x: Tensor) -> Tensor:
@@ -105,6 +105,43 @@ class Packing:
         if self.index is None:
             return x.reshape(*self.shape, *x.shape[2:])
         return Expand.apply(x, self.on(x.device), checked)
+
+    def refuse_stray(self, gradient: Tensor) -> None:
+        """Raises if a gradient [batch, seq, ...] reaches a skipped row. It copies none, as logits may be huge."""
+        if not self.skipped or not gradient.numel():
+            return
+        rows = gradient.detach().reshape(*self.shape, -1)
+        stray = ((rows.amax(2) > 0) | (rows.amin(2) < 0)) & ~self.present
+        if count := int(stray.sum()):
+            raise RuntimeError(f"Gradient reached {count} rows of padding, which were not computed. {ON_PADDING}")
+
+    def sum_of_copies(self, gradient: Tensor) -> Tensor:
+        """The backward of `expand`. It adds in at least fp32."""
+        if not self.copies:
+            return gradient.flatten(0, 1)[None] if self.index is None else _select(gradient, self.index)
+        wide = torch.promote_types(gradient.dtype, torch.float32)
+        sums = gradient.new_zeros(self.count + 1, *gradient.shape[2:], dtype=wide)  # the first takes the skipped rows
+        at_once = max(1, _WIDENED_AT_ONCE // gradient[0, 0].numel())
+        places = (self.source.flatten() + 1).split(at_once)
+        for some_places, rows in zip(places, gradient.flatten(0, 1).split(at_once), strict=True):
+            sums.index_add_(0, some_places, rows.to(wide))
+        return sums[None, 1:].to(gradient.dtype)
+
+    # These three change nothing, unless this is one rank's `Slice`.
+
+    @property
+    def unsliced(self) -> Packing:
+        return self
+
+    def gathered(self, x: Tensor) -> Tensor:
+        """From [1, packed, ...] to the rows of `unsliced`."""
+        return x
+
+    def own_rows(self, x: Tensor) -> Tensor:
+        """Inverse of `gathered`."""
+        return x
+
+    # Among the copies.
 
     def count_in_batch(self, mask: Tensor) -> Tensor:
         """How many of the batch's rows take their values from the packed rows in this mask."""
@@ -179,48 +216,22 @@ class _Take(torch.autograd.Function):
         return map_rows(gradient, 2, placed), None
 
 
-def refuse_stray(gradient: Tensor, packing: Packing) -> None:
-    """Raises if a gradient [batch, seq, ...] reaches a skipped row. It copies none, as logits may fill the memory."""
-    if not packing.skipped or not gradient.numel():
-        return
-    rows = gradient.detach().reshape(*packing.shape, -1)
-    stray = ((rows.amax(2) > 0) | (rows.amin(2) < 0)) & ~packing.present
-    if count := int(stray.sum()):
-        raise RuntimeError(f"Gradient reached {count} rows of padding, which were not computed. {ON_PADDING}")
-
-
-def expanded(x: Tensor, packing: Packing) -> Tensor:
-    """`Packing.expand`, with no graph of its own."""
-    dense = x[0].index_select(0, packing.source.flatten().clamp(min=0))
-    return (dense.index_fill_(0, packing.skipped_places, 0) if packing.skipped else dense).unflatten(0, packing.shape)
-
-
-def sum_of_copies(gradient: Tensor, packing: Packing) -> Tensor:
-    """The backward of `expanded`: from [batch, seq, ...] to [1, packed, ...]. It adds in at least fp32."""
-    assert packing.index is not None
-    if not packing.copies:
-        return _select(gradient, packing.index)
-    wide = torch.promote_types(gradient.dtype, torch.float32)
-    sums = gradient.new_zeros(packing.count + 1, *gradient.shape[2:], dtype=wide)  # the first takes the skipped rows
-    at_once = max(1, _WIDENED_AT_ONCE // gradient[0, 0].numel())
-    places = (packing.source.flatten() + 1).split(at_once)
-    for some_places, rows in zip(places, gradient.flatten(0, 1).split(at_once), strict=True):
-        sums.index_add_(0, some_places, rows.to(wide))
-    return sums[None, 1:].to(gradient.dtype)
-
-
 class Expand(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, packing: Packing, checked: bool) -> Tensor:
+        def expanded(part: Tensor) -> Tensor:
+            dense = part[0].index_select(0, packing.source.flatten().clamp(min=0))
+            return (dense.index_fill_(0, packing._skipped, 0) if packing.skipped else dense).unflatten(0, packing.shape)
+
         ctx.packing = packing
         ctx.checked = checked
         ctx.set_materialize_grads(False)
-        return map_rows(x, 2, lambda part: expanded(part, packing)).detach()
+        return map_rows(x, 2, expanded).detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
         if gradient is None:
             return None, None, None
         if ctx.checked:
-            refuse_stray(local(gradient), ctx.packing)
-        return map_rows(gradient, 2, lambda part: sum_of_copies(part, ctx.packing)), None, None
+            ctx.packing.refuse_stray(local(gradient))
+        return map_rows(gradient, 2, ctx.packing.sum_of_copies), None, None

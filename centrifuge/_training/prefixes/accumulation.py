@@ -1,6 +1,7 @@
 """Goes through the micro-batches of one optimizer step, and lets no gradient be used while some is still pending."""
 
 import functools
+import zlib
 from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
@@ -58,6 +59,12 @@ class Accumulation:
         self._hook: Any = None
         self._watches: dict[Hashable, GradientWatch] = {}
         self._backwards: dict[Hashable, int] = {}  # each model's that has started and not ended
+
+    @functools.cached_property
+    def digest(self) -> int:
+        """Of the tokens that the plans were made for."""
+        batches = (tokens for plan in self.plans for tokens in plan.batches if tokens is not None)
+        return zlib.crc32(b"".join(x.tobytes() for tokens in batches for x in (tokens.all_words(), tokens.documents)))
 
     def join(self, model: Hashable, parameters: list[nn.Parameter], watched: list[nn.Parameter]) -> None:
         """The `watched` parameters are those whose gradient a prefix's backward adds to."""

@@ -37,7 +37,7 @@ class FillingMask(_WithMoreKeys):
     """The mask for the rows that are new to the cache. It writes their keys and values there."""
 
     def __init__(self, tree: TreeMask, split: Split, layer: int) -> None:
-        super().__init__(tree.original, tree.passed, tree.spans, tree.backend)
+        super().__init__(tree.original, tree.passed, tree.spans, tree.backend, tree.group)
         self.split = split
         self.names = table_names(layer)
 
@@ -50,7 +50,7 @@ class CachedMask(_WithMoreKeys):
     """The mask for a pass's own rows beside cached ones. If the layer `learns`, the cached ones get gradient."""
 
     def __init__(self, tree: TreeMask, split: Split, layer: int, learns: bool) -> None:
-        super().__init__(tree.original, tree.passed, tree.spans, tree.backend)
+        super().__init__(tree.original, tree.passed, tree.spans, tree.backend, tree.group)
         self.split = split
         self.names = table_names(layer)
         self.with_cached_keys = split.merge(self.names[0], learns)

@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from centrifuge._runtime import private
 from centrifuge._training.layers.unit import Code
-from centrifuge._training.packing.rows import Subset
+from centrifuge._training.packing.rows import Packing, Subset
 from centrifuge._training.prefixes.plan import Node
 from centrifuge._training.prefixes.split import CannotShare, Split
 
@@ -20,12 +20,12 @@ def _saving() -> tuple[bool, object]:
 
 
 class SeededDropout(TorchFunctionMode):
-    """Dropout for a layer on a `subset`. The rows of each of the `nodes` draw from a generator of their own."""
+    """Dropout for a layer on these `rows`. Those of each of the `nodes` draw from a generator of their own."""
 
-    def __init__(self, split: Split, subset: Subset, nodes: list[Node], layer: int, sees_checkpoints: bool) -> None:
+    def __init__(self, split: Split, rows: Packing, nodes: list[Node], layer: int, sees_checkpoints: bool) -> None:
         super().__init__()
         self.split = split
-        self.subset = subset
+        self.rows = rows
         self.nodes = nodes
         self.layer = layer
         self._sees_checkpoints = sees_checkpoints  # and refuses one that starts inside its `run`
@@ -42,21 +42,23 @@ class SeededDropout(TorchFunctionMode):
         if self._sees_checkpoints and _saving() != self._saving:
             raise CannotShare("a checkpoint inside a layer would draw its dropout anew")
         self._calls += 1
-        noise = torch.ones_like(x)
-        if self.subset is not self.split.new:  # it has rows of no prefix too
+        subset = self.rows.unsliced
+        assert isinstance(subset, Subset)
+        noise = x.new_ones(1, subset.count, *x.shape[2:])
+        if subset is not self.split.new:  # it has rows of no prefix too
             noise = F.dropout(noise, p)
-        among = self.subset.rows.to(x.device)
+        among = subset.rows.to(x.device)
         for node in self.nodes:
             seed = hash((self.split.cache.seed, node.number, self.layer, self._calls))
             generator = torch.Generator(x.device).manual_seed(seed)
             kept = torch.rand(node.length, *x.shape[2:], generator=generator, device=x.device) >= p
             rows = torch.searchsorted(among, self.split.rows[node].to(x.device))
             noise[0, rows] = kept.to(x.dtype) / (1 - p)
-        return noise
+        return noise if subset is self.rows else self.rows.own_rows(noise).clone()  # or a view would keep all
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func not in (F.dropout, torch.native_dropout) or args[0].shape[:2] != (1, self.subset.count):
+        if func not in (F.dropout, torch.native_dropout) or args[0].shape[:2] != (1, self.rows.count):
             return func(*args, **kwargs)
         x, p, trains = (args[0], kwargs["p"], kwargs["training"]) if func is F.dropout else args
         if not (trains and 0 < p < 1):

@@ -37,7 +37,7 @@ class Filling:
     def __init__(self, context: Context, split: Split, rows: Subset, comparing: Comparing | None) -> None:
         self._context = context
         self._split = split
-        self._rows = rows
+        self._rows = context.packer.sliced(rows)
         self._comparing = comparing
         self._hidden: Tensor | None = None  # of the new rows, from the layer before
 
@@ -56,9 +56,9 @@ class Filling:
         split.cache.returns_tensors &= result is self._hidden
         for key, values in sides.items():
             for i, x in enumerate(values):
-                split.write((key, number, i), output_rows(x, (1, self._rows.count))[0])
+                split.write((key, number, i), self._rows.gathered(output_rows(x, (1, self._rows.count)))[0])
         if unit is self._context.facts.layers[-1]:
-            split.write(OUTPUT, self._hidden[0])
+            split.write(OUTPUT, self._rows.gathered(self._hidden)[0])
 
     def _bound(self, unit: Unit, number: int, arguments: Arguments) -> BoundCall:
         context = self._context

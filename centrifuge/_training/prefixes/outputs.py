@@ -10,6 +10,7 @@ from torch import Tensor
 from centrifuge._runtime import private
 from centrifuge._training.history import History
 from centrifuge._training.packing.arguments import output_rows
+from centrifuge._training.packing.rows import Packing
 from centrifuge._training.prefixes.cache import PrefixCache
 from centrifuge._training.prefixes.gradients import TURN_OFF, hook_obstacle
 from centrifuge._training.prefixes.split import OUTPUT, CannotShare, Split
@@ -62,18 +63,18 @@ class Outputs:
         self._last_node: weakref.ref[Any] | None = None
         self._has_had_backward = False
 
-    def join_side_outputs(self, layer: int, counts_before: dict[str, int]) -> None:
-        """Joins, in place, those that this layer has just added."""
+    def join_side_outputs(self, layer: int, counts_before: dict[str, int], rows: Packing) -> None:
+        """Joins, in place, those that this layer has just added for these rows."""
         for key, count in counts_before.items():
             values = side_outputs()[key]
-            values[count:] = [self._join_side((key, layer, i), x) for i, x in enumerate(values[count:])]
+            values[count:] = [self._join_side((key, layer, i), x, rows) for i, x in enumerate(values[count:])]
 
-    def _join_side(self, name: Hashable, own: Tensor) -> Tensor:
+    def _join_side(self, name: Hashable, own: Tensor, packing: Packing) -> Tensor:
         split = self._split
         if name not in split.cache.tables:
             raise CannotShare("the model's side outputs differ from one to the next")
-        rows = output_rows(own, (1, split.own.count))
-        joined = split.merge(name, own.requires_grad)(rows[0])
+        rows = output_rows(own, (1, packing.count))
+        joined = split.merge(name, own.requires_grad)(packing.gathered(rows)[0])
         if joined.requires_grad:
             joined.register_hook(self._refuse_side_alone)
             self._joined_sides.append(joined)

@@ -89,6 +89,7 @@ class Sharing:
         self.accumulation: Accumulation | None = None
         self.obstacle: str | None = None  # that no plan could foresee. After one, it shares no more
         self.is_sharded = False
+        self.common_seed: int | None = None  # under sequence parallelism, where a row may change its rank
 
     def warn(self, cause: object) -> None:
         self.history.warn_of_work(PREFIX_AGAIN, cause)
@@ -108,6 +109,10 @@ class Sharing:
 
     def _weights(self) -> list[Any]:
         return self._weights_and()[0]
+
+    def _seed(self, device: torch.device) -> int:
+        """Of the dropout in a new cache's prefixes."""
+        return zlib.crc32(RandomState.of(device).as_bytes()) if self.common_seed is None else self.common_seed
 
     def count_pass(self) -> PassKey | None:
         """None outside a planned step."""
@@ -150,9 +155,8 @@ class Sharing:
         given = tensors_in((request.args[:1], request.kwargs.get("input_ids")))
         if key is None or accumulation is None or self.obstacle or not given or given[0].dim() != 2:
             return None
-        device = given[0].device
         weights, (ids,) = self._weights_and(given[0])
-        cache = accumulation.cache(key, ids.numpy(), replan, lambda: zlib.crc32(RandomState.of(device).as_bytes()))
+        cache = accumulation.cache(key, ids.numpy(), replan, functools.partial(self._seed, given[0].device))
         if cache is None:
             return None
         if key.trains and not trains:

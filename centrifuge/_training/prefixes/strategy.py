@@ -182,7 +182,7 @@ class Cached(Wrapping):
             return mask
 
         is_last = unit is context.facts.layers[-1]
-        return packed._replace(make_mask=make_mask, result_rows=split.packing if is_last else split.own)
+        return packed._replace(make_mask=make_mask, result_rows=split.packing if is_last else packed.result_rows)
 
     # Running it.
 
@@ -200,13 +200,14 @@ class Cached(Wrapping):
         if not (is_last or prepared.side_counts):
             return result
         with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x):  # hides it from a checkpoint
-            self._outputs.join_side_outputs(self._numbers[unit], prepared.side_counts)
+            rows = prepared.arguments.packing
+            self._outputs.join_side_outputs(self._numbers[unit], prepared.side_counts, rows)
             if not is_last:
                 return result
             join = functools.partial(
                 self._outputs.join, learns=_learns(prepared), compares=not self.context.forward_finished
             )
-            return mapped(result, lambda x: join(x) if isinstance(x, Tensor) else x)
+            return mapped(result, lambda x: join(rows.gathered(x)) if isinstance(x, Tensor) else x)
 
     def _needs_no_layer(self, split: Split) -> bool:
         """A pass with no rows of its own needs none. Other ranks may wait for a layer's hooks, though."""
@@ -222,7 +223,7 @@ class Cached(Wrapping):
         if not (split.flushing and self.context.facts.packable[unit].behaviour.has_dropout):
             return self.inner.run(packed)
         sees_checkpoints = not self.context.step.filters  # a filtered layer keeps what it drew
-        dropout = SeededDropout(split, split.own, split.flushing, self._numbers[unit], sees_checkpoints)
+        dropout = SeededDropout(split, packed.arguments.packing, split.flushing, self._numbers[unit], sees_checkpoints)
         if not checkpoints.starts_in_forward(unit.module):
             return dropout.run(self.inner.run, packed)
         with checkpoints.around_both_runs(unit.module, dropout.run):

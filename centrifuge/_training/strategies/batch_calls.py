@@ -8,7 +8,7 @@ import torch
 from centrifuge._hf.masks import DeferredMask
 from centrifuge._runtime.private import pytree
 from centrifuge._training.layers.attention import BatchMask
-from centrifuge._training.packing.arguments import Unsupported, first_tensor, mapped, tensors_in
+from centrifuge._training.packing.arguments import Unsupported, cannot_slice, first_tensor, mapped, tensors_in
 from centrifuge._training.packing.lazy import materialize
 from centrifuge._training.packing.packer import PADDING_DIFFERS
 from centrifuge._training.strategies.context import Call, Context
@@ -35,11 +35,14 @@ def prepare(context: Context, call: Call) -> BatchCall:
 def prepare_unforeseen(context: Context, call: Call) -> BatchCall:
     """For a layer that is called in a way that the probe has not seen. It gets every row, as do all later ones."""
     packer = context.packer
+    cause = f"{call.unit.name} gets other arguments or masks than it was probed with"
+    if packer.rules.group is not None:
+        raise cannot_slice(context.survey.structure.name, cause)
     if not context.forward_finished:
         hides_padding = any(isinstance(x, DeferredMask) for x in pytree.tree_leaves(call.arguments))
         if packer.has_packed and context.step.layout.packing.skipped and not hides_padding:
             raise Unsupported(PADDING_DIFFERS)
-        packer.stop_sharing(f"{call.unit.name} gets other arguments or masks than it was probed with")
+        packer.stop_sharing(cause)
     return prepare(context, call)
 
 

@@ -117,7 +117,9 @@ class Context:
         if key not in self._tree_masks:
             if self._avoids_sdpa():
                 spans = spans._replace(sequences=0)
-            self._tree_masks[key] = TreeMask(original, self._passed, spans, self.step.settings.backend)
+            self._tree_masks[key] = TreeMask(
+                original, self._passed, spans, self.step.settings.backend, self.packer.rules.group
+            )
         return self._tree_masks[key]
 
     # Running a module's code.

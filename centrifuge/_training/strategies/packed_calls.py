@@ -68,7 +68,7 @@ def prepare_part(context: Context, call: Call) -> PackedCall | None:
 def prepare_final_norm(context: Context, call: Call) -> PackedCall | None:
     """For a module after the layers, if it is given the last one's output."""
     by_token = call_by_token(call.forward, call.arguments, context.step.layout.shape, may_be_flat=False)
-    if by_token is None or not (context.packer.packing.saves and context.packer.knows(by_token.hidden)):
+    if by_token is None or not (context.packer.leaves_out_rows and context.packer.knows(by_token.hidden)):
         return None
     return prepare(context, call)
 
@@ -95,7 +95,8 @@ def finish(context: Context, packed: PackedCall, result: Any) -> Any:
         return pytree.tree_map_only(Tensor, lambda x: packer.unpack(x, rows, is_in_graph, leaves_layer), tree)
 
     rows = packed.result_rows
+    side_rows = rows.unsliced.whole if isinstance(rows.unsliced, Subset) else rows  # a cache has added its own
     for key, count in packed.side_counts.items():
         values = side_outputs()[key]
-        values[count:] = materialize(unpacked(values[count:], rows.whole if isinstance(rows, Subset) else rows))
+        values[count:] = materialize(unpacked(values[count:], side_rows))
     return unpacked(result, rows)

@@ -103,7 +103,8 @@ class Steps:
             batches = self._regrouped(batches)
         if not self._patch.settings.caches_prefixes:
             return batches
-        if trainer.args.world_size > 1 and trainer.get_tp_size() == 1:
+        has_own_batches = trainer.get_tp_size() == 1 and self._patch.settings.sequence_parallel is None
+        if trainer.args.world_size > 1 and has_own_batches:
             batches = ranks.balanced(batches, trainer.args.device, may_move=not obstacles.exchanging)
         return batches if obstacles.reordering else planning.in_order(batches, self._patch.sharing)
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import ranks_sequence
 import torch
 import torch.distributed as dist
 from faults import Flip
@@ -500,7 +501,7 @@ def sharded_layers(model):
 
 if __name__ == "__main__":
     dist.init_process_group("gloo")
-    for case in map(globals().get, sys.argv[2:]):
+    for case in map((vars(ranks_sequence) | globals()).get, sys.argv[2:]):
         case()
         (FOLDER / f"{case.__name__}.{dist.get_rank()}.passed").touch()
     dist.destroy_process_group()

@@ -1,4 +1,4 @@
-"""Data and tensor parallelism over two gloo ranks on loopback. The ranks run `ranks.py`."""
+"""Data, tensor and sequence parallelism over gloo ranks on loopback. The ranks run `ranks.py`."""
 
 import os
 import subprocess
@@ -13,21 +13,30 @@ import centrifuge
 ROOT = Path(__file__).parents[3]
 
 
-@pytest.fixture(scope="module")
-def verdicts(tmp_path_factory, request):
+def launch(ranks, fixture, tmp_path_factory, request):
     """One launch for all cases, as starting the ranks takes most of the time."""
-    cases = [item.callspec.params["case"] for item in request.session.items if "verdicts" in item.fixturenames]
+    cases = [item.callspec.params["case"] for item in request.session.items if fixture in item.fixturenames]
     folder = tmp_path_factory.mktemp("ranks")
     environment = os.environ | {
         "GLOO_SOCKET_IFNAME": "lo",
         "PYTHONPATH": os.pathsep.join(f"{ROOT}/{x}" for x in ("", "tests", "tests/bof4")),
         "OMP_NUM_THREADS": "1",
     }
-    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
+    torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--local-addr=127.0.0.1"]
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     command = [sys.executable, *torchrun, *rendezvous, ROOT / "tests/training/layers/ranks.py", folder, *cases]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600, check=False)
     return {path.name for path in folder.glob("*.passed")}, done.stderr[-6000:]
+
+
+@pytest.fixture(scope="module")
+def verdicts(tmp_path_factory, request):
+    return launch(2, "verdicts", tmp_path_factory, request)
+
+
+@pytest.fixture(scope="module")
+def verdicts_of_four(tmp_path_factory, request):
+    return launch(4, "verdicts_of_four", tmp_path_factory, request)
 
 
 @pytest.mark.parametrize(
@@ -62,12 +71,29 @@ def verdicts(tmp_path_factory, request):
         "whole_step_trainers",
         "meddling_trainers",
         "recomputation",
+        "sequence_layouts",
+        "sequence_families",
+        "sequence_cache",
+        "sequence_dropout",
+        "sequence_own_loss",
+        "sequence_ddp_and_fsdp2",
+        "sequence_compiled",
+        "sequence_savings",
+        "sequence_refusals",
+        "sequence_trainer",
     ],
 )
 @pytest.mark.rare(when=lambda case: case in ("accelerate_ddp", "qlora_ddp", "transformers_tp", "quantized_tp"))
 def test_on_two_ranks(case, verdicts):
     passed, errors = verdicts
     assert {f"{case}.0.passed", f"{case}.1.passed"} <= passed, errors
+
+
+@pytest.mark.parametrize("case", ["sequence_ddp_and_fsdp2", "sequence_layouts", "sequence_cache", "sequence_trainer"])
+@pytest.mark.rare(when=lambda case: case in ("sequence_cache", "sequence_trainer"))
+def test_on_two_groups_of_two(case, verdicts_of_four):
+    passed, errors = verdicts_of_four
+    assert {f"{case}.{rank}.passed" for rank in range(4)} <= passed, errors
 
 
 def test_data_parallel_replicas_are_refused():

@@ -59,9 +59,14 @@ def _whole_step_under_fsdp2(device: torch.device, **options: Any) -> None:
     torch.testing.assert_close(got, want, rtol=1e-3, atol=1e-5)
 
 
+def _sequence_parallel(device: torch.device) -> None:
+    _whole_step_under_fsdp2(device, sequence_parallel=dist.group.WORLD)
+
+
 CASES: dict[str, Callable[[torch.device], None]] = {
     "the ranks' exchange of micro-batches": _exchange,
     "a cached prefix under FSDP2": _whole_step_under_fsdp2,
+    "sequence parallelism": _sequence_parallel,
 }
 
 
