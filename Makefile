@@ -7,7 +7,7 @@ OLDEST := 'torch==2.11.*' 'triton==3.6.*' 'transformers==5.10.*' 'numpy<2.4'
 FRAMEWORKS := axolotl swift verl deepspeed llamafactory
 PACKAGES_axolotl := 'axolotl==0.19.*'
 PACKAGES_swift := 'ms-swift==4.6.*'
-PACKAGES_verl := 'verl==0.9.*'
+PACKAGES_verl := fastapi uvicorn 'verl==0.9.*'
 PACKAGES_deepspeed := datasets ninja peft trl 'deepspeed==0.20.*'
 PACKAGES_llamafactory := 'llamafactory==0.9.5' 'torch==2.11.*' 'torchaudio==2.11.0'
 PYTEST := -m pytest -n 2 --dist worksteal

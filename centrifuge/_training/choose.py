@@ -97,7 +97,7 @@ def _error_in_slices(facts: Facts, survey: Survey, wishes: Wishes) -> Exception 
         cause = f"{facts.layers_in_parts[0].name} must see the whole batch"
     elif facts.keeper_of_statistics is not None:
         cause = f"{facts.keeper_of_statistics} keeps statistics of all tokens"
-    elif any(each.behaviour.communicates for each in facts.packable.values()):
+    elif any(each.behaviour.communicates for each in facts.packable.values()) and not survey.gathers_in_layers:
         cause = "its layers use tensor or expert parallelism"
     else:
         cause = _obstacle_to_packing(facts, survey, wishes)

@@ -132,7 +132,8 @@ class CentrifugeEngine(transformer_impl.FSDPEngineWithLMHead):
             for parcel in (parcels := [x for x in arrived if x is not None]):
                 tensordict_utils.maybe_fix_3d_position_ids(parcel)
             data = tensordict_utils.concat_tensordict(parcels)
-            tensordict_utils.assign_non_tensor(data, **common)
+            for name, value in common.items():  # `assign_non_tensor` would take a list for one entry a sample
+                tensordict_utils.assign_non_tensor_data(data, name, value)
         places = depth_first(_sequences(data))
 
         def returned(results: list[Any]) -> list[Any]:

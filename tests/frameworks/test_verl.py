@@ -24,6 +24,8 @@ from centrifuge.cli._shared.machine import peak_memory
 
 needs("verl")
 PLUGIN = "centrifuge.plugins.verl"
+THE_LINE = f"actor_rollout_ref.model.external_lib={PLUGIN}"
+TWO_RANKS = "actor_rollout_ref.actor.fsdp_config.ulysses_sequence_parallel_size=2"
 GROUPS, SIZE, PROMPT, RESPONSE = 4, 8, 96, 16
 WIDE = 2**15  # a vocabulary whose logits outweigh all else
 
@@ -177,9 +179,11 @@ CASES = {
     "sequence parallel and dynamic": Case(dynamic(200) | {"calculate_entropy": True}, Loss(entropy=0.1), size=2),
     "sequence parallel with no advantage": Case(fixed(2) | {"idle_groups": 2}, size=2),
     "sequence parallel, FSDP1 and LoRA": Case(fixed(4), strategy="fsdp", lora_rank=4, size=2),
-    # These come last, as verl changes the model's class for them.
-    "fused kernels": Case(fixed(4) | {"use_fused_kernels": True}, is_fused=True),
-    "sequence parallel with those": Case(fixed(4) | {"use_fused_kernels": True}, size=2, is_fused=True),
+    # These come last, as verl changes the model's class for them. Under FSDP2 they fail with no plugin too.
+    "fused kernels": Case(fixed(4) | {"use_fused_kernels": True}, strategy="fsdp", is_fused=True),
+    "sequence parallel with those": Case(
+        fixed(4) | {"use_fused_kernels": True}, strategy="fsdp", size=2, is_fused=True
+    ),
 }
 
 
@@ -245,39 +249,59 @@ def compare():
     Path(f"results-{dist.get_rank()}.json").write_text(json.dumps(found))
 
 
+def actor_config(*overrides):
+    """verl's own defaults, as its command line composes them, for a tiny model in fp32."""
+    import hydra
+
+    options = {
+        "model.path": Path("model").resolve(),
+        "model.override_config.attn_implementation": "sdpa",
+        "actor.strategy": "fsdp2",
+        "actor.use_torch_compile": False,
+        "actor.ppo_micro_batch_size_per_gpu": 2,
+        "actor.fsdp_config.dtype": "float32",
+        "actor.fsdp_config.use_torch_compile": False,
+        "actor.fsdp_config.mixed_precision": "{param_dtype:fp32,reduce_dtype:fp32}",
+        "actor.optim.optimizer": "SGD",
+        "actor.optim.lr": 0.1,
+        "actor.optim.total_training_steps": 10,
+        "rollout.log_prob_micro_batch_size_per_gpu": 2,
+    }
+    common = [f"++actor_rollout_ref.{name}={value}" for name, value in options.items()]
+    with hydra.initialize_config_module("verl.trainer.config", version_base=None):
+        return hydra.compose("ppo_trainer", [*common, *overrides]).actor_rollout_ref
+
+
 def drive_rays_workers():
-    """Each worker group takes two updates. Ours differ from stock's by `external_lib` alone, and then by the size."""
+    """Each group of actors takes two updates. Ours differ from stock's by the manual's line, and then by the size."""
     import ray
     from verl.single_controller.ray import RayClassWithInitArgs, RayResourcePool, RayWorkerGroup
     from verl.utils import tensordict_utils
-    from verl.workers.config import TrainingWorkerConfig
-    from verl.workers.engine_workers import TrainingWorker
+    from verl.workers.engine_workers import ActorRolloutRefWorker
 
-    class Worker(TrainingWorker):
+    class Worker(ActorRolloutRefWorker):
         def __init__(self, config):
             dist.init_process_group("gloo")  # verl would ask for NCCL too
-            super().__init__(config)
-            self.flops_counter = None  # which knows only GPUs
+            super().__init__(config, "actor")
 
+    def scores(workers):
+        results = workers.compute_log_prob(samples(9, 1, compute_loss=False))
+        return torch.cat([x[:-1] for x in results["log_probs"].unbind()])
+
+    assert f"`{THE_LINE}`" in (ROOT / "docs/train.md").read_text()
     ray._private.node.Node.start_api_server = lambda *_, **__: None  # it would ask a cloud's metadata service
     ray.init(num_cpus=8, num_gpus=0, include_dashboard=False, object_store_memory=2**27, _node_ip_address="127.0.0.1")
     found = {}
-    for name, plugin, size in (("stock", None, 1), ("ours", PLUGIN, 1), ("sequence parallel", PLUGIN, 2)):
-        model, engine, optimizer, checkpoint = configs(plugin, "fsdp2", size=size, path=str(Path("model").resolve()))
-        config = TrainingWorkerConfig("language_model", model, engine, optimizer, checkpoint)
+    for name, overrides in {"stock": [], "ours": [THE_LINE], "sequence parallel": [THE_LINE, TWO_RANKS]}.items():
         pool = RayResourcePool([2], use_gpu=False, max_colocate_count=1)
-        workers = RayWorkerGroup(pool, RayClassWithInitArgs(ray.remote(Worker), config), device_name="cpu")
-        workers.reset()
-        workers.set_loss_fn(ppo(Loss()))
-
-        def scores(workers=workers):
-            results = workers.infer_batch(samples(9, 1, compute_loss=False, **fixed(2))).get()
-            return torch.cat([x[:-1] for x in results["log_probs"].unbind()])
-
-        before = scores()
-        result = workers.train_mini_batch(samples(0, 1, num_mini_batch=2, **fixed(2))).get()
-        computed = tensordict_utils.get(result, "metrics").get("rows/computed", [1])
-        found[name] = {"change": (scores() - before).tolist(), "computed": float(torch.tensor(computed).float().mean())}
+        actors = RayClassWithInitArgs(ray.remote(Worker), actor_config(*overrides))
+        workers = RayWorkerGroup(pool, actors, device_name="cpu")
+        workers.init_model()
+        before = scores(workers)
+        for step in range(2):
+            result = workers.update_actor(samples(step, 1, num_mini_batch=1))
+        computed = torch.tensor(tensordict_utils.get(result, "metrics").get("rows/computed", [1.0]))
+        found[name] = {"change": (scores(workers) - before).tolist(), "computed": float(computed.mean())}
         for worker in workers.workers:
             ray.kill(worker)
     ray.shutdown()
@@ -318,6 +342,7 @@ def test_an_updates_peak_over_its_logits(folder):
 def test_the_training_workers_under_a_local_ray(tmp_path):
     prepare(tmp_path)
     variables = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # the second: loopback alone
+    variables["HOME"] = str(tmp_path)  # where Ray keeps the token of its instance
     variables["PYTHONPATH"] = os.pathsep.join(map(str, (ROOT, ROOT / "tests", Path(__file__).parent)))
     printed = run(tmp_path, "python", __file__, "ray", VERL_USE_EXTERNAL_MODULES="verl_on_a_cpu", **variables)
     assert "centrifuge: patched LlamaForCausalLM" in printed

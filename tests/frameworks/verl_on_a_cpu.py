@@ -18,5 +18,11 @@ class CPU(PlatformCUDA):
 
 set_platform(CPU())
 torch.cpu.empty_cache = lambda: None
-torch.cpu.max_memory_allocated = torch.cpu.max_memory_reserved = lambda: 0
+for name in ("memory_allocated", "memory_reserved", "max_memory_allocated", "max_memory_reserved"):
+    setattr(torch.cpu, name, lambda: 0)
 _init_utils._check_module_states_for_sync_module_states = lambda *_: None  # FSDP1 expects a GPU for its broadcast
+
+# verl registers its own engine for GPUs alone. Its engines read the platform as they are imported.
+from verl.workers.engine import EngineRegistry, FSDPEngineWithLMHead  # noqa: E402
+
+EngineRegistry.register("language_model", ["fsdp", "fsdp2"], "cpu")(FSDPEngineWithLMHead)

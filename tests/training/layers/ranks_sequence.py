@@ -206,7 +206,11 @@ class Peak(TorchDispatchMode):
         self.held, self.bytes = {}, 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        given = {id(x.untyped_storage()) for x in tree_leaves((args, kwargs)) if type(x) in (torch.Tensor, torch.nn.Parameter)}
+        given = {
+            id(x.untyped_storage())
+            for x in tree_leaves((args, kwargs))
+            if type(x) in (torch.Tensor, torch.nn.Parameter)
+        }
         out = func(*args, **(kwargs or {}))
         for memory in (x.untyped_storage() for x in tree_leaves(out) if type(x) is torch.Tensor):
             if id(memory) not in given:
