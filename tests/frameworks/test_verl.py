@@ -345,7 +345,7 @@ def test_the_training_workers_under_a_local_ray(tmp_path):
     variables["HOME"] = str(tmp_path)  # where Ray keeps the token of its instance
     variables["PYTHONPATH"] = os.pathsep.join(map(str, (ROOT, ROOT / "tests", Path(__file__).parent)))
     printed = run(tmp_path, "python", __file__, "ray", VERL_USE_EXTERNAL_MODULES="verl_on_a_cpu", **variables)
-    assert "centrifuge: patched LlamaForCausalLM" in printed
+    assert "centrifuge: patched FSDPLlamaForCausalLM" in printed
     found = json.loads((tmp_path / "ray.json").read_text())
     stock = found.pop("stock")
     assert stock["computed"] == 1

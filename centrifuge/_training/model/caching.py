@@ -13,7 +13,7 @@ from centrifuge._runtime.private import modules_of
 from centrifuge._training.history import History
 from centrifuge._training.layers import parallelism
 from centrifuge._training.layers.unit import first_with_running_statistics, has_convolution
-from centrifuge._training.model import prefill
+from centrifuge._training.model import growing_cache, prefill
 from centrifuge._training.model.backbone import BackbonePatch
 from centrifuge._training.packing.copies import LEAST_RUN
 from centrifuge._training.packing.inputs import first_not_by_token
@@ -46,7 +46,10 @@ class CachingPatch(BackbonePatch):
     def _run_backbone(self, args: tuple[Any, ...], kwargs: dict[str, Any], batch: Batch, compiler: Any) -> Any:
         if self.trains or self.can_compact(args, kwargs):
             return super()._run_backbone(args, kwargs, batch, compiler)
-        return self._prefill(args, kwargs)
+        output = self._prefill(args, kwargs)
+        if self.reads_prompts_once and first_unknown(modules_of(self.backbone.module)) is None:
+            growing_cache.grow_in_place(getattr(output, "past_key_values", None))
+        return output
 
     def _packed_prefill(self, kwargs: dict[str, Any]) -> Any:
         """None if the pass cannot be packed. While a trainer generates, no row of padding is read but the last."""
