@@ -1,7 +1,7 @@
-"""Measures the README's figures on this machine, and writes the results, the README's table and its plot.
+"""Measures the README's figures on this machine, and writes the results, the README's tables and a plot.
 
     headline.py run [DATA] [--jobs ...]   measures, and then reports. Run nothing beside it
-    headline.py report                    writes the table and the plot again
+    headline.py report                    writes the tables and the plot again
 
 DATA is a folder with gsm8k-train.jsonl, gsm8k-test.jsonl and wikitext2-valid.txt. Without it, the models are built from
 configs, 1B to 8B on a GPU, and only times are measured. The README is rewritten only for the default --results.
@@ -10,6 +10,7 @@ configs, 1B to 8B on a GPU, and only times are measured. The README is rewritten
 import argparse
 import re
 import statistics
+from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -19,15 +20,22 @@ from centrifuge.cli._bench import harness
 from centrifuge.cli._bench.harness import Results, Row
 
 RESULTS, README = Path(__file__).with_name("results") / "headline.json", Path(__file__).parents[1] / "README.md"
-LABELS = {
-    "chat SFT": "chat SFT, eight chats with one system prompt",
-    "DPO": "DPO, four pairs with one system prompt",
-    "GRPO": "GRPO at one sequence a micro-batch, with the sampling",
+EXACT = {
+    "chat SFT": "SFT on chats with one system prompt",
     "turns": "SFT with a sample for each of five turns",
-    "filtering": "LoRA on answers alone with `drop=0.5`, to stock's loss",
-    "long prompt": "reading {tokens:,} tokens with sparse attention",
-    "4-bit generation": "a new token with 4-bit weights",
+    "DPO": "DPO with one system prompt",
+    "GRPO": "GRPO, with the sampling",
+    "distillation": "distillation from a 360M teacher, with the sampling",
+    "image": "GRPO on an image, with the sampling",
+    "hybrid": "SFT of a hybrid model on chats",
 }
+NOTHING_SHARED = "packed text with no shared prefix, as in pretraining"
+LOSSY = {
+    "filtering": "LoRA on answers alone with `drop=0.5`, to the same loss",
+    "long prompt": "reading {tokens:,} tokens with sparse attention",
+    "4-bit generation": "generating a token with 4-bit weights",
+}
+HEADERS = "model", "without", "best alternative", "with Centrifuge", "share of the time"
 
 
 def _time(samples: list[float]) -> str:
@@ -35,37 +43,48 @@ def _time(samples: list[float]) -> str:
     return f"{seconds * 1e3:.0f} ms" if seconds < 1 else f"{seconds:.{int(seconds < 100)}f} s"
 
 
-def _cost(rows: list[Row], rounds: int) -> str:
+def _cost(rows: list[Row]) -> str:
     found = {(row.metric, row.baseline): row for row in rows}
-    if row := found.get((jobs.ROWS, jobs.STOCK)):
-        return f"none; {row.ratio['median']:.2f} of the rows are distinct"
     if row := found.get(("answers found", jobs.STOCK)):
-        return f"finds {row.samples[0]} of {20 * rounds} hidden facts; stock {row.baseline_samples[0]}"
+        facts = 20 * len(rows[0].samples)
+        return f"finds {row.samples[0]} of {facts} hidden facts; {row.baseline_samples[0]} without"
     if row := found.get(("perplexity", jobs.STOCK)):
         nf4 = found["perplexity", "NF4"].baseline_samples[0]
-        return f"perplexity {row.samples[0]:.2f}; stock {row.baseline_samples[0]:.2f}, NF4 {nf4:.2f}"
+        return f"perplexity {row.samples[0]:.2f}; {row.baseline_samples[0]:.2f} without, {nf4:.2f} with NF4"
     return "an approximate gradient" if rows[0].suite == "filtering" else "not measured"
 
 
-def table(results: Results) -> str:
-    lines = ["| job | model | stock | best peer | Centrifuge | over stock | cost in quality |", "|---" * 7 + "|"]
-    for job, label in LABELS.items():
-        if not (rows := [row for row in results.rows if row.suite == job]):
-            continue
-        times = {row.baseline: row for row in rows if row.unit == "seconds" and row.baseline != "exact"}
-        stock = times.pop(jobs.STOCK)
-        peer = max(times.values(), key=lambda row: row.ratio["median"], default=None)
-        cells = (
-            label.format(**stock.settings),
-            stock.settings["model"].removesuffix("-Instruct"),
-            _time(stock.baseline_samples),
-            f"{_time(peer.baseline_samples)}, {peer.baseline}" if peer else "",
-            _time(stock.samples),
-            "**{median:.2f}** ({min:.2f}\N{EN DASH}{max:.2f})".format(**stock.ratio),
-            _cost(rows, len(stock.samples)),
-        )
-        lines.append(f"| {' | '.join(cells)} |")
-    return "\n".join(lines) + "\n"
+def _cells(label: str, rows: list[Row]) -> list[str]:
+    times = {row.baseline: row for row in rows if row.unit == "seconds" and row.baseline != "exact"}
+    stock = times.pop(jobs.STOCK)
+    peer = max(times.values(), key=lambda row: row.ratio["median"], default=None)
+    return [
+        label.format(**stock.settings),
+        stock.settings["model"].removesuffix("-Instruct"),
+        _time(stock.baseline_samples),
+        f"{_time(peer.baseline_samples)}, {peer.baseline}" if peer else "none",
+        _time(stock.samples),
+        "**{median:.2f}** ({min:.2f}\N{EN DASH}{max:.2f})".format(**stock.ratio),
+    ]
+
+
+def _markdown(headers: tuple[str, ...], rows: list[list[str]]) -> str:
+    lines = [f"| {' | '.join(cells)} |\n" for cells in (headers, *rows)]
+    return "".join([lines[0], "|---" * len(headers) + "|\n", *lines[1:]])
+
+
+def tables(results: Results) -> dict[str, str]:
+    """The exact jobs and the lossy ones, each under its first header."""
+    by_job = defaultdict(list)
+    for row in results.rows:
+        by_job[row.suite].append(row)
+    exact = [_cells(label, by_job[job]) for job, label in EXACT.items() if by_job[job]]
+    exact += [_cells(NOTHING_SHARED, [row]) for row in by_job["sharing"] if not row.settings["shared"]]
+    lossy = [[*_cells(label, by_job[job]), _cost(by_job[job])] for job, label in LOSSY.items() if by_job[job]]
+    return {
+        "training job": _markdown(("training job", *HEADERS), exact),
+        "lossy method": _markdown(("lossy method", *HEADERS, "cost in quality"), lossy),
+    }
 
 
 def plot(results: Results, path: Path) -> None:
@@ -73,29 +92,35 @@ def plot(results: Results, path: Path) -> None:
     from matplotlib.figure import Figure
 
     axes = (figure := Figure(figsize=(6.4, 3.6), layout="constrained")).subplots()
-    axes.plot((0, 100), (1, 0), "--", color="grey", label="the layers' limit: each distinct row once")
+    axes.plot((0, 100), (1, 0), "--", color="grey", label="the layers' limit: each distinct token once")
     if rows := [row for row in results.rows if row.suite == "sharing"]:
         xs = [100 * row.settings["shared"] * (1 - 1 / row.settings["batch"]) for row in rows]
         axes.plot(xs, [row.ratio["median"] for row in rows], "o-", label="eight sequences with one prefix")
         axes.fill_between(xs, *([row.ratio[end] for row in rows] for end in ("min", "max")), alpha=0.2)
-    for row, marker in zip((row for row in results.rows if row.metric == jobs.ROWS), "sD^v", strict=False):
+    for row, marker in zip((row for row in results.rows if row.metric == jobs.ROWS), "sD^vPX*", strict=False):
         step = next(x for x in results.rows if (x.suite, x.metric, x.baseline) == (row.suite, "step", jobs.STOCK))
         axes.plot(100 * (1 - row.ratio["median"]), step.ratio["median"], marker, label=row.suite)
-    axes.set(xlabel="rows that are copies or padding, %", ylabel="an exact step's time over stock's", ylim=(0, None))
+    axes.set(
+        xlabel="tokens that are copies or padding, %", ylabel="share of the time without Centrifuge", ylim=(0, None)
+    )
     axes.set_title(harness.describe(results.hardware), size=9, parse_math=False)
-    axes.legend(fontsize=9, loc="lower left")
+    axes.legend(fontsize=8, loc="lower left")
     figure.savefig(path, dpi=110)
 
 
 def report(options: argparse.Namespace) -> None:
-    print(text := table(results := Results.read(options.results)), *results.notes, sep="\n")
+    results = Results.read(options.results)
+    written = tables(results)
+    print(*written.values(), *results.notes, sep="\n")
     plot(results, options.results.with_suffix(".png"))
-    if options.results == RESULTS:
-        page = re.sub(
-            r"^\| job \|.*\n(\|.*\n)+", lambda _: text, README.read_text(encoding="utf-8"), flags=re.MULTILINE
-        )
-        with harness.replacing(README) as partial:
-            partial.write_text(page, encoding="utf-8")
+    if options.results != RESULTS:
+        return
+    page = README.read_text(encoding="utf-8")
+    for header, text in written.items():
+        (old,) = re.findall(rf"^\| {header} \|.*\n(?:\|.*\n)+", page, re.MULTILINE)
+        page = page.replace(old, text)
+    with harness.replacing(README) as partial:
+        partial.write_text(page, encoding="utf-8")
 
 
 def run(options: argparse.Namespace) -> None:

@@ -110,7 +110,7 @@ class Setup:
 
 def _rows(job: str, model: Any, size: tuple[int, int], metric: str, found: dict[str, list[float]]) -> Iterator[Row]:
     """Ours against each other candidate."""
-    name = Path(model.name_or_path).name or f"{model.num_parameters() / 1e9:.1f}B, random"
+    name = Path(model.name_or_path).name or f"{model.num_parameters() / 1e9:.1f}B, random weights"
     settings = {"candidate": OURS, "model": name, "dtype": str(model.dtype).removeprefix("torch.")}
     settings |= {"batch": size[0], "tokens": size[1]}
     unit = "count" if metric in (ROWS, "perplexity", "answers found") else "seconds"
@@ -160,16 +160,29 @@ def _counting_rows(model: Any, run: Run, counts: dict[str, list[float]]) -> Run:
     return counted
 
 
+def _frozen_models(kind: str, stock: Any, parts: dict[str, Any]) -> dict[str, Any]:
+    """Each trainer has its own, as ours is patched while the run lasts."""
+    if kind == "DPO":
+        return {"ref_model": copy.deepcopy(stock)}
+    return {"teacher_model": harness.twin(parts["teacher_model"])} if kind == "Distillation" else {}
+
+
 def _trainers(
     setup: Setup, job: str, kind: str, records: list[Any], options: dict[str, Any], **parts: Any
 ) -> list[Row]:
-    """TRL's trainer of this `kind` with its defaults, which include checkpointing. `peers` have other options."""
+    """TRL's trainer of this `kind` with its defaults, which include checkpointing. `peers` have other options.
+
+    The other `parts` go to the trainer.
+    """
     if not setup.has(job, "trl", "datasets", "greenlet"):
         return []
     import trl
     from datasets import Dataset
 
-    stock, peers, trainers, runs = setup.model(), parts.pop("peers", {}), {}, {}
+    stock = parts.pop("model", None) or setup.model()
+    peers = parts.pop("peers")
+    parts.setdefault("processing_class", setup.tokenizer)
+    trainers, runs = {}, {}
     with ExitStack() as stack:
         options |= {"output_dir": stack.enter_context(tempfile.TemporaryDirectory()), "max_steps": 1000}
         options |= {"use_cpu": setup.device.type == "cpu", "bf16": False, "report_to": [], "logging_steps": 1}
@@ -180,8 +193,7 @@ def _trainers(
                 centrifuge.patch(model) if name == OURS else model,
                 args=arguments,
                 train_dataset=Dataset.from_list(records),
-                processing_class=setup.tokenizer,
-                **parts | ({"ref_model": copy.deepcopy(stock)} if kind == "DPO" else {}),
+                **parts | _frozen_models(kind, stock, parts),
             )
             runs[name] = stepping(setup, trainers[name], stack)
         counts = {OURS: list[float](), STOCK: list[float]()}
@@ -196,16 +208,49 @@ def _batches(size: int, count: int) -> dict[str, Any]:
     return {"per_device_train_batch_size": size, "gradient_accumulation_steps": count}
 
 
-def chat_sft(setup: Setup) -> list[Row]:
-    """Each step has the same eight chats. The peer packs them, and takes a pack at a time, which SDPA is fastest on."""
+def _packing(setup: Setup) -> dict[str, Any]:
+    """TRL's packed layout, which has no padding. It takes a pack at a time, which SDPA is fastest on."""
+    return _batches(1, 8) | {"packing": True, "max_length": 1024 if setup.device.type == "cpu" else 4096}
+
+
+def _on_chats(setup: Setup, job: str, model: Any, peers: dict[str, Any]) -> list[Row]:
+    """Each step has the same eight chats."""
     chats = [{"prompt": setup.prompt(i), "completion": setup.answer(i)} for i in range(8)]
-    packing = _batches(1, 8) | {"packing": True, "max_length": 1024 if setup.device.type == "cpu" else 4096}
-    return _trainers(setup, "chat SFT", "SFT", chats, _batches(8, 1) | {"max_length": None}, peers={"packing": packing})
+    options = _batches(8, 1) | {"max_length": None}
+    return _trainers(setup, job, "SFT", chats, options, model=model, peers=peers)
+
+
+def chat_sft(setup: Setup) -> list[Row]:
+    return _on_chats(setup, "chat SFT", setup.model(), {"packing": _packing(setup)})
+
+
+def hybrid(setup: Setup) -> list[Row]:
+    """Qwen3.5-0.8B's shape with random weights, and our tokenizer's vocabulary. A CPU runs four layers.
+
+    Packing needs its GPU kernels. One chat a micro-batch has no padding either.
+    """
+    shape = harness.QWEN3_5 | {"vocab_size": len(setup.tokenizer), "pad_token_id": setup.tokenizer.pad_token_id}
+    if setup.is_tiny:
+        shape |= TINY | {"head_dim": 16, "linear_num_key_heads": 2, "linear_num_value_heads": 2}
+    on_cpu = setup.device.type == "cpu"
+    layers = 4 if on_cpu else shape["num_hidden_layers"]
+    case = harness.Case(setup.device, torch.float32 if on_cpu else torch.bfloat16, 1, 2**16, layers, ())
+    model = harness.llama(case, shape | {"num_hidden_layers": layers})
+    model.name_or_path = f"{layers} layers of {'a tiny hybrid' if setup.is_tiny else 'Qwen3.5-0.8B'}, random weights"
+    return _on_chats(setup, "hybrid", model, {"one chat at a time": _batches(1, 8)})
 
 
 def dpo(setup: Setup) -> list[Row]:
+    """TRL has no padding-free layout for DPO. One pair a micro-batch has the least padding."""
     pairs = [{"prompt": setup.prompt(i), "chosen": setup.answer(i), "rejected": setup.answer(i + 4)} for i in range(4)]
-    return _trainers(setup, "DPO", "DPO", pairs, _batches(4, 1) | {"max_length": None})
+    options = _batches(4, 1) | {"max_length": None}
+    return _trainers(setup, "DPO", "DPO", pairs, options, peers={"one pair at a time": _batches(1, 4)})
+
+
+def _on_groups(setup: Setup, job: str, records: list[Any], tokens: int, **parts: Any) -> list[Row]:
+    """GRPO at one completion a micro-batch. TRL has no padding-free layout for it; the peer batches the group."""
+    options = _batches(1, 8) | {"num_generations": 8, "max_completion_length": tokens}
+    return _trainers(setup, job, "GRPO", records, options, peers={"one micro-batch": _batches(8, 1)}, **parts)
 
 
 def grpo(setup: Setup) -> list[Row]:
@@ -213,10 +258,28 @@ def grpo(setup: Setup) -> list[Row]:
         """The share of digits, which parts the completions of even a weak model."""
         return [sum(map(str.isdigit, x[0]["content"])) / (len(x[0]["content"]) + 1) for x in completions]
 
-    options = _batches(1, 8) | {"num_generations": 8, "max_completion_length": 4 if setup.is_tiny else 64}
-    return _trainers(
-        setup, "GRPO", "GRPO", [{"prompt": setup.prompt(i)} for i in range(32)], options, reward_funcs=reward
-    )
+    prompts = [{"prompt": setup.prompt(i)} for i in range(32)]
+    return _on_groups(setup, "GRPO", prompts, 4 if setup.is_tiny else 64, reward_funcs=reward)
+
+
+def image(setup: Setup) -> list[Row]:
+    """GRPO on one picture a step, with a tower that trains."""
+    if setup.data is None:
+        setup.notes.append("image: not measured, as it needs a pretrained model's processor")
+        return []
+    import pictures
+
+    model, processor = pictures.model_and_processor(setup.device)
+    parts = {"model": model, "processing_class": processor, "reward_funcs": pictures.colours_named}
+    return _on_groups(setup, "image", [pictures.record(seed) for seed in range(16)], 24, **parts)
+
+
+def distillation(setup: Setup) -> list[Row]:
+    """The student answers four questions, and learns from the teacher's logits on its answers."""
+    prompts = [{"prompt": setup.prompt(i)} for i in range(32)]
+    options = _batches(4, 1) | {"max_completion_length": 4 if setup.is_tiny else 32}
+    parts = {"teacher_model": setup.model(LARGER), "peers": {"one prompt at a time": _batches(1, 4)}}
+    return _trainers(setup, "distillation", "Distillation", prompts, options, **parts)
 
 
 def turns(setup: Setup) -> list[Row]:
@@ -224,7 +287,8 @@ def turns(setup: Setup) -> list[Row]:
     for i in range(5):
         history = [*history, setup.prompt(i)[1], *setup.answer(i)]
         samples.append({"prompt": history[:-1], "completion": history[-1:]})
-    return _trainers(setup, "turns", "SFT", samples, _batches(1, 5) | {"max_length": None})
+    options = _batches(1, 5) | {"max_length": None}
+    return _trainers(setup, "turns", "SFT", samples, options, peers={"packing": _packing(setup)})
 
 
 def filtering(setup: Setup) -> list[Row]:
@@ -330,7 +394,8 @@ def sharing(setup: Setup) -> list[Row]:
     return found
 
 
-JOBS = {job.__name__: job for job in (chat_sft, dpo, grpo, turns, filtering, long_prompt, generation, sharing)}
+_EXACT = chat_sft, dpo, grpo, turns, distillation, hybrid, image
+JOBS = {job.__name__: job for job in (*_EXACT, filtering, long_prompt, generation, sharing)}
 
 
 def measure(name: str, device: torch.device, data: Path | None = None, rounds: int = 3) -> Results:

@@ -108,10 +108,10 @@ def _verified(setup: Setup, run: int) -> tuple[bool, float, float]:
         try:
             _train(setup, Trainer, TrainingArguments, setup.model(narrow=True), data, options, callbacks=[callback])
         except RuntimeError as error:
-            if "should be the stock model's" not in str(error):
+            if "is not the one without it" not in str(error):
                 raise
             has_passed = False
-    difference, noise = re.findall(r"by (\S+) of its norm.*noise is (\S+)\. ", printed.getvalue())[0]
+    difference, noise = re.findall(r"by (\S+) of the gradient's norm.*moves it by (\S+)\.\n", printed.getvalue())[0]
     return has_passed, float(difference), float(noise)
 
 

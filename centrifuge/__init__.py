@@ -1,4 +1,7 @@
-"""Centrifuge: a token-filtered backward pass, sparse prefill and 4-bit weights for language models."""
+"""Centrifuge makes language models cheaper: it trains on a shared prefix once, and skips padding.
+
+It also has three lossy methods: a backward on some of the tokens, sparse attention and 4-bit weights.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any

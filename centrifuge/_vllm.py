@@ -21,7 +21,10 @@ def register() -> None:
 
     log = logging.getLogger("vllm.centrifuge")
     if (0, 1) < vllm.__version_tuple__[:2] < OLDEST:  # a build without git tags calls itself 0.0 or 0.1
-        log.info("Centrifuge's QUOKA and bof4 need vLLM %d.%d or later, and are not registered.", *OLDEST)
+        log.info(
+            "Centrifuge's QUOKA and bof4 need vLLM %d.%d or later, and are not registered. Upgrade vLLM to use them.",
+            *OLDEST,
+        )
         return
     try:
         from vllm.model_executor.layers.quantization import register_quantization_config
@@ -34,4 +37,11 @@ def register() -> None:
             member = AttentionBackendEnum.register(name, f"centrifuge._quoka.vllm.attention.{_BACKENDS[name]}")
             member.__reduce_ex__ = lambda _, name=name: (_backend, (name,))
     except (ImportError, AttributeError, TypeError) as error:  # must not stop a server that does not use us
-        log.warning("Centrifuge's QUOKA and bof4 do not fit this vLLM (%r); they are tested on %d.%d.", error, *TESTED)
+        log.warning(
+            (
+                "Centrifuge's QUOKA and bof4 do not fit this vLLM (%r); they are tested on %d.%d. Install that version "
+                "to use them."
+            ),
+            error,
+            *TESTED,
+        )

@@ -12,7 +12,9 @@ import centrifuge
 from centrifuge._hf.wrapper import TRAINING, patch_of
 from centrifuge._training.cuts.calls import CachedCall
 
-AGAIN = "Centrifuge computes a shared prefix again in each micro-batch, as "
+AGAIN = (
+    "Centrifuge computes a shared prefix again in each micro-batch. The result is right, but takes longer. The cause: "
+)
 PROMPT = 120
 SHARED = [0, PROMPT, PROMPT, 0]  # the rows that four answers take from the cache
 

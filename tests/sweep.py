@@ -78,7 +78,7 @@ def training(stock):
             torch.testing.assert_close(*_losses(model, stock, **inputs), rtol=1e-5, atol=0)
             assert gradient_error(model, stock) < 1e-3
     except RuntimeError as error:
-        if not (re.search("rows of padding.*compact=False", str(error)) and loss_reads_padding(stock)):
+        if not (re.search("tokens of padding.*compact=False", str(error)) and loss_reads_padding(stock)):
             raise
         centrifuge.patch(model, 0, compact=False)
         torch.testing.assert_close(*_losses(model, stock, **grouped()), rtol=1e-5, atol=0)

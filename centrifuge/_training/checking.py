@@ -42,10 +42,10 @@ class GradientCheck:
 
     def __str__(self) -> str:
         return (
-            f"drop={self.drop:g} is {'likely' if self.pays else 'NOT likely'} to pay. Against drop=0, a step takes "
-            f"{self.filtered_seconds / self.exact_seconds:.2f} of the time ({self.filtered_seconds:.3g} s for "
-            f"{self.exact_seconds:.3g} s) and makes about {max(self.cosine, 0) ** 2:.2f} of the progress: its gradient "
-            f"has a cosine of {self.cosine:.3f} with the exact one, and {self.norm:.2f} of its norm."
+            f"drop={self.drop:g} is {'likely' if self.pays else 'NOT likely'} to pay. Compared with drop=0, a step "
+            f"takes {self.filtered_seconds / self.exact_seconds:.2f} of the time ({self.filtered_seconds:.3g} s for "
+            f"{self.exact_seconds:.3g} s) and makes about {max(self.cosine, 0) ** 2:.2f} of the progress. Its "
+            f"gradient has a cosine of {self.cosine:.3f} with the exact one, and {self.norm:.2f} of its norm."
         )
 
 
@@ -105,7 +105,7 @@ def check_gradient(
     if any(map(is_sharded, model.parameters())) or any(isinstance(m, DistributedDataParallel) for m in model.modules()):
         raise NotImplementedError("check_gradient runs in one process; call it before you wrap or shard the model.")
     if not (trained := [p for p in model.parameters() if p.requires_grad]):
-        raise ValueError("No parameter of this model requires a gradient.")
+        raise ValueError("No parameter of this model requires a gradient. Unfreeze those that you train.")
     gpus = {p.device for p in trained if p.is_cuda}
 
     def now() -> float:

@@ -58,7 +58,9 @@ def choose(
     if wishes.filters and facts.filter_error is not None:
         return Decision(StrategyName.STOCK, error=facts.filter_error)
     if facts.refusal is not None and not wishes.filters:
-        reason = Reason.saying(f"{facts.refusal} This pass is the stock model's, and computes every row.")
+        reason = Reason.saying(
+            f"{facts.refusal} So this pass runs without Centrifuge. The result is right, and nothing is saved."
+        )
         return Decision(StrategyName.STOCK, reasons=(reason,))
 
     of_cuts = []
@@ -105,11 +107,14 @@ def _error_in_slices(facts: Facts, survey: Survey, wishes: Wishes) -> Exception 
 
 
 def _reasons_in_the_model(facts: Facts, survey: Survey, wishes: Wishes) -> list[Reason]:
-    reasons = [Reason.for_computing("every row of a module", cause) for cause in facts.unpackable_matrices]
+    reasons = [
+        Reason.for_computing("computes every token in one module of a layer", cause)
+        for cause in facts.unpackable_matrices
+    ]
     if facts.route is Route.NONE and wishes.trains:
         message = (
-            f"Centrifuge shrinks the linear layers and MLPs of {survey.structure.name}, and no more: "
-            f"{facts.why_own_attention}, and that stays on all rows."
+            f"Centrifuge skips tokens in the linear layers and MLPs of {survey.structure.name}, and no more. The "
+            f"result is right, and less is saved. The cause: {facts.why_own_attention}."
         )
         reasons.append(Reason.saying(message))
     if facts.uses_fp8:
@@ -126,14 +131,20 @@ def _may_have_rows_to_save(request: Request) -> bool:
 def _obstacle_to_packing(facts: Facts, survey: Survey, wishes: Wishes) -> str | None:
     """Why every row of the batch must be computed."""
     if survey.gathers_at_each_call and facts.layers_in_parts:
-        return "ZeRO-3 or FSDP1 gathers weights inside layers that run in parts"
+        return "ZeRO-3 or FSDP1 gathers weights inside layers that need the whole batch, as a hybrid's do. Use FSDP2"
     if not survey.hooked:
         return None
     for unit in survey.structure.layers:
         if (module := survey.hooked_inside(unit)) is not None:
-            return f"a hook on a {type(module).__name__} in {unit.name} must see the batch"
+            return (
+                f"a hook on a {type(module).__name__} in {unit.name} must see the batch. Remove the hook while you "
+                "train, or put it on the whole layer"
+            )
         if unit.is_compiled and survey.is_hooked(unit) and not wishes.filters:
-            return f"{unit.name} is compiled together with its hooks"
+            return (
+                f"{unit.name} is compiled together with its hooks. Remove the hooks while you train, or do not "
+                "compile that layer"
+            )
     return None
 
 
@@ -167,7 +178,10 @@ def _hook_outside_the_layers(survey: Survey) -> str | None:
     harmless = set() if structure.config is None else {unit.module for unit in structure.final_norms}
     for module in structure.outside:
         if module in survey.hooked and module not in harmless:
-            return f"a hook on a {type(module).__name__} may give each copy a gradient of its own"
+            return (
+                f"a hook on a {type(module).__name__} may give each copy a gradient of its own. Remove the hook while "
+                "you train"
+            )
     return None
 
 
@@ -180,17 +194,20 @@ def _obstacle_to_caching(
     if facts.layers_in_parts or not rules.saves_rows:
         return "a layer must see the whole batch"
     if rules.is_observed:
-        return "the layers' outputs are read, by a hook or for output_hidden_states"
+        return (
+            "the layers' outputs are read, by a hook or for output_hidden_states. Remove the hook, or leave that "
+            "option out"
+        )
     if facts.reads_between_layers or len(set(facts.layers)) < len(facts.layers):
         return BETWEEN_LAYERS
     if facts.later_masks is None:
-        return "the layers get several masks, which transformers has not made"
+        return "the layers get several attention masks that transformers did not build. Pass a 2-D attention_mask"
     if wishes.has_keep:
-        return "the batch has a keep of its own"
+        return "the batch has a keep mask. Leave it out, and let select choose the tokens"
     if survey.gathers_in_layers:
-        return "ZeRO-3 or FSDP1 gathers weights inside the layers"
+        return "ZeRO-3 or FSDP1 gathers weights inside the layers. Use FSDP2 or ZeRO-2"
     if request.shape is not None and (name := first_not_by_token(request, request.shape[1])) is not None:
-        return f"{name} has no entry for each token"
+        return f"the input {name} has no entry for each token. Leave it out if the model does not need it"
     for unit in facts.layers:
         if cause := _obstacle_in_a_layer(unit, facts, survey, wishes):
             return f"{unit.name} {cause}"
@@ -214,5 +231,8 @@ def _obstacle_in_a_layer(unit: Unit, facts: Facts, survey: Survey, wishes: Wishe
         )
     )
     if hides_dropout or behaviour.has_other_noise or behaviour.has_unknown_noise:
-        return "draws random numbers that cannot be drawn again, as compiled or checkpointed dropout does"
+        return (
+            "draws random numbers that cannot be repeated, as router jitter or compiled dropout does. Set that noise "
+            "to 0"
+        )
     return None

@@ -8,9 +8,10 @@ from typing import NamedTuple
 FATES = "padding", "shared", "cached", "no_gradient", "dropped", "computed"
 _WITHOUT_DIGITS = str.maketrans("", "", "0123456789")
 
-# What is computed where a saving is lost.
-EVERY_ROW = "every row"
-PREFIX_AGAIN = "a shared prefix again in each micro-batch"
+# What Centrifuge does where a saving is lost.
+EVERY_ROW = "computes every token of the batch"
+PREFIX_AGAIN = "computes a shared prefix again in each micro-batch"
+RIGHT_BUT_SLOWER = "The result is right, but takes longer."
 
 
 class Reason(NamedTuple):
@@ -25,14 +26,16 @@ class Reason(NamedTuple):
 
     @classmethod
     def for_computing(cls, what: str, cause: object) -> "Reason":
-        message = f"Centrifuge computes {what}, as {cause}. The result is right, but takes longer."
+        """A cause ends with its remedy, if the user has one. docs/warnings.md lists them."""
+        message = f"Centrifuge {what}. {RIGHT_BUT_SLOWER} The cause: {cause}."
         for_all_layers = str(cause).translate(_WITHOUT_DIGITS)
         return cls(message, f"{what}: {for_all_layers}")
 
 
 FP8 = Reason(
-    "Centrifuge's rounding differs from the stock model's in fp8, whose scales depend on which rows are "
-    "computed together. The gradients differ by about as much as fp8 differs from bf16.",
+    "Centrifuge's rounding differs from the stock model's in fp8, because fp8's scales depend on which tokens are "
+    "computed together. The gradients differ by about as much as fp8 differs from bf16. For an exact run, train in "
+    "bf16.",
     "fp8",
 )
 

@@ -24,7 +24,9 @@ def _reordered(batches: list[Batch], patches: list[Any]) -> list[Batch]:
         if hook_obstacle(patch.model.parameters()):  # which the plan names
             return batches
         if reason := order.state_between_passes(patch, batches):
-            patch.history.warn_of_work("the micro-batches in their own order", reason)
+            patch.history.warn_of_work(
+                "leaves the micro-batches in their own order, and so computes some prefixes again", reason
+            )
             return batches
     return better
 
@@ -121,7 +123,10 @@ def whole_step(
     if None in patches:
         raise ValueError("This model is not patched; call centrifuge.patch(model) first.")
     if not all(patch.settings.caches_prefixes for patch in patches):
-        raise ValueError("This model is patched with whole_step=False or compact=False, and so shares no prefixes.")
+        raise ValueError(
+            "This model is patched with whole_step=False or compact=False, and so shares no prefixes. Patch it again "
+            "without that option, or leave whole_step out."
+        )
     if accumulation is not None:
         return _Steps(batches, accumulation, patches, reorder)
     return _turns(_checked(list(batches)), patches, reorder)

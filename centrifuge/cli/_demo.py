@@ -173,6 +173,6 @@ def run(options: argparse.Namespace) -> int:
     print(_table(runs, losses))
     rows = centrifuge.last_step(patched[0]).rows or {}
     shares = (f"{count / sum(rows.values()):.0%} {name.replace('_', ' ')}" for name, count in rows.items() if count)
-    print(f"\nThe rows of the last exact step: {', '.join(shares)}.", end="")
+    print(f"\nThe tokens of the last exact step: {', '.join(shares)}.", end="")
     print("\nTimes are medians, and a step includes the optimizer. Only the filtered gradient is approximate.")
     return 0

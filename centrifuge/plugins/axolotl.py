@@ -31,7 +31,8 @@ class CentrifugePlugin(BasePlugin):
         self._callback(cfg)
         if (cfg.get("context_parallel_size") or 1) > 1:
             raise NotImplementedError(
-                "Centrifuge does not support context parallelism; set context_parallel_size to 1."
+                "Centrifuge does not support Axolotl's context parallelism. "
+                "Set context_parallel_size to 1, or take Centrifuge's plugin out."
             )
 
     def add_callbacks_pre_trainer(self, cfg: Any, model: Any) -> list[PatchCallback]:

@@ -152,7 +152,14 @@ class CentrifugeEngine(transformer_impl.FSDPEngineWithLMHead):
         samples = [ids[None] for ids in data["input_ids"].unbind()]
         is_grouped = _setting(data, "force_group_size", 1) > 1
         own = (
-            (None if _is_a_sum(loss) and not is_grouped else "this loss depends on the micro-batches")
+            (
+                None
+                if _is_a_sum(loss) and not is_grouped
+                else (
+                    "this loss depends on which samples are in a micro-batch. Use a loss that is a sum over samples, "
+                    "such as vanilla with token-mean"
+                )
+            )
             or gradients.hook_obstacle(self.module.parameters())
             or order.state_between_passes(self.patch, samples)
             or order.unknown_code(self.patch, self.module)
@@ -199,7 +206,7 @@ class CentrifugeEngine(transformer_impl.FSDPEngineWithLMHead):
         if moves := obstacle is None:
             data, returned = self._gathered(data)
         else:
-            self.patch.history.warn_once(f"Centrifuge leaves the groups scattered, as {obstacle}.")
+            self.patch.history.warn_of_work("does not bring the samples of one prompt together", obstacle)
         has_idle_rows = not forward_only and self._has_enough_idle_rows(data, loss_function)
         with (
             swapped(vars(transformer_impl), "prepare_micro_batches", micro_batches),

@@ -93,7 +93,7 @@ def test_the_bare_command_is_exact_whatever_the_default_callbacks(tmp_path, save
     rebinding = "from transformers import trainer\ntrainer.DEFAULT_CALLBACKS = trainer.DEFAULT_CALLBACKS[:1]"
     (tmp_path / "train.py").write_text(rebinding + SCRIPT)
     done = python(tmp_path, *RUN, "train.py", saved_llama)
-    assert "centrifuge: 100.0% of 192 rows were computed in full." in done.stderr
+    assert "centrifuge: Of 192 tokens, padding included, 100.0% were computed in full." in done.stderr
     assert "kept 1.0." in done.stdout, done.stderr
     assert "centrifuge run: patched LlamaForCausalLM. The gradient is exact." in done.stderr
 

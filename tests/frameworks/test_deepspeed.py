@@ -45,7 +45,7 @@ def test_the_update_is_stocks(stage, size, kind, tmp_path):
     if kind == "llama":
         assert shares["shared within a micro-batch" if stage == 3 else "shared across micro-batches"] > 0.2
     else:
-        assert "ZeRO-3 or FSDP1 gathers weights inside layers that run in parts" in printed
+        assert "ZeRO-3 or FSDP1 gathers weights inside layers that need the whole batch" in printed
 
 
 if __name__ == "__main__":

@@ -19,13 +19,22 @@ def test_the_distinct_rows_of_a_conversation_are_its_last_samples():
     for i in range(5):
         history += [setup.prompt(i)[1], *setup.answer(i)]
         lengths.append(len(setup.tokenizer.apply_chat_template(history, return_dict=False)))
-    step, rows = jobs.measure("turns", CPU, rounds=2).rows
+    step, _, rows = jobs.measure("turns", CPU, rounds=2).rows
     assert (rows.samples, rows.baseline_samples) == ([lengths[-1]] * 2, [sum(lengths)] * 2)
     assert (step.baseline, len(step.samples), len(step.baseline_samples)) == ("stock", 2, 2)
 
 
 @pytest.mark.rare(when=lambda job: job != "chat_sft")
-@pytest.mark.parametrize(("job", "peers"), [("chat_sft", ["packing"]), ("dpo", []), ("grpo", [])])
+@pytest.mark.parametrize(
+    ("job", "peers"),
+    [
+        ("chat_sft", ["packing"]),
+        ("hybrid", ["one chat at a time"]),
+        ("dpo", ["one pair at a time"]),
+        ("grpo", ["one micro-batch"]),
+        ("distillation", ["one prompt at a time"]),
+    ],
+)
 def test_a_job_has_its_peers_and_rows_to_share(job, peers):
     *steps, rows = jobs.measure(job, CPU, rounds=1).rows
     assert [row.baseline for row in steps] == ["stock", *peers]

@@ -86,7 +86,7 @@ def test_a_hook_inside_a_layer_stops_all_saving_and_is_named(usual):
     [
         ("facts", {"mixes": True}, "its state is not cached"),
         ("facts", {"reads_between_layers": True}, "between its layers"),
-        ("facts", {"later_masks": None}, "several masks"),
+        ("facts", {"later_masks": None}, "several attention masks"),
         ("survey", {"gathers_in_layers": True}, "gathers weights inside the layers"),
         ("request", {"returns_hidden_states": True}, "output_hidden_states"),
     ],

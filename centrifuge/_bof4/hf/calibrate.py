@@ -163,4 +163,10 @@ def unreached(name: str, module: Any, found: dict[str, Any]) -> list[str]:
 
 def warn_of(names: list[str]) -> None:
     if names:
-        warnings.warn(f"The calibration never reached {summary(names)}, so BOF4 did without it there.", stacklevel=3)
+        warnings.warn(
+            (
+                f"The calibration never reached {summary(names)}, so BOF4 quantized those weights without it. Give it "
+                "more text, or more varied text."
+            ),
+            stacklevel=3,
+        )

@@ -18,7 +18,8 @@ from centrifuge._quoka.reference import Softmax
 from centrifuge._runtime.inputs import autocast_inputs
 
 _OTHER_MASK = (
-    "its mask is more than a causal one with padding (packed sequences, tokens that look ahead, a bias or a BlockMask)"
+    "its mask is more than a causal one with padding (it has packed sequences, tokens that look ahead, a bias or a "
+    "BlockMask)"
 )
 OLD_BATCHING = "its continuous batching works as it did before transformers 5.27 (upgrade that, or use generate)"
 

@@ -60,7 +60,7 @@ def _model_and_backbone(outer: nn.Module) -> tuple[PreTrainedModel, PreTrainedMo
 def _warn_of_no_full_layer(model: nn.Module) -> None:
     warnings.warn(
         f"Centrifuge found no full-attention layer in {type(model).__name__}, so patch_prefill saves nothing: "
-        "sliding-window layers stay exact.",
+        "sliding-window layers stay exact. Leave patch_prefill out.",
         stacklevel=1,
     )
 

@@ -70,7 +70,10 @@ class _Builder:
         if self.decode_budget:
             step.check_room(spec)
         if not selecting:
-            logger.warning_once("QUOKA found no full-attention layer and saves nothing: sliding windows stay exact.")
+            logger.warning_once(
+                "QUOKA found no full-attention layer and saves nothing: sliding windows stay exact. Leave out "
+                "--attention-backend."
+            )
 
     @property
     def rule(self) -> Rule:

@@ -30,8 +30,9 @@ from centrifuge._training.probe.schedule import Prober
 from centrifuge._training.step import Step
 
 _TOO_SHORT = (
-    "Centrifuge computed some shared prefixes again in each micro-batch. They are too short to pay for another call "
-    "of this model, or their left padding differs."
+    "Centrifuge computed some shared prefixes again in each micro-batch. Sharing one takes an extra call of this "
+    "model, and these are too short to pay for that, or their left padding differs. Longer prefixes, padded on the "
+    "right, are shared."
 )
 
 
@@ -138,7 +139,9 @@ class Cutter:
         with_left_padding = not may_skip or (planned is not None and planned.reads_left_padding)
         inputs = Inputs(kwargs, structure.modules[0], self._placeholders, self._needed(now, turn), with_left_padding)
         if any(inputs.last_position() + LEAST_WIDTH >= limit.length for limit in rotary_limits(structure.config)):
-            raise CannotCut("the rotary table depends on the length of the call")
+            raise CannotCut(
+                "the rotary table depends on the length of the call. Keep sequences within the model's original context"
+            )
         return inputs
 
     def _wanted(self, now: Pass, backbone: Code, turn: CacheTurn | None) -> _Wanted:
@@ -178,7 +181,9 @@ class Cutter:
             found.append(proof.prove(structure, now.facts, backbone, inputs, form, counts_positions))
             if not ranks.on_any(found[-1].failure is not None)[0]:
                 return found[-1]
-        return Proof(found[0].failure or "the model's cache has failed its trial on another rank")
+        return Proof(
+            found[0].failure or "the model's cache failed Centrifuge's check on another rank. See that rank's warning"
+        )
 
     def offer_for_a_cache(self, now: Pass, backbone: Code) -> Offer:
         """For a pass that returns its cache, with no other rank in it. Its last call must have every sequence."""
@@ -220,7 +225,9 @@ class Cutter:
         is_due = wanted.jobs is not None and form not in proofs
         is_vetoed, is_any_due, is_any_unread = ranks.on_any(veto is not None, is_due, inputs is None)
         if is_vetoed or (is_any_due and is_any_unread):
-            return Offer(obstacle=veto or wanted.obstacle or "another rank's batch cannot be cut")
+            return Offer(
+                obstacle=veto or wanted.obstacle or "another rank cannot share its batch. See that rank's warning"
+            )
         if is_any_due and inputs is not None:
             proofs.setdefault(form, self._prove(now, backbone, inputs, ranks))
 
@@ -229,7 +236,7 @@ class Cutter:
             if failure := proofs[form].failure:
                 offer = Offer(obstacle=failure)
                 if turn is None:  # or else a warning says so
-                    self._sharing.history.note(f"Centrifuge shared less within a micro-batch, as {failure}.")
+                    self._sharing.history.note(f"Centrifuge shared less within a micro-batch. The cause: {failure}.")
             else:
                 has_nodes = any(segment.node for segment in wanted.jobs)
                 offer = offer._replace(cuts=Cuts(inputs, proofs[form], wanted.jobs, turn if has_nodes else None))

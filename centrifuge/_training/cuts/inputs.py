@@ -122,22 +122,22 @@ class Inputs:
             positions = numpy.atleast_2d(self._host[POSITIONS])[0]  # with several axes, the text's comes first
             jumps = (positions != numpy.roll(positions, 1) + 1) & ~starts
             if positions[jumps].any():
-                raise CannotCut("position_ids jump within a document")
+                raise CannotCut("position_ids jump within a document. Let them count up by one")
             starts = starts | jumps
         begins = numpy.flatnonzero(starts).tolist()
         bounds = self.given.get("cu_seq_lens_q")
         if bounds is not None and bounds.tolist() != [*begins, len(starts)]:
-            raise CannotCut("cu_seq_lens_q and position_ids give other documents")
+            raise CannotCut("cu_seq_lens_q and position_ids disagree on where documents start. Make them agree")
         numbers = self.given.get("seq_idx")
         if numbers is not None and not numpy.array_equal(_changes(numbers), starts):
-            raise CannotCut("seq_idx and position_ids give other documents")
+            raise CannotCut("seq_idx and position_ids disagree on where documents start. Make them agree")
         return starts
 
     def _split(self, all_media: Media) -> list[Media]:
         if not all_media:
             return [{} for _ in self.sequences]
         if any(x.requires_grad for x in all_media.values()):
-            raise CannotCut("the images need a gradient for each copy")
+            raise CannotCut("the images need a gradient for each copy. Pass images that do not require a gradient")
         parts = media.split(all_media, [self.ids[x.places(x.room)] for x in self.sequences], self.placeholders)
         if parts is None:
             raise CannotCut(f"the shapes of {' and '.join(all_media)} do not show which sequence each image is in")

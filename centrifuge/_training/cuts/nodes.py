@@ -26,10 +26,16 @@ def to_use(inputs: Inputs, turn: CacheTurn) -> list[Node]:
     planned = plan.batches[turn.turn]
     assert planned is not None
     if inputs.has_media and not planned.has_images:
-        raise CannotCut("the micro-batches that were planned do not hold their images")
+        raise CannotCut(
+            "the micro-batches that were planned do not hold their images. Give whole_step the micro-batches with "
+            "their pixel_values"
+        )
     real = [each.places(each.real).tolist() for each in inputs.sequences if each.real]
     if real != [places.tolist() for places in planned.places()]:
-        raise CannotCut("the model is called with other padding or documents than the micro-batch has")
+        raise CannotCut(
+            "the model is called with other padding or documents than the micro-batch has. Pass each micro-batch to "
+            "the model unchanged"
+        )
     used: list[Node] = []
     with_a_node: set[int] = set()  # the sequences
     for node in reversed(plan.nodes[turn.turn]):
@@ -44,9 +50,9 @@ def check_copies(inputs: Inputs, found: Schedule, turn: CacheTurn | None) -> Non
     """Plans and schedules go by digests. This compares the inputs themselves."""
     for segment in found.segments:
         if not all(inputs.are_copies(numbers, segment.stop) for numbers in segment.rows if len(numbers) > 1):
-            raise CannotCut("its copies within one micro-batch differ")
+            raise CannotCut("the prefix's copies within one micro-batch differ")
         if turn is None or segment.node is None or segment.node not in turn.cache.held:
             continue
         held = turn.cache.prefixes[segment.node]
         if not held.prefix.equals(inputs.prefix(segment.rows[0][0], segment.stop)):
-            raise CannotCut("the model's inputs for the same tokens differ from one to the next")
+            raise CannotCut("the model's inputs for the same tokens differ from one micro-batch to the next")

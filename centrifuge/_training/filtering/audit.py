@@ -62,20 +62,22 @@ class Audit:
         if not count:
             return
         way_out = (
-            "Mask the loss with the same `keep` (with labels, set the others to -100), or keep those rows."
+            "Mask the loss with the same `keep` (with labels, set the others to -100), or keep those tokens."
             if self.choice.is_given
-            else "A second loss on the logits or hidden states does that. Mask it with "
-            "centrifuge.last_step(model).keep, or name the rows with centrifuge.backward_filter(loss, keep)."
+            else (
+                "A second loss on the logits or hidden states does that. Mask it with "
+                "centrifuge.last_step(model).keep, or name the tokens with centrifuge.backward_filter(loss, keep)."
+            )
         )
-        raise RuntimeError(f"Gradient reached {count} dropped rows at {where}, and would be lost. {way_out}")
+        raise RuntimeError(f"Gradient reached {count} dropped tokens at {where}, and would be lost. {way_out}")
 
     def has_saved(self) -> bool:
         """Whether this backward pass has the rows whose activations were saved."""
         if self._kept[0] is self.choice.ahead:
             return True
         self.history.warn_once(
-            "Centrifuge is computing activations again, as it saved them for other rows than those with gradient. "
-            "Pass keep= to the model, or leave out labels when you compute your own loss."
+            "Centrifuge is computing activations again, because it saved them for other tokens than those that got "
+            "gradient. Pass keep= to the model, or leave out labels when you compute your own loss."
         )
         return False
 
@@ -111,8 +113,8 @@ class Audit:
     def kept(self, where: str) -> Kept:
         if self._settled_in != backward_pass():
             raise NotImplementedError(
-                f"Gradient reached {where} from a tensor inside its layer, before any rows were chosen. "
-                "Take the loss from the layer's output, or patch with drop=0."
+                f"Gradient reached {where} from a tensor inside its layer, before any tokens were chosen. Take the "
+                "loss from the layer's output, or patch with drop=0."
             )
         return self._kept[0]
 

@@ -38,7 +38,7 @@ def backward_filter(loss: Tensor, keep: Tensor) -> Tensor:
     mask = keep.to(step.layout.device)
     if step.layout.packing.copies and (step.layout.packing.any(mask) != mask).any():
         step.history.warn_once(
-            "Centrifuge keeps all copies of a shared row if backward_filter keeps one, as last_step(model).keep shows. "
-            "To keep them apart, pass keep= to the model, or patch with compact=False."
+            "Centrifuge keeps all copies of a shared token if backward_filter keeps one. last_step(model).keep shows "
+            "what was kept. To keep them apart, pass keep= to the model, or patch with compact=False."
         )
     return loss

@@ -17,9 +17,9 @@ def obstacle(facts: Facts, survey: Survey, request: Request, settings: Settings)
     structure = survey.structure
     modules = structure.modules
     if parallelism.gathers_at_each_call(modules) or parallelism.is_flattened_model(modules[0]):
-        return "ZeRO-3 and FSDP1 need a layer's own backward"
+        return "ZeRO-3 and FSDP1 need a layer's own backward. Use FSDP2"
     if facts.refusal is not None or facts.filter_error is not None or not facts.layers_form_a_chain:
-        return "the model's layers cannot all run on packed rows"
+        return "some layers need the whole batch, as a hybrid's do"
     if request.shape is None or first_not_by_token(request, request.shape[1]) is not None:
         return "the batch has images"
     if survey.compiled:

@@ -75,5 +75,8 @@ def offloading(unit: Unit, history: History) -> AbstractContextManager[Any]:
     inner = getattr(function, "func", function)
     offloads = next(homes(inner)) == "transformers.modeling_utils"
     if "context_fn" in getattr(function, "keywords", ()) or not (offloads or inner is checkpoint):
-        history.warn_once("Centrifuge recomputes whole layers itself, and does not call your checkpoint function.")
+        history.warn_once(
+            "Centrifuge recomputes whole layers itself, and does not call your checkpoint function. If you need that "
+            "function, as for offloading, patch with drop=0."
+        )
     return torch.autograd.graph.save_on_cpu(pin_memory=True) if offloads else nullcontext()

@@ -33,7 +33,7 @@ def too_small(device: torch.device, tokens: int, kept: int, weights: list[int]) 
         return None
     least = max(int(float(f"{least:.2g}")), tokens + 1)
     return (
-        f"Centrifuge expects no gain from a step this small: at {tokens:,} tokens, the host spends more time than "
-        f"dropping rows saves. This model should gain from about {least:,} tokens "
-        "in a forward pass, so use a larger batch, or train it unpatched."
+        f"Centrifuge expects no gain from a step this small: at {tokens:,} tokens, its Python code takes more time "
+        f"than skipping tokens saves. This model should gain from about {least:,} tokens in a forward pass, so use a "
+        "larger batch, or train it unpatched."
     )

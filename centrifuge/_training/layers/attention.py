@@ -50,7 +50,7 @@ def check_causal(module: Any, mask: object, options: dict[str, Any]) -> None:
         return
     is_flash = module is not None and "flash" in stock_name(module.config)
     if is_flash or stock_mask_for(mask) is None:
-        raise Unsupported("Centrifuge needs causal attention, and this model's has is_causal=False.")
+        raise Unsupported("Centrifuge needs causal attention, and this model's attention has is_causal=False.")
 
 
 def as_stock(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, **options: Any) -> tuple[Tensor, Any]:
@@ -89,7 +89,7 @@ class OurMask(Attending):
         """Raises unless our kernels can do what is asked."""
         check_causal(module, self.original, options)
         if options.get("dropout"):
-            raise NeedsParts("its attention has dropout")
+            raise NeedsParts("its attention has dropout. Set the model's attention dropout to 0")
         if reason := unknown_tensors(options, self.passed):
             raise OwnAttention(reason)
         if key.dim() == 4 and key.shape[2] != query.shape[2]:

@@ -128,8 +128,8 @@ def check_parameters(model: nn.Module, filters: bool) -> None:
         return
     if _is_under_zero3(model):
         raise NotImplementedError(
-            "Centrifuge cannot filter under DeepSpeed ZeRO-3, which releases a layer's weights before the replay "
-            "needs them. Leave drop at 0, or use ZeRO-2 or FSDP2."
+            "Centrifuge cannot filter under DeepSpeed ZeRO-3, which releases a layer's weights before a filtered "
+            "backward needs them. Leave drop at 0, or use ZeRO-2 or FSDP2."
         )
     if is_flattened_model(model) or gathers_at_each_call(modules_of(model)):
         raise NotImplementedError(

@@ -111,7 +111,7 @@ class BackbonePatch(Patch):
     def _unsupported(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Unsupported | None:
         if any(isinstance(x, Cache) for x in (*args, *kwargs.values())):
             return Unsupported(
-                "Centrifuge cannot pack rows on top of a KV cache, as in prefix tuning. Pass the whole sequence; "
+                "Centrifuge cannot skip tokens on top of a KV cache, as in prefix tuning. Pass the whole sequence; "
                 "to generate, call model.eval() or use torch.no_grad()."
             )
         if self._wants(kwargs, "output_attentions"):

@@ -103,7 +103,7 @@ class CachingPatch(BackbonePatch):
         module = first_unknown(modules) or first_with_unknown_hook(in_layers) or first_with_running_statistics(modules)
         if module is not None:
             self.history.note(
-                f"Centrifuge lets generate read every copy of a prompt, as code in a {type(module).__name__} may "
-                "depend on the other sequences."
+                f"Centrifuge lets generate read every copy of a prompt. The cause: a {type(module).__name__} has code "
+                "that Centrifuge does not know, which may depend on the other sequences."
             )
         return module is None

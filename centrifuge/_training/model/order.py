@@ -23,7 +23,10 @@ def longest(batches: list[Any]) -> float:
 def state_between_passes(patch: Patch, batches: list[Any]) -> str | None:
     """What the model is known to carry from one of these micro-batches to the next."""
     if any(limit.is_remembered and longest(batches) >= limit.length for limit in rotary_limits(patch.config)):
-        return "dynamic RoPE keeps the table of one micro-batch for the next"
+        return (
+            "dynamic RoPE keeps the table of one micro-batch for the next. Keep sequences within "
+            "max_position_embeddings"
+        )
     for facts in patch.runner.prober.all_facts():
         if facts.keeper_of_records is not None:
             return f"{facts.keeper_of_records} keeps a record of its calls"
@@ -36,12 +39,21 @@ def unknown_code(patch: Patch, outer: nn.Module) -> str | None:
     """Code in the model, or in the wrappers from `outer` inwards, that may carry anything to the next pass."""
     modules = modules_of(outer)
     if (module := provenance.first_unknown(modules)) is not None:
-        return f"{type(module).__name__}.forward may depend on their order"
+        return (
+            f"{type(module).__name__}.forward may depend on the order of the micro-batches. Sort your data by prefix, "
+            "or use group_by_prefix"
+        )
     if (module := provenance.first_with_unknown_hook(modules)) is not None:
-        return f"a hook on a {type(module).__name__} may depend on their order"
+        return (
+            f"a hook on a {type(module).__name__} may depend on the order of the micro-batches. Remove it, or use "
+            "group_by_prefix"
+        )
     loss = getattr(patch.model, "loss_function", None)
     if not provenance.is_known(getattr(loss, "stock", loss)):
-        return "the model's loss_function may depend on their order"
+        return (
+            "the model's loss_function may depend on the order of the micro-batches. Sort your data by prefix, or "
+            "use group_by_prefix"
+        )
     return None
 
 

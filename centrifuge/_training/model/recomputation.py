@@ -130,7 +130,10 @@ class RecomputationCheck:
                 "Turn activation checkpointing on, or wrap the layers in PyTorch's checkpoint_wrapper."
             )
         if unchecked:
-            self.history.warn_once(f"check_recomputation leaves out the layers with no checkpoint, as {unchecked[0]}.")
+            self.history.warn_once(
+                f"check_recomputation leaves out the layers with no checkpoint, such as {unchecked[0]}. Checkpoint "
+                "every layer to check them all."
+            )
         self.is_pending = True
         self.device = next(structure.modules[0].parameters()).device
         return all_swapped(changes)
@@ -160,7 +163,10 @@ class RecomputationCheck:
                 device = "cpu" if verdict == 1 else f"{torch.accelerator.current_accelerator()}:{verdict - 2}"
                 what = f"On rank {rank}, on {device}, {name} gave another output when it was recomputed"
                 if self.has_passed:
-                    raise RuntimeError(f"{what}, so the hardware may be at fault. No weight has changed in this step.")
+                    raise RuntimeError(
+                        f"{what}, so the hardware may be at fault. No weight has changed in this step. Test that "
+                        "device, and resume on another."
+                    )
                 raise NotImplementedError(
                     f"{what}, in the first step. Most likely one of its kernels is not deterministic, and "
                     "check_recomputation cannot tell that from a fault. Call torch.use_deterministic_algorithms(True), "

@@ -190,8 +190,8 @@ class Runner:
         except (NotRowWise, NeedsParts, OwnAttention, MaskRead) as cause:
             self.prober.forget()
             raise NotImplementedError(
-                f"A layer of {type(self.model).__name__} has changed since Centrifuge probed it: {cause}. "
-                "Call the model again, and it will be probed anew."
+                f"A layer of {type(self.model).__name__} has changed since Centrifuge probed it: {cause}. Call the "
+                "model again, and Centrifuge will look at its layers anew."
             ) from cause
         except Exception:
             self.prober.forget()
@@ -220,6 +220,6 @@ def _result(output: Any, context: Context) -> Result:
 def _skipping_idle_rows(step: Step, facts: Facts, survey: Survey, request: Request) -> Step:
     """A filtered step that drops nothing, if the model allows one."""
     if obstacle := idle.obstacle(facts, survey, request, step.settings):
-        step.history.note(f"Centrifuge runs a backward for sequences with no advantage, as {obstacle}.")
+        step.history.note(f"Centrifuge runs a backward for sequences with no advantage. The cause: {obstacle}.")
         return step
     return FilteredStep(step.settings, step.history, step.batch, step.layout.virtual_tokens, drop=0)

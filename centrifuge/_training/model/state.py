@@ -127,8 +127,8 @@ class Patch:
         """Hooks stay where another library puts a module's `forward` back."""
         if not torch.compiler.is_compiling() and self.backbone.restore() and self.backbone.module is self.model:
             self.history.warn_once(
-                "Centrifuge's wrapper was removed from this model by another library. It is back for the next call; "
-                "this one computes every row."
+                "Centrifuge's wrapper was removed from this model by another library. This call computes every "
+                "token. The wrapper is back for the next one, so you need do nothing."
             )
 
     @property

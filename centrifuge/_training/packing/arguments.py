@@ -29,8 +29,8 @@ class Unsupported(NotImplementedError):
 def cannot_replay(name: str, cause: object) -> NotImplementedError:
     """What a filtered pass raises for a module."""
     return NotImplementedError(
-        f"Centrifuge cannot replay {name} on the kept rows: {cause}. "
-        "Patch with drop=0, or centrifuge.unpatch(model) restores the stock backward."
+        f"Centrifuge cannot run the backward of {name} on the kept tokens alone: {cause}. Patch with drop=0, or call "
+        "centrifuge.unpatch(model)."
     )
 
 

@@ -13,12 +13,33 @@ from centrifuge._training.packing.mask_reader import is_square
 from centrifuge._training.packing.request import UNREAD, Request
 
 _TOKENS = "argument 0", "input_ids", "inputs_embeds"
-_OWN_POSITIONS = "position, with no position_ids given,"
+OWN_POSITIONS = "the positions that the model counts itself"
+
+LEFT_PADDING = "left padding puts equal prompts at different positions. Pass position_ids that count real tokens"
 
 
 class ModelInputs(NamedTuple):
     by_token: dict[str, Tensor]  # each is [batch or 1, seq, ...], and the first is the tokens
     obstacle: str | None  # why the gradients of copies must stay apart
+
+
+def _not_by_token(name: str) -> str:
+    if name.startswith(("pixel_values", "image_", "video_")):
+        return (
+            "prompts with images are not shared while the vision tower trains. "
+            "Freeze it and the projector to share them"
+        )
+    return (
+        f"the input {name} has no entry for each token, and may reach a module that trains. "
+        "Freeze the modules that read it, or leave it out"
+    )
+
+
+def why_apart(name: str) -> str:
+    """Why equal tokens are no copies, if they differ in the input of this name."""
+    if name == OWN_POSITIONS:
+        return LEFT_PADDING
+    return f"their tokens are equal, but they differ in {name}. Make that equal too, to share them"
 
 
 def model_inputs(request: Request, layout: Layout) -> ModelInputs:
@@ -37,11 +58,11 @@ def model_inputs(request: Request, layout: Layout) -> ModelInputs:
             elif x.dim() == 3 and x.shape[1:] == (batch, seq):
                 by_token[name] = x.permute(1, 2, 0)
             elif x.dim() and not is_square(x, seq) and not request.has_frozen_encoder:
-                obstacle = f"{name} has no row for each token, and may bear on a gradient"
+                obstacle = _not_by_token(name)
     if request.kwargs.get("position_ids") is None:
-        by_token[_OWN_POSITIONS] = layout.positions(layout.device)[:1]
+        by_token[OWN_POSITIONS] = layout.positions(layout.device)[:1]
     elif request.stock_kwargs.get("position_ids") is None:  # they are ours, from the first real token
-        by_token[_OWN_POSITIONS] = by_token.pop("position_ids")
+        by_token[OWN_POSITIONS] = by_token.pop("position_ids")
     return ModelInputs(by_token, obstacle)
 
 

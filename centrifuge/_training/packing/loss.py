@@ -124,7 +124,7 @@ class Labels:
             )
         if skipped:
             raise RuntimeError(
-                f"The loss has labels on {skipped} rows of padding, which were not computed. {ON_PADDING}"
+                f"The loss has labels on {skipped} tokens of padding, which were not computed. {ON_PADDING}"
             )
         return count
 

@@ -32,7 +32,7 @@ from centrifuge._training.packing.arguments import (
     rows_first,
     token_axis,
 )
-from centrifuge._training.packing.inputs import ModelInputs, model_inputs
+from centrifuge._training.packing.inputs import ModelInputs, model_inputs, why_apart
 from centrifuge._training.packing.layout import Layout
 from centrifuge._training.packing.lazy import LazyBatch
 from centrifuge._training.packing.mask_reader import MaskReader
@@ -40,7 +40,7 @@ from centrifuge._training.packing.request import UNREAD, Request
 from centrifuge._training.packing.rows import Packing, Subset
 from centrifuge._training.packing.slices import Slice
 
-PADDING_DIFFERS = "This model's layers differ in which rows are padding; patch with compact=False."
+PADDING_DIFFERS = "This model's layers differ in which tokens are padding; patch with compact=False."
 _OWN_GRADIENT = "the first layer's input comes from a tensor with a gradient for each copy"
 
 
@@ -226,7 +226,7 @@ class Packer:
                     raise CopiesDiffer(obstacle)
             self._spans_of(self.layout.visibility, packing)
         except CopiesDiffer as reason:
-            self.history.warn_of_work("every copy of a shared row", reason)
+            self.history.warn_of_work("computes every copy of a shared prefix", reason)
             return None
         if packing.copies:
             for x in tensors:
@@ -239,7 +239,9 @@ class Packer:
         found: dict[str, Tensor | None] = {}
         for i, x in enumerate(tensors):
             if (axis := token_axis(x, *layout.shape)) is not None:
-                name = f"the first layer's argument {i}" if i else "the embedding, after any dropout or noise,"
+                name = (
+                    f"the first layer's argument {i}" if i else "their embeddings, as after dropout or NEFTune's noise"
+                )
                 found[name] = by_token(x, axis)
         found["keep"] = keep
         if layout.mixes:
@@ -256,7 +258,7 @@ class Packer:
             return by_tokens
         by_all, _ = copies.find(documents, [tokens, *others.values()], {})
         if 2 * by_all.copies < by_tokens.copies:
-            self.history.warn_of_work("rows with the same tokens apart", f"{differing[0]} differs between them")
+            self.history.warn_of_work("does not share some equal prefixes", why_apart(differing[0]))
         return by_all
 
     def stop_sharing(self, reason: object) -> None:
@@ -312,7 +314,10 @@ class Packer:
             if (keys & ~packing.present).any():
                 raise Unsupported(PADDING_DIFFERS)
         if differs_between_copies:
-            raise CopiesDiffer("a mask shows copies different rows, as a window over padding does")
+            raise CopiesDiffer(
+                "the attention mask shows the copies different tokens, as a sliding window over padding does. Pad on "
+                "the right"
+            )
         if visibility not in self.layout.visibilities:
             self.layout.visibilities.append(visibility)
         return spans
@@ -340,9 +345,9 @@ class Packer:
         """Raises unless one copy of x can stand for all."""
         mark = fingerprint(x)
         if x.requires_grad and hooks.is_watched(x):
-            raise CopiesDiffer("a hook reads the gradient of a hidden state")
+            raise CopiesDiffer("a hook reads the gradient of a hidden state. Remove the hook while you train")
         if x.requires_grad and self.rules.is_observed and self._made.get(x, [None])[0] != mark:
-            raise CopiesDiffer("a hook changes a layer's input or output")
+            raise CopiesDiffer("a hook changes a layer's input or output. Remove the hook while you train")
         if mark in self._equal_copies:
             return
         first = self.packing.on(x.device).first

@@ -113,7 +113,7 @@ class Packing:
         rows = gradient.detach().reshape(*self.shape, -1)
         stray = ((rows.amax(2) > 0) | (rows.amin(2) < 0)) & ~self.present
         if count := int(stray.sum()):
-            raise RuntimeError(f"Gradient reached {count} rows of padding, which were not computed. {ON_PADDING}")
+            raise RuntimeError(f"Gradient reached {count} tokens of padding, which were not computed. {ON_PADDING}")
 
     def sum_of_copies(self, gradient: Tensor) -> Tensor:
         """The backward of `expand`. It adds in at least fp32."""

@@ -50,7 +50,10 @@ def hook_obstacle(parameters: Iterable[nn.Parameter], with_accumulators: bool = 
         for hook in table.values():
             if not only_reduces(hook):
                 name = getattr(hook, "__name__", type(hook).__name__)
-                return f"a hook on a parameter ({name}) sees each micro-batch's gradient"
+                return (
+                    f"a hook on a parameter ({name}) sees each micro-batch's gradient. Remove it, or move its work to "
+                    "just before the optimizer's step"
+                )
     return None
 
 

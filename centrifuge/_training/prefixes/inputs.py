@@ -13,8 +13,11 @@ from centrifuge._training.packing.request import UNREAD
 from centrifuge._training.prefixes.split import CannotShare, Split
 from centrifuge._training.prefixes.tokens import documents_of
 
-OTHER_DOCUMENTS = "the model is called with other padding or documents than the micro-batch has"
-_OTHER_INPUTS = "the layers' inputs for the same tokens differ from one to the next"
+OTHER_DOCUMENTS = (
+    "the model is called with other padding or documents than the micro-batch has. Pass each micro-batch to the "
+    "model unchanged"
+)
+_OTHER_INPUTS = "the layers' inputs for the same tokens differ from one micro-batch to the next"
 
 
 class InputCheck:
@@ -62,7 +65,7 @@ class InputCheck:
     def _keys_seen(self, mask: object) -> list[Tensor]:
         visibility = self._packer.masks.visibility(mask)
         if visibility.last is not None:
-            raise CannotShare("some rows see later ones")
+            raise CannotShare("some tokens see later ones")
         if not self._is_new(id(visibility), visibility):
             return []
         self._packer.spans(mask, self._split.packing)  # raises if it shows copies different rows

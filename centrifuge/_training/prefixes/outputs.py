@@ -38,7 +38,9 @@ def check_backward(cache: PrefixCache, turn: int, *_: Tensor) -> None:
             f"the next one has begun, and not torch.autograd.grad or backward(inputs=). {TURN_OFF}"
         )
     if hook := hook_obstacle(cache.state.snapshot.parameters, with_accumulators=False):
-        raise RuntimeError(f"Centrifuge cannot go on sharing a prefix in this step, as {hook} by now. {TURN_OFF}")
+        raise RuntimeError(
+            f"Centrifuge cannot go on sharing a prefix in this step. A hook was added in mid-step: {hook}. {TURN_OFF}"
+        )
 
 
 class _Marked(torch.autograd.Function):
@@ -72,7 +74,9 @@ class Outputs:
     def _join_side(self, name: Hashable, own: Tensor, packing: Packing) -> Tensor:
         split = self._split
         if name not in split.cache.tables:
-            raise CannotShare("the model's side outputs differ from one to the next")
+            raise CannotShare(
+                "the model's side outputs, such as router logits, differ from one micro-batch to the next"
+            )
         rows = output_rows(own, (1, packing.count))
         joined = split.merge(name, own.requires_grad)(packing.gathered(rows)[0])
         if joined.requires_grad:

@@ -48,7 +48,9 @@ def plan(
     accumulation = Accumulation(plans_for(read), len(batches))
     has_lost_some = sum(map(len, read)) < sum(map(len, given))
     if has_lost_some and _saved(plans_for(given)) > _saved(accumulation.plans):
-        first.warn("dynamic RoPE gives each long one a table of its own")
+        first.warn(
+            "dynamic RoPE gives each long micro-batch a table of its own. Keep sequences within max_position_embeddings"
+        )
     if not accumulation.plans:
         return accumulation
     for sharing in sharings:
@@ -76,4 +78,7 @@ def turn(accumulation: Accumulation) -> Iterator[None]:
     if accumulation.turn == accumulation.turns and not accumulation.is_over:
         accumulation.close()
         if sharings and not (accumulation.has_matched or sharings[0].obstacle):
-            sharings[0].warn("the model is not called on their input_ids, each in its turn")
+            sharings[0].warn(
+                "the model is not called on each micro-batch's input_ids in turn. Pass each micro-batch to the model "
+                "unchanged"
+            )

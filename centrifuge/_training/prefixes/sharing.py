@@ -17,6 +17,7 @@ from centrifuge._training.history import PREFIX_AGAIN, History
 from centrifuge._training.layers import parallelism
 from centrifuge._training.layers.snapshot import ModelSnapshot
 from centrifuge._training.packing.arguments import tensors_in
+from centrifuge._training.packing.inputs import LEFT_PADDING
 from centrifuge._training.packing.request import UNREAD, Request
 from centrifuge._training.prefixes import gradients, media
 from centrifuge._training.prefixes.accumulation import Accumulation, PassKey, Replan
@@ -142,7 +143,7 @@ class Sharing:
             return plan
         by_column = Plan([x and x.by_column() for x in plan.batches])
         if 2 * by_column.saved < plan.saved:
-            self.warn("left padding moves it, and this model depends on positions. Pass position_ids")
+            self.warn(LEFT_PADDING)
         return by_column if by_column.pays else Plan([None] * len(plan.batches))
 
     def holds_packed_rows(self) -> bool:
@@ -160,7 +161,7 @@ class Sharing:
         if cache is None:
             return None
         if key.trains and not trains:
-            self.warn("the model is in eval mode")
+            self.warn("the model is in eval mode. Call model.train()")
             return None
         parameters = accumulation.parameters[self]
         if key.trains and not cache.held and (hook := gradients.hook_obstacle(parameters, with_accumulators=False)):
@@ -181,7 +182,7 @@ class Sharing:
         if change is None and cache.state.keywords != _keywords(request):
             change = "a keyword of the model"
         if change and cache.pending:
-            self.give_up(f"{change} changes from one to the next")
+            self.give_up(f"{change} changes from one micro-batch to the next. Keep it the same within a step")
             return False
         if change or not has_same_weights:
             cache.flush()
@@ -202,7 +203,7 @@ class Sharing:
 
     def _flush(self, cache: PrefixCache, turn: int, request: Request) -> None:
         """Runs the micro-batch of an earlier turn again, for nothing but the pending gradient."""
-        why = self.obstacle or "the last micro-batch that has it did not come as planned"
+        why = self.obstacle or "the last micro-batch with the prefix did not come as planned. Run them all, unchanged"
         failure = f"Centrifuge cannot finish the gradient of a shared prefix, as {why}."
         if self.is_sharded or parallelism.has_ranks_under_deepspeed():
             raise RuntimeError(f"{failure} One rank of a sharded model cannot make up for that alone. {TURN_OFF}")

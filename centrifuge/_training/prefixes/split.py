@@ -12,7 +12,7 @@ from centrifuge._training.prefixes.cache import Merge, PrefixCache, read
 from centrifuge._training.prefixes.plan import Node
 
 OUTPUT = "the last layer's output"
-_NAMED = "the rows that backward_filter kept"
+_NAMED = "the tokens that backward_filter kept"
 _LEAST_OWN = 2  # so every parameter gets its gradient, and compiled code never meets a size of 0 or 1
 
 
@@ -106,7 +106,7 @@ class Split:
         """Reads the `numbers`. Raises unless the batch's copies are those of the plan."""
         differs, own_in_batch, new_in_batch, self.reused = self.numbers.read()
         if differs:
-            raise CannotShare("its copies within one micro-batch differ")
+            raise CannotShare("the prefix's copies within one micro-batch differ")
         index = self.index(self.packing.device)
         self.own = Subset(self.packing, index.own, own_in_batch)
         self.new = Subset(self.packing, index.new, new_in_batch) if self.filling else None

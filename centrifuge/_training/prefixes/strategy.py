@@ -140,9 +140,9 @@ class Cached(Wrapping):
         leaves = pytree.tree_leaves(call.arguments)
         planned = self._turn.cache.plan.batches[self._turn.turn]
         if self._random_state.has_moved():
-            return "dropout or noise changes the embeddings"
+            return "dropout or noise changes the embeddings. Turn off the embeddings' dropout and NEFTune"
         if not layout.compact:
-            return "the batch's mask cannot be read"
+            return "the batch's mask cannot be read. Pass a 2-D attention_mask"
         if any(map(is_sharded, leaves)):
             return "the layers' input is sharded"
         if planned is None or planned.ids.shape != layout.shape:

@@ -169,7 +169,9 @@ class Observer(TorchFunctionMode):
             return self._draw(func, args, kwargs)
         name = getattr(func, "__name__", "")
         if name.startswith(("all_to_all", "reduce_scatter")):
-            raise Unsupported("Centrifuge cannot pack rows that sequence and expert parallelism deal out across ranks.")
+            raise Unsupported(
+                "Centrifuge cannot skip tokens in a layer that sends them to other ranks, as under expert parallelism."
+            )
         out = func(*args, **kwargs)
         if name in _ROUTING or (name == "where" and len(args) == 1):
             self.seen.add("routes")

@@ -53,8 +53,8 @@ from centrifuge._training.probe.row_checks import Fails, KeepsStatistics, NeedsE
 from centrifuge._training.probe.trials import Sample, Trials
 
 _OWN_CACHE = (
-    "Centrifuge cannot pack layers to which the model gives a KV cache of its own, even in training. "
-    "A later release of transformers may not do that."
+    "Centrifuge cannot skip tokens in layers to which the model gives a KV cache of its own, even in training. A "
+    "later release of transformers may not do that."
 )
 _SIDE_OUTPUTS = "output_hidden_states", "output_router_logits"
 
@@ -164,7 +164,7 @@ class ProbePass:
 
     def _needs_every_row(self, unit: Unit, reason: NeedsEveryRow) -> None:
         """A filtered pass can give a record its rows, by computing the padding."""
-        message = f"Centrifuge cannot pack {unit.name}: {reason}."
+        message = f"Centrifuge cannot skip tokens in {unit.name}: {reason}."
         if isinstance(reason, KeepsStatistics):
             self._note(keeper_of_statistics=self.facts.keeper_of_statistics or unit.name)
             self._refuse(message, None)
@@ -178,7 +178,10 @@ class ProbePass:
         if len(shape) != 4 or shape[1:3] != self.request.shape:
             return 0
         if shape[:2] == self.request.shape:
-            raise Unsupported(f"Centrifuge cannot tell the rows in a layer's input of shape {list(shape)}.")
+            raise Unsupported(
+                "Centrifuge cannot tell which axes are the batch and the sequence in a layer's input of shape "
+                f"{list(shape)}."
+            )
         return 1
 
     def _enter(self, unit: Unit, arguments: Arguments) -> None:
@@ -195,7 +198,9 @@ class ProbePass:
         elif self._was_read or type(hidden) is not LazyBatch or hidden.rows is not self._last_rows:
             self._note(reads_between_layers=True)
         if hidden.shape[axis : axis + 2] != self.layout.shape:
-            raise Unsupported(f"Centrifuge needs the first layer's rows in every layer, and {unit.name} has others.")
+            raise Unsupported(
+                f"Centrifuge needs the same tokens in every layer, and {unit.name} gets others than the first."
+            )
         self._note_masks(leaves)
 
     def _enter_first(self, hidden: Tensor, leaves: list[Any]) -> None:
@@ -284,7 +289,9 @@ class ProbePass:
             if not isinstance(failure, Fails | OwnMask):
                 self._refuse_filtering(cannot_replay(unit.name, failure))
         if not is_causal:
-            self._refuse(f"Centrifuge cannot pack {unit.name}: {NOT_CAUSAL}.", cannot_replay(unit.name, NOT_CAUSAL))
+            self._refuse(
+                f"Centrifuge cannot skip tokens in {unit.name}: {NOT_CAUSAL}.", cannot_replay(unit.name, NOT_CAUSAL)
+            )
         return result
 
     def _opaque_if_mask(self, x: object) -> object:
@@ -338,7 +345,7 @@ class ProbePass:
             self._refuse(str(reason), reason)
         except (NotRowWise, NeedsParts) as reason:
             if unit in self._parts and not any(map(has_matrix, unit.modules[1:])):
-                cause = f"{unit.name} fails on fewer ({reason})"
+                cause = f"{unit.name} fails on fewer tokens ({reason})"
                 self._note(unpackable_matrices=(*self.facts.unpackable_matrices, cause))
 
 

@@ -51,7 +51,7 @@ class NeedsEveryRow(Exception):
 
 class KeepsStatistics(NeedsEveryRow, NeedsParts):
     def __init__(self) -> None:
-        super().__init__("it keeps a record of its rows, such as the experts' loads")
+        super().__init__("it keeps a record of its tokens, such as the experts' loads")
 
 
 def _leaks(results: list[Tensor], x: Tensor, with_nan: bool) -> bool:
@@ -204,7 +204,7 @@ class _Checker:
             raise KeepsStatistics
         if any(self.depends_on_other_rows(count, row) for row in range(8)):
             raise NeedsEveryRow("a token's result depends on the other tokens, as with experts that have a capacity")
-        raise NotRowWise(f"other rows give other results: {MIXES}, or takes positions from its input's length")
+        raise NotRowWise(f"a token's result depends on its place: {MIXES}, or takes positions from its input's length")
 
     def check(self, count: int, with_gradient: bool, must_attend: bool) -> None:
         generator = torch.Generator().manual_seed(0)
@@ -243,5 +243,5 @@ def check_rows(
     except (torch.OutOfMemoryError, Unsupported):
         raise
     except FAULTS as error:
-        raise Fails(f"it fails when given only some of its rows ({error})") from error
+        raise Fails(f"it fails when given only some of its tokens ({error})") from error
     return checker.behaviour

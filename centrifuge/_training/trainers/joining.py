@@ -10,6 +10,7 @@ from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
+from tqdm import tqdm
 from transformers import TrainerCallback
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
@@ -62,8 +63,8 @@ class _Joined(TrainerCallback):
         self._record(args, Path(args.output_dir))
         if self.patch.reports and self.steps is not None and state.is_world_process_zero:
             lines = record.summary(self.patch, self.start.rows, self.was_exact, args.world_size)
-            lines += ["No step had a gradient to verify."] * self.patch.verifies
-            print("".join(f"centrifuge: {line}\n" for line in lines), end="", file=sys.stderr, flush=True)
+            lines += ["No step had a gradient to verify: each was zero or overflowed."] * self.patch.verifies
+            tqdm.write("".join(f"centrifuge: {line}\n" for line in lines), sys.stderr, end="")
         self.steps = None
         while self.undo:
             self.undo.pop()()

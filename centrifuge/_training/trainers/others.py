@@ -38,7 +38,7 @@ def patch_for_a_while(model: nn.Module, like: Settings, history: History, stack:
             parallelism.check_parameters(model, filters=False)
             patch = new_patch(model, Settings.of(0, None, None, backend=like.backend, whole_step=like.whole_step), None)
         except (NotImplementedError, TypeError) as error:
-            history.warn_once(f"Centrifuge computes every row of the trainer's {type(model).__name__}: {error}")
+            history.warn_once(f"Centrifuge saves nothing on the trainer's {type(model).__name__}. The cause: {error}")
             return
         patch.join_trainer = lambda *_: None
         patch.history.warnings = history.warnings

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from centrifuge._training.history import FP8
+from centrifuge._training.history import FP8, RIGHT_BUT_SLOWER
 from centrifuge._training.layers.noise import noise_settings
 from centrifuge._training.model.state import Patch
 from centrifuge._training.packing.copies import LEAST_RUN
@@ -42,9 +42,9 @@ def exactness(patch: Patch) -> str:
     if _is_filtered(patch):
         return "approximate"
     if _uses_fp8(patch):
-        return "the stock model's but for fp8's rounding, which differs on packed rows"
+        return "the stock model's but for fp8's rounding"
     if patch.settings.compact is not False and noise_settings(patch.model.modules()):
-        return "exact, for another draw of the model's dropout"
+        return "exact, with other random numbers for the model's dropout"
     return "exact"
 
 
@@ -85,18 +85,16 @@ def summary(patch: Patch, since: tuple[int, ...], was_exact: bool, ranks: int) -
     shares = {name.removeprefix("rows/"): share for name, share in history.shares_since(since).items()}
     if not shares:
         return []
-    rows = f"{sum(history.rows) - sum(since):,} rows{' on the first rank' if ranks > 1 else ''}"
+    rows = f"{sum(history.rows) - sum(since):,} tokens{' on the first rank' if ranks > 1 else ''}"
     skipped = ", ".join(f"{shares[name]:.1%} {words}" for name, words in _SKIPPED.items() if shares[name])
     obstacles = [
-        message.removesuffix(" The result is right, but takes longer.")
-        for topic, message in history.warnings.items()
-        if topic != FP8.topic
+        message.replace(f" {RIGHT_BUT_SLOWER}", "") for topic, message in history.warnings.items() if topic != FP8.topic
     ]
     if not (obstacles or shares["shared"] or shares["cached"]):
         obstacles = [f"Too few samples of a step start with the same {LEAST_RUN} tokens, so none were shared."]
     return [
-        f"{shares['computed']:.1%} of {rows} were computed in full. The gradient was "
+        f"Of {rows}, padding included, {shares['computed']:.1%} were computed in full. The gradient was "
         f"{exactness(patch) if was_exact else 'approximate'}.",
         f"Skipped: {skipped or 'none'}.",
-        *(f"In the way of more: {message}" for message in obstacles),
+        *(f"Why no more was saved: {message}" for message in obstacles),
     ]

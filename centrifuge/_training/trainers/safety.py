@@ -101,7 +101,10 @@ def _callback_obstacle(trainer: Any) -> str | None:
     for callback in trainer.callback_handler.callbacks:
         method = getattr(callback, "on_substep_end", None)
         if not _leaves_gradients(method):
-            return f"{type(callback).__name__}.on_substep_end may read or change the gradient between micro-batches"
+            return (
+                f"{type(callback).__name__}.on_substep_end may read or change the gradient between micro-batches. "
+                "Move its work to on_pre_optimizer_step"
+            )
     return None
 
 
@@ -130,26 +133,41 @@ def obstacles(trainer: Any, code: TrainerCode, batches: list[Any], items: object
 
     holding = _callback_obstacle(trainer) or gradients.hook_obstacle(trainer.model.parameters())
     if code.may_touch_gradients and parallelism.is_under_deepspeed():
-        holding = holding or f"{code.may_touch_gradients} may use the gradient, and DeepSpeed hides whether it does"
+        holding = holding or (
+            f"{code.may_touch_gradients} may use the gradient, and DeepSpeed hides whether it does. Use the library's "
+            "own trainer, or FSDP2"
+        )
 
     reordering = holding
     if code.may_depend_on_order:
-        reordering = reordering or f"{code.may_depend_on_order} may depend on their order"
+        reordering = reordering or (
+            f"{code.may_depend_on_order} may depend on the order of the micro-batches. Sort your data by prefix, or "
+            "use group_by_prefix"
+        )
     for patch, model in patches:
         reordering = reordering or order.state_between_passes(patch, batches) or order.unknown_code(patch, model)
         if not patch.has_run and trainer.get_tp_size() > 1:
             reordering = reordering or "tensor parallelism may hook the gradients in the model's first pass"
     coupling = _reads_other_ranks(trainer)
     if coupling and trainer.args.world_size > 1:
-        reordering = reordering or f"{coupling} depends on what the other ranks run at the same time"
+        reordering = reordering or (
+            f"{coupling} depends on what the other ranks run at the same time. Sort your data by prefix, or use "
+            "group_by_prefix"
+        )
 
     exchanging = reordering
     if items is not None and not trainer.args.average_tokens_across_devices:
-        exchanging = exchanging or "each rank divides its loss by its own count of tokens"
+        exchanging = (
+            exchanging
+            or "each rank divides its loss by its own count of tokens. Set average_tokens_across_devices=True"
+        )
 
     regrouping = reordering
     if cause := coupling or _is_a_mean_over_the_batch(trainer):
-        regrouping = regrouping or f"{cause} depends on which sequences are in a micro-batch"
+        regrouping = regrouping or (
+            f"{cause} depends on which sequences are in a micro-batch. Turn it off, or put a whole group into one "
+            "micro-batch"
+        )
     for patch, _ in patches:
         regrouping = regrouping or order.dependence_on_the_batch(patch, batches)
     return Obstacles(holding, reordering, exchanging, regrouping)

@@ -49,8 +49,8 @@ def suggest(trainer: Any, history: History) -> None:
         share = saving(loader.dataset, size)
         if share >= _WORTH_SAYING:
             history.warn_once(
-                f"Centrifuge could compute about {share:.0%} fewer rows if samples with one prefix were in one step, "
-                "and shuffling parts them. To shuffle them as groups, which changes the batches, add "
+                f"Centrifuge could compute about {share:.0%} fewer tokens if samples with the same prefix were in the "
+                "same step. Shuffling separates them. To keep them together, which changes the batches, add "
                 "PatchCallback(group_by_prefix=True) to the callbacks, or use centrifuge run --group-by-prefix.",
                 "group_by_prefix",
             )

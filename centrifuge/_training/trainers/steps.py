@@ -22,7 +22,7 @@ from centrifuge._training.prefixes.plan import LEAST_GAIN
 from centrifuge._training.trainers import groups, idle_rows, on_policy, others, safety, verifying
 from centrifuge._training.trainers.safety import Obstacles
 
-_IN_PLACE = "some shared prefixes more than once, and leaves the samples in their micro-batches and their order"
+_IN_PLACE = "leaves the samples in their micro-batches and their order, and so computes some prefixes again"
 
 
 @dataclass(frozen=True)
@@ -126,7 +126,10 @@ class Steps:
             return None
         obstacle = obstacles.holding
         if self._watched is not None and self._watched.used_them:
-            obstacle = obstacle or f"{self._code.may_touch_gradients} uses the gradient or the weights in mid-step"
+            obstacle = obstacle or (
+                f"{self._code.may_touch_gradients} uses the gradient or the weights between micro-batches. Move that "
+                "work to a callback's on_pre_optimizer_step"
+            )
         accumulation = planning.plan(batches, [patch.sharing for patch in patches], obstacle)
         if self._must_watch and accumulation.holds_gradient:
             accumulation.holds_gradient = False
@@ -167,7 +170,8 @@ class Steps:
         if accumulation is not None and accumulation.only_watches and accumulation.plans:
             history.note(
                 "Centrifuge shared nothing across the micro-batches of one step, to see whether "
-                f"{self._code.may_touch_gradients} uses the gradient or the weights in mid-step."
+                f"{self._code.may_touch_gradients} uses the gradient or the weights between micro-batches. That "
+                "happens once."
             )
         elif self._kept_in_place and not (history.has_warned_of(PREFIX_AGAIN) or order.is_left_to_stock(self._patch)):
             history.warn_of_work(_IN_PLACE, self._kept_in_place, _IN_PLACE)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from tqdm import tqdm
 
 from centrifuge._hf.wrapper import Hook
 from centrifuge._runtime.generators import RandomState
@@ -148,30 +149,30 @@ def _run_stock(trainer: Any, patches: list[Any], runs: Runs, noise_seed: int | N
 def _excuse(patch: Any, stock: _Result, ours: _Result) -> str | None:
     """Why the gradients may differ beyond rounding."""
     if ours.has_filtered:
-        return "as it is filtered"
+        return "because drop makes the gradient approximate"
     if patch.history.uses_fp8:
-        return "as fp8 rounds packed rows otherwise"
-    return "as the step draws noise that could not be turned off" if stock.has_drawn else None
+        return "because fp8 rounds differently when tokens are skipped"
+    return "because the step draws random numbers that could not be turned off" if stock.has_drawn else None
 
 
 def _report(trainer: Any, comparison: Comparison, stock: _Result, ours: _Result, excuse: str | None) -> None:
     excess = comparison.excess()
     step = trainer.state.global_step + 1
     norm = comparison.stock.norm
-    meaning = "within rounding" if excess is None else excuse or "beyond rounding"
+    meaning = "are the same, within rounding" if excess is None else f"differ {excuse or 'beyond rounding'}"
     if trainer.is_world_process_zero():
-        print(
-            f"centrifuge: the gradient of step {step} differs from the stock model's by "
-            f"{comparison.ours.norm / norm:.1e} of its norm, {meaning}. "
-            f"The stock model's own rounding noise is {comparison.noise / norm:.1e}. "
-            f"Step {step} took {ours.seconds:.2f} s with Centrifuge, and {stock.seconds:.2f} s without.",
+        tqdm.write(
+            f"centrifuge: Step {step} was computed with Centrifuge and without. The gradients {meaning}.\n"
+            f"centrifuge: They differ by {comparison.ours.norm / norm:.1e} of the gradient's norm. "
+            f"Rounding alone moves it by {comparison.noise / norm:.1e}.\n"
+            f"centrifuge: Step {step}: {ours.seconds:.2f} s with Centrifuge, {stock.seconds:.2f} s without.",
             file=sys.stderr,
-            flush=True,
         )
     if excess is not None and excuse is None:
         raise WrongGradient(
-            f"Centrifuge's gradient should be the stock model's. For {excess.where}, it differs by {excess.times:.3g} "
-            "times what rounding explains. No weight has changed. Train without Centrifuge, and please report this."
+            f"The gradient with Centrifuge is not the one without it. For {excess.where}, it differs by "
+            f"{excess.times:.3g} times what rounding explains. No weight has changed. Train without Centrifuge, and "
+            "please report this."
         )
 
 

@@ -8,6 +8,7 @@ from centrifuge._training.prefixes.tokens import read as read_tokens
 from centrifuge.cli._bench import llama_cpp
 from centrifuge.cli._bench.bof4_suites import as_if_decoding, nf4_model
 from centrifuge.cli._bench.gpu import jobs as gpu_jobs
+from centrifuge.cli._bench.hybrid_suite import QWEN3_5
 from centrifuge.cli._quantize import tallying, total
 from centrifuge.cli._shared.cases import SMOLLM2, TINYLLAMA, Case, llama, twin, word_tokenizer
 from centrifuge.cli._shared.layouts import documents

@@ -27,7 +27,7 @@ def _failures(title: str, listed: Iterable[Check]) -> int:
 def _print_back_ends(device: torch.device) -> None:
     for backend in ("cpu", "triton", "cuda"):
         if reason := products.declines(backend, device, torch.float16):
-            print(f"Not {backend}: {reason}.")
+            print(f"The {backend} back end is not used here: {reason}.")
         elif backend == "cpu":
             print(f"The C++ kernels use {native.ISAS[native.best_isa(torch.bfloat16)]}.")
 
@@ -47,5 +47,8 @@ def run(options: argparse.Namespace) -> int:
         print(f"Timed {line}.", flush=True)
     _print_back_ends(device)
     print(f"The verdicts are kept in {store.folder(device)}.")
-    print(f'{failures} checks failed. "auto" uses no kernel that failed.' if failures else "All checks passed.")
+    if failures:
+        print(f"{failures} checks failed. Centrifuge uses no kernel that failed. Please report this output.")
+    else:
+        print("All checks passed.")
     return 1 if failures else 0

@@ -83,13 +83,15 @@ def _advice(estimates: dict[str, Estimate], kind: Kind, model: Model) -> list[st
     grouping_pays = estimates[GROUPED].work_over_stock < _WORTH_IT * shuffled.work_over_stock
     lines = []
     if shuffled.work_over_stock < _WORTH_IT or grouping_pays:
-        lines.append("Call centrifuge.patch(model), or put `centrifuge run` before your command.")
+        lines.append("To get this, call centrifuge.patch(model), or put `centrifuge run` before your command.")
     if grouping_pays and kind is Kind.PROMPTS:
-        lines.append("Sort the file by its prompts, and set shuffle_dataset=False. That changes the batches.")
+        lines.append(
+            "For the last line, sort the file by its prompts, and set shuffle_dataset=False. That changes the batches."
+        )
     elif grouping_pays:
         lines.append(
-            "Add --group-by-prefix to `centrifuge run`, or PatchCallback(group_by_prefix=True) to the trainer. "
-            "That changes the batches."
+            "For the last line, add --group-by-prefix to `centrifuge run`, or PatchCallback(group_by_prefix=True) to "
+            "the trainer. That changes the batches."
         )
     if min(each.work_over_packing for each in estimates.values()) > _WORTH_IT:
         shared = f"the same {LEAST_RUN} tokens" if model.costs is None else "a prefix that is long enough for a hybrid"
@@ -103,7 +105,7 @@ def _table(estimates: dict[str, Estimate]) -> str:
         (order, f"{each.tokens_computed:.0%}", f"{each.work_over_stock:.2f}", f"{each.work_over_packing:.2f}")
         for order, each in estimates.items()
     ]
-    headers = "the data", "tokens still computed", "work over stock's", "work over packing's"
+    headers = "the data", "tokens still computed", "work vs. no Centrifuge", "work vs. packing"
     return tabulate(rows, headers, disable_numparse=True)
 
 
@@ -127,11 +129,14 @@ def run(options: argparse.Namespace) -> int:
         found = {order: each._asdict() for order, each in estimates.items()}
         print(json.dumps(about | {"sampled": len(drawn.at_random), "orders": found, "advice": advice}, indent=1))
         return 0
-    sampled = "" if len(drawn.at_random) == drawn.records else f", judged by {len(drawn.at_random):,} for each order"
+    sampled = "" if len(drawn.at_random) == drawn.records else f", of which {len(drawn.at_random):,} were sampled"
     print(
         f"{drawn.records:,} {kind.value}{sampled}. A step has {job.accumulation} micro-batches of {job.batch_size}.\n"
     )
     print(_table(estimates))
-    print("\nThe work is that of the layers' matrix products in training, and not a measured time.")
+    print(
+        "\nWork counts the layers' matrix products in training. Lower is better: 0.50 is half the work. It is not a "
+        "measured time."
+    )
     print("\n".join(advice))
     return 0

@@ -21,7 +21,10 @@ SETTINGS = "CENTRIFUGE_RUN"  # JSON: `patch`'s arguments, and the file to touch 
 
 
 def _say_unfit(library: str, error: Exception) -> None:
-    message = f"centrifuge run: Centrifuge does not fit this version of {library}, and leaves it alone ({error!r})."
+    message = (
+        f"centrifuge run: Centrifuge does not fit this version of {library}, and leaves it alone ({error!r}). Install "
+        "a version that docs/support.md lists."
+    )
     print(message, file=sys.stderr)
 
 

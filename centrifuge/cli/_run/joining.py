@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from tqdm import tqdm
 from transformers import TrainerCallback
 from transformers.trainer import Trainer
 from transformers.trainer_callback import CallbackHandler
@@ -23,7 +24,7 @@ _verifies = _settings.pop("verify")
 
 def _say(state: Any, message: str) -> None:
     if state.is_world_process_zero:
-        print(f"centrifuge run: {message}", file=sys.stderr)
+        tqdm.write(f"centrifuge run: {message}", sys.stderr)  # which keeps it off the progress bar's line
 
 
 def _say_left_alone(state: Any, model: Any, cause: Exception) -> None:

@@ -219,7 +219,11 @@ class Source:
                 * is_narrower
             ) from None
         if share:
-            note(f"{share:.2%} of the 4-bit blocks under {self.name} came out another way than in training.")
+            note(
+                f"{share:.2%} of the 4-bit blocks under {self.name} were rounded differently than in training, as "
+                "happens on another kind of processor. For the same bits, train on a checkpoint from `centrifuge "
+                "quantize`."
+            )
         return model
 
     def model(self, must_generate: bool = True, bof4: Any = None, **options: Any) -> Any:

@@ -41,7 +41,7 @@ def _save_processor(source: Source, folder: Path) -> None:
 def save_tokenizer(source: Source, folder: Path) -> None:
     """With the processor and the licences. Call it before the weights are written, as it may refuse."""
     if not source.has_tokenizer:
-        note(f"{source.name} has no tokenizer, so none is written.")
+        note(f"{source.name} has no tokenizer, so none is written. Copy one into the new folder before you serve it.")
     else:
         source.tokenizer.save_pretrained(folder)
     _save_processor(source, folder)

@@ -155,7 +155,7 @@ def test_gradient_on_skipped_padding_raises():
         _padded([x["input_ids"][0, : 140 - i] for i, x in enumerate(answers())], 0, True),
     )
     batch = joined([batch, batch])
-    with pytest.raises(RuntimeError, match="rows of padding"):
+    with pytest.raises(RuntimeError, match="tokens of padding"):
         model(**batch, use_cache=False).logits.sum().backward()
 
 

@@ -127,7 +127,7 @@ class ShiftsTokens(torch.nn.Module):
         return self.mlp(x) + 10 * self.gate * F.pad(x, (0, 0, 1, -1))
 
 
-@pytest.mark.filterwarnings("ignore:Centrifuge computes every row of a module")
+@pytest.mark.filterwarnings("ignore:Centrifuge computes every token in one module")
 @pytest.mark.parametrize("narrow", [False, True])
 def test_mixing_that_the_cache_does_not_hold(narrow):
     stock = hybrid()

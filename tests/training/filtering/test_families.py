@@ -215,7 +215,7 @@ def test_compiled_model(family, whole):
 
 
 @pytest.mark.parametrize("drop", [0, 0.5])
-@pytest.mark.filterwarnings("ignore:Centrifuge shrinks")
+@pytest.mark.filterwarnings("ignore:Centrifuge skips tokens in the linear")
 def test_an_attention_of_the_models_own_always_finds_its_name_in_the_config(drop, monkeypatch):
     """Some choose between their eager and their SDPA code by it, in a checkpoint's second run too."""
     model, names = checkpointed(build("gpt_neo", attention_types=[[["global"], 2]])), []

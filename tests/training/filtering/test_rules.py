@@ -81,7 +81,7 @@ def test_random_rows_differ_between_steps_and_repeat_with_the_seed():
 def test_keep_without_labels_is_backward_filter():
     model, stock = pair()
     losses = token_losses(model(tokens(), keep=KEEP).logits, tokens())
-    with pytest.raises(RuntimeError, match="dropped rows"):
+    with pytest.raises(RuntimeError, match="dropped tokens"):
         losses.sum().backward(retain_graph=True)
     for _ in range(2):
         losses[KEEP].sum().backward(retain_graph=True)

@@ -225,7 +225,7 @@ def test_a_second_loss_must_stay_on_the_kept_rows(place):
 
     out = model(tokens(), labels=tokens(), output_hidden_states=True)
     step = centrifuge.last_step(model)
-    with pytest.raises(RuntimeError, match="dropped rows"):
+    with pytest.raises(RuntimeError, match="dropped tokens"):
         (out.loss + extra(out).mean()).backward(retain_graph=True)
     model.zero_grad()
     (out.loss + extra(out)[step.keep].mean()).backward()

@@ -329,7 +329,7 @@ def own_collectives():
 def sequence_parallel():
     model = centrifuge.patch(build(), 0.5)
     parallelize(model, output_layouts=Shard(1))
-    with pytest.raises(NotImplementedError, match="sequence and expert parallelism"):
+    with pytest.raises(NotImplementedError, match="sends them to other ranks"):
         model(tokens())
 
 

@@ -56,7 +56,7 @@ def with_images(kind):
 
 
 @pytest.mark.parametrize("kind", ["gemma3", "qwen2_5_vl", "qwen3_vl", "got"])
-@pytest.mark.filterwarnings("ignore:Centrifuge computes .*(every copy|the embedding)")
+@pytest.mark.filterwarnings("ignore:Centrifuge (computes|does not share) .*(every copy|embedding)")
 def test_images_in_the_batch(kind):
     stock, inputs = with_images(kind)
     model = centrifuge.patch(copy.deepcopy(stock), 0)

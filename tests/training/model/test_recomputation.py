@@ -193,7 +193,7 @@ def test_refusals():
         step(*checked(checkpointed(build(), context_fn=functools.partial(create_selective_checkpoint_contexts, []))))
     model = checkpointed(build())
     model.model.layers[1].gradient_checkpointing = False
-    with pytest.warns(UserWarning, match=r"no checkpoint, as model\.layers\.1"):
+    with pytest.warns(UserWarning, match=r"no checkpoint, such as model\.layers\.1"):
         step(*checked(model))
 
 

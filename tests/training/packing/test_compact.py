@@ -99,7 +99,7 @@ def random_batch(pick):
     return inputs | {"labels": ids.masked_fill(~real | (torch.rand(ids.shape) < pick.random() * 0.8), -100)}
 
 
-@pytest.mark.filterwarnings("ignore:Centrifuge computes .*(a mask shows copies|no position_ids)")
+@pytest.mark.filterwarnings("ignore:Centrifuge .*(mask shows the copies|Pass position_ids)")
 @pytest.mark.parametrize("seeds", [(*range(7), 24), pytest.param(range(8, 80), marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize("family", ["llama", "gemma2", "mixtral"])
 def test_random_trees(family, seeds):
@@ -277,7 +277,7 @@ def test_a_frozen_layer_that_mixes_tokens_gets_every_row():
     (model, stock), inputs = (m.eval() for m in exact(options={"compact": True})), grouped()
     for each in (model, stock):
         each.model.layers[1].mlp.register_forward_hook(lambda _, __, x: x + x.roll(1, 1))
-    with torch.no_grad(), pytest.warns(UserWarning, match="Centrifuge computes every row") as caught:
+    with torch.no_grad(), pytest.warns(UserWarning, match="Centrifuge computes every token") as caught:
         losses = [each(**inputs, use_cache=False).loss.item() for each in (model, model, stock)]
     assert losses == pytest.approx([losses[2]] * 3, rel=1e-5)
     assert len(caught) == 1
@@ -294,7 +294,7 @@ def test_copies_that_part_between_layers():
 def test_inputs_that_need_their_own_gradients_are_not_shared():
     (model, stock), inputs, found = exact(), grouped(), []
     embedded = stock.model.embed_tokens(inputs.pop("input_ids")).detach().requires_grad_()
-    with pytest.warns(UserWarning, match="every copy of a shared row"):
+    with pytest.warns(UserWarning, match="every copy of a shared prefix"):
         found += [torch.autograd.grad(m(inputs_embeds=embedded, **inputs).loss, embedded)[0] for m in (model, stock)]
     assert relative_error(*found) < 1e-4
     assert centrifuge.last_step(model).rows["padding"] == 11

@@ -56,9 +56,9 @@ def test_in_bf16():
 
 def test_a_model_with_absolute_positions_says_what_to_do():
     stock = without_noise(build("gpt2"))
-    with pytest.warns(UserWarning, match="rows with the same tokens apart"):
+    with pytest.warns(UserWarning, match="left padding puts equal prompts at different positions. Pass position_ids"):
         assert shared_rows(stock) == 0
-    with pytest.warns(UserWarning, match="left padding moves it.*Pass position_ids"):
+    with pytest.warns(UserWarning, match="left padding puts equal prompts.*Pass position_ids"):
         assert not any(cached_rows(centrifuge.patch(copy.deepcopy(stock)), stock, padded()))
 
 

@@ -36,7 +36,7 @@ from centrifuge.cli._shared.machine import peak_memory
 
 EXACT, SHARED = {"drop": 0}, [0, 40, 40, 0]
 EAGER = {"attn_implementation": "eager"}  # older releases of transformers leave the soft cap out of SDPA
-AGAIN = "computes a shared prefix again in each micro-batch, as "
+AGAIN = "computes a shared prefix again in each micro-batch. The result is right, but takes longer. The cause: "
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -349,7 +349,7 @@ def test_code_between_the_layers():
         ("hook", "the layers' outputs are read"),
         ("jitter", ".* draws random numbers"),
         ("noisy embeddings", "dropout or noise changes the embeddings"),
-        ("other tokens", "the model is not called on their input_ids"),
+        ("other tokens", "the model is not called on each micro-batch's input_ids"),
     ],
 )
 def test_what_falls_back_to_the_micro_batch(case, reason):

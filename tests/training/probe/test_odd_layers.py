@@ -20,7 +20,7 @@ from trainers import logged, trainer_of
 import centrifuge
 from centrifuge._training.trainers import record
 
-pytestmark = pytest.mark.filterwarnings("ignore:Centrifuge (cannot pack|computes)")
+pytestmark = pytest.mark.filterwarnings("ignore:Centrifuge (cannot skip|computes|does not share)")
 MODELS = {"llama": build, "hybrid": lambda: without_noise(tiny("lfm2"))}
 
 
@@ -168,7 +168,7 @@ def test_fp8_keeps_its_savings_and_is_not_called_exact(name, tmp_path, capsys):
     with pytest.warns(UserWarning, match="rounding differs from the stock model's in fp8"):
         trainer.train()
     printed = capsys.readouterr().err
-    assert "as fp8 rounds packed rows otherwise" in printed
+    assert "because fp8 rounds differently" in printed
     assert "The gradient was the stock model's but for fp8's rounding" in printed
     assert record.read(tmp_path)["exact"] is False
     assert logged(trainer, "rows/cached") == [pytest.approx(0.3)] * 2

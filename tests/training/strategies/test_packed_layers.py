@@ -320,7 +320,7 @@ def test_second_derivatives(family):
     ids=["attention weights", "a mask that looks ahead"],
 )
 def test_what_cannot_be_packed_is_left_to_the_stock_model(inputs):
-    with pytest.warns(UserWarning, match="This pass is the stock model's"):
+    with pytest.warns(UserWarning, match="this pass runs without Centrifuge"):
         assert error(twins(attn_implementation="eager"), lambda model: model(**grouped() | inputs).loss) < 1e-4
 
 
@@ -347,7 +347,7 @@ def counted(module, x):
     return x
 
 
-@pytest.mark.filterwarnings("ignore:Centrifuge (cannot pack|computes)")
+@pytest.mark.filterwarnings("ignore:Centrifuge (cannot skip|computes|does not share)")
 @pytest.mark.parametrize(
     ("function", "savings"),
     [

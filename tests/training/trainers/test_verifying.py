@@ -22,8 +22,9 @@ pytest.importorskip("datasets")
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 SAMPLE = Path(__file__).parents[2] / "samples/run-v1.json"
 LINE = (
-    r"gradient of step (\d+) differs from the stock model's by (\S+) of its norm, (.*?)\. The stock "
-    r"model.s own rounding noise is \S+\. Step \1 took \S+ s with Centrifuge, and \S+ s without\."
+    r"Step (\d+) was computed with Centrifuge and without\. The gradients (?:differ|are the same,) (.*?)\.\n"
+    r"centrifuge: They differ by (\S+) of the gradient's norm\. Rounding alone moves it by \S+\.\n"
+    r"centrifuge: Step \1: \S+ s with Centrifuge, \S+ s without\."
 )
 
 
@@ -45,17 +46,17 @@ def test_verifying_leaves_the_run_as_it_would_have_been(kind, drop, tmp_path, ca
         logs = [{name: x for name, x in log.items() if "time" not in name} for log in trainer.state.log_history[:2]]
         found.append((update, torch.get_rng_state(), logs))
     torch.testing.assert_close(*found, rtol=0, atol=0)
-    ((step, difference, meaning),) = re.findall(LINE, capsys.readouterr().err)
-    assert (step, meaning) == ("1", "as it is filtered" if drop else "within rounding")
+    ((step, meaning, difference),) = re.findall(LINE, capsys.readouterr().err)
+    assert (step, meaning) == ("1", "because drop makes the gradient approximate" if drop else "within rounding")
     assert 0.05 < float(difference) < 2 if drop else 0 < float(difference) < 1e-4
 
 
 def test_a_wrong_gradient_stops_the_run_before_any_weight_changes(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(cache._Read, "backward", staticmethod(lambda ctx, gradient: (None, None)))
     trainer = with_callback("Trainer", tmp_path, {"verify": True})
-    with pytest.raises(RuntimeError, match="should be the stock model's"):
+    with pytest.raises(RuntimeError, match="is not the one without it"):
         trainer.train()
-    assert re.search(LINE, capsys.readouterr().err)[3] == "beyond rounding"
+    assert re.search(LINE, capsys.readouterr().err)[2] == "beyond rounding"
     torch.testing.assert_close(trainer.model.state_dict(), build().state_dict(), rtol=0, atol=0)
 
 
@@ -89,7 +90,7 @@ def test_in_bf16_a_lost_quarter_of_a_prefixs_gradient_is_caught(way, tmp_path, m
 def test_in_bf16_twenty_right_runs_pass(way, tmp_path, capsys):
     for seed in range(20):
         in_16_bits(way, tmp_path, seed).train()
-    assert [line[2] for line in re.findall(LINE, capsys.readouterr().err)] == ["within rounding"] * 20
+    assert [line[1] for line in re.findall(LINE, capsys.readouterr().err)] == ["within rounding"] * 20
 
 
 @pytest.mark.parametrize("case", ["a callback clips", "a subclass clips", "a loss by turn", "a loss by micro-batch"])
@@ -109,14 +110,14 @@ def test_it_catches_what_a_guard_has_missed(case, tmp_path, monkeypatch):
         trainer = with_callback("Trainer", tmp_path, {"verify": True}, parts=parts, data=answers()[::-1])
     if case == "a callback clips":
         trainer.add_callback(meddling.BetweenMicroBatches(meddling.clip))
-    with pytest.raises(RuntimeError, match="should be the stock model's"):
+    with pytest.raises(RuntimeError, match="is not the one without it"):
         trainer.train()
 
 
 def test_under_a_subclass_it_checks_the_sharing_that_follows_the_watched_step(tmp_path, monkeypatch):
     lose_a_quarter(monkeypatch)
     parts = {"kind": meddling.weighing_by_turn(base_of("Trainer"))}
-    with pytest.raises(RuntimeError, match="should be the stock model's"):
+    with pytest.raises(RuntimeError, match="is not the one without it"):
         with_callback("Trainer", tmp_path, {"verify": True}, parts=parts).train()
 
 
@@ -166,7 +167,7 @@ def test_it_steps_no_optimizer_and_advances_no_counter(case, tmp_path, capsys):
         trainer.add_callback(counting if case in kinds else SteppingInTheBackward(case))
         found.append((update_of(trainer), counting.calls))
     torch.testing.assert_close(*found, rtol=0, atol=0)
-    assert re.search(LINE, capsys.readouterr().err)[3] == "within rounding"
+    assert re.search(LINE, capsys.readouterr().err)[2] == "within rounding"
 
 
 def test_a_step_with_no_gradient_leaves_it_to_the_next(tmp_path, capsys):
@@ -178,19 +179,19 @@ def test_a_step_with_no_gradient_leaves_it_to_the_next(tmp_path, capsys):
 
 def test_mixed_precision_is_within_rounding(tmp_path, capsys):
     with_callback("Trainer", tmp_path, {"verify": True}, bf16=True, max_steps=1).train()
-    _, difference, meaning = re.search(LINE, capsys.readouterr().err).groups()
+    _, meaning, difference = re.search(LINE, capsys.readouterr().err).groups()
     assert (float(difference) > 1e-4, meaning) == (True, "within rounding")
 
 
 def test_the_summary(tmp_path, capsys):
     with_callback("Trainer", tmp_path, {}).train()
     assert capsys.readouterr().err.splitlines()[-2:] == [
-        "centrifuge: 70.0% of 720 rows were computed in full. The gradient was exact.",
+        "centrifuge: Of 720 tokens, padding included, 70.0% were computed in full. The gradient was exact.",
         "centrifuge: Skipped: 30.0% shared across micro-batches.",
     ]
     with pytest.warns(UserWarning, match="dropout or noise changes the embeddings"):
         with_callback("Trainer", tmp_path, {}, build("gpt2")).train()
-    assert re.search("Skipped: none.\n.*In the way of more: .*changes the embeddings.\n", capsys.readouterr().err)
+    assert re.search("Skipped: none.\n.*Why no more was saved: .*changes the embeddings.*\n", capsys.readouterr().err)
     with_callback("Trainer", tmp_path, {}, data=turns(8, 1)).train()
     assert "Too few samples of a step start with the same 32 tokens" in capsys.readouterr().err
 

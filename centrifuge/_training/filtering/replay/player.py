@@ -20,7 +20,7 @@ from centrifuge._training.ops.rows import Rows
 def _routed_rows(values: Tensor, routes: Tensor, wanted: Tensor) -> Tensor:
     routes, order = routes.sort()
     found = torch.searchsorted(routes, wanted).clamp(max=len(routes) - 1)
-    private.assert_async((routes[found] == wanted).all(), "a token went to another expert in the replay")
+    private.assert_async((routes[found] == wanted).all(), "a token went to another expert in the replay of the layer")
     return values.index_select(0, order[found])
 
 
