@@ -62,7 +62,7 @@ def _cells(label: str, rows: list[Row]) -> list[str]:
         label.format(**stock.settings),
         stock.settings["model"].removesuffix("-Instruct"),
         _time(stock.baseline_samples),
-        f"{_time(peer.baseline_samples)}, {peer.baseline}" if peer else "none",
+        f"{_time(peer.baseline_samples)}, {peer.baseline}" if peer else "not measured",
         _time(stock.samples),
         "**{median:.2f}** ({min:.2f}\N{EN DASH}{max:.2f})".format(**stock.ratio),
     ]

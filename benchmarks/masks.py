@@ -15,7 +15,7 @@ DOCUMENT, WINDOW = 3000, 1024  # tokens
 def seconds(tokens: int) -> float:
     documents = masking_utils.packed_sequence_mask_function(torch.arange(tokens)[None] // DOCUMENT)
     function = masking_utils.and_masks(masking_utils.sliding_window_causal_mask_function(WINDOW), documents)
-    read = functools.partial(harness.read_mask_function, 1, tokens, tokens, function, None, device="cpu")
+    read = functools.partial(harness.bounds_of_function, 1, tokens, tokens, function, None, device="cpu")
     return statistics.median(timeit.repeat(read, number=1, repeat=9))
 
 

@@ -37,7 +37,7 @@ _TILINGS = {
         512: (Tiling(32, 32, 8, 2), Tiling(32, 32, 8, 2)),
     },
     Family.BLACKWELL: {
-        64: (Tiling(128, 64, 8, 4), Tiling(128, 128, 8, 3)),
+        64: (Tiling(128, 64, 8, 4), Tiling(128, 64, 8, 3)),
         128: (Tiling(128, 64, 8, 4), Tiling(128, 64, 8, 3)),
         256: (Tiling(128, 64, 8, 3), Tiling(128, 32, 8, 3)),
         512: (Tiling(32, 32, 8, 2), Tiling(32, 32, 8, 2)),

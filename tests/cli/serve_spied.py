@@ -5,6 +5,7 @@ The server spawns the model's process, which imports this script again, and so i
 
 import os
 import sys
+import threading
 
 from centrifuge._bof4 import on_cpu
 from centrifuge._quoka import on_cpu as quoka_on_cpu
@@ -15,7 +16,8 @@ def counted(kernel, name):
     tally = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
 
     def call(*args, **kwargs):
-        os.write(tally, b".")
+        if not threading.current_thread().name.startswith("centrifuge_"):  # where a kernel is checked before its use
+            os.write(tally, b".")
         return kernel(*args, **kwargs)
 
     return call

@@ -49,7 +49,7 @@ def test_trls_own_command_on_a_bof4_checkpoint(tmp_path):
     done = python(tmp_path, *RUN, "--drop", "0.75", "--verify", "trl", "sft", "--config", "sft.yaml")
     assert done.returncode == 0, done.stderr
     assert "centrifuge run: patched PeftModelForCausalLM. With drop=0.75, the gradient is approximate." in done.stderr
-    assert "of its norm, as it is filtered" in done.stderr
+    assert "The gradients differ because drop makes the gradient approximate" in done.stderr
     assert json.loads((tmp_path / "out/centrifuge.json").read_text())["exact"] is False
     state = json.loads((tmp_path / "out/checkpoint-1/trainer_state.json").read_text())
     assert state["log_history"][0]["kept_share"] == pytest.approx(0.25, abs=0.02)

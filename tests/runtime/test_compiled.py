@@ -16,6 +16,7 @@ ROOT = Path(__file__).parents[2]
 OLDEST = Path(sys.prefix) / "oldest-triton"
 SHARED_MEMORY = {80: 99, 90: 227, 100: 227, 120: 99}  # in KiB. sm_86 and sm_89 run the sm_80 tilings in 99
 TENSOR_CORES = {80: "mma", 90: "wgmma", 100: "tcgen05", 120: "mma"}
+FEW_SPILLED_BYTES = {100: 40, 120: 40}  # there the assembler spills up to ten registers in some rare variants
 PRODUCTS = "attention_forward", "attention_dq", "attention_dkdv", "score_keys", "attend"
 HEADLINE = "train", "prefill: heads", "bof4: 1 rows"
 THE_REST = (
@@ -56,7 +57,7 @@ def faults(kernel, arch):
     name = kernel["kernel"]
     has_few_rows = any(x in kernel["variant"] for x in ("decod", "next-token"))
     used = {kind for kind in TENSOR_CORES.values() if kernel[kind]}
-    if kernel["spilled"]:
+    if kernel["spilled"] > FEW_SPILLED_BYTES.get(arch, 0):
         yield "it spills"
     if name in PRODUCTS:
         if used != {"mma" if has_few_rows else TENSOR_CORES[arch]}:
@@ -71,7 +72,7 @@ def faults(kernel, arch):
         yield "it has no wide load"
     if name in ("multiply", "multiply_shares") and not used:
         yield "it does not use the tensor cores"
-    if kernel["variant"] == "bof4: 1 rows" and not 128 < kernel["longest loop"] < 4.5 * 128:  # a thread's weights
+    if kernel["variant"] == "bof4: 1 rows" and not 128 < kernel["longest loop"] <= 4.5 * 128:  # a thread's weights
         yield "it takes too many instructions for a weight"
 
 

@@ -125,8 +125,8 @@ class GatedLayer:
     def _attention_with_dropout(self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, **options: Any) -> Any:
         """Only the stock kernel draws the stock numbers."""
         self.step.history.warn_once(
-            "Centrifuge leaves attention on all rows, as it has dropout; the rest of each layer shrinks. "
-            "With the model's attention dropout at 0, attention shrinks too."
+            "Centrifuge leaves attention on all tokens, because it has dropout. The rest of each layer skips the "
+            "dropped ones. Set the model's attention dropout to 0, and attention skips them too."
         )
         k, v = (gates.detached_where_dropped(x.transpose(1, 2), 0, self.step, "attention") for x in (k, v))
         return as_stock(module, q, k.transpose(1, 2), v.transpose(1, 2), mask, **options)

@@ -15,6 +15,7 @@ from centrifuge._training.packing.request import UNREAD, Request
 _TOKENS = "argument 0", "input_ids", "inputs_embeds"
 OWN_POSITIONS = "the positions that the model counts itself"
 
+EMBEDDINGS = "the embeddings"
 LEFT_PADDING = "left padding puts equal prompts at different positions. Pass position_ids that count real tokens"
 
 
@@ -39,6 +40,8 @@ def why_apart(name: str) -> str:
     """Why equal tokens are no copies, if they differ in the input of this name."""
     if name == OWN_POSITIONS:
         return LEFT_PADDING
+    if name == EMBEDDINGS:
+        return "equal tokens have different embeddings. Turn off the embeddings' dropout, NEFTune and any hook on them"
     return f"their tokens are equal, but they differ in {name}. Make that equal too, to share them"
 
 

@@ -93,11 +93,11 @@ def read(mask: object, batch: int, seq: int, *, assumes_padding: bool = False) -
         return Visibility(None, _padding(mask.real.bool(), assumes_padding))
     if not isinstance(mask, DeferredMask):
         return _from_tensor(mask, batch, seq)
-    first, last = _from_function(**mask.arguments)
+    first, last = bounds_of_function(**mask.arguments)
     return Visibility(first, _padding(mask.arguments["attention_mask"], assumes_padding), last)
 
 
-def _from_function(
+def bounds_of_function(
     batch_size: int, q_length: int, kv_length: int, mask_function: Any, attention_mask: Tensor | None, **options: Any
 ) -> _Bounds:
     """Takes the arguments of an `AttentionMaskInterface` function."""

@@ -32,7 +32,7 @@ from centrifuge._training.packing.arguments import (
     rows_first,
     token_axis,
 )
-from centrifuge._training.packing.inputs import ModelInputs, model_inputs, why_apart
+from centrifuge._training.packing.inputs import EMBEDDINGS, ModelInputs, model_inputs, why_apart
 from centrifuge._training.packing.layout import Layout
 from centrifuge._training.packing.lazy import LazyBatch
 from centrifuge._training.packing.mask_reader import MaskReader
@@ -239,9 +239,7 @@ class Packer:
         found: dict[str, Tensor | None] = {}
         for i, x in enumerate(tensors):
             if (axis := token_axis(x, *layout.shape)) is not None:
-                name = (
-                    f"the first layer's argument {i}" if i else "their embeddings, as after dropout or NEFTune's noise"
-                )
+                name = f"the first layer's argument {i}" if i else EMBEDDINGS
                 found[name] = by_token(x, axis)
         found["keep"] = keep
         if layout.mixes:

@@ -2,6 +2,7 @@
 
 # ruff: noqa: F401
 from centrifuge._hf.cache import cache_argument
+from centrifuge._training.packing.masks import bounds_of_function
 from centrifuge._training.prefixes.cache import AddPendingGrad
 from centrifuge._training.prefixes.grouping import Summary, deal, distinct_rows
 from centrifuge._training.prefixes.tokens import read as read_tokens

@@ -107,7 +107,7 @@ def checks(device: torch.device) -> Iterator[Check]:
         whole_step = functools.partial(_whole_step_error, device, dtype, backend)
         yield _check("patch", dtype, backend, "a step with a shared prompt", functools.partial(step, False))
         yield _check("whole_step", dtype, backend, "three micro-batches with one prompt", whole_step)
-        yield _check("patch, filtered", dtype, backend, "a backward on the kept rows", functools.partial(step, True))
+        yield _check("patch, filtered", dtype, backend, "a backward on the kept tokens", functools.partial(step, True))
     dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
     details = "with the kernels that transformers picks"
     yield _check("whole_step, hybrid", dtype, "its own", details, functools.partial(_cut_error, device, dtype))

@@ -207,7 +207,7 @@ def test_loss_outside_the_filter_raises_before_any_gradient_is_written(own_loss)
     model = centrifuge.patch(build(), 0.5)
     out = model(tokens(), labels=tokens())
     loss = centrifuge.backward_filter(out.logits.sum() if own_loss else out.loss, POSITION < 12)
-    with pytest.raises(RuntimeError, match=r"reached 3[36] dropped rows.*Mask the loss"):
+    with pytest.raises(RuntimeError, match=r"reached 3[36] dropped tokens.*Mask the loss"):
         loss.backward()
     assert not gradients(model)
 

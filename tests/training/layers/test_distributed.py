@@ -84,13 +84,14 @@ def verdicts_of_four(tmp_path_factory, request):
     ],
 )
 @pytest.mark.rare(when=lambda case: case in ("accelerate_ddp", "qlora_ddp", "transformers_tp", "quantized_tp"))
+@pytest.mark.rare(when=lambda case: case in ("sequence_compiled", "sequence_savings", "sequence_trainer"))
 def test_on_two_ranks(case, verdicts):
     passed, errors = verdicts
     assert {f"{case}.0.passed", f"{case}.1.passed"} <= passed, errors
 
 
 @pytest.mark.parametrize("case", ["sequence_ddp_and_fsdp2", "sequence_layouts", "sequence_cache", "sequence_trainer"])
-@pytest.mark.rare(when=lambda case: case in ("sequence_cache", "sequence_trainer"))
+@pytest.mark.exhaustive
 def test_on_two_groups_of_two(case, verdicts_of_four):
     passed, errors = verdicts_of_four
     assert {f"{case}.{rank}.passed" for rank in range(4)} <= passed, errors

@@ -72,7 +72,7 @@ def test_images_in_the_batch(kind):
 
 
 @pytest.mark.parametrize("same", [False, True])
-@pytest.mark.filterwarnings("ignore:Centrifuge computes .*the embedding")
+@pytest.mark.filterwarnings("ignore:Centrifuge does not share .*different embeddings")
 def test_with_a_frozen_encoder_one_image_is_computed_once(same):
     stock, inputs = with_images("gemma3")
     stock.requires_grad_(False).get_decoder().layers.requires_grad_(True)

@@ -36,7 +36,7 @@ def test_the_logits_and_the_gradient_are_stocks(case, spy):
 
 def test_gradient_on_padding_still_raises():
     model, _ = pair(patch={"drop": 0, "compact": True}, **LARGE)
-    with pytest.raises(RuntimeError, match="Gradient reached 11 rows of padding"):
+    with pytest.raises(RuntimeError, match="Gradient reached 11 tokens of padding"):
         model(**inputs()).logits.sum().backward()
 
 

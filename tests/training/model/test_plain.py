@@ -35,7 +35,7 @@ def error_of(model, stock):
 
 def test_attention_dropout_draws_the_stock_numbers():
     stock = Net(dropout=0.2)
-    with pytest.warns(UserWarning, match="leaves attention on all rows"):
+    with pytest.warns(UserWarning, match="leaves attention on all tokens"):
         assert error_of(centrifuge.patch(copy.deepcopy(stock), 0.5, layers=Block), stock) < 1e-4
 
 

@@ -143,7 +143,7 @@ def test_near_misses_are_no_copies(miss):
         ids[:, 31 if miss == "short" else 0] = torch.tensor([3, 4])
         for each in (model, stock) if miss == "equal embeddings" else ():
             each.model.embed_tokens.weight.data[4] = each.model.embed_tokens.weight.data[3]
-    named = {"other positions": "position_ids differs", "other embeddings": "the embedding.* differs"}.get(miss)
+    named = {"other positions": "differ in position_ids", "other embeddings": "have different embeddings"}.get(miss)
     with pytest.warns(UserWarning, match=named) if named else contextlib.nullcontext():
         assert stock_error(model, stock, **inputs) < 1e-4
     assert centrifuge.last_step(model).rows["shared"] == 0
@@ -250,7 +250,7 @@ def test_padding_is_skipped_only_where_nothing_reads_it():
 
     logits = centrifuge.patch(model, 0, compact=True)(**inputs).logits
     assert not logits[~inputs["attention_mask"]].any()
-    with pytest.raises(RuntimeError, match=r"11 rows of padding.*compact=False"):
+    with pytest.raises(RuntimeError, match=r"11 tokens of padding.*compact=False"):
         logits.sum().backward()
 
 

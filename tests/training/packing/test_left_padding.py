@@ -38,7 +38,7 @@ def test_within_a_micro_batch_and_across_the_step(family):
     assert cached_rows(centrifuge.patch(copy.deepcopy(stock)), stock, padded()) == [0, 40, 40, 0]
 
 
-@pytest.mark.filterwarnings("ignore:Centrifuge computes")
+@pytest.mark.filterwarnings("ignore:Centrifuge (computes|does not share)")
 def test_a_hook_that_reads_the_positions_gets_the_stock_ones():
     def hook(_, __, kwargs, output):
         return output * (1 + kwargs["position_ids"][..., None] / 50)
@@ -62,7 +62,7 @@ def test_a_model_with_absolute_positions_says_what_to_do():
         assert not any(cached_rows(centrifuge.patch(copy.deepcopy(stock)), stock, padded()))
 
 
-@pytest.mark.filterwarnings("ignore:Centrifuge computes")
+@pytest.mark.filterwarnings("ignore:Centrifuge (computes|does not share)")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_queries_that_are_scaled_by_their_position(dtype):
     """Beside its rotary embedding, Ministral 3 does that from some length on."""
@@ -72,7 +72,7 @@ def test_queries_that_are_scaled_by_their_position(dtype):
     assert facts_of(model).shiftable_length == 0
 
 
-@pytest.mark.filterwarnings("ignore:Centrifuge computes")
+@pytest.mark.filterwarnings("ignore:Centrifuge (computes|does not share)")
 def test_a_rotary_table_that_depends_on_the_longest_position():
     rope = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 4.0}
     assert shared_rows(build(rope_parameters=rope, max_position_embeddings=50)) == 0

@@ -69,7 +69,7 @@ def test_a_range_holds_all_keys_that_are_seen_and_an_exact_one_no_others():
 def test_any_other_function_is_read_by_its_entries(function):
     assert mask_ranges.of_function(function, BATCH, SEQ, torch.device("cpu")) is None
     window = hf.and_masks(function, hf.sliding_window_overlay(4))
-    first, last = masks._from_function(BATCH, SEQ, SEQ, window, None, device="cpu")
+    first, last = masks.bounds_of_function(BATCH, SEQ, SEQ, window, None, device="cpu")
     assert (first.tolist(), last) == ([[max(0, i - 3) for i in range(SEQ)]] * BATCH, None)
 
 
@@ -98,7 +98,7 @@ def test_the_work_is_linear():
         documents = hf.packed_sequence_mask_function(torch.arange(seq)[None] // 3000)
         function = hf.and_masks(hf.sliding_window_causal_mask_function(1024), documents)
         with Elements() as elements:
-            first, _ = masks._from_function(1, seq, seq, function, None, device="cpu")
+            first, _ = masks.bounds_of_function(1, seq, seq, function, None, device="cpu")
         assert first[0, [2999, 3000, 3500]].tolist() == [1976, 3000, 3000]
         return elements.count
 

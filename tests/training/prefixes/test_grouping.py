@@ -66,7 +66,7 @@ def test_what_the_sampler_refuses():
 
 def test_a_shuffled_run_is_told_of_the_sampler_and_gains_from_it(tmp_path):
     shuffled = trainer_of("Trainer", tmp_path, centrifuge.patch(build()), turns(40), **SHUFFLED)
-    with pytest.warns(UserWarning, match=r"about \d\d% fewer rows.*group_by_prefix=True") as said:
+    with pytest.warns(UserWarning, match=r"about \d\d% fewer tokens.*group_by_prefix=True") as said:
         shuffled.train()
     assert sum("group_by_prefix" in str(x.message) for x in said) == 1
     parts = {"callbacks": [centrifuge.PatchCallback(group_by_prefix=True)]}

@@ -59,7 +59,7 @@ def test_a_capacity_that_only_a_later_larger_batch_fills():
     model, stock = twins(with_odd_layer(build(), lambda _: Experts(first_come(lambda _: 260))))
     assert_stock_step(model, stock, one_prompt(2))
     assert centrifuge.last_step(model).rows["shared"] == 64
-    with pytest.warns(UserWarning, match=r"layers\.1 .*capacity.*the stock model's"):
+    with pytest.warns(UserWarning, match=r"layers\.1 .*capacity.*without Centrifuge"):
         assert_stock_step(model, stock, {name: x.repeat(10, 1) for name, x in one_prompt(2).items()})
 
 

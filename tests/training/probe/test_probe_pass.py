@@ -49,7 +49,7 @@ def test_the_first_pass_runs_once_and_hooks_see_no_other(kind, spy):
     for module in (model.get_input_embeddings(), *layers):
         module.register_forward_hook(lambda module, *_: seen.append(module))
     passes = spy(Driver, "run")
-    with pytest.warns(UserWarning, match="Centrifuge computes"):  # of the hook on the embedding
+    with pytest.warns(UserWarning, match="Centrifuge (computes|does not share)"):  # of the hook on the embedding
         centrifuge.patch(model)(**grouped())
     assert seen == [model.get_input_embeddings(), *layers]
     assert len(passes) == 1

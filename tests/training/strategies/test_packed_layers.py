@@ -231,7 +231,7 @@ def test_attention_that_stops_being_causal():
     assert error(models) < 1e-4
     for layer in (layer for model in models for layer in model.model.layers):
         layer.self_attn.is_causal = False
-    with pytest.warns(UserWarning, match="is_causal=False.*the stock model's"):
+    with pytest.warns(UserWarning, match="is_causal=False.*without Centrifuge"):
         assert error(models, lambda model: model(**inputs).loss) < 1e-4
     with pytest.raises(NotImplementedError, match="is_causal=False"):
         centrifuge.patch(models[0], 0.5)(**inputs)
@@ -263,7 +263,7 @@ def test_an_input_that_turns_sharing_off_is_named_once():
         warnings.simplefilter("always")
         for _ in range(2):
             model(**grouped(), sample_ids=torch.arange(4)[:, None].expand(4, 48))
-    assert ["sample_ids differs" in str(each.message) for each in caught] == [True]
+    assert ["differ in sample_ids" in str(each.message) for each in caught] == [True]
 
 
 class Around(nn.Module):

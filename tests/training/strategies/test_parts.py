@@ -101,7 +101,7 @@ def test_a_mixer_that_looks_ahead_is_refused():
 def test_attention_dropout(family, setting):
     stock = build(family, **{setting: 0.2}, attn_implementation="eager")
     model = centrifuge.patch(copy.deepcopy(stock), 0.5)
-    with pytest.warns(UserWarning, match="leaves attention on all rows"):
+    with pytest.warns(UserWarning, match="leaves attention on all tokens"):
         assert mixer_oracle(model, stock, tokens(), input_ids=tokens()) < 1e-4
     assert centrifuge.last_step(model).rows["dropped"] > 20
 

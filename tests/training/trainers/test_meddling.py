@@ -152,7 +152,7 @@ def test_a_loss_of_ones_own_in_grpo(way, tmp_path, monkeypatch):
             trainer._compute_loss = types.MethodType(loss, trainer)
 
     _, messages = compared("GRPO", tmp_path, parts=lambda: {"kind": kind}, prepare=prepare, max_steps=3, **PAIRS)
-    assert_one_warning(messages, r"\._compute_loss may depend on their order")
+    assert_one_warning(messages, r"\._compute_loss may depend on the order")
 
 
 def test_a_rotary_table_that_depends_on_a_micro_batchs_longest_sequence(tmp_path):

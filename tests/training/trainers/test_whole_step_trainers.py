@@ -91,13 +91,16 @@ GENERATIONS = {
 
 
 @pytest.mark.parametrize(("kind", "case"), [*(("GRPO", case) for case in GENERATIONS), ("RLOO", "defaults")])
-@pytest.mark.filterwarnings("ignore:Centrifuge computes some shared.*the bnpo loss")
+@pytest.mark.filterwarnings("ignore:Centrifuge leaves the samples.*the bnpo loss")
 @pytest.mark.rare(when=lambda case: case in ("two generations a step", "two passes a step", "a loss by micro-batch"))
 def test_groups_of_completions(kind, case, tmp_path, rows):
     stock, ours, work = both(kind, tmp_path, rows, **GENERATIONS[case])
     assert ours.state.log_history[0]["reward"] == stock.state.log_history[0]["reward"]
-    assert work[True] < (0.7 if case == "two steps a generation" else 0.36)
-    assert work[False] < 0.75
+    # With two passes in a step, whole completions come twice. They are cached too, which moves work out of the graph.
+    limits = {"two steps a generation": (0.7, 0.75), "two passes a step": (0.15, 0.85)}
+    with_gradient, without = limits.get(case, (0.36, 0.75))
+    assert work[True] < with_gradient
+    assert work[False] < without
 
 
 def test_a_groups_prompt_is_read_once_by_generation_and_by_the_reference(tmp_path, rows):
