@@ -31,7 +31,7 @@ EXACT = {
 }
 NOTHING_SHARED = "packed text with no shared prefix, as in pretraining"
 LOSSY = {
-    "filtering": "LoRA on answers alone with `drop=0.5`, to the same loss",
+    "filtering": "`drop=0.5`: the time to the same loss, for LoRA with masked prompts",
     "long prompt": "reading {tokens:,} tokens with sparse attention",
     "4-bit generation": "generating a token with 4-bit weights",
 }
@@ -47,7 +47,7 @@ def _cost(rows: list[Row]) -> str:
     found = {(row.metric, row.baseline): row for row in rows}
     if row := found.get(("answers found", jobs.STOCK)):
         facts = 20 * len(rows[0].samples)
-        return f"finds {row.samples[0]} of {facts} hidden facts; {row.baseline_samples[0]} without"
+        return f"finds {row.samples[0]} of {facts} needles in a haystack; {row.baseline_samples[0]} with full attention"
     if row := found.get(("perplexity", jobs.STOCK)):
         nf4 = found["perplexity", "NF4"].baseline_samples[0]
         return f"perplexity {row.samples[0]:.2f}; {row.baseline_samples[0]:.2f} without, {nf4:.2f} with NF4"

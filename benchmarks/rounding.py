@@ -111,7 +111,7 @@ def _verified(setup: Setup, run: int) -> tuple[bool, float, float]:
             if "is not the one without it" not in str(error):
                 raise
             has_passed = False
-    difference, noise = re.findall(r"by (\S+) of the gradient's norm.*moves it by (\S+)\.\n", printed.getvalue())[0]
+    difference, noise = re.findall(r"by (\S+) of the gradient's norm.*moves it by (\S+), ", printed.getvalue())[0]
     return has_passed, float(difference), float(noise)
 
 

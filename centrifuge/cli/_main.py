@@ -165,10 +165,11 @@ def _add_estimate(commands: Any) -> None:
     _add_count(command, "--generations", "for prompts, as in GRPO: how many completions each gets")
     _add_count(command, "--completion-length", "for prompts: how many tokens a completion usually has")
     _add_count(command, "--max-length", "cut each sample off after so many tokens (default: no limit)")
-    command.add_argument("--json", action="store_true", help="print JSON in the place of a table")
+    command.add_argument("--json", action="store_true", help="print JSON instead of a table")
     _add_base(command)
     _add_fields(command)
-    _add_device(command)
+    what = "cpu, cuda or cuda:N; only a hybrid's estimate depends on it (default: a GPU if there is one)"
+    command.add_argument("--device", help=what)
 
 
 def _add_run(commands: Any) -> None:
@@ -190,7 +191,7 @@ def _add_run(commands: Any) -> None:
     command.add_argument(
         "--group-by-prefix",
         action="store_true",
-        help="keep samples with the same prefix together when shuffling; this saves more, and changes the batches",
+        help="keep samples with the same prefix together when shuffling; this can save more, and changes the batches",
     )
     command.add_argument(
         "--drop",
@@ -235,7 +236,7 @@ def _add_score(commands: Any) -> None:
     command = _command(
         commands,
         "score",
-        "add a reference model's token losses to a data set",
+        "score a data set with a reference model, for filtering",
         "Writes your data with a reference model's loss on each token. Training with select='excess_loss' reads those "
         "losses, to choose the tokens that it learns from.",
         "centrifuge score texts.jsonl --model HuggingFaceTB/SmolLM2-135M --out scored.jsonl",

@@ -27,6 +27,8 @@ from centrifuge._training.trainers.sketches import Sketch, sketching, summed_ove
 
 _MOST_DRAWS = 6  # of the noise before a run is stopped, as a token that changes its expert is rare
 
+_BEGINS = "centrifuge: Checking the next step against one without Centrifuge. That takes about four steps' time."
+
 
 class WrongGradient(RuntimeError):
     """Ours differs from the stock model's by more than rounding."""
@@ -164,7 +166,7 @@ def _report(trainer: Any, comparison: Comparison, stock: _Result, ours: _Result,
         tqdm.write(
             f"centrifuge: Step {step} was computed with Centrifuge and without. The gradients {meaning}.\n"
             f"centrifuge: They differ by {comparison.ours.norm / norm:.1e} of the gradient's norm. "
-            f"Rounding alone moves it by {comparison.noise / norm:.1e}.\n"
+            f"Rounding alone moves it by {comparison.noise / norm:.1e}, and a few times that is normal.\n"
             f"centrifuge: Step {step}: {ours.seconds:.2f} s with Centrifuge, {stock.seconds:.2f} s without.",
             file=sys.stderr,
         )
@@ -178,6 +180,8 @@ def _report(trainer: Any, comparison: Comparison, stock: _Result, ours: _Result,
 
 def verify(trainer: Any, patches: list[Any], runs: Runs) -> bool:
     """False if stock's gradient is zero or has overflowed, so that a later step must tell. All ranks must call it."""
+    if trainer.is_world_process_zero():
+        tqdm.write(_BEGINS, sys.stderr)
     noisy = _run_stock(trainer, patches, runs, noise_seed=0)  # first, so that the timed run is warm
     stock = _run_stock(trainer, patches, runs)
     own = Difference.of({}, stock.sketch)

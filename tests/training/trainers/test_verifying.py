@@ -23,7 +23,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 SAMPLE = Path(__file__).parents[2] / "samples/run-v1.json"
 LINE = (
     r"Step (\d+) was computed with Centrifuge and without\. The gradients (?:differ|are the same,) (.*?)\.\n"
-    r"centrifuge: They differ by (\S+) of the gradient's norm\. Rounding alone moves it by \S+\.\n"
+    r"centrifuge: They differ by (\S+) of the gradient's norm\. Rounding alone moves it by \S+, and .*\n"
     r"centrifuge: Step \1: \S+ s with Centrifuge, \S+ s without\."
 )
 
