@@ -96,7 +96,8 @@ def sequence_layouts():
 def sequence_families():
     """Windows and caps; sinks and experts; latent attention; one KV head, and three for two ranks."""
     three = {"hidden_size": 48, "num_attention_heads": 6, "num_key_value_heads": 3}
-    for family, shape in (("gemma2", {}), ("gpt_oss", {}), ("deepseek_v3", {}), ("qwen3", three), ("gpt2", {})):
+    capped = {"attn_implementation": "eager"}  # SDPA ignores the cap in transformers 5.10
+    for family, shape in (("gemma2", capped), ("gpt_oss", {}), ("deepseek_v3", {}), ("qwen3", three), ("gpt2", {})):
         stock = without_noise(build(family, **shape))
         model = sliced(stock)
         assert_stock(model, stock, [grouped()])
