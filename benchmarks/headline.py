@@ -54,7 +54,7 @@ def _cost(rows: list[Row]) -> str:
     return "an approximate gradient" if rows[0].suite == "filtering" else "not measured"
 
 
-def _cells(label: str, rows: list[Row]) -> list[str]:
+def _cells(label: str, rows: list[Row], without_peer: str = "not measured") -> list[str]:
     times = {row.baseline: row for row in rows if row.unit == "seconds" and row.baseline != "exact"}
     stock = times.pop(jobs.STOCK)
     peer = max(times.values(), key=lambda row: row.ratio["median"], default=None)
@@ -62,7 +62,7 @@ def _cells(label: str, rows: list[Row]) -> list[str]:
         label.format(**stock.settings),
         stock.settings["model"].removesuffix("-Instruct"),
         _time(stock.baseline_samples),
-        f"{_time(peer.baseline_samples)}, {peer.baseline}" if peer else "not measured",
+        f"{_time(peer.baseline_samples)}, {peer.baseline}" if peer else without_peer,
         _time(stock.samples),
         "**{median:.2f}** ({min:.2f}\N{EN DASH}{max:.2f})".format(**stock.ratio),
     ]
@@ -79,7 +79,8 @@ def tables(results: Results) -> dict[str, str]:
     for row in results.rows:
         by_job[row.suite].append(row)
     exact = [_cells(label, by_job[job]) for job, label in EXACT.items() if by_job[job]]
-    exact += [_cells(NOTHING_SHARED, [row]) for row in by_job["sharing"] if not row.settings["shared"]]
+    unshared = [row for row in by_job["sharing"] if not row.settings["shared"]]
+    exact += [_cells(NOTHING_SHARED, [row], "none") for row in unshared]
     lossy = [[*_cells(label, by_job[job]), _cost(by_job[job])] for job, label in LOSSY.items() if by_job[job]]
     return {
         "training job": _markdown(("training job", *HEADERS), exact),

@@ -42,7 +42,7 @@ class GrowingLayer(DynamicLayer):
     values: Tensor
 
     def __init__(self, plain: DynamicLayer) -> None:
-        vars(self).update(vars(plain))
+        self.__dict__.update(vars(plain))
         self._room_for_keys = _Room()
         self._room_for_values = _Room()
 
@@ -55,7 +55,7 @@ class GrowingLayer(DynamicLayer):
         return self.keys, self.values
 
 
-def grow_in_place(cache: object) -> None:
+def grow_in_place(cache: Any) -> None:
     """Changes the layers of full attention. Other kinds of layer or cache stay as they are."""
     if type(cache) is DynamicCache and not cache.offloading:
         cache.layers[:] = [GrowingLayer(x) if type(x) is DynamicLayer else x for x in cache.layers]
