@@ -184,8 +184,8 @@ class _Impl:
         """Allocates the selection's scratch in the run by which vLLM sizes its cache, which so leaves room for the
         selection's memory.
         """
-        takes_triton = self.settings.backend in ("auto", "triton") and backends.native_to(query.device) == "triton"
-        if takes_triton and backends.declines("triton", query.device, query.dtype, self.head_size) is None:
+        backend = backends.native_to(query.device) if self.settings.backend == "auto" else self.settings.backend
+        if backend == "triton" and backends.declines("triton", query.device, query.dtype, self.head_size) is None:
             from centrifuge.kernels.quoka._launch import WAVE_BYTES
 
             query.new_empty(WAVE_BYTES, dtype=torch.uint8)
