@@ -187,9 +187,7 @@ class Cutter:
 
     def offer_for_a_cache(self, now: Pass, backbone: Code) -> Offer:
         """For a pass that returns its cache, with no other rank in it. Its last call must have every sequence."""
-        if obstacles.in_the_call(now.request, now.step.settings, now.wishes) or obstacles.in_the_model(
-            now.facts, now.survey
-        ):
+        if _obstacle(now):
             return Offer()
         try:
             inputs = self._inputs(now, backbone, None)
@@ -216,8 +214,7 @@ class Cutter:
         ranks = Ranks(now.survey.structure.modules, now.device)
         if turn is None and not ranks.are_several and not _may_have_copies(now.request):
             return Offer()
-        veto = obstacles.in_the_call(now.request, now.step.settings, now.wishes)
-        veto = veto or obstacles.in_the_model(now.facts, now.survey)
+        veto = _obstacle(now)
         wanted = _Wanted() if veto else self._wanted(now, backbone, turn)
         inputs = wanted.inputs
         proofs = self._prober.proofs()
@@ -241,6 +238,14 @@ class Cutter:
                 has_nodes = any(segment.node for segment in wanted.jobs)
                 offer = offer._replace(cuts=Cuts(inputs, proofs[form], wanted.jobs, turn if has_nodes else None))
         return _with_idle_calls(offer, now.request, ranks)
+
+
+def _obstacle(now: Pass) -> str | None:
+    return (
+        obstacles.in_the_call(now.request, now.step.settings, now.wishes)
+        or obstacles.in_the_model(now.facts, now.survey)
+        or obstacles.in_the_padding(now.request, now.facts)
+    )
 
 
 def _may_have_copies(request: Request) -> bool:

@@ -52,6 +52,15 @@ def _outside_the_layers(structure: Structure) -> str | None:
     return None
 
 
+def in_the_padding(request: Request, facts: Facts) -> str | None:
+    """A cut changes how many sequences a call has."""
+    if not facts.masks_only_in_a_batch:
+        return None
+    if any(not bool(mask[..., 0].all()) for mask in tensors_in(request.kwargs.get("attention_mask"))):
+        return "this model masks left padding only in a batch of several. Pad on the right, or upgrade transformers"
+    return None
+
+
 def in_the_model(facts: Facts, survey: Survey) -> str | None:
     structure = survey.structure
     if facts.refusal is not None:

@@ -59,6 +59,7 @@ class Facts:
     reads_between_layers: bool = False  # the model's own code does
     # The masks that only later layers get, numbered as the model makes them. None: not all come before the first layer.
     later_masks: tuple[int, ...] | None = ()
+    masks_only_in_a_batch: bool = False  # its recurrence reads the padding of a sequence that is alone
     shiftable_length: int = 0  # up to which only the distances between tokens count, and not their positions
     refusal: str | None = None  # why an exact pass must be the stock model's
     filter_error: Exception | None = field(default=None, compare=False)  # what a filtered pass raises

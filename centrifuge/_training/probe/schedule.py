@@ -20,7 +20,7 @@ from centrifuge._training.packing.request import Request
 from centrifuge._training.probe.facts import Facts
 from centrifuge._training.probe.probe_pass import ProbePass
 from centrifuge._training.probe.row_checks import FAULTS, FEWEST_ROWS
-from centrifuge._training.probe.shifts import shiftable_length
+from centrifuge._training.probe.shifts import masks_only_in_a_batch, shiftable_length
 
 _RECHECK_FACTOR = 8
 _MOST_ROWS = 2**15  # of a trial, unless one sequence or an earlier pass has had more
@@ -73,6 +73,8 @@ def probe(survey: Survey, request: Request, backbone: Code, device: torch.device
             facts = with_ours.run(backbone, device)
             if with_ours.attention_calls or facts.refuses_all:
                 mixes = facts.mixes or any(has_convolution(unit.modules) for unit in structure.layers)
+                if mixes and masks_only_in_a_batch(structure, backbone, device):
+                    return replace(facts, masks_only_in_a_batch=True)
                 length = shiftable_length(structure, backbone, device, mixes)  # on every rank, as it calls the layers
                 return replace(facts, shiftable_length=0 if survey.hooked else length)  # a hook may read positions
         except torch.OutOfMemoryError:

@@ -95,6 +95,25 @@ def _leaves_no_state(padding: _Call) -> bool:
     return bool(found) and not any(x.any() for x in found)
 
 
+def masks_only_in_a_batch(structure: Structure, backbone: Code, device: torch.device) -> bool:
+    """Whether padding leaves a state in a sequence that is alone, and none beside others, as in transformers 5.10."""
+
+    def leaves_state(sequences: int) -> bool:
+        ids = (torch.arange(_TOKENS, device=device) + 3).repeat(sequences, 1)
+        padding = {"input_ids": ids, "attention_mask": torch.zeros_like(ids), "use_cache": True}
+        return not _leaves_no_state(_Call(structure, backbone, padding))
+
+    if first_unknown(structure.modules) is not None:  # such code gets no call beyond the probe's
+        return False
+    try:
+        with without_trace(structure, device), checkpoints.turned_off(structure.modules, []):
+            return leaves_state(1) and not leaves_state(3)
+    except torch.OutOfMemoryError:
+        raise
+    except (OwnAttention, *FAULTS):
+        return False
+
+
 def _has_table_of_positions(structure: Structure) -> bool:
     """One that starts at zero would pass the trial."""
     tables = [module for module in structure.outside if isinstance(module, nn.Embedding)]

@@ -77,7 +77,7 @@ def test_any_other_function_is_read_by_its_entries(function):
 def test_a_packed_row_is_read_without_its_entries(family, spy):
     dense, ranges = spy(masks, "_from_entries"), spy(mask_ranges, "of_function")
     ids, positions = tokens(1, 40), torch.cat([torch.arange(n) for n in (13, 1, 26)])[None]
-    model, stock = pair(family, {"drop": 0})
+    model, stock = pair(family, {"drop": 0}, attn_implementation="eager")  # which applies a cap in every release
     for each in (model, stock):
         each(input_ids=ids, position_ids=positions, labels=ids, use_cache=False).loss.backward()
     assert gradient_error(model, stock) < 1e-4
