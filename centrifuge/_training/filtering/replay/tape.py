@@ -156,7 +156,7 @@ class Tape(TorchFunctionMode):
         else:
             out = func(*args, **kwargs)
         if self.routing.has_begun or func in INDEXING:
-            self.routing.note(func, args, out)
+            self.routing.note(func, args, kwargs, out)
         return out
 
     def _recorded(self, func: Code, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
