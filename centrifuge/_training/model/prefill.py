@@ -61,6 +61,8 @@ def read_once(
     if len(distinct) == len(ids) or not is_safe():
         return None
     first = source.new_zeros(len(distinct)).scatter_(0, source, torch.arange(len(ids), device=source.device))
+    if len(first) == 1 and mixes() and "attention_mask" in rows and not rows["attention_mask"].all():
+        first = first.repeat(2)  # some hybrids mask their padding only in a batch of several sequences
     fewer = {key: x.index_select(_batch_axis(x), first) for key, x in rows.items()} | {name: copy.deepcopy(cache)}
     if images:
         fewer |= media.joined([by_row[row] for row in first.tolist()])

@@ -10,6 +10,7 @@ from tiny import tiny
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
 import centrifuge
+from centrifuge._hf.wrapper import TRAINING, patch_of
 
 
 @pytest.fixture
@@ -35,3 +36,15 @@ def test_left_padding_is_not_cut(stock):
 
 def test_without_it_the_prompt_is_shared(stock):
     assert any(cached_rows(centrifuge.patch(copy.deepcopy(stock)), stock, padded(0), bound=1e-3))
+
+
+@pytest.mark.parametrize(("padding", "read"), [(3, 2), (0, 1)])
+def test_a_group_is_sampled_from_the_stock_logits(stock, padding, read):
+    model, sizes = centrifuge.patch(copy.deepcopy(stock.eval())), []
+    patch_of(model, TRAINING).reads_prompts_once = True
+    model.get_input_embeddings().register_forward_hook(lambda _, args, __: sizes.append(len(args[0])))
+    group = {name: padded(padding)[0][name].repeat(4, 1) for name in ("input_ids", "attention_mask")}
+    options = {"max_new_tokens": 2, "pad_token_id": 0, "output_logits": True, "return_dict_in_generate": True}
+    got, want = (each.generate(**group, **options).logits for each in (model, stock))
+    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-5)
+    assert sizes == [read, 4]
