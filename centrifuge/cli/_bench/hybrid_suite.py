@@ -71,6 +71,9 @@ def _bytes_held(model: Any, prompt: Tensor) -> int:
 
 def hybrid(case: Case, skip: Skip) -> Iterator[Candidate]:
     """A seventh of each row is its answer."""
+    if case.layers < 2:
+        skip("hybrid: not measured, as a hybrid has two kinds of layer; pass --layers 2 or more")
+        return
     stock = with_checkpointing(llama(case, QWEN3_5 | {"full_attention_interval": min(4, case.layers)}))
     for p in stock.parameters():
         p.grad = torch.zeros_like(p)

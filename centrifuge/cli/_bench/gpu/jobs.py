@@ -74,7 +74,8 @@ def _options(device: torch.device, arguments: str) -> Any:
     words = ["bench", "--device", device.type, "--suite", *arguments.split()]
     if device.type == "cpu":
         suite = SUITES[words[4]]
-        words += ["--repeats", "1"] + ["--layers", "1"] * bool(suite.layers) + ["--budget", "8"] * suite.budgeted
+        layers = "2" if words[4] == "hybrid" else "1"
+        words += ["--repeats", "1"] + ["--layers", layers] * bool(suite.layers) + ["--budget", "8"] * suite.budgeted
         tokens = {"experts": 1, "bof4": 1, "generate": 2}.get(words[4], 400 if suite.budgeted else 32)
         words += [] if words[4] == "quantize" else ["--tokens", str(tokens)]
     return _parser().parse_args(words)
