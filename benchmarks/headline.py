@@ -105,7 +105,7 @@ def plot(results: Results, path: Path) -> None:
         xlabel="tokens that are copies or padding, %", ylabel="share of the time without Centrifuge", ylim=(0, None)
     )
     axes.set_title(harness.describe(results.hardware), size=9, parse_math=False)
-    axes.legend(fontsize=8, loc="lower left")
+    axes.legend(fontsize=7, loc="upper right", ncols=2)
     figure.savefig(path, dpi=110)
 
 

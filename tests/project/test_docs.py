@@ -143,7 +143,7 @@ def test_the_readme_lists_every_page():
 def test_the_headline_figures_are_those_of_the_result_files(tmp_path, script):
     results = shutil.copy(ROOT / "benchmarks/results/headline.json", tmp_path / "plot.json")
     exact, lossy, *_ = script("headline.py", "--results", results, "report").split("\n\n")
-    assert exact.count("\n") > 5
+    assert exact.count("\n") == 9
     assert lossy.count("\n") == 4
     assert exact in PAGES["README.md"]
     assert lossy in PAGES["README.md"]
