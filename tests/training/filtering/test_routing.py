@@ -27,6 +27,13 @@ def copied_into_a_view(x, order):
     return moved
 
 
+def read_through_an_earlier_view(x, order):
+    moved = torch.zeros_like(x)
+    view = moved[:]
+    moved[:] = x[order]
+    return view
+
+
 def spread(order, x):
     return order[:, None].expand_as(x)
 
@@ -39,6 +46,7 @@ MOVES = {
     "assigned": assigned,
     "assigned in slices": assigned_in_slices,
     "copied into a view": copied_into_a_view,
+    "read through an earlier view": read_through_an_earlier_view,
     "put": lambda x, order: torch.zeros_like(x).index_put((order.argsort(),), x),
     "copied by index": lambda x, order: torch.zeros_like(x).index_copy_(0, order.argsort(), x),
     "scattered": lambda x, order: torch.zeros_like(x).scatter(0, spread(order.argsort(), x), x),
@@ -70,3 +78,16 @@ def test_an_expert_with_as_many_rows_as_tokens(move):
     model, stock = centrifuge.patch(sorting(MOVES[move]), 0.5), sorting(MOVES[move])
     assert step_error(model, stock, tokens(), input_ids=tokens()) < 1e-4
     assert centrifuge.last_step(model).rows["dropped"] > 0
+
+
+class Rolled(Sorted):
+    def forward(self, hidden):
+        return self.expert(hidden.flatten(0, 1).roll(1, 0)).roll(-1, 0).view_as(hidden)
+
+
+def test_rows_that_are_rolled_with_no_index():
+    model, stock = build(), build()
+    for layer in (*model.model.layers, *stock.model.layers):
+        layer.mlp = Rolled(layer.mlp, None)
+        layer.mlp.unused = nn.Parameter(torch.ones(2, 2), requires_grad=False)  # a matrix, so the tape sees its ops
+    assert step_error(centrifuge.patch(model, 0.5), stock, tokens(), input_ids=tokens()) < 1e-4

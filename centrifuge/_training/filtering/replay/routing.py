@@ -20,8 +20,9 @@ def _ops(*names: str) -> set[Callable[..., Any]]:
 _GATHERS = {Tensor.__getitem__, F.embedding, *_ops("index_select", "gather", "take_along_dim", "take")}
 _PUTS = {Tensor.__setitem__, *_ops("index_put")}
 _SCATTERS = _ops("index_copy", "index_add", "index_reduce", "scatter", "scatter_add", "scatter_reduce")
+_FLIPS = _ops("flip", "flipud", "roll")
 _OVERWRITES = {Tensor.__setitem__, Tensor.copy_}
-INDEXING = _GATHERS | _PUTS | _SCATTERS
+INDEXING = _GATHERS | _PUTS | _SCATTERS | _FLIPS
 
 
 def _tensors(values: Any) -> list[Tensor]:
@@ -37,6 +38,8 @@ def _tensors(values: Any) -> list[Tensor]:
 
 def _reorders(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether an op of `INDEXING` may put rows in another order."""
+    if func in _FLIPS:
+        return (args[0] if args else kwargs["input"]).dim() == 2
     if func in _PUTS:
         return any(map(Tensor.dim, _tensors((args[1:2], kwargs.get("indices")))))
     if func in _SCATTERS:  # along the last axis, a router only spreads each token's scores
