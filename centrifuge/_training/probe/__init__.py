@@ -5,6 +5,7 @@
 - `probe_pass`: the pass itself, which tries each layer as the model calls it.
 - `trials`: calls one module on a sample of the batch's rows.
 - `row_checks`: whether a module treats each row alone. `causality` is for one that does not.
+- `order`: whether its rows stay in the tokens' order.
 - `shifts`: whether left padding may be counted out of the positions.
 - `conditions`: what is switched off, and what is watched, during each trial call.
 """

@@ -16,6 +16,7 @@ class Behaviour(NamedTuple):
     attentions: int = 0  # in one call
     results: int = 0  # tensors that a call returns
     routes: bool = False  # it ranks or counts values, as a router does
+    moves_rows: bool = False  # out of the tokens' order and back, in a way that a tape does not follow
     communicates: bool = False  # with other ranks, as under tensor parallelism
     uses_fp8: bool = False
     has_dropout: bool = False  # by `F.dropout`, on a tensor with a row for each token

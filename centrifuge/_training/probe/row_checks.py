@@ -23,18 +23,29 @@ from centrifuge._training.probe.conditions import (
     tolerance,
 )
 from centrifuge._training.probe.facts import Behaviour
+from centrifuge._training.probe.order import Operand, follow_the_tokens
 from centrifuge._training.provenance import first_unknown
 
 FAULTS = RuntimeError, ValueError, LookupError, TypeError, AttributeError, AssertionError
 MIXES = "it mixes tokens outside attention, as a convolution or a recurrence does"
 FEWEST_ROWS = 64
 _FEW = 7
+_MOVED = 0.1  # the relative error of a row, above which it is another token's
 
 
 class TrialResult(NamedTuple):
     input: Tensor
     results: list[Tensor]
     attention_inputs: list[Tensor]  # the queries, keys and values of each attention, by token
+    operands: list[Operand]
+
+
+class Reference(NamedTuple):
+    """A trial that others are compared with."""
+
+    rows: Tensor
+    results: list[Tensor]
+    operands: list[Operand]
 
 
 # Runs the module on the rows at an index [2, batch, seq], whose second half is for tables with no batch axis.
@@ -123,6 +134,7 @@ class _Checker:
         self.keeps_statistics = False
         self.bound = 0.0  # on the relative error of a row, from rounding
         self._stored: list[Any] | None = None  # what the first call assigned
+        self._operands: list[Operand] = []  # of the last call
 
     def call(self, index: Tensor) -> tuple[Tensor, list[Tensor]]:
         """One trial's input, and all that it computed for each token."""
@@ -130,7 +142,7 @@ class _Checker:
         with isolated(self.device), Rollback(self.modules) as before:
             random_state = RandomState.of(self.device)
             with Observer(shape, self.device) as observer:
-                x, results, attention_inputs = self.trial(index)
+                x, results, attention_inputs, self._operands = self.trial(index)
             if random_state.has_moved():
                 observer.seen.add("has_unknown_noise")
             observer.seen.update(self._changes_of_state(before))
@@ -164,24 +176,36 @@ class _Checker:
             faults.append((error > (bound or self.bound) * want.float().norm(dim=1)).to(self.device))
         return torch.stack(faults).any(0)
 
-    def agrees_on_a_subset(self, rows: Tensor, wanted: list[Tensor], size: int, seed: int) -> bool:
+    def reference(self, rows: Tensor) -> Reference:
+        results = self.rows(with_tables(rows))
+        return Reference(rows, results, self._operands)
+
+    def _taken_by_place(self, operands: list[Operand]) -> list[Tensor]:
+        """A tape follows routed rows only where it sees all ops."""
+        return [x.rows for x in operands if self.behaviour.is_repeatable or not x.is_routed]
+
+    def agrees_on_a_subset(self, whole: Reference, size: int, seed: int) -> bool:
         """Whether `size` of the rows give their results again, as many copies in another order and shape.
 
         Both calls have as many rows, so their GEMMs round alike, and a router's near tie falls the same way.
         """
-        count = rows.numel()
+        count = whole.rows.numel()
         generator = torch.Generator().manual_seed(seed)
         chosen = torch.randperm(count, generator=generator, device="cpu")
         if not self.behaviour.uses_fp8:  # whose scales change with the subset
             chosen = chosen[torch.randint(size, (count,), generator=generator, device="cpu")]
-        found = self.rows(with_tables(rows).flatten(1)[:, None, chosen])
-        return not self.unlike(found, _at(wanted, chosen)).any()
+        found = self.rows(with_tables(whole.rows).flatten(1)[:, None, chosen])
+        if self.unlike(found, _at(whole.results, chosen)).any():
+            return False
+        before, after = map(self._taken_by_place, (whole.operands, self._operands))
+        if not follow_the_tokens(before, after, chosen, max(self.bound, _MOVED)):
+            self.behaviour = self.behaviour._replace(moves_rows=True)
+        return True
 
     def agrees_on_many_subsets(self) -> bool:
         """One subset may by chance have the largest value of all rows, or their median. One fault may be a near tie."""
-        rows = torch.arange(FEWEST_ROWS, device="cpu").view(2, -1)
-        wanted = self.rows(with_tables(rows))
-        return sum(not self.agrees_on_a_subset(rows, wanted, size, seed=size) for size in range(1, 13)) < 2
+        whole = self.reference(torch.arange(FEWEST_ROWS, device="cpu").view(2, -1))
+        return sum(not self.agrees_on_a_subset(whole, size, seed=size) for size in range(1, 13)) < 2
 
     def crowd_agrees(self, count: int, row: int) -> bool:
         """Whether copies of one row all give one result. They fill an expert as far as any batch of that size can."""
@@ -217,14 +241,14 @@ class _Checker:
             with isolated(self.device):
                 if _leaks(results, x, with_nan=not self.behaviour.uses_fp8):
                     raise NotRowWise(MIXES)
-        wanted = self.rows(with_tables(rows))
-        if not any(self.agrees_on_a_subset(rows, wanted, 2 * _FEW, seed) for seed in range(2)):
+        whole = self.reference(rows)
+        if not any(self.agrees_on_a_subset(whole, 2 * _FEW, seed) for seed in range(2)):
             self.refuse(count)
         if first_unknown(self.modules) is not None and not self.agrees_on_many_subsets():
             self.refuse(FEWEST_ROWS)
         # With another number of rows, GEMMs may round otherwise, and some rows may go to other experts.
         bound = FP8_TOLERANCE if self.behaviour.uses_fp8 else max(self.bound, 1e-4)
-        if self.unlike(_by_row(results), _at(wanted, few.flatten()), bound).float().mean() > 0.75:
+        if self.unlike(_by_row(results), _at(whole.results, few.flatten()), bound).float().mean() > 0.75:
             self.refuse(count)
         if self.behaviour.routes and not any(self.crowd_agrees(count, row) for row in range(2)):
             self.refuse(count)

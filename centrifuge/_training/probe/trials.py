@@ -1,6 +1,7 @@
 """Calls one module on a sample of the batch's rows, in any number, order and shape."""
 
 import functools
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from centrifuge._training.layers.unit import Code
 from centrifuge._training.packing.arguments import NeedsParts, output_rows, tensors_in, writes_to
 from centrifuge._training.packing.packer import PackedArguments
 from centrifuge._training.packing.rows import Packing
+from centrifuge._training.probe.order import Operands
 from centrifuge._training.probe.row_checks import TrialResult
 
 _SAMPLED_ROWS = 256
@@ -64,10 +66,11 @@ class Trials:
         self.passed = passed
         self._on_sample: Any = None
 
-    def _call(self, arguments: PackedArguments, seen: list[Tensor]) -> Any:
+    def _call(self, arguments: PackedArguments, seen: list[Tensor], operands: Operands | None = None) -> Any:
         call = self.binder.bind(self.forward, arguments, lambda original, _: _ProbeMask(original, self.passed, seen))
         try:
-            has_written, result = writes_to(*call)
+            with operands or nullcontext():
+                has_written, result = writes_to(*call)
         except MaskRead as error:
             raise OwnAttention(str(error)) from None
         if has_written:
@@ -102,7 +105,8 @@ class Trials:
         hidden = leaves[places[0]].requires_grad_(torch.is_grad_enabled())
         leaves[places[0]] = hidden.clone()  # which the module may write to
         seen: list[Tensor] = []
-        result = self._call(self.arguments._replace(leaves=leaves), seen)
+        operands = Operands(index.shape[1:])
+        result = self._call(self.arguments._replace(leaves=leaves), seen, operands)
         if self._on_sample is None:
             self._keep_if_whole(index[0], result)
-        return TrialResult(hidden, tensors_in(result), seen)
+        return TrialResult(hidden, tensors_in(result), seen, operands.found)

@@ -80,14 +80,52 @@ def test_an_expert_with_as_many_rows_as_tokens(move):
     assert centrifuge.last_step(model).rows["dropped"] > 0
 
 
-class Rolled(Sorted):
+class Shuffled(nn.Module):
+    """Its expert gets the rows in another order, with no index that follows them."""
+
+    def __init__(self, expert, there, back, ranks):
+        super().__init__()
+        self.expert, self.there, self.back, self.ranks = expert, there, back, ranks
+
     def forward(self, hidden):
-        return self.expert(hidden.flatten(0, 1).roll(1, 0)).roll(-1, 0).view_as(hidden)
+        if self.ranks:
+            hidden = hidden * hidden.topk(2).values[..., :1]
+        return self.back(self.expert(self.there(hidden))).view_as(hidden)
 
 
-def test_rows_that_are_rolled_with_no_index():
-    model, stock = build(), build()
-    for layer in (*model.model.layers, *stock.model.layers):
-        layer.mlp = Rolled(layer.mlp, None)
-        layer.mlp.unused = nn.Parameter(torch.ones(2, 2), requires_grad=False)  # a matrix, so the tape sees its ops
-    assert step_error(centrifuge.patch(model, 0.5), stock, tokens(), input_ids=tokens()) < 1e-4
+def backwards(x):
+    return x[:, torch.arange(x.shape[1] - 1, -1, -1)]
+
+
+SHUFFLES = {
+    "rolled": (lambda x: x.flatten(0, 1).roll(1, 0), lambda x: x.roll(-1, 0)),
+    "flipped in each sequence": (lambda x: x.flip(1), lambda x: x.flip(1)),
+    "indexed in each sequence": (backwards, backwards),
+    "cut and joined": (
+        lambda x: torch.cat(x.flatten(0, 1).tensor_split([1])[::-1]),
+        lambda x: torch.cat((x[-1:], x[:-1])),
+    ),
+}
+
+
+def shuffling(name, ranks=False, dropout=0.0):
+    model = build()
+    for layer in model.model.layers:
+        layer.mlp = Shuffled(nn.Sequential(nn.Dropout(dropout), layer.mlp), *SHUFFLES[name], ranks)
+    return model
+
+
+@pytest.mark.parametrize(("name", "ranks"), [*((name, False) for name in SHUFFLES), ("rolled", True)])
+def test_rows_that_are_moved_and_moved_back(name, ranks):
+    model, stock = centrifuge.patch(shuffling(name, ranks), 0.5), shuffling(name, ranks)
+    for _ in range(2):
+        assert step_error(model, stock, tokens(), input_ids=tokens()) < 1e-4
+        assert centrifuge.last_step(model).rows["dropped"] > 0
+
+
+@pytest.mark.parametrize("options", [{"dropout": 0.1}, {"ranks": True}], ids=str)
+@pytest.mark.parametrize("name", [*SHUFFLES][1:])
+def test_moved_rows_are_refused_where_the_replay_needs_records(name, options):
+    model = centrifuge.patch(shuffling(name, **options), 0.5)
+    with pytest.raises(NotImplementedError, match="puts its tokens in another order"):
+        model(input_ids=tokens(), labels=tokens())

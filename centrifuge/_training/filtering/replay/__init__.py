@@ -6,5 +6,4 @@ again on the kept rows, and those hand their kept rows back. Autograd on that sm
 - `segment` is the forward, `node` the backward, and `replay` the second run of the code.
 - `precedent` is what the forward's own graph shows. It lets later calls of a usual layer build none.
 - `tape` says which ops are kept. The `recorder` writes it and the `player` reads it, by the ops in `recorded`.
-- `routing` follows tokens to their experts.
 """

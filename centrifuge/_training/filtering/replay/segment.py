@@ -59,6 +59,16 @@ def _without_graph() -> Iterator[None]:
         torch.set_autocast_cache_enabled(was_caching)
 
 
+def _leave_to_replay(tape: Recorder, behaviour: Behaviour) -> None:
+    """For a module that moves its rows, so that a recorded row is not the token's in that place."""
+    if not behaviour.is_repeatable:
+        raise ReplayError(
+            "it puts its tokens in another order, so its dropout, its router's choices or what it gets from other "
+            "ranks cannot be matched with them"
+        )
+    tape.forget_results()
+
+
 class Segment:
     """A decoder layer, a part of one, or the head; and what is learnt about it from call to call."""
 
@@ -121,6 +131,8 @@ class Segment:
                 return result
             unread = self._learn(replay, tape, inputs, outputs)
 
+        if call.behaviour is not None and call.behaviour.moves_rows:
+            _leave_to_replay(tape, call.behaviour)
         records = self._records_to_save(tape, unread, call, step)
         own_outputs = 1 if isinstance(result[0], Tensor) else len(tensors_in(result[0]))
         finished = Finished(self.name, self.role, replay, step, call.packing, own_outputs, differentiable)

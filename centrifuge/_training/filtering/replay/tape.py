@@ -16,8 +16,8 @@ from torch.overrides import TorchFunctionMode
 from centrifuge._bof4.grouped import TapeHook as BOF4
 from centrifuge._runtime import private
 from centrifuge._runtime.sharding import is_collective, is_plain_collective
-from centrifuge._training.filtering.replay.routing import INDEXING, Routing
 from centrifuge._training.layers.noise import DRAWS
+from centrifuge._training.layers.routing import INDEXING, Routing
 from centrifuge._training.layers.unit import Code, Unit, running
 from centrifuge._training.ops.passes import Attention
 from centrifuge._training.packing.arguments import NotRowWise, cannot_replay, tensors_in
