@@ -1,11 +1,31 @@
 """Micro-batches with shared prefixes, and a step over them."""
 
+from contextlib import contextmanager
+from unittest import mock
+
 import pytest
 import torch
 from models import gradient_error, tokens
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 import centrifuge
 from centrifuge._hf.wrapper import TRAINING, patch_of
+from centrifuge._training.prefixes import shortcut
+
+HAS_SHORTCUT = "__call__" not in vars(GradientCheckpointingLayer)
+
+
+@contextmanager
+def shortcuts():
+    """Lists the layers that take a flush's first forward from the cache."""
+    layers, run_known = [], shortcut.run_known
+
+    def noting(known, run, packed):
+        layers.append(packed.call.unit.module)
+        return run_known(known, run, packed)
+
+    with mock.patch.object(shortcut, "run_known", noting):
+        yield layers
 
 
 def completions(count=4, prompt=40, length=48, seed=1):

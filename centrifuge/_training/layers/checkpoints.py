@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
+import torch.utils.checkpoint
 from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
@@ -38,6 +39,14 @@ def is_pytorchs(function: Any) -> bool:
 
 def are_pytorchs(layers: Iterable[nn.Module]) -> bool:
     return all(is_pytorchs(getattr(layer, private.CHECKPOINT)) for layer in layers if has_flag(layer))
+
+
+def is_plain(layer: nn.Module) -> bool:
+    """Whether its checkpoint function is PyTorch's, with no option that selects, offloads or debugs."""
+    function = getattr(layer, private.CHECKPOINT)
+    if not isinstance(function, functools.partial) or function.func is not torch.utils.checkpoint.checkpoint:
+        return False
+    return function.keywords.keys() <= {"use_reentrant", "preserve_rng_state"}
 
 
 def turned_off(layers: Iterable[nn.Module], wrappers: Iterable[nn.Module]) -> ExitStack:

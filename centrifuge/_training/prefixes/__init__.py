@@ -15,4 +15,5 @@ From one micro-batch to the next:
 
 In a pass:
 - `strategy` wraps the pass's strategy. It makes a `split` of the rows, and brings its own `attention` and `dropout`.
+- `filling` computes the rows that are new to the cache, as a `stream`. The `shortcut` spares a flush one forward.
 """

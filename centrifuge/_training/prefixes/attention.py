@@ -13,6 +13,7 @@ from centrifuge._training.layers.attention import TreeMask
 from centrifuge._training.ops.passes import Attention, Saved
 from centrifuge._training.ops.rows import Rows
 from centrifuge._training.ops.tree import as_rows
+from centrifuge._training.packing.rows import Subset
 from centrifuge._training.prefixes.split import Split
 
 
@@ -44,6 +45,20 @@ class FillingMask(_WithMoreKeys):
     def all_keys(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         slots = self.split.index(k.device).all_slots
         return self.split.write(self.names[0], k)[slots], self.split.write(self.names[1], v)[slots]
+
+
+class ReadingMask(_WithMoreKeys):
+    """The mask for some `rows` that read all other keys and values from the cache, and leave no gradient there."""
+
+    def __init__(self, tree: TreeMask, split: Split, layer: int, rows: Subset) -> None:
+        super().__init__(tree.original, tree.passed, tree.spans, tree.backend, tree.group)
+        self.split = split
+        self.names = table_names(layer)
+        self.rows = rows
+
+    def all_keys(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        keys, values = self.names
+        return self.split.among_cached(keys, self.rows, k), self.split.among_cached(values, self.rows, v)
 
 
 class CachedMask(_WithMoreKeys):

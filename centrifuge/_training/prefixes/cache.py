@@ -82,6 +82,7 @@ class PrefixCache:
         self.prefixes: dict[Node, Any] = {}  # in the place of the tables, for a model that is cut
         self.held: dict[Node, Callable[[], None]] = {}  # what runs its micro-batch again, to flush it out of turn
         self.pending: set[Node] = set()  # that have a pending gradient
+        self.shortcuts = frozenset[int]()  # the turns for which every layer's output is cached too
         self.returns_tensors = True  # each layer, bare
         self.turn: int | None = None  # while one of its passes may run a backward
 

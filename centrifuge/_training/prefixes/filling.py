@@ -1,77 +1,58 @@
 """Runs the layers with no graph on the rows that are new to the cache, and stores what later passes need of those."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import nullcontext
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from centrifuge._runtime import private
 from centrifuge._runtime.generators import RandomState
 from centrifuge._runtime.rollback import Rollback
-from centrifuge._training.layers import parallelism
 from centrifuge._training.layers.attention import BoundCall
 from centrifuge._training.layers.unit import Code, Unit
-from centrifuge._training.ops.visibility import Spans
-from centrifuge._training.packing.arguments import Arguments, first_tensor, mapped, output_rows, tensors_in
-from centrifuge._training.packing.lazy import LazyBatch
+from centrifuge._training.packing.arguments import Arguments, output_rows, tensors_in
 from centrifuge._training.packing.rows import Subset
 from centrifuge._training.prefixes.attention import FillingMask
 from centrifuge._training.prefixes.dropout import SeededDropout
+from centrifuge._training.prefixes.shortcut import output_name
 from centrifuge._training.prefixes.split import OUTPUT, CannotShare, Split
-from centrifuge._training.probe.conditions import isolated
+from centrifuge._training.prefixes.stream import Stream
 from centrifuge._training.strategies.context import Context
 from centrifuge._training.strategies.packed_calls import side_outputs
 
 Comparing = Callable[[str, Code], Code]  # has each later call of a named layer's code compared with its first
 
 
-def _unreadable() -> Tensor:
-    raise AssertionError("the new rows go to the next layer alone")
-
-
 class Filling:
-    """For one pass. No hook sees these calls, so a layer's hooks fire once in a pass, as FSDP needs."""
+    """For one pass."""
 
     def __init__(self, context: Context, split: Split, rows: Subset, comparing: Comparing | None) -> None:
         self._context = context
         self._split = split
         self._rows = context.packer.sliced(rows)
         self._comparing = comparing
-        self._hidden: Tensor | None = None  # of the new rows, from the layer before
+        self._stream = Stream(context, self._rows)
 
     def fill(self, unit: Unit, number: int, arguments: Arguments) -> None:
         """Takes the layer's real arguments. Its keys and values go to the cache, and so does the last one's output."""
         split = self._split
         sides: dict[str, list[Tensor]] = {key: [] for key in side_outputs()}
-        with torch.no_grad(), isolated(first_tensor(arguments).device), ExitStack() as stack:
-            stack.enter_context(parallelism.whole_weights(unit.with_wrappers, reshards=False))
-            for following in self._context.facts.layers[number + 1 : number + 2]:  # to overlap with this layer
-                parallelism.start_gathering(following.with_wrappers)
-            if self._context.facts.packable[unit].behaviour.writes_attributes:
-                stack.enter_context(Rollback(unit.modules, in_place=False))
-            result = self._run(unit, number, self._bound(unit, number, arguments), sides)
-        self._hidden = tensors_in(result)[0]
-        split.cache.returns_tensors &= result is self._hidden
+        writes_attributes = self._context.facts.packable[unit].behaviour.writes_attributes
+        with (
+            self._stream.call(unit, number, arguments, lambda tree: FillingMask(tree, split, number)) as call,
+            Rollback(unit.modules, in_place=False) if writes_attributes else nullcontext(),
+        ):
+            result = self._run(unit, number, call, sides)
+        hidden = self._stream.hidden = tensors_in(result)[0]
+        split.cache.returns_tensors &= result is hidden
         for key, values in sides.items():
             for i, x in enumerate(values):
                 split.write((key, number, i), self._rows.gathered(output_rows(x, (1, self._rows.count)))[0])
         if unit is self._context.facts.layers[-1]:
-            split.write(OUTPUT, self._rows.gathered(self._hidden)[0])
-
-    def _bound(self, unit: Unit, number: int, arguments: Arguments) -> BoundCall:
-        context = self._context
-        if self._hidden is not None:
-            given = first_tensor(arguments)
-            new = LazyBatch.of(self._hidden, self._rows, _unreadable)
-            arguments = mapped(arguments, lambda x: new if x is given else x)
-        packed = context.packer.pack_for(self._rows, arguments, trusted=True)
-
-        def make_mask(original: object, spans: Spans) -> FillingMask:
-            return FillingMask(context.tree_mask(original, spans), self._split, number)
-
-        return context.binder.bind(unit.module.forward, packed, make_mask)
+            split.write(OUTPUT, self._rows.gathered(hidden)[0])
+        elif split.cache.shortcuts:
+            split.write(output_name(number), self._rows.gathered(hidden)[0], has_gradient=False)
 
     def _run(self, unit: Unit, number: int, call: BoundCall, sides: dict[str, list[Tensor]]) -> Any:
         code, args, kwargs = call

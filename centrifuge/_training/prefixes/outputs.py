@@ -13,7 +13,7 @@ from centrifuge._training.packing.arguments import output_rows
 from centrifuge._training.packing.rows import Packing
 from centrifuge._training.prefixes.cache import PrefixCache
 from centrifuge._training.prefixes.gradients import TURN_OFF, hook_obstacle
-from centrifuge._training.prefixes.split import OUTPUT, CannotShare, Split
+from centrifuge._training.prefixes.split import CHECKED, OUTPUT, CannotShare, Split
 from centrifuge._training.probe.conditions import FP8_TOLERANCE, tolerance
 from centrifuge._training.step import Step
 from centrifuge._training.strategies.packed_calls import side_outputs
@@ -106,6 +106,8 @@ class Outputs:
 
     def _compare_with_cache(self, own: Tensor) -> None:
         rows = self._split.flushed_among_own(own.device)
+        if self._split.unknown is not None:  # the others may have come from the cache
+            rows = rows[:CHECKED]
         slots = self._split.index(own.device).flushed_slots[rows]
         check_recomputed(own.detach()[0, rows], self._split.cache.tables[OUTPUT].values[slots], self._step.history)
 

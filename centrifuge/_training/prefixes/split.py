@@ -13,6 +13,7 @@ from centrifuge._training.prefixes.plan import Node
 
 OUTPUT = "the last layer's output"
 _NAMED = "the tokens that backward_filter kept"
+CHECKED = 16  # flushed rows that a shortcut computes anyway, to find out if the model has changed
 _LEAST_OWN = 2  # so every parameter gets its gradient, and compiled code never meets a size of 0 or 1
 
 
@@ -49,8 +50,9 @@ class Split:
     With `flushes_all`, the pass flushes all that the cache holds of it, whatever turns are still to come.
     """
 
-    own: Subset  # these four are set by `check`
+    own: Subset  # these five are set by `check`
     new: Subset | None
+    unknown: Subset | None  # under a shortcut, the rows that the forward computes
     reused: int  # rows that are not computed at all
     filled: int
 
@@ -74,11 +76,17 @@ class Split:
         faults = [(rows != self.rows[node]).any() for node, rows in copies.items()]
         faults.append(index.all_slots.count_nonzero() != _length(nodes))
         is_new = torch.zeros_like(index.slots, dtype=torch.bool).index_fill_(0, index.new, True)
+        self._unknown = None
+        self.is_last_use = not self.reading and len(self.flushing) == len(cache.held)
+        if turn in cache.shortcuts and self.is_last_use and _length(self.flushing) > CHECKED:
+            is_cached = index.all_slots != 0
+            self._unknown = ~is_cached | (is_cached.cumsum(0) <= CHECKED)
         self.numbers = Numbers(
             torch.stack(faults).any(),
             packing.count_in_batch(index.slots == 0),
             packing.count_in_batch(is_new),
             ((index.slots != 0) & ~is_new).sum(),
+            *(() if self._unknown is None else [packing.count_in_batch(self._unknown)]),
         )
 
     def _slots(self, nodes: list[Node]) -> Tensor:
@@ -104,12 +112,16 @@ class Split:
 
     def check(self) -> None:
         """Reads the `numbers`. Raises unless the batch's copies are those of the plan."""
-        differs, own_in_batch, new_in_batch, self.reused = self.numbers.read()
+        differs, own_in_batch, new_in_batch, self.reused, *unknown_in_batch = self.numbers.read()
         if differs:
             raise CannotShare("the prefix's copies within one micro-batch differ")
         index = self.index(self.packing.device)
         self.own = Subset(self.packing, index.own, own_in_batch)
         self.new = Subset(self.packing, index.new, new_in_batch) if self.filling else None
+        self.unknown = None
+        if self._unknown is not None:
+            count = self.packing.count - _length(self.flushing) + CHECKED
+            self.unknown = Subset(self.packing, _where(self._unknown, count), *unknown_in_batch)
         self.filled = self.packing.count - self.own.count - self.reused
 
     def index(self, device: torch.device) -> Index:
@@ -130,6 +142,11 @@ class Split:
         index = self.index(table.values.device)
         pending_grad = None if table.pending_grad is None else table.pending_grad.data
         return Merge(read(table, learns), index.slots, index.own, pending_grad, index.flushed_slots)
+
+    def among_cached(self, name: Hashable, rows: Subset, x: Tensor) -> Tensor:
+        """All packed rows: `x` for those `rows`, and the table's values for the others."""
+        known = self.cache.tables[name].values.index_select(0, self.index(x.device).all_slots)
+        return known.to(x.dtype).index_put_((rows.rows.to(x.device),), x)
 
     def read_all(self, name: Hashable) -> Tensor:
         table = self.cache.tables[name]

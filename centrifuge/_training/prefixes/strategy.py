@@ -22,6 +22,7 @@ from centrifuge._training.packing.arguments import Unsupported, fingerprint, fir
 from centrifuge._training.packing.lazy import LazyBatch
 from centrifuge._training.packing.packer import CopiesDiffer
 from centrifuge._training.packing.request import Request
+from centrifuge._training.prefixes import shortcut
 from centrifuge._training.prefixes.attention import CachedMask, table_names
 from centrifuge._training.prefixes.dropout import SeededDropout
 from centrifuge._training.prefixes.filling import Comparing, Filling
@@ -65,6 +66,8 @@ class Cached(Wrapping):
         self._numbers = {unit: number for number, unit in enumerate(self.context.facts.layers)}
         self._split: Split | None = None
         self._filling: Filling | None = None
+        self._shortcut: shortcut.Shortcut | None = None
+        self._known: shortcut.Known | None = None  # of the layer that is about to run
         self._layers_run = 0
         self._last_output: Hashable = None
         self._has_side_outputs = False
@@ -86,7 +89,7 @@ class Cached(Wrapping):
         if self._layers_run < len(self._numbers):
             raise CannotShare("the model leaves out some of its layers")
         del self._inputs
-        self._filling = None
+        self._filling = self._shortcut = None
         self._turn.record(split.filling)
         self._turn = self._turn._replace(flush_later=None)  # which holds the caller's tensors
 
@@ -109,6 +112,8 @@ class Cached(Wrapping):
             context.step.layout.reused_rows = split.reused
             if self._filling is not None:
                 self._filling.fill(call.unit, self._numbers[call.unit], call.arguments)
+            if self._shortcut is not None:
+                self._known = self._shortcut.known(self._numbers[call.unit], prepared)
         return self._with_cached_keys(split, prepared)
 
     def _without_cache(self, prepared: Prepared | None) -> Prepared | None:
@@ -154,6 +159,9 @@ class Cached(Wrapping):
         if obstacle := self._obstacle_at_first_layer(call):
             raise CannotShare(obstacle)
         cache, turn, flush_later = self._turn
+        may_take_shortcut = cache.trains and self._comparing is None and shortcut.is_possible(context)
+        if not cache.held:
+            cache.shortcuts = shortcut.turns_with_shortcut(cache.plan) if may_take_shortcut else frozenset()
         split = Split(cache, turn, context.packer.packing, flushes_all=flush_later is None)
         if not split.rows:
             return None
@@ -163,6 +171,8 @@ class Cached(Wrapping):
         self._outputs = Outputs(split, context.step)
         if split.new is not None:
             self._filling = Filling(context, split, split.new, self._comparing)
+        if split.unknown is not None and may_take_shortcut and cache.returns_tensors:
+            self._shortcut = shortcut.Shortcut(context, split, split.unknown)
         return split
 
     def _with_cached_keys(self, split: Split, packed: PackedCall) -> PackedCall:
@@ -170,8 +180,7 @@ class Cached(Wrapping):
         unit = packed.call.unit
         number = self._numbers[unit]
         is_compiled = unit in context.survey.compiled
-        is_last_use = not split.reading and len(split.flushing) == len(split.cache.held)
-        if is_last_use and not (context.forward_finished or is_compiled):
+        if split.is_last_use and not (context.forward_finished or is_compiled):
             split.cache.drop_values(table_names(number))
         learns = _learns(packed)
 
@@ -196,7 +205,11 @@ class Cached(Wrapping):
         self._has_side_outputs |= bool(prepared.side_counts)  # a checkpoint's second run collects none
         if self._needs_no_layer(split):
             return self._outputs.all_cached() if is_last else tensors_in(prepared.arguments.leaves)[0]
-        result = self._with_same_dropout(split, prepared)
+        known, self._known = self._known, None
+        if known is None:
+            result = self._with_same_dropout(split, prepared)
+        else:
+            result = shortcut.run_known(known, self.inner.run, prepared)
         if not (is_last or prepared.side_counts):
             return result
         with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x):  # hides it from a checkpoint

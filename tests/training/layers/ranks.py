@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from faults import Flip
 from meddling import BetweenMicroBatches, ClampingByHooks, acting_after_each_backward, clip
-from micro_batches import accumulate, completions, own_loss
+from micro_batches import HAS_SHORTCUT, accumulate, completions, own_loss, shortcuts
 from models import build, checkpointed, gradients, grouped, oracle_forward, replaying_all, token_losses, tokens
 from ranks_cuts import cuts_ddp, cuts_fsdp2, images_ddp, images_fsdp2  # noqa: F401
 from ranks_fsdp1 import lora_fsdp1, verifying_fsdp1, whole_step_fsdp1  # noqa: F401
@@ -382,6 +382,12 @@ def assert_whole_step(model, wrapped, waiting=contextlib.nullcontext):
 def whole_step_ddp():
     model = centrifuge.patch(build())
     assert_whole_step(model, torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True))
+    for finds_unused in (False, True):
+        model = centrifuge.patch(checkpointed(build()))
+        wrapped = torch.nn.parallel.DistributedDataParallel(model, find_unused_parameters=finds_unused)
+        with shortcuts() as taken:
+            assert_whole_step(model, wrapped, wrapped.no_sync)
+        assert bool(taken) == HAS_SHORTCUT
     wrapped = torch.nn.parallel.DistributedDataParallel(model := centrifuge.patch(build()))
     for waiting in (wrapped.no_sync, contextlib.nullcontext):
         assert_whole_step(model, wrapped, waiting)
@@ -441,7 +447,9 @@ def whole_step_fsdp2():
         model = centrifuge.patch(checkpointed(build()) if reshard else build(), drop)
         for module in (*model.model.layers, model):
             fully_shard(module, mesh=mesh, reshard_after_forward=reshard)
-        assert_whole_step(model, model, contextlib.nullcontext if reshard else no_sync)
+        with shortcuts() as taken:
+            assert_whole_step(model, model, contextlib.nullcontext if reshard else no_sync)
+        assert bool(taken) == (HAS_SHORTCUT and reshard and not drop)
     model.zero_grad()
     for batch in centrifuge.whole_step(completions(), model):
         own_loss(model, batch).backward()
