@@ -4,7 +4,7 @@ A checkpoint runs a layer once for its output, and again in the backward. For th
 hold that output. So the first run takes only the other rows, and the layer becomes one autograd node.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -80,25 +80,32 @@ def _only_the_input_learns(packed: PackedCall) -> bool:
     return bool(args) and isinstance(args[0], Tensor) and not any(x.requires_grad for x in others)
 
 
-def _trained(output: Tensor, layer: nn.Module) -> list[Tensor] | None:
-    """The parameters that a layer's output depends on. None if `autograd.grad` would not do for their gradient."""
-    found: list[Tensor] = []
-    seen: set[Any] = {None}
+def _nodes(output: Tensor) -> set[Any]:
+    found: set[Any] = {None}
     pending: list[Any] = [output.grad_fn]
     while pending:
-        node = pending.pop()
-        if node in seen:
-            continue
-        seen.add(node)
-        function = private.function_of(node)
-        if function is not None and not function.__module__.startswith("centrifuge."):  # it may start a backward
-            return None
-        if hasattr(node, "variable"):
-            found.append(node.variable)
-        pending += [parent for parent, _ in node.next_functions]
-    own = set(map(id, layer.parameters()))
-    is_plain = all(id(p) in own and not private.is_flattened(p) and not private.parameter_hooks(p) for p in found)
-    return found if is_plain else None
+        if (node := pending.pop()) not in found:
+            found.add(node)
+            pending += [parent for parent, _ in node.next_functions]
+    return found - {None}
+
+
+def _ends_in(nodes: set[Any], leaves: Sequence[Tensor]) -> bool:
+    """Whether the graph leads to all of these, and to no others. The cache's own leaves are empty."""
+    reached = (node.variable for node in nodes if hasattr(node, "variable"))
+    return {id(x) for x in reached if x.numel()} == set(map(id, leaves))
+
+
+def _trained(output: Tensor, layer: nn.Module) -> list[Tensor] | None:
+    """The layer's trainable parameters. None unless `autograd.grad` for these is all of its backward."""
+    trained: list[Tensor] = [p for p in layer.parameters() if p.requires_grad]
+    nodes = _nodes(output)
+    functions = filter(None, map(private.function_of, nodes))
+    if not all(each.__module__.startswith("centrifuge.") for each in functions):  # another may start a backward
+        return None
+    if any(private.is_flattened(p) or private.parameter_hooks(p) for p in trained):
+        return None
+    return trained if _ends_in(nodes, trained) else None
 
 
 class Known(NamedTuple):
@@ -127,9 +134,13 @@ class _Checkpoint(torch.autograd.Function):
         hidden = ctx.saved_tensors[0].detach().requires_grad_(ctx.needs_input_grad[2])
         with torch.enable_grad(), torch.autocast(hidden.device.type, **ctx.autocast, cache_enabled=False):
             output = ctx.code(hidden)
-        if hidden.requires_grad:
-            return None, None, *torch.autograd.grad(output, (hidden, *ctx.trained), gradient, allow_unused=True)
-        return None, None, None, *torch.autograd.grad(output, ctx.trained, gradient, allow_unused=True)
+        sources = (hidden, *ctx.trained) if hidden.requires_grad else ctx.trained
+        if not _ends_in(_nodes(output), sources):
+            raise RuntimeError(
+                f"A layer uses other parameters in its checkpoint's second run than in its first. {TURN_OFF}"
+            )
+        gradients = torch.autograd.grad(output, sources, gradient)
+        return None, None, *(gradients if hidden.requires_grad else (None, *gradients))
 
 
 def run_known(known: Known, run: Callable[[PackedCall], Any], packed: PackedCall) -> Any:

@@ -93,15 +93,13 @@ def test_lora_on_four_bit_weights(taken):
     assert len(taken) == 2
 
 
-def test_a_frozen_first_layer_and_an_unused_parameter(taken):
+def test_a_frozen_first_layer(taken):
     stock = build()
     stock.model.embed_tokens.requires_grad_(False)
     stock.model.layers[0].requires_grad_(False)
-    stock.model.layers[1].unused = nn.Parameter(torch.ones(1))
     model = patched(stock)
     cached_rows(model, stock, turns())
     assert len(taken) == 2
-    assert model.model.layers[1].unused.grad is None
 
 
 def test_a_weight_that_two_layers_share(taken):
@@ -137,13 +135,35 @@ class WithOwnBackward(Borrowing):
         return Doubling.apply(self.inner(x))
 
 
-@pytest.mark.parametrize("kind", [Borrowing, WithOwnBackward])
+class SkippingABranch(Borrowing):
+    """Its bias is for tokens that the few rows of the first run happen to lack."""
+
+    def __init__(self, model):
+        super().__init__(model)
+        self.bias = nn.Parameter(torch.zeros(1))
+
+    def forward(self, x):
+        return self.inner(x) + (self.bias * 0 if x.shape[1] > 26 else 0)
+
+
+@pytest.mark.parametrize("kind", [Borrowing, WithOwnBackward, SkippingABranch])
 def test_a_layer_that_needs_its_own_checkpoint_keeps_it(kind, taken):
     stock = build(num_hidden_layers=3)
     stock.model.layers[1].mlp = kind(stock)
     model = patched(stock)
     cached_rows(model, stock, turns())
     assert taken == [model.model.layers[0]]
+
+
+def test_a_parameter_that_only_the_second_run_uses_raises():
+    model = patched(build())
+    extra = nn.Parameter(torch.zeros(1))
+    with pytest.raises(RuntimeError, match="other parameters in its checkpoint's second run"):  # noqa: PT012
+        for turn, batch in enumerate(centrifuge.whole_step(turns(), model)):
+            loss = own_loss(model, batch)
+            if turn == 3:
+                model.model.layers[0].mlp.register_forward_hook(lambda module, args, output: output + extra)
+            loss.backward()
 
 
 def test_autocast(taken):
