@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 import torch
+from micro_batches import HAS_SHORTCUT
 from models import build, tokens, without_noise
 from tiny import tiny
 from trainers import assert_same_update, logged, trainer_of, turns, update_of
@@ -62,7 +63,8 @@ def both(kind, folder, rows=None, start=None, parts=None, patch=None, **options)
 def test_a_sample_for_each_turn(kind, tmp_path, rows):
     _, ours, work = both(kind, tmp_path, rows)
     assert logged(ours, "rows/cached") == [pytest.approx(3 / 10)] * 2
-    assert work[True] == pytest.approx(4 / 10)
+    # SFT checkpoints. The first of its two runs then takes only the last turn's 36 rows, and 16 more.
+    assert work[True] == pytest.approx((144 + 36 + 16) / 720 if kind == "SFT" and HAS_SHORTCUT else 4 / 10)
     assert not {"training_step", "_prepare_inputs"} & vars(ours).keys()
 
 
