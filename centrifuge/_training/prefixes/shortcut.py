@@ -173,7 +173,7 @@ class Shortcut:
             self._stream = None
         else:
             known = known._replace(output=self._split.among_cached(name, self._rows, known.output[0])[None])
-        if not is_last:  # whose output is still compared
+        if not is_last:  # the last layer's table is still needed, to check that the model has not changed
             self._split.cache.drop_values([name])
         return known
 

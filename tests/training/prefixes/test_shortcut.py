@@ -166,14 +166,30 @@ def test_a_parameter_that_only_the_second_run_uses_raises():
             loss.backward()
 
 
-def test_autocast(taken):
+def test_the_backward_runs_a_layer_under_its_forwards_autocast(taken, monkeypatch):
     def loss(model, batch):
         with torch.autocast("cpu", torch.bfloat16):
             return own_loss(model, batch)
 
+    def noting(self, x):
+        output = forward(self, x)
+        dtypes.append(output.dtype)
+        return output
+
     stock = build()
+    dtypes, forward = [], type(stock.model.layers[0].mlp).forward
+    monkeypatch.setattr(type(stock.model.layers[0].mlp), "forward", noting)
     cached_rows(patched(stock), stock, turns(), loss, bound=0.05)
     assert len(taken) == 2
+    assert dtypes[-2:] == [torch.bfloat16] * 2
+
+
+@pytest.mark.filterwarnings("ignore:Using backward")
+def test_a_second_derivative_is_refused():
+    model = patched(build())
+    with pytest.raises(NotImplementedError, match="micro-batches share has no second derivative"):  # noqa: PT012
+        for turn, batch in enumerate(centrifuge.whole_step(turns(), model)):
+            own_loss(model, batch).backward(create_graph=turn == 3)
 
 
 def test_two_backwards_of_one_graph(taken):
